@@ -1,0 +1,237 @@
+// The C API of the Kiln runtime: load a compiled model and run it.
+//
+// A model is immutable and may be shared by any number of threads. A context
+// holds what a run changes, and serves one thread at a time:
+//
+//   kiln_model_load_file("net.kiln", &model);
+//   kiln_context_create(model, NULL, &context);
+//   kiln_context_set_inputs(context, /*entry=*/0, inputs, input_count);
+//   kiln_context_get_output(context, 0, &output, &bytes);  // to allocate
+//   kiln_context_run(context, buffers, output_count);
+//
+// Strings and arrays in a `*_info` struct live as long as their model.
+
+#pragma once
+
+// NOLINTBEGIN(modernize-*,readability-identifier-naming,performance-enum-size)
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define KILN_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+//===----------------------------------------------------------------------===//
+// Errors and element types
+//===----------------------------------------------------------------------===//
+
+typedef enum kiln_status {
+  KILN_OK = 0,
+  /// A null pointer, or a name, type, shape or size that the model refuses.
+  KILN_INVALID_ARGUMENT = 1,
+  /// The system refused to open, read or map something.
+  KILN_SYSTEM_ERROR = 2,
+  /// The file is empty, cut short, damaged or no Kiln artifact at all.
+  KILN_BAD_ARTIFACT = 3,
+  /// The artifact needs another CPU or another version of the runtime.
+  KILN_UNSUPPORTED = 4,
+  KILN_OUT_OF_MEMORY = 5,
+} kiln_status;
+
+/// Describes the calling thread's latest failure. Valid until its next one.
+KILN_API const char *kiln_last_error(void);
+
+typedef enum kiln_dtype {
+  KILN_F64 = 0,
+  KILN_F32 = 1,
+  KILN_F16 = 2,
+  KILN_BF16 = 3,
+  /// One byte that holds 0 or 1.
+  KILN_BOOL = 4,
+  KILN_I8 = 5,
+  KILN_I16 = 6,
+  KILN_I32 = 7,
+  KILN_I64 = 8,
+  KILN_U8 = 9,
+  KILN_U16 = 10,
+  KILN_U32 = 11,
+  KILN_U64 = 12,
+} kiln_dtype;
+
+/// "f32", "bool", "u8" and so on; null for a value that is no element type.
+KILN_API const char *kiln_dtype_name(kiln_dtype dtype);
+
+/// The bytes of one element; 0 for a value that is no element type.
+KILN_API size_t kiln_dtype_size(kiln_dtype dtype);
+
+//===----------------------------------------------------------------------===//
+// Models
+//===----------------------------------------------------------------------===//
+
+typedef struct kiln_model kiln_model;
+
+/// Maps the file, so replace it only by renaming another over it while the
+/// model lives. An artifact is native code: load only those you trust.
+KILN_API kiln_status kiln_model_load_file(const char *path, kiln_model **model);
+
+/// Maps the whole of an open file or memfd. The caller may then close `fd`.
+KILN_API kiln_status kiln_model_load_fd(int fd, kiln_model **model);
+
+/// Copies the artifact, so the caller may then free `data`.
+KILN_API kiln_status kiln_model_load_memory(const void *data, size_t size,
+                                            kiln_model **model);
+
+/// Contexts keep what they need of their model, so the two may be destroyed in
+/// either order. Accepts null.
+KILN_API void kiln_model_destroy(kiln_model *model);
+
+typedef struct kiln_model_info {
+  uint32_t format_version;
+  const char *compiler_version;
+  /// The architecture, LLVM CPU name and comma-separated required features of
+  /// the code that was loaded.
+  const char *arch;
+  const char *cpu;
+  const char *features;
+  size_t code_bytes;
+  size_t weight_bytes;
+  size_t entry_count;
+  /// The whole artifact. Writing these bytes to a file saves the model.
+  const void *file_data;
+  size_t file_bytes;
+} kiln_model_info;
+
+/// A size that is not known until inputs are set, or until the run.
+#define KILN_DYNAMIC (-1)
+
+typedef struct kiln_tensor_info {
+  const char *name;
+  kiln_dtype dtype;
+  size_t rank;
+  /// Each size, or KILN_DYNAMIC.
+  const int64_t *dims;
+  /// The symbol of each dimension ("batch"), or "" where it has none.
+  const char *const *dim_names;
+  /// Nonzero for an output whose shape depends on the values of the inputs.
+  int data_dependent;
+} kiln_tensor_info;
+
+typedef struct kiln_launch_info {
+  const char *kernel;
+  /// The names, in the source model, of the nodes that this launch computes.
+  const char *const *nodes;
+  size_t node_count;
+  /// The kernel's schedule as text, or "".
+  const char *schedule;
+} kiln_launch_info;
+
+typedef struct kiln_entry_info {
+  const char *name;
+  const kiln_tensor_info *inputs;
+  size_t input_count;
+  const kiln_tensor_info *outputs;
+  size_t output_count;
+  /// In program order.
+  const kiln_launch_info *launches;
+  size_t launch_count;
+} kiln_entry_info;
+
+/// Null if `model` is null.
+KILN_API const kiln_model_info *kiln_model_get_info(const kiln_model *model);
+
+/// Null if `model` is null or has no such entry point.
+KILN_API const kiln_entry_info *kiln_model_get_entry(const kiln_model *model,
+                                                     size_t entry);
+
+/// Finds an entry point by name. A null `name` asks for the default one: the
+/// only entry point, or else "main".
+KILN_API kiln_status kiln_model_find_entry(const kiln_model *model,
+                                           const char *name, size_t *entry);
+
+//===----------------------------------------------------------------------===//
+// Contexts
+//===----------------------------------------------------------------------===//
+
+typedef struct kiln_context kiln_context;
+
+/// Zero every field that you do not set.
+typedef struct kiln_context_options {
+  /// sizeof(kiln_context_options), which lets the struct grow.
+  size_t size;
+  /// Threads per run, the caller included; 0 means kiln_default_threads().
+  int threads;
+} kiln_context_options;
+
+/// The CPUs that this process may use, given its affinity and cgroup quota.
+KILN_API int kiln_default_threads(void);
+
+/// `options` may be null.
+KILN_API kiln_status kiln_context_create(const kiln_model *model,
+                                         const kiln_context_options *options,
+                                         kiln_context **context);
+
+/// Accepts null.
+KILN_API void kiln_context_destroy(kiln_context *context);
+
+/// A dense, row-major tensor, aligned to the size of its element.
+typedef struct kiln_tensor {
+  /// Null matches an input by its position in the array.
+  const char *name;
+  kiln_dtype dtype;
+  size_t rank;
+  const int64_t *dims;
+  const void *data;
+} kiln_tensor;
+
+/// Checks every input of entry point `entry` and computes the output shapes.
+/// Only the `data` pointers are kept, and runs read through them until inputs
+/// are set again. They may be null if only shapes are wanted.
+KILN_API kiln_status kiln_context_set_inputs(kiln_context *context,
+                                             size_t entry,
+                                             const kiln_tensor *inputs,
+                                             size_t count);
+
+/// Describes output `index` for the current inputs; `bytes` may be null.
+/// `output->data` is where the last run on these inputs left it, or null.
+/// Before that run, a data-dependent output has KILN_DYNAMIC sizes and 0 bytes.
+/// The context's part of the answer is valid until its next inputs or run.
+KILN_API kiln_status kiln_context_get_output(const kiln_context *context,
+                                             size_t index, kiln_tensor *output,
+                                             size_t *bytes);
+
+/// Memory for one output. It must not overlap an input or another output.
+typedef struct kiln_buffer {
+  void *data;
+  size_t bytes;
+} kiln_buffer;
+
+/// Runs on the current inputs, with one buffer per output, in order. The buffer
+/// of a data-dependent output is ignored: the context owns that memory, and
+/// kiln_context_get_output finds it after the run.
+KILN_API kiln_status kiln_context_run(kiln_context *context,
+                                      const kiln_buffer *outputs, size_t count);
+
+/// The bytes of intermediate tensors planned for the current inputs, or 0.
+KILN_API size_t kiln_context_arena_bytes(const kiln_context *context);
+
+/// The threads that a run uses, the caller included.
+KILN_API int kiln_context_threads(const kiln_context *context);
+
+/// Called on the running thread after each launch that had work to do, with its
+/// index in kiln_entry_info::launches and its times on the monotonic clock.
+typedef void (*kiln_launch_hook)(void *user_data, size_t launch,
+                                 int64_t start_ns, int64_t end_ns);
+
+/// A null `hook` turns timing off again.
+KILN_API kiln_status kiln_context_set_launch_hook(kiln_context *context,
+                                                  kiln_launch_hook hook,
+                                                  void *user_data);
+
+#ifdef __cplusplus
+}
+#endif
+
+// NOLINTEND(modernize-*,readability-identifier-naming,performance-enum-size)
