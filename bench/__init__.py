@@ -1,0 +1,1 @@
+"""Times Kiln beside ONNX Runtime and PyTorch. Run it with `./dev bench`."""
