@@ -1,0 +1,1 @@
+"""What ./dev runs. Uses only the standard library, since it installs everything else."""

@@ -1,0 +1,71 @@
+"""Builds, tests and measures Kiln. Each command first installs what it lacks.
+
+usage: ./dev COMMAND [ARGUMENTS]
+
+  demo                   compile and run a small digit classifier
+  build [TARGET...]      build into build/
+  test [PYTEST-ARG...]   run the lit and pytest suites; with arguments, pytest alone
+  test --models          check published models against ONNX Runtime (downloads them)
+  bench [ARG...]         time Kiln beside ONNX Runtime and PyTorch; see ./dev bench --help
+  lint [PATH...]         run clang-format, clang-tidy, ruff and mypy
+  format [PATH...]       reformat the sources in place
+  python [ARG...]        Python with kiln, numpy, onnx, onnxruntime, torch and transformers
+
+example: ./dev test -k attention
+"""
+
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from scripts import install
+from scripts.build import build
+from scripts.lint import format_sources, lint
+from scripts.shell import BUILD, DevError
+from scripts.testing import run_tests
+
+
+def become_python(python: Path, *arguments: str) -> NoReturn:
+    """Replaces this process with `python`, in which the built package can be imported."""
+    path = os.pathsep.join([str(BUILD / "python"), os.environ["PYTHONPATH"]])
+    os.execve(python, [python, *arguments], os.environ | {"PYTHONPATH": path})
+
+
+def dispatch(command: list[str]) -> int:
+    match command:
+        case ["demo"]:
+            build()
+            become_python(install.light_python(), "-m", "examples.digits.demo")
+        case ["build", *targets]:
+            build(*targets)
+            return 0
+        case ["test", *arguments]:
+            build()
+            pytest_arguments = [argument for argument in arguments if argument != "--models"]
+            return 0 if run_tests("--models" in arguments, pytest_arguments) else 1
+        case ["bench", *arguments]:
+            build()
+            become_python(install.torch_python(), "-m", "bench", *arguments)
+        case ["lint", *paths]:
+            return 0 if lint([Path(path) for path in paths]) else 1
+        case ["format", *paths]:
+            return 0 if format_sources([Path(path) for path in paths]) else 1
+        case ["python", *arguments]:
+            build()
+            become_python(install.torch_python(), *arguments)
+        case ["-h" | "--help" | "help"]:
+            print(__doc__, end="")
+            return 0
+        case _:
+            print(__doc__, end="", file=sys.stderr)
+            return 2
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(dispatch(sys.argv[1:]))
+    except DevError as error:
+        sys.exit(f"dev: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
