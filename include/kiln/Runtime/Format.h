@@ -1,0 +1,173 @@
+// The contents of a `.kiln` file, shared by the compiler that writes it and the
+// runtime that reads it. docs/file-format.md describes the encoding.
+
+#pragma once
+
+#include "kiln/Runtime/kiln.h"
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace kiln::runtime {
+
+constexpr uint32_t formatVersion = 1;
+
+/// The alignment of weights, arena offsets and scratch.
+constexpr uint64_t bufferAlignment = 64;
+
+/// The shared object exports each kernel as this prefix and the kernel's name.
+constexpr std::string_view kernelSymbolPrefix = "kiln_";
+
+/// An index into a program's int64 registers. They hold sizes and addresses.
+using Register = uint32_t;
+
+/// Below, `a` to `d` are the registers that an instruction's operands name, and
+/// `#b` is an operand's own value. Overflow and division by zero end the run.
+enum class Opcode : uint8_t {
+  Move,         ///< a = b
+  Add,          ///< a = b + c
+  Sub,          ///< a = b - c
+  Mul,          ///< a = b * c
+  MulSizes,     ///< a = b * c, where neither may be negative
+  Div,          ///< a = b / c, rounded towards zero
+  FloorDiv,     ///< a = b / c, rounded down
+  CeilDiv,      ///< a = b / c, rounded up
+  Rem,          ///< a = b % c, with the sign of b
+  Min,          ///< a = min(b, c)
+  Max,          ///< a = max(b, c)
+  And,          ///< a = b & c
+  Or,           ///< a = b | c
+  Xor,          ///< a = b ^ c
+  Equal,        ///< a = b == c
+  Less,         ///< a = b < c
+  LessUnsigned, ///< a = b < c, both taken as unsigned
+  Select,       ///< a = b ? c : d
+  Narrow,       ///< a = the low #c bits of b, sign-extended
+  Jump,         ///< continue at instruction #a of this section
+  JumpIfZero,   ///< the same, if b == 0
+  Assert,       ///< fail with checks[#b] if a == 0
+  Load,         ///< a = element c of the integers of kiln_dtype #d at address b
+  Copy,         ///< copy c bytes from address b to address a
+  Reserve,      ///< a = the address of slot #b, grown to hold c bytes
+  Launch,       ///< run launches[#a] to completion
+};
+
+struct Instruction {
+  Opcode opcode = Opcode::Move;
+  uint32_t a = 0, b = 0, c = 0, d = 0;
+};
+
+struct Dimension {
+  /// KILN_DYNAMIC unless it is known at compile time.
+  int64_t size = 0;
+  std::string name;
+  /// Written by the runtime for an input, and by the program for an output.
+  Register value = 0;
+};
+
+/// An input or an output.
+struct Tensor {
+  std::string name;
+  /// A kiln_dtype.
+  uint32_t dtype = 0;
+  std::vector<Dimension> dims;
+  Register address = 0;
+  /// The `run` section, not the caller, provides this output's sizes and
+  /// memory.
+  bool dataDependent = false;
+};
+
+/// The message of a failed assertion: text[0], values[0], text[1] and so on.
+struct Check {
+  std::vector<std::string> text;
+  std::vector<Register> values;
+};
+
+struct Launch {
+  /// An index into `Variant::kernels`.
+  uint32_t kernel = 0;
+  Register tasks = 0;
+  Register scratchBytes = 0;
+  std::vector<Register> buffers;
+  std::vector<Register> sizes;
+  std::vector<std::string> nodes;
+  std::string schedule;
+};
+
+/// A part of the weight pool, and the register that receives its address.
+struct Weight {
+  uint64_t offset = 0;
+  uint64_t bytes = 0;
+  Register address = 0;
+};
+
+/// A use of `Metadata::states[state]`.
+struct StateUse {
+  uint32_t state = 0;
+  Register address = 0;
+};
+
+struct Entry {
+  std::string name;
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> outputs;
+  /// The initial value of every register, which is where constants come from.
+  std::vector<int64_t> registers;
+  std::vector<Weight> weights;
+  std::vector<StateUse> states;
+  std::vector<Check> checks;
+  std::vector<Launch> launches;
+  uint32_t slotCount = 0;
+  /// Set by `prepare`.
+  Register arenaBytes = 0;
+  /// Set by the runtime before `run`.
+  Register arenaAddress = 0;
+  /// Depends on the input shapes alone, so it is skipped while they repeat.
+  std::vector<Instruction> prepare;
+  /// Must leave the registers that `prepare` reads or writes as they are.
+  std::vector<Instruction> run;
+};
+
+/// The code for one target.
+struct Variant {
+  std::string arch;
+  std::string cpu;
+  std::vector<std::string> features;
+  /// Where its shared object lies in the file's code section.
+  uint64_t codeOffset = 0;
+  uint64_t codeBytes = 0;
+  std::vector<std::string> kernels;
+  std::vector<Entry> entries;
+};
+
+/// Memory that each context owns, starts at zero and keeps between runs.
+struct State {
+  std::string name;
+  uint64_t bytes = 0;
+};
+
+struct Metadata {
+  std::string compilerVersion;
+  std::vector<State> states;
+  /// In order of preference: the first that this CPU can run is loaded.
+  std::vector<Variant> variants;
+};
+
+/// Everything that comes before a weight pool of `weightBytes` in the file.
+std::string encodeArtifactPrefix(const Metadata &metadata,
+                                 std::string_view code, uint64_t weightBytes);
+
+/// A decoded file. The spans point into it.
+struct Artifact {
+  Metadata metadata;
+  std::span<const char> code;
+  std::span<const char> weights;
+};
+
+/// Decodes `file`, and checks its checksum and every offset and index in it.
+kiln_status decodeArtifact(std::span<const char> file, Artifact &artifact);
+
+} // namespace kiln::runtime

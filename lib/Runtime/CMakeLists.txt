@@ -1,0 +1,26 @@
+# The runtime stands alone: no LLVM header, library or precompiled header.
+find_package(Threads REQUIRED)
+
+add_library(KilnRuntime STATIC
+  Context.cpp
+  CpuFeatures.cpp
+  Format.cpp
+  Interpreter.cpp
+  Model.cpp
+  Support.cpp
+  ThreadPool.cpp)
+set_target_properties(KilnRuntime PROPERTIES
+  POSITION_INDEPENDENT_CODE ON
+  CXX_VISIBILITY_PRESET hidden
+  VISIBILITY_INLINES_HIDDEN ON)
+target_compile_features(KilnRuntime PUBLIC cxx_std_20)
+# Its speed is the product's, so it is optimised even in a development build.
+target_compile_options(KilnRuntime PRIVATE -fno-exceptions $<$<NOT:$<CONFIG:Debug>>:-O2>)
+target_include_directories(KilnRuntime PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(KilnRuntime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+# libkiln_runtime.so, which exports the C API alone.
+add_library(kiln_runtime SHARED $<TARGET_OBJECTS:KilnRuntime>)
+set_target_properties(kiln_runtime PROPERTIES LINKER_LANGUAGE CXX)
+target_include_directories(kiln_runtime INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(kiln_runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

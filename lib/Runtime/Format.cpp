@@ -1,0 +1,365 @@
+// Encodes, decodes and validates `.kiln` files.
+
+#include "kiln/Runtime/Format.h"
+
+#include "Support.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <concepts>
+#include <cstddef>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+using namespace kiln::runtime;
+
+static_assert(std::endian::native == std::endian::little);
+
+/// The first byte and the line ending show a file that was handled as text.
+static constexpr std::array<char, 8> fileMagic = {'\x89', 'K',  'I',  'L',
+                                                  'N',    '\r', '\n', '\x1a'};
+
+namespace {
+
+/// Followed by the metadata, the code, zeros and the weights.
+struct Header {
+  std::array<char, 8> magic = fileMagic;
+  uint64_t version = formatVersion;
+  /// Of all that follows this field, up to the weights.
+  uint64_t checksum = 0;
+  uint64_t metadataBytes = 0;
+  uint64_t codeBytes = 0;
+  uint64_t weightOffset = 0;
+  uint64_t weightBytes = 0;
+};
+
+//===----------------------------------------------------------------------===//
+// Metadata
+//===----------------------------------------------------------------------===//
+
+/// Hands the fields of a record to `visit` in file order. Reading and writing
+/// both go through here, so they cannot disagree.
+template <typename Record, typename Visitor>
+void visitFields(Record &r, Visitor &visit) {
+  using T = std::remove_const_t<Record>;
+  if constexpr (std::same_as<T, Instruction>)
+    visit(r.opcode, r.a, r.b, r.c, r.d);
+  else if constexpr (std::same_as<T, Dimension>)
+    visit(r.size, r.name, r.value);
+  else if constexpr (std::same_as<T, Tensor>)
+    visit(r.name, r.dtype, r.dims, r.address, r.dataDependent);
+  else if constexpr (std::same_as<T, Check>)
+    visit(r.text, r.values);
+  else if constexpr (std::same_as<T, Launch>)
+    visit(r.kernel, r.tasks, r.scratchBytes, r.buffers, r.sizes, r.nodes,
+          r.schedule);
+  else if constexpr (std::same_as<T, Weight>)
+    visit(r.offset, r.bytes, r.address);
+  else if constexpr (std::same_as<T, StateUse>)
+    visit(r.state, r.address);
+  else if constexpr (std::same_as<T, Entry>)
+    visit(r.name, r.inputs, r.outputs, r.registers, r.weights, r.states,
+          r.checks, r.launches, r.slotCount, r.arenaBytes, r.arenaAddress,
+          r.prepare, r.run);
+  else if constexpr (std::same_as<T, Variant>)
+    visit(r.arch, r.cpu, r.features, r.codeOffset, r.codeBytes, r.kernels,
+          r.entries);
+  else if constexpr (std::same_as<T, State>)
+    visit(r.name, r.bytes);
+  else
+    visit(r.compilerVersion, r.states, r.variants);
+}
+
+template <typename T>
+concept Number = std::integral<T> || std::is_enum_v<T>;
+
+template <typename T>
+concept Sequence = requires(T sequence) { sequence.resize(0); };
+
+struct Encoder {
+  template <typename... Fields>
+  void operator()(const Fields &...fields) {
+    (write(fields), ...);
+  }
+
+  template <typename T>
+  void write(const T &field) {
+    if constexpr (Number<T>) {
+      auto value = static_cast<uint64_t>(field);
+      for (; value >= 0x80; value >>= 7)
+        bytes += static_cast<char>(value | 0x80);
+      bytes += static_cast<char>(value);
+    } else if constexpr (std::same_as<T, std::string>) {
+      write(field.size());
+      bytes += field;
+    } else if constexpr (Sequence<T>) {
+      write(field.size());
+      for (const auto &element : field)
+        write(element);
+    } else {
+      visitFields(field, *this);
+    }
+  }
+
+  std::string bytes;
+};
+
+struct Decoder {
+  template <typename... Fields>
+  void operator()(Fields &...fields) {
+    (read(fields), ...);
+  }
+
+  uint64_t readNumber() {
+    uint64_t value = 0;
+    for (int shift = 0; shift < 64 && !rest.empty(); shift += 7) {
+      auto byte = static_cast<uint8_t>(rest.front());
+      rest.remove_prefix(1);
+      value |= uint64_t{byte & 0x7fU} << shift;
+      if (byte < 0x80)
+        return value;
+    }
+    valid = false;
+    return 0;
+  }
+
+  /// Each element takes at least a byte, which bounds what a file can ask for.
+  size_t readCount() {
+    uint64_t count = readNumber();
+    valid &= count <= rest.size();
+    return valid ? count : 0;
+  }
+
+  template <typename T>
+  void read(T &field) {
+    if constexpr (Number<T>) {
+      uint64_t value = readNumber();
+      field = static_cast<T>(value);
+      valid &= static_cast<uint64_t>(field) == value;
+    } else if constexpr (std::same_as<T, std::string>) {
+      field = rest.substr(0, readCount());
+      rest.remove_prefix(field.size());
+    } else if constexpr (Sequence<T>) {
+      field.resize(readCount());
+      for (auto &element : field)
+        read(element);
+    } else {
+      visitFields(field, *this);
+    }
+  }
+
+  std::string_view rest;
+  bool valid = true;
+};
+
+//===----------------------------------------------------------------------===//
+// Validation
+//===----------------------------------------------------------------------===//
+
+bool isInside(uint64_t offset, uint64_t bytes, uint64_t limit) {
+  return offset <= limit && bytes <= limit - offset;
+}
+
+/// Checks every index in an entry point, so that the interpreter need not.
+struct EntryValidator {
+  bool isValid(Register reg) const { return reg < entry.registers.size(); }
+
+  template <typename T>
+  bool isValid(const std::vector<T> &list) const {
+    return std::ranges::all_of(list, [&](const T &x) { return isValid(x); });
+  }
+
+  bool isValid(const Dimension &dim) const {
+    return dim.size >= KILN_DYNAMIC && isValid(dim.value);
+  }
+
+  bool isValid(const Tensor &tensor) const {
+    return tensor.dtype <= KILN_U64 && isValid(tensor.dims) &&
+           isValid(tensor.address);
+  }
+
+  bool isValid(const Weight &weight) const {
+    return weight.offset % bufferAlignment == 0 && isValid(weight.address) &&
+           isInside(weight.offset, weight.bytes, artifact.weights.size());
+  }
+
+  bool isValid(const StateUse &use) const {
+    return use.state < artifact.metadata.states.size() && isValid(use.address);
+  }
+
+  bool isValid(const Check &check) const {
+    return check.text.size() == check.values.size() + 1 &&
+           isValid(check.values);
+  }
+
+  bool isValid(const Launch &launch) const {
+    return launch.kernel < variant.kernels.size() && isValid(launch.tasks) &&
+           isValid(launch.scratchBytes) && isValid(launch.buffers) &&
+           isValid(launch.sizes);
+  }
+
+  bool isValid(const Instruction &instruction, size_t sectionSize,
+               bool mayTouchData) const {
+    auto [opcode, a, b, c, d] = instruction;
+    switch (opcode) {
+    case Opcode::Move:
+      return isValid(a) && isValid(b);
+    case Opcode::Select:
+      return isValid(a) && isValid(b) && isValid(c) && isValid(d);
+    case Opcode::Narrow:
+      return isValid(a) && isValid(b) && c >= 1 && c <= 64;
+    case Opcode::Jump:
+      return a <= sectionSize;
+    case Opcode::JumpIfZero:
+      return a <= sectionSize && isValid(b);
+    case Opcode::Assert:
+      return isValid(a) && b < entry.checks.size();
+    case Opcode::Load:
+      return mayTouchData && isValid(a) && isValid(b) && isValid(c) &&
+             d >= KILN_BOOL && d <= KILN_U64;
+    case Opcode::Copy:
+      return mayTouchData && isValid(a) && isValid(b) && isValid(c);
+    case Opcode::Reserve:
+      return mayTouchData && isValid(a) && b < entry.slotCount && isValid(c);
+    case Opcode::Launch:
+      return mayTouchData && a < entry.launches.size();
+    default:
+      return opcode <= Opcode::LessUnsigned && isValid(a) && isValid(b) &&
+             isValid(c);
+    }
+  }
+
+  bool isValidSection(const std::vector<Instruction> &section,
+                      bool mayTouchData) const {
+    return std::ranges::all_of(section, [&](const Instruction &instruction) {
+      return isValid(instruction, section.size(), mayTouchData);
+    });
+  }
+
+  bool isValid() const {
+    return isValid(entry.inputs) && isValid(entry.outputs) &&
+           isValid(entry.weights) && isValid(entry.states) &&
+           isValid(entry.checks) && isValid(entry.launches) &&
+           isValid(entry.arenaBytes) && isValid(entry.arenaAddress) &&
+           entry.slotCount <= entry.run.size() &&
+           isValidSection(entry.prepare, /*mayTouchData=*/false) &&
+           isValidSection(entry.run, /*mayTouchData=*/true);
+  }
+
+  const Artifact &artifact;
+  const Variant &variant;
+  const Entry &entry;
+};
+
+} // namespace
+
+template <typename... Parts>
+static kiln_status failDamaged(const Parts &...parts) {
+  return fail(KILN_BAD_ARTIFACT, "the file is damaged: ", parts...);
+}
+
+static kiln_status validate(const Artifact &artifact) {
+  if (artifact.metadata.variants.empty())
+    return failDamaged("it holds no code");
+  for (const Variant &variant : artifact.metadata.variants) {
+    if (!isInside(variant.codeOffset, variant.codeBytes, artifact.code.size()))
+      return failDamaged("the code for ", variant.cpu, " is out of bounds");
+    for (const Entry &entry : variant.entries)
+      if (!EntryValidator{artifact, variant, entry}.isValid())
+        return failDamaged("entry point '", entry.name, "' is invalid");
+  }
+  return KILN_OK;
+}
+
+//===----------------------------------------------------------------------===//
+// The file
+//===----------------------------------------------------------------------===//
+
+/// Every step is a bijection, so a change within one word is always found.
+static uint64_t computeChecksum(std::span<const char> prefix) {
+  uint64_t sum = 0;
+  for (size_t at = offsetof(Header, metadataBytes); at < prefix.size();
+       at += sizeof(uint64_t)) {
+    uint64_t word = 0;
+    std::memcpy(&word, &prefix[at], sizeof(word));
+    sum = std::rotl((sum ^ word) * 0x9e3779b97f4a7c15, 29);
+  }
+  return sum;
+}
+
+std::string kiln::runtime::encodeArtifactPrefix(const Metadata &metadata,
+                                                std::string_view code,
+                                                uint64_t weightBytes) {
+  Encoder encoder{std::string(sizeof(Header), '\0')};
+  encoder(metadata);
+  std::string prefix = std::move(encoder.bytes);
+
+  Header header;
+  header.metadataBytes = prefix.size() - sizeof(Header);
+  header.codeBytes = code.size();
+  prefix += code;
+  // Padding to a huge page is worth its bytes only in front of a large pool.
+  bool large = weightBytes >= 8 * hugePageBytes;
+  prefix.resize(
+      alignUp(prefix.size(), large ? hugePageBytes : bufferAlignment));
+  header.weightOffset = prefix.size();
+  header.weightBytes = weightBytes;
+
+  std::memcpy(prefix.data(), &header, sizeof(header));
+  header.checksum = computeChecksum(prefix);
+  std::memcpy(prefix.data(), &header, sizeof(header));
+  return prefix;
+}
+
+static kiln_status readHeader(std::span<const char> file, Header &header) {
+  if (file.empty())
+    return fail(KILN_BAD_ARTIFACT, "the file is empty");
+  if (std::memcmp(file.data(), fileMagic.data(),
+                  std::min(file.size(), fileMagic.size())) != 0)
+    return fail(KILN_BAD_ARTIFACT, "not a Kiln artifact");
+  if (file.size() < sizeof(Header))
+    return fail(KILN_BAD_ARTIFACT, "the file is truncated inside its header");
+  std::memcpy(&header, file.data(), sizeof(header));
+
+  if (header.version != formatVersion)
+    return fail(KILN_UNSUPPORTED, "the file has format version ",
+                header.version, " but this runtime reads version ",
+                formatVersion, "; ",
+                header.version > formatVersion ? "update Kiln or " : "",
+                "compile the model again");
+
+  uint64_t fileBytes = 0;
+  if (header.weightOffset % bufferAlignment != 0 ||
+      !isInside(sizeof(Header), header.metadataBytes, header.weightOffset) ||
+      !isInside(sizeof(Header) + header.metadataBytes, header.codeBytes,
+                header.weightOffset) ||
+      __builtin_add_overflow(header.weightOffset, header.weightBytes,
+                             &fileBytes))
+    return failDamaged("its header is inconsistent");
+  if (file.size() < fileBytes)
+    return fail(KILN_BAD_ARTIFACT, "the file is truncated: it has ",
+                file.size(), " of its ", fileBytes, " bytes");
+  if (file.size() > fileBytes)
+    return failDamaged("it has ", file.size(), " bytes, not ", fileBytes);
+  return KILN_OK;
+}
+
+kiln_status kiln::runtime::decodeArtifact(std::span<const char> file,
+                                          Artifact &artifact) {
+  Header header;
+  if (kiln_status status = readHeader(file, header))
+    return status;
+  if (computeChecksum(file.first(header.weightOffset)) != header.checksum)
+    return failDamaged("its checksum does not match");
+
+  Decoder decoder{{file.data() + sizeof(Header), header.metadataBytes}};
+  decoder(artifact.metadata);
+  if (!decoder.valid || !decoder.rest.empty())
+    return failDamaged("its metadata cannot be read");
+  artifact.code =
+      file.subspan(sizeof(Header) + header.metadataBytes, header.codeBytes);
+  artifact.weights = file.subspan(header.weightOffset);
+  return validate(artifact);
+}
