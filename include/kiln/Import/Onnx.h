@@ -1,0 +1,33 @@
+// Translates an ONNX model into the kiln dialect.
+
+#pragma once
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/OwningOpRef.h"
+#include "llvm/ADT/StringMap.h"
+#include "llvm/Support/MemoryBuffer.h"
+
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace kiln {
+
+struct ImportOptions {
+  /// The folder that holds the model's external weight files. If it is empty,
+  /// a model that has any is refused.
+  std::string folder;
+  /// Replaces the dimensions that the model declares for an input. Each entry
+  /// is a size, such as "3", or the name of a symbol, such as "batch".
+  llvm::StringMap<std::vector<std::string>> shapes;
+};
+
+/// Builds a module whose one entry point, `@main`, computes the model. Weights
+/// are not copied: they point into `model` and keep it alive. On failure,
+/// returns null after emitting one error, with no location, that lists every
+/// node that cannot be compiled.
+mlir::OwningOpRef<mlir::ModuleOp>
+importOnnx(std::unique_ptr<llvm::MemoryBuffer> model,
+           mlir::MLIRContext *context, const ImportOptions &options = {});
+
+} // namespace kiln
