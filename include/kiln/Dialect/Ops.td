@@ -1,0 +1,6 @@
+// All of the kiln dialect.
+
+include "kiln/Dialect/ElementwiseOps.td"
+include "kiln/Dialect/LayerOps.td"
+include "kiln/Dialect/ProgramOps.td"
+include "kiln/Dialect/ShapeOps.td"

@@ -1,0 +1,16 @@
+// The passes that rewrite a model's graph and cut it into kernels.
+
+#pragma once
+
+#include "kiln/Dialect/Ops.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Pass/Pass.h"
+
+namespace kiln {
+
+#define GEN_PASS_DECL
+#define GEN_PASS_REGISTRATION
+#include "kiln/Graph/Passes.h.inc"
+
+} // namespace kiln

@@ -1,0 +1,6 @@
+kiln_passes(kiln/Graph Graph)
+
+kiln_library(KilnGraph
+  CheckShapes.cpp
+  LINK KilnDialect
+)

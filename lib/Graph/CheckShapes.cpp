@@ -1,0 +1,110 @@
+// Turns each condition that an op needs, and its shapes leave open, into a
+// check that the host program makes before the op runs.
+
+#include "kiln/Dialect/Constants.h"
+#include "kiln/Graph/Passes.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_CHECKSHAPESPASS
+#include "kiln/Graph/Passes.h.inc"
+
+constexpr llvm::StringLiteral kOutOfRange =
+    "index {0} is out of range for a dimension of size {1}";
+
+/// The greatest index of a constant and the least, or none if it is empty.
+static SmallVector<int64_t, 2> getExtremes(const ConstantData &indices) {
+  if (indices.type.getNumElements() == 0)
+    return {};
+  auto values = llvm::map_to_vector(
+      llvm::seq<int64_t>(indices.isSplat ? 1 : indices.type.getNumElements()),
+      [&](int64_t i) { return indices.getInteger(i); });
+  return {*llvm::max_element(values), *llvm::min_element(values)};
+}
+
+static void assertInRange(OpBuilder &builder, Location loc, Value index,
+                          const Dim &size, Value vacuous = {}) {
+  auto isAtMost = [&](Value lhs, Value rhs) {
+    return builder.createOrFold<arith::CmpIOp>(loc, arith::CmpIPredicate::sle,
+                                               lhs, rhs);
+  };
+  Value holds = builder.createOrFold<arith::AndIOp>(
+      loc, isAtMost((-size).materializeValue(builder, loc), index),
+      isAtMost(index, (size - 1).materializeValue(builder, loc)));
+  if (vacuous)
+    holds = arith::OrIOp::create(builder, loc, holds, vacuous);
+  AssertOp::create(builder, loc, holds, kOutOfRange,
+                   ValueRange{index, size.materializeValue(builder, loc)});
+}
+
+/// The index that lies furthest from the valid range, or nearest to its ends.
+static Value findWorstIndex(OpBuilder &builder, Location loc, Value indices) {
+  RankedTensorType type = getTensorType(indices);
+  auto axes = llvm::to_vector(llvm::seq(type.getRank()));
+  SmallVector<Value> origin(type.getRank(),
+                            arith::ConstantIndexOp::create(builder, loc, 0));
+  auto reduce = [&](ReduceKind kind) -> Value {
+    Value extreme = ReduceOp::create(builder, loc, kind, indices, axes);
+    Value element = tensor::ExtractOp::create(builder, loc, extreme, origin);
+    return arith::IndexCastOp::create(builder, loc, builder.getIndexType(),
+                                      element);
+  };
+  Value greatest = reduce(ReduceKind::Max), least = reduce(ReduceKind::Min);
+  // Index -1 - i is as far from the middle of the range as index i.
+  Value mirrored = arith::SubIOp::create(
+      builder, loc, arith::ConstantIndexOp::create(builder, loc, -1), least);
+  Value leastIsWorse = arith::CmpIOp::create(
+      builder, loc, arith::CmpIPredicate::sgt, mirrored, greatest);
+  return arith::SelectOp::create(builder, loc, leastIsWorse, least, greatest);
+}
+
+static void checkIndices(OpBuilder &builder, GatherOp gather,
+                         ShapeAnalysis &shapes) {
+  Location loc = gather.getLoc();
+  Dim size = shapes.getDim(gather.getInput(), gather.getAxis());
+  if (auto indices = getConstantData(gather.getIndices())) {
+    for (int64_t index : getExtremes(*indices))
+      if (!Dim(index < 0 ? -1 - index : index).isAtMost(size - 1))
+        assertInRange(builder, loc,
+                      arith::ConstantIndexOp::create(builder, loc, index),
+                      size);
+    return;
+  }
+  Dim count = Dim::product(shapes.getShape(gather.getIndices()));
+  Value isEmpty = builder.createOrFold<arith::CmpIOp>(
+      loc, arith::CmpIPredicate::eq, count.materializeValue(builder, loc),
+      arith::ConstantIndexOp::create(builder, loc, 0));
+  assertInRange(builder, loc, findWorstIndex(builder, loc, gather.getIndices()),
+                size, isEmpty);
+}
+
+namespace {
+struct CheckShapesPass : impl::CheckShapesPassBase<CheckShapesPass> {
+  void runOnOperation() override {
+    ShapeAnalysis shapes;
+    // Layer after layer needs the same few conditions.
+    DenseMap<Block *, SmallVector<ShapeConstraint, 0>> checked;
+    getOperation().walk([&](ShapedOpInterface op) {
+      OpBuilder builder(op);
+      ShapeContext context(shapes);
+      (void)op.inferType(context);
+      auto &known = checked[op->getBlock()];
+      for (const ShapeConstraint &constraint : context.getConstraints()) {
+        if (llvm::any_of(known, [&](const ShapeConstraint &other) {
+              return other.relation == constraint.relation &&
+                     other.lhs == constraint.lhs && other.rhs == constraint.rhs;
+            }))
+          continue;
+        emitCheck(builder, op.getLoc(), constraint);
+        known.push_back(constraint);
+      }
+      if (auto gather = dyn_cast<GatherOp>(op.getOperation()))
+        checkIndices(builder, gather, shapes);
+    });
+  }
+};
+} // namespace
+
+} // namespace kiln
