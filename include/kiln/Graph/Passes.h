@@ -13,4 +13,7 @@ namespace kiln {
 #define GEN_PASS_REGISTRATION
 #include "kiln/Graph/Passes.h.inc"
 
+/// Adds the `graph` stage to a pipeline that runs on the module.
+void buildGraphPipeline(OpPassManager &manager);
+
 } // namespace kiln
