@@ -29,7 +29,7 @@ from scripts.testing import run_tests
 def become_python(python: Path, *arguments: str) -> NoReturn:
     """Replaces this process with `python`, in which the built package can be imported."""
     path = os.pathsep.join([str(BUILD / "python"), os.environ["PYTHONPATH"]])
-    os.execve(python, [python, *arguments], os.environ | {"PYTHONPATH": path})
+    os.execve(python, (python, *arguments), os.environ | {"PYTHONPATH": path})
 
 
 def dispatch(command: list[str]) -> int:

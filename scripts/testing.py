@@ -12,15 +12,15 @@ from scripts.shell import BUILD, JOBS, announce, succeeds
 def run_tests(models: bool, pytest_arguments: list[str]) -> bool:
     counts: Counter[str] = Counter()
     if models:
-        pytest = [install.torch_python(), "-m", "pytest", "-o", "testpaths=test/models"]
+        python, suite = install.torch_python(), "--override-ini=testpaths=test/models"
     else:
-        pytest = [install.light_python(), "-m", "pytest", f"--numprocesses={JOBS}"]
+        python, suite = install.light_python(), f"--numprocesses={JOBS}"
     if not models and not pytest_arguments:
         announce("lit")
-        lit = [install.LLVM / "bin/lit", "-sv", f"-j{JOBS}", BUILD / "test"]
+        lit = (install.LLVM / "bin/lit", "-sv", f"-j{JOBS}", BUILD / "test")
         counts += _run_suite(*lit, "--xunit-xml-output")
     announce("pytest")
-    counts += _run_suite(*pytest, "-q", *pytest_arguments, "--junitxml")
+    counts += _run_suite(python, "-m", "pytest", "-q", suite, *pytest_arguments, "--junitxml")
 
     skipped = f", {counts['skipped']} skipped" if counts["skipped"] else ""
     print(f"{counts['passed']} passed, {counts['failed']} failed{skipped}")
