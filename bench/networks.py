@@ -1,10 +1,15 @@
-"""Builds each workload as a PyTorch module with seeded random weights."""
+"""Builds each workload as a PyTorch module with seeded random weights, and exports it."""
+
+import warnings
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from bench.workloads import Workload
+
+OPSET = 17
 
 
 class Matmul(nn.Module):
@@ -63,6 +68,25 @@ def build_network(workload: Workload) -> nn.Module:
     return network
 
 
+def export(network: nn.Module, workload: Workload, build: str, path: Path) -> None:
+    symbols = {
+        name: {axis: dim for axis, dim in enumerate(spec.shape) if isinstance(dim, str)}
+        for name, spec in workload.inputs.items()
+    }
+    with warnings.catch_warnings(action="ignore"):
+        # Only the TorchScript exporter writes opset 17 directly.
+        torch.onnx.export(
+            network,
+            example_inputs(workload),
+            path,
+            input_names=list(workload.inputs),
+            output_names=workload.outputs,
+            dynamic_axes=symbols if build == "dynamic" else None,
+            opset_version=OPSET,
+            dynamo=False,
+        )
+
+
 def _randomize(network: nn.Module) -> None:
     """Keeps activations near unit size, and leaves no bias at 0 and no scale at 1.
 
@@ -71,13 +95,13 @@ def _randomize(network: nn.Module) -> None:
     """
     for layer in network.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
-            layer.weight.normal_(std=layer.weight[0].numel() ** -0.5)
+            layer.weight.normal_(std=(2 * layer.weight[0].numel()) ** -0.5)
         elif isinstance(layer, nn.BatchNorm2d | nn.LayerNorm):
             layer.weight.uniform_(0.7, 1.3)
         else:
             continue
         if layer.bias is not None:
-            layer.bias.normal_(std=0.2)
+            layer.bias.normal_(std=0.05)
 
 
 def _calibrate_batch_norms(network: nn.Module, workload: Workload) -> None:

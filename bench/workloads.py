@@ -1,6 +1,5 @@
 """Reads workloads.toml and makes each workload's seeded inputs."""
 
-import os
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +21,7 @@ class Input:
 class Workload:
     name: str
     description: str
+    gflop: float
     network: str
     inputs: dict[str, Input]
     outputs: list[str]
@@ -51,10 +51,3 @@ def load_workloads() -> dict[str, Workload]:
         inputs = {key: Input(**spec) for key, spec in table.pop("inputs").items()}
         workloads[name] = Workload(name=name, inputs=inputs, **table)
     return workloads
-
-
-def cache_folder() -> Path:
-    """Where exported models are kept between runs."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kiln" / "bench"
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
