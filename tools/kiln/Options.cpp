@@ -1,0 +1,242 @@
+// One table of commands and one of flags drive both parsing and --help.
+// llvm::cl is not used because it shares a global namespace with every option
+// in libLLVM, and exits by itself with the wrong status.
+
+#include "Options.h"
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/SmallVector.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSwitch.h"
+#include "llvm/Support/Format.h"
+#include "llvm/Support/raw_ostream.h"
+
+#include <optional>
+#include <utility>
+
+using namespace llvm;
+
+namespace kiln::cli {
+namespace {
+
+struct CommandInfo {
+  Command command;
+  StringLiteral name;
+  StringLiteral summary;
+  StringLiteral example;
+};
+
+constexpr CommandInfo commands[] = {
+    {Command::Compile, "compile", "Compile a model into a .kiln file",
+     "kiln compile net.onnx -o net.kiln --shape image=batch,3,224,224"},
+    {Command::Run, "run", "Run a model once and summarise its outputs",
+     "kiln run net.kiln --input image=cat.npy --output scores.npz"},
+    {Command::Bench, "bench", "Measure a model's latency",
+     "kiln bench net.onnx --threads 2"},
+    {Command::Inspect, "inspect", "List a model's inputs, outputs and kernels",
+     "kiln inspect net.kiln --json"},
+};
+
+constexpr unsigned bit(Command command) {
+  return 1U << static_cast<unsigned>(command);
+}
+constexpr unsigned running = bit(Command::Run) | bit(Command::Bench);
+constexpr unsigned loading = running | bit(Command::Inspect);
+constexpr unsigned compiling = loading | bit(Command::Compile);
+
+struct Flag {
+  StringLiteral name;
+  /// The form of the flag's value, or empty if it takes none.
+  StringLiteral value;
+  unsigned commands;
+  StringLiteral help;
+  /// Returns false to refuse the value.
+  bool (*apply)(Options &, StringRef);
+};
+
+template <std::string Options::*Field>
+bool store(Options &options, StringRef value) {
+  options.*Field = value;
+  return true;
+}
+
+template <std::string CompileOptions::*Field>
+bool storeForCompiler(Options &options, StringRef value) {
+  options.compile.*Field = value;
+  return true;
+}
+
+bool parseEmit(Options &options, StringRef value) {
+  using Emit = CompileOptions::Emit;
+  auto emit = StringSwitch<std::optional<Emit>>(value)
+                  .Case("kiln", Emit::Kiln)
+                  .Case("mlir", Emit::MLIR)
+                  .Case("llvm", Emit::LLVM)
+                  .Case("asm", Emit::Asm)
+                  .Default(std::nullopt);
+  if (emit)
+    options.compile.emit = *emit;
+  return emit.has_value();
+}
+
+bool parseShape(Options &options, StringRef value) {
+  auto [name, list] = value.rsplit('=');
+  SmallVector<StringRef> dims;
+  list.split(dims, ',');
+  if (name.empty() || is_contained(dims, ""))
+    return false;
+  options.compile.shapes[name.str()].assign(dims.begin(), dims.end());
+  return true;
+}
+
+constexpr Flag flags[] = {
+    {"-o", "FILE", bit(Command::Compile),
+     "Where to write; text goes to standard output without it",
+     store<&Options::output>},
+    {"--emit", "kiln|mlir|llvm|asm", bit(Command::Compile),
+     "What to write (default: kiln)", parseEmit},
+    {"--stop-after", "STAGE", bit(Command::Compile),
+     "Write the MLIR after this stage; compile resumes from it",
+     storeForCompiler<&CompileOptions::stopAfter>},
+    {"--target", "CPU", compiling,
+     "native (default), avx2, avx512, neon or an LLVM CPU name",
+     storeForCompiler<&CompileOptions::target>},
+    {"--shape", "NAME=DIM,...", compiling,
+     "An input's sizes; a name in place of a size stays dynamic", parseShape},
+    {"-O0", "", compiling, "Take the plain path: no fusion, packing or vectors",
+     [](Options &options, StringRef) {
+       options.compile.optimize = false;
+       return true;
+     }},
+    {"--input", "NAME=FILE.npy|FILE.npz", running,
+     "Input values; may be repeated (default: seeded random)",
+     [](Options &options, StringRef value) {
+       options.inputs.emplace_back(value);
+       return true;
+     }},
+    {"--output", "FILE.npz", bit(Command::Run), "Save the outputs",
+     store<&Options::output>},
+    {"--entry", "NAME", loading, "The entry point, if the model has several",
+     store<&Options::entry>},
+    {"--threads", "N", running, "1 or more (default: the CPUs available)",
+     [](Options &options, StringRef value) {
+       return to_integer(value, options.threads, 10) && options.threads > 0;
+     }},
+    {"--device", "cpu", running, "Where to run",
+     [](Options &, StringRef value) { return value == "cpu"; }},
+    {"--json", "", loading, "Print JSON",
+     [](Options &options, StringRef) { return options.json = true; }},
+};
+
+bool isHelp(StringRef word) { return word == "--help" || word == "-h"; }
+
+/// Consumes the flag at the front of `words`, with its value.
+Error parseFlag(ArrayRef<StringRef> &words, const CommandInfo &command,
+                Options &options) {
+  StringRef word = words.consume_front();
+  auto [name, value] = word.split('=');
+  const Flag *flag =
+      find_if(flags, [&](const Flag &flag) { return flag.name == name; });
+  if (flag == std::end(flags) || !(flag->commands & bit(command.command)))
+    return createStringError(command.name + " has no option " + name);
+  if (flag->value.empty() && name != word)
+    return createStringError(name + " takes no value");
+  if (!flag->value.empty()) {
+    if (name == word && !words.empty())
+      value = words.consume_front();
+    if (value.empty())
+      return createStringError(name + " needs a value: " + flag->value);
+  }
+  if (!flag->apply(options, value))
+    return createStringError("'" + value + "' is not valid for " + name + " " +
+                             flag->value);
+  return Error::success();
+}
+
+/// Checks the rules that span several flags, and fills in what they imply.
+Error finish(Options &options) {
+  CompileOptions &compile = options.compile;
+  if (options.model.empty())
+    return createStringError("no model given");
+  if (options.modelIsArtifact() &&
+      (options.command == Command::Compile || !compile.optimize ||
+       compile.target != "native"))
+    return createStringError(options.model +
+                             " is already compiled; give its source to "
+                             "compile it again");
+  if (!compile.stopAfter.empty()) {
+    if (compile.emit != CompileOptions::Emit::Kiln &&
+        compile.emit != CompileOptions::Emit::MLIR)
+      return createStringError("--stop-after writes only MLIR");
+    compile.emit = CompileOptions::Emit::MLIR;
+  }
+  if (options.command == Command::Compile && options.output.empty()) {
+    if (compile.emit == CompileOptions::Emit::Kiln)
+      return createStringError("compile needs -o FILE");
+    options.output = "-";
+  }
+  return Error::success();
+}
+
+} // namespace
+
+Expected<Options> parseOptions(ArrayRef<StringRef> words) {
+  if (words.empty())
+    return createStringError("no command given");
+  Options options;
+  options.help = any_of(words, isHelp);
+  StringRef first = words.consume_front();
+  options.version = first == "--version";
+  if (options.version || isHelp(first))
+    return options;
+
+  const CommandInfo *command = find_if(
+      commands, [&](const CommandInfo &info) { return info.name == first; });
+  if (command == std::end(commands))
+    return createStringError("unknown command '" + first + "'");
+  options.command = command->command;
+  if (options.help)
+    return options;
+
+  while (!words.empty()) {
+    if (words.front().starts_with("-")) {
+      if (Error error = parseFlag(words, *command, options))
+        return std::move(error);
+    } else if (options.model.empty()) {
+      options.model = words.consume_front();
+    } else {
+      return createStringError("unexpected argument '" + words.front() + "'");
+    }
+  }
+  if (Error error = finish(options))
+    return std::move(error);
+  return options;
+}
+
+void printHelp(Command command, raw_ostream &os) {
+  if (command == Command::None) {
+    os << "Kiln compiles trained models into native code.\n\n"
+          "usage: kiln COMMAND MODEL [OPTIONS]\n"
+          "       kiln COMMAND --help\n"
+          "       kiln --version\n\n";
+    for (const CommandInfo &info : commands)
+      os << "  " << left_justify(info.name, 10) << info.summary << "\n";
+    os << "\nexample: kiln run net.onnx\n";
+    return;
+  }
+  const CommandInfo &info = *find_if(commands, [&](const CommandInfo &info) {
+    return info.command == command;
+  });
+  os << info.summary << ".\n\nusage: kiln " << info.name
+     << " MODEL [OPTIONS]\n\nMODEL is "
+     << (command == Command::Compile ? "an .onnx or .mlir"
+                                     : "an .onnx, .mlir or .kiln")
+     << " file.\n\n";
+  for (const Flag &flag : flags)
+    if (flag.commands & bit(command))
+      os << "  " << left_justify((flag.name + " " + flag.value).str(), 32)
+         << flag.help << "\n";
+  os << "\nexample: " << info.example << "\n";
+}
+
+} // namespace kiln::cli

@@ -1,0 +1,43 @@
+// The command line of `kiln`.
+
+#pragma once
+
+#include "kiln/Compiler/Compiler.h"
+
+#include "llvm/ADT/ArrayRef.h"
+#include "llvm/ADT/StringRef.h"
+#include "llvm/Support/Error.h"
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace kiln::cli {
+
+enum class Command : uint8_t { None, Compile, Run, Bench, Inspect };
+
+struct Options {
+  Command command = Command::None;
+  bool help = false;
+  bool version = false;
+  std::string model;
+  CompileOptions compile;
+  /// `-o` when compiling and `--output` when running.
+  std::string output;
+  /// Each is NAME=FILE.npy, FILE.npy or FILE.npz.
+  std::vector<std::string> inputs;
+  std::string entry;
+  int threads = 0;
+  bool json = false;
+
+  bool modelIsArtifact() const {
+    return llvm::StringRef(model).ends_with(".kiln");
+  }
+};
+
+/// Parses the words after the program's name. An error is one of usage.
+llvm::Expected<Options> parseOptions(llvm::ArrayRef<llvm::StringRef> words);
+
+void printHelp(Command command, llvm::raw_ostream &os);
+
+} // namespace kiln::cli

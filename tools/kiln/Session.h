@@ -1,0 +1,65 @@
+// A model loaded for one command, with its inputs and outputs.
+
+#pragma once
+
+#include "Options.h"
+#include "Tensor.h"
+
+#include "kiln/Runtime/kiln.h"
+
+#include "llvm/ADT/ArrayRef.h"
+#include "llvm/Support/Error.h"
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace kiln::cli {
+
+/// Every error from here is a whole message that names the file at fault.
+class Session {
+public:
+  /// Loads the model, after compiling it unless it is an artifact.
+  static llvm::Expected<Session> open(const Options &options);
+
+  const kiln_model &getModel() const { return *model; }
+  size_t getEntry() const { return entry; }
+  int getThreads() const { return kiln_context_threads(context.get()); }
+
+  /// Reads or makes up the inputs, and allocates outputs to match.
+  llvm::Error prepare();
+  llvm::Error run();
+  /// Ends the session's runs.
+  llvm::Expected<std::vector<Tensor>> takeOutputs();
+
+private:
+  explicit Session(const Options &options) : options(options) {}
+
+  llvm::Error load();
+  llvm::Error readInputs();
+  llvm::Error makeRandomInputs();
+  llvm::Error allocateOutputs();
+  llvm::Error check(kiln_status status) const;
+  const kiln_entry_info &getInfo() const {
+    return *kiln_model_get_entry(model.get(), entry);
+  }
+
+  const Options &options;
+  std::unique_ptr<kiln_model, void (*)(kiln_model *)> model{nullptr,
+                                                            kiln_model_destroy};
+  std::unique_ptr<kiln_context, void (*)(kiln_context *)> context{
+      nullptr, kiln_context_destroy};
+  size_t entry = 0;
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> outputs;
+  std::vector<kiln_buffer> buffers;
+};
+
+/// "FILE: error: MESSAGE".
+llvm::Error errorIn(llvm::StringRef file, const llvm::Twine &message);
+
+/// "f32[1, 3]".
+std::string describe(const Tensor &tensor);
+
+} // namespace kiln::cli

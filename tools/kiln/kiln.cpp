@@ -1,0 +1,287 @@
+// The `kiln` command: compile, run, bench and inspect, as text or as JSON.
+
+#include "Options.h"
+#include "Session.h"
+#include "Tensor.h"
+
+#include "kiln/Compiler/Compiler.h"
+#include "kiln/Runtime/kiln.h"
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/Format.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/InitLLVM.h"
+#include "llvm/Support/JSON.h"
+#include "llvm/Support/PrettyStackTrace.h"
+#include "llvm/Support/raw_ostream.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+using namespace llvm;
+using namespace kiln;
+using namespace kiln::cli;
+
+namespace {
+
+/// Names come from the model's file, so they may be any bytes.
+json::Value jsonText(StringRef text) {
+  return json::isUTF8(text) ? text.str() : json::fixUTF8(text);
+}
+
+/// JSON has no NaN or infinity.
+json::Value jsonNumber(double value) {
+  return std::isfinite(value) ? json::Value(value) : nullptr;
+}
+
+void printJson(json::Object object) {
+  outs() << formatv("{0:2}\n", json::Value(std::move(object)));
+}
+
+//===----------------------------------------------------------------------===//
+// run
+//===----------------------------------------------------------------------===//
+
+struct Statistics {
+  double min, max, mean;
+};
+
+/// All NaN if there are no elements, or if one of them is NaN.
+Statistics summarize(const Tensor &tensor) {
+  constexpr double nan = std::numeric_limits<double>::quiet_NaN();
+  Statistics result{nan, nan, tensor.size() ? 0 : nan};
+  for (size_t index = 0, size = tensor.size(); index < size; ++index) {
+    double value = tensor.get(index);
+    if (std::isnan(value))
+      return {nan, nan, nan};
+    result.min = std::fmin(result.min, value);
+    result.max = std::fmax(result.max, value);
+    result.mean += value / size;
+  }
+  return result;
+}
+
+void printOutput(const Tensor &tensor) {
+  constexpr size_t shown = 8;
+  auto [min, max, mean] = summarize(tensor);
+  outs() << tensor.name << " " << describe(tensor)
+         << format("  min %g  max %g  mean %g\n ", min, max, mean);
+  for (size_t index = 0; index < std::min(shown, tensor.size()); ++index)
+    outs() << " " << tensor.format(index);
+  outs() << (tensor.size() > shown ? " ...\n" : "\n");
+}
+
+json::Value outputToJson(const Tensor &tensor) {
+  auto [min, max, mean] = summarize(tensor);
+  return json::Object{{"name", jsonText(tensor.name)},
+                      {"dtype", kiln_dtype_name(tensor.dtype)},
+                      {"shape", json::Array(tensor.dims)},
+                      {"min", jsonNumber(min)},
+                      {"max", jsonNumber(max)},
+                      {"mean", jsonNumber(mean)}};
+}
+
+Error runOnce(Session &session, const Options &options) {
+  if (Error error = session.run())
+    return error;
+  Expected<std::vector<Tensor>> outputs = session.takeOutputs();
+  if (!outputs)
+    return outputs.takeError();
+  if (!options.output.empty())
+    if (Error error = writeNpzFile(options.output, *outputs))
+      return errorIn(options.output,
+                     errorToErrorCode(std::move(error)).message());
+  if (options.json)
+    printJson(json::Object{
+        {"outputs", json::Array(map_range(*outputs, outputToJson))}});
+  else
+    for_each(*outputs, printOutput);
+  return Error::success();
+}
+
+//===----------------------------------------------------------------------===//
+// bench
+//===----------------------------------------------------------------------===//
+
+/// The milliseconds of each run, sorted. Makes at least `minRuns`.
+Expected<std::vector<double>> timeRuns(Session &session, size_t minRuns,
+                                       double totalMilliseconds) {
+  using Clock = std::chrono::steady_clock;
+  std::vector<double> times;
+  for (double total = 0; times.size() < minRuns || total < totalMilliseconds;) {
+    Clock::time_point start = Clock::now();
+    if (Error error = session.run())
+      return std::move(error);
+    std::chrono::duration<double, std::milli> time = Clock::now() - start;
+    total += times.emplace_back(time.count());
+  }
+  sort(times);
+  return times;
+}
+
+Error bench(Session &session, const Options &options) {
+  if (Error warmUpError = timeRuns(session, 1, 100).takeError())
+    return warmUpError;
+  Expected<std::vector<double>> times = timeRuns(session, 5, 1000);
+  if (!times)
+    return times.takeError();
+  size_t runs = times->size();
+  double min = times->front();
+  double median = (*times)[runs / 2];
+  double p90 = (*times)[runs * 9 / 10];
+  if (options.json)
+    printJson(json::Object{{"median_ms", median},
+                           {"min_ms", min},
+                           {"p90_ms", p90},
+                           {"runs", runs},
+                           {"threads", session.getThreads()}});
+  else
+    outs() << format("median %.4g ms  min %.4g ms  p90 %.4g ms", median, min,
+                     p90)
+           << "  runs " << runs << "  threads " << session.getThreads() << "\n";
+  return Error::success();
+}
+
+//===----------------------------------------------------------------------===//
+// inspect
+//===----------------------------------------------------------------------===//
+
+/// A dynamic dimension's symbol, or "?" if it has none.
+StringRef symbolOf(const kiln_tensor_info &tensor, size_t axis) {
+  return *tensor.dim_names[axis] ? tensor.dim_names[axis] : "?";
+}
+
+void printSignature(StringRef role, ArrayRef<kiln_tensor_info> tensors) {
+  for (const kiln_tensor_info &tensor : tensors) {
+    SmallVector<std::string> dims;
+    for (auto [axis, size] : enumerate(ArrayRef(tensor.dims, tensor.rank)))
+      dims.push_back(size == KILN_DYNAMIC ? symbolOf(tensor, axis).str()
+                                          : itostr(size));
+    outs() << formatv("  {0,-7}{1} {2}[{3}]\n", role, tensor.name,
+                      kiln_dtype_name(tensor.dtype), join(dims, ", "));
+  }
+}
+
+void printEntry(const kiln_entry_info *entry) {
+  outs() << "\nentry " << entry->name << "\n";
+  printSignature("input", {entry->inputs, entry->input_count});
+  printSignature("output", {entry->outputs, entry->output_count});
+  for (const auto &launch : ArrayRef(entry->launches, entry->launch_count)) {
+    outs() << "  kernel " << launch.kernel;
+    if (launch.node_count) {
+      outs() << " <- ";
+      interleaveComma(ArrayRef(launch.nodes, launch.node_count), outs());
+    }
+    outs() << "\n";
+    if (*launch.schedule)
+      outs() << "           " << launch.schedule << "\n";
+  }
+}
+
+json::Value signatureToJson(const kiln_tensor_info &tensor) {
+  json::Array shape;
+  for (auto [axis, size] : enumerate(ArrayRef(tensor.dims, tensor.rank)))
+    shape.push_back(size == KILN_DYNAMIC ? jsonText(symbolOf(tensor, axis))
+                                         : json::Value(size));
+  return json::Object{{"name", jsonText(tensor.name)},
+                      {"dtype", kiln_dtype_name(tensor.dtype)},
+                      {"shape", std::move(shape)}};
+}
+
+template <typename T, typename Convert>
+json::Array jsonArray(const T *items, size_t count, Convert convert) {
+  return json::Array(map_range(ArrayRef(items, count), convert));
+}
+
+json::Value launchToJson(const kiln_launch_info &launch) {
+  return json::Object{
+      {"name", jsonText(launch.kernel)},
+      {"nodes", jsonArray(launch.nodes, launch.node_count, jsonText)},
+      {"schedule", jsonText(launch.schedule)}};
+}
+
+json::Value entryToJson(const kiln_entry_info *entry) {
+  return json::Object{
+      {"name", jsonText(entry->name)},
+      {"inputs", jsonArray(entry->inputs, entry->input_count, signatureToJson)},
+      {"outputs",
+       jsonArray(entry->outputs, entry->output_count, signatureToJson)},
+      {"kernels",
+       jsonArray(entry->launches, entry->launch_count, launchToJson)}};
+}
+
+void inspect(const Session &session, const Options &options) {
+  const kiln_model_info &info = *kiln_model_get_info(&session.getModel());
+  SmallVector<const kiln_entry_info *> entries;
+  for (size_t index = 0; index < info.entry_count; ++index)
+    if (options.entry.empty() || index == session.getEntry())
+      entries.push_back(kiln_model_get_entry(&session.getModel(), index));
+
+  if (options.json) {
+    printJson(json::Object{
+        {"compiler_version", jsonText(info.compiler_version)},
+        {"format_version", info.format_version},
+        {"arch", jsonText(info.arch)},
+        {"cpu", jsonText(info.cpu)},
+        {"features", jsonText(info.features)},
+        {"code_bytes", info.code_bytes},
+        {"weight_bytes", info.weight_bytes},
+        {"entries", json::Array(map_range(entries, entryToJson))}});
+    return;
+  }
+  outs() << formatv("compiler  Kiln {0}, format {1}\n"
+                    "target    {2} {3}\n"
+                    "code      {4:N} bytes\n"
+                    "weights   {5:N} bytes\n",
+                    info.compiler_version, info.format_version, info.arch,
+                    info.cpu, info.code_bytes, info.weight_bytes);
+  for_each(entries, printEntry);
+}
+
+Error execute(const Options &options) {
+  if (options.command == Command::Compile)
+    return compileToFile(ModelSource{options.model}, options.compile,
+                         options.output);
+  Expected<Session> session = Session::open(options);
+  if (!session)
+    return session.takeError();
+  if (options.command == Command::Inspect) {
+    inspect(*session, options);
+    return Error::success();
+  }
+  if (Error error = session->prepare())
+    return error;
+  return options.command == Command::Run ? runOnce(*session, options)
+                                         : bench(*session, options);
+}
+
+} // namespace
+
+int main(int argc, char **argv) {
+  constexpr int badInput = 1;
+  constexpr int badUsage = 2;
+  InitLLVM llvm(argc, argv);
+  setBugReportMsg(
+      "Kiln crashed. Please report it, with the model if you can.\n");
+
+  Expected<Options> options =
+      parseOptions(SmallVector<StringRef>(argv + 1, argv + argc));
+  if (!options) {
+    errs() << "kiln: error: " << toString(options.takeError())
+           << "\nSee kiln --help.\n";
+    return badUsage;
+  }
+  if (options->version) {
+    outs() << "kiln " KILN_VERSION "\n";
+  } else if (options->help) {
+    printHelp(options->command, outs());
+  } else if (Error error = execute(*options)) {
+    errs() << StringRef(toString(std::move(error))).rtrim() << "\n";
+    return badInput;
+  }
+  return 0;
+}
