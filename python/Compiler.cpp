@@ -1,0 +1,51 @@
+// `kiln._compiler`: the compiler for Python. It is a module of its own so that
+// only a process that compiles loads LLVM.
+
+#include "Error.h"
+
+#include "kiln/Compiler/Compiler.h"
+
+#include "llvm/Support/Error.h"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <optional>
+#include <string>
+#include <utility>
+
+namespace nb = nanobind;
+using namespace kiln;
+
+namespace {
+
+void compileInto(const nb::bytes &name,
+                 const std::optional<nb::bytes> &contents, int fd,
+                 std::string target, decltype(CompileOptions::shapes) shapes,
+                 bool optimize) {
+  ModelSource source{std::string(name.c_str(), name.size())};
+  if (contents)
+    source.onnxBytes = llvm::StringRef(contents->c_str(), contents->size());
+  CompileOptions options;
+  options.target = std::move(target);
+  options.shapes = std::move(shapes);
+  options.optimize = optimize;
+
+  llvm::Error error = [&] {
+    nb::gil_scoped_release release;
+    return compileToDescriptor(source, options, fd);
+  }();
+  if (error)
+    python::raiseError(llvm::toString(std::move(error)).c_str());
+}
+
+} // namespace
+
+NB_MODULE(_compiler, module) {
+  module.def("compile", compileInto, nb::arg("name"),
+             nb::arg("contents").none(), nb::arg("fd"), nb::kw_only(),
+             nb::arg("target"), nb::arg("shapes"), nb::arg("optimize"));
+}

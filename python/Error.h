@@ -1,0 +1,18 @@
+// Raises `kiln.Error` from either extension module.
+
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace kiln::python {
+
+/// The caller must hold the GIL. nanobind reports errors by C++ exception,
+/// which is why these modules alone are built with them.
+[[noreturn]] inline void raiseError(const char *message) {
+  nanobind::object type = nanobind::module_::import_("kiln").attr("Error");
+  // Unlike PyErr_SetString, this accepts names that are not valid UTF-8.
+  PyErr_Format(type.ptr(), "%s", message);
+  throw nanobind::python_error();
+}
+
+} // namespace kiln::python

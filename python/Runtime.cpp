@@ -1,0 +1,207 @@
+// `kiln._runtime`: the C API for Python, with no LLVM behind it. Conveniences
+// belong in kiln/_model.py.
+
+#include "Error.h"
+
+#include "kiln/Runtime/kiln.h"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+namespace nb = nanobind;
+using kiln::python::raiseError;
+
+namespace {
+
+void check(kiln_status status) {
+  if (status != KILN_OK)
+    raiseError(kiln_last_error());
+}
+
+/// Names come from the model's file, so they may be any bytes.
+nb::object text(const char *bytes) {
+  return nb::steal(PyUnicode_DecodeUTF8(bytes, std::strlen(bytes), "replace"));
+}
+
+/// (name, type name, shape), with a dynamic dimension as its symbol or None.
+nb::list describe(const kiln_tensor_info *tensors, size_t count) {
+  nb::list descriptions;
+  for (const auto *tensor = tensors; tensor != tensors + count; ++tensor) {
+    nb::list shape;
+    for (size_t axis = 0; axis < tensor->rank; ++axis) {
+      const char *symbol = tensor->dim_names[axis];
+      if (tensor->dims[axis] != KILN_DYNAMIC)
+        shape.append(tensor->dims[axis]);
+      else
+        shape.append(*symbol ? text(symbol) : nb::none());
+    }
+    descriptions.append(nb::make_tuple(
+        text(tensor->name), kiln_dtype_name(tensor->dtype), nb::tuple(shape)));
+  }
+  return descriptions;
+}
+
+/// One entry point of a loaded artifact.
+struct Model {
+  Model(int fd, const std::optional<std::string> &entryName) {
+    kiln_model *loaded = nullptr;
+    check(kiln_model_load_fd(fd, &loaded));
+    handle.reset(loaded);
+    check(kiln_model_find_entry(
+        loaded, entryName ? entryName->c_str() : nullptr, &entry));
+    info = kiln_model_get_entry(loaded, entry);
+  }
+
+  nb::list getInputs() const {
+    return describe(info->inputs, info->input_count);
+  }
+
+  nb::list getOutputs() const {
+    return describe(info->outputs, info->output_count);
+  }
+
+  nb::list getKernels() const {
+    nb::list kernels;
+    for (size_t index = 0; index < info->launch_count; ++index) {
+      const kiln_launch_info &launch = info->launches[index];
+      nb::list nodes;
+      for (size_t node = 0; node < launch.node_count; ++node)
+        nodes.append(text(launch.nodes[node]));
+      kernels.append(nb::make_tuple(text(launch.kernel), nb::tuple(nodes),
+                                    text(launch.schedule)));
+    }
+    return kernels;
+  }
+
+  /// A view of the artifact that must not outlive this model.
+  nb::object getFile() const {
+    const kiln_model_info *file = kiln_model_get_info(handle.get());
+    auto *data = static_cast<char *>(const_cast<void *>(file->file_data));
+    return nb::steal(
+        PyMemoryView_FromMemory(data, file->file_bytes, PyBUF_READ));
+  }
+
+  std::unique_ptr<kiln_model, void (*)(kiln_model *)> handle{
+      nullptr, kiln_model_destroy};
+  size_t entry = 0;
+  const kiln_entry_info *info = nullptr;
+};
+
+/// NumPy has no bfloat16, so that type travels as its bits.
+nb::dlpack::dtype arrayType(kiln_dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  Code code = Code::UInt;
+  if (dtype == KILN_BOOL)
+    code = Code::Bool;
+  else if (*kiln_dtype_name(dtype) == 'f')
+    code = Code::Float;
+  else if (*kiln_dtype_name(dtype) == 'i')
+    code = Code::Int;
+  return {uint8_t(code), uint8_t(8 * kiln_dtype_size(dtype)), /*lanes=*/1};
+}
+
+using InputArray = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+using OutputArray = nb::ndarray<nb::numpy>;
+/// A name, the value of a kiln_dtype, and an array of elements of that size.
+using Input = std::tuple<std::string, int, InputArray>;
+
+class Context {
+public:
+  Context(const Model &model, int threads) : model(model) {
+    kiln_context_options options{sizeof(options), threads};
+    kiln_context *created = nullptr;
+    check(kiln_context_create(model.handle.get(), &options, &created));
+    handle.reset(created);
+  }
+
+  std::vector<OutputArray> run(const std::vector<Input> &inputs) {
+    setInputs(inputs);
+    size_t count = model.info->output_count;
+    std::vector<OutputArray> outputs(count);
+    std::vector<kiln_buffer> buffers(count);
+    for (size_t index = 0; index < count; ++index) {
+      if (model.info->outputs[index].data_dependent)
+        continue;
+      outputs[index] = makeOutput(index);
+      buffers[index] = {outputs[index].data(), outputs[index].nbytes()};
+    }
+    kiln_status status = KILN_OK;
+    {
+      nb::gil_scoped_release release;
+      status = kiln_context_run(handle.get(), buffers.data(), count);
+    }
+    check(status);
+    for (size_t index = 0; index < count; ++index)
+      if (model.info->outputs[index].data_dependent)
+        outputs[index] = makeOutput(index);
+    return outputs;
+  }
+
+private:
+  void setInputs(const std::vector<Input> &inputs) {
+    std::vector<kiln_tensor> tensors;
+    tensors.reserve(inputs.size());
+    for (const auto &[name, dtype, array] : inputs)
+      tensors.push_back({name.c_str(), static_cast<kiln_dtype>(dtype),
+                         array.ndim(), array.shape_ptr(), array.data()});
+    check(kiln_context_set_inputs(handle.get(), model.entry, tensors.data(),
+                                  tensors.size()));
+  }
+
+  /// A new array for an output, holding its value if the context has that.
+  OutputArray makeOutput(size_t index) {
+    kiln_tensor tensor{};
+    size_t bytes = 0;
+    check(kiln_context_get_output(handle.get(), index, &tensor, &bytes));
+    // With NumPy's own 16-byte alignment, vector stores straddle cache lines.
+    constexpr size_t line = 64;
+    void *data = std::aligned_alloc(line, (bytes / line + 1) * line);
+    if (!data)
+      raiseError("the outputs do not fit in memory");
+    nb::capsule owner(data, [](void *data) noexcept { std::free(data); });
+    if (tensor.data)
+      std::memcpy(data, tensor.data, bytes);
+    std::vector<size_t> shape(tensor.dims, tensor.dims + tensor.rank);
+    return {data,  shape.size(),        shape.data(),
+            owner, /*strides=*/nullptr, arrayType(tensor.dtype)};
+  }
+
+  const Model &model;
+  std::unique_ptr<kiln_context, void (*)(kiln_context *)> handle{
+      nullptr, kiln_context_destroy};
+};
+
+} // namespace
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the macro declares it.
+NB_MODULE(_runtime, module) {
+  nb::dict dtypes;
+  for (int dtype = KILN_F64; dtype <= KILN_U64; ++dtype)
+    dtypes[kiln_dtype_name(static_cast<kiln_dtype>(dtype))] = dtype;
+  module.attr("DTYPES") = dtypes;
+  module.attr("VERSION") = KILN_VERSION;
+
+  nb::class_<Model>(module, "Model")
+      .def(nb::init<int, const std::optional<std::string> &>(), nb::arg("fd"),
+           nb::arg("entry").none())
+      .def("inputs", &Model::getInputs)
+      .def("outputs", &Model::getOutputs)
+      .def("kernels", &Model::getKernels)
+      .def("file", &Model::getFile);
+  nb::class_<Context>(module, "Context")
+      .def(nb::init<const Model &, int>(), nb::keep_alive<1, 2>())
+      .def("run", &Context::run);
+}

@@ -1,0 +1,13 @@
+"""Kiln compiles trained models into native code.
+
+model = kiln.compile("net.onnx")
+outputs = model.run({"x": array})
+model.save("net.kiln")
+"""
+
+from kiln._compile import compile
+from kiln._errors import Error
+from kiln._model import Kernel, Model, TensorInfo, load
+from kiln._runtime import VERSION as __version__  # noqa: N811
+
+__all__ = ["Error", "Kernel", "Model", "TensorInfo", "__version__", "compile", "load"]

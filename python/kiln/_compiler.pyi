@@ -1,0 +1,11 @@
+"""Types of the extension module that python/Compiler.cpp defines."""
+
+def compile(
+    name: bytes,
+    contents: bytes | None,
+    fd: int,
+    *,
+    target: str,
+    shapes: dict[str, list[str]],
+    optimize: bool,
+) -> None: ...

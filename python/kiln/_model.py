@@ -1,0 +1,169 @@
+"""A loaded model: describing, running and saving it."""
+
+import os
+import secrets
+from collections.abc import Mapping
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from kiln import _runtime
+from kiln._errors import Error
+
+StrPath = str | os.PathLike[str]
+
+_NUMPY_TYPES: dict[str, np.dtype[Any]] = {
+    "bool": np.dtype(bool),
+    **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_TYPE_CODES = {dtype: _runtime.DTYPES[name] for name, dtype in _NUMPY_TYPES.items()}
+
+
+class TensorInfo(NamedTuple):
+    """An input or output. A dynamic dimension is its name, or None if it has no name."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str | None, ...]
+
+
+class Kernel(NamedTuple):
+    """One launch, and the nodes of the source model that it computes."""
+
+    name: str
+    nodes: tuple[str, ...]
+    schedule: str
+
+
+class Model:
+    """Comes from `kiln.compile` or `kiln.load`. Any number of threads may run it at once."""
+
+    def __init__(self, fd: int, name: str, threads: int | None, entry: str | None) -> None:
+        try:
+            self._model = _runtime.Model(fd, entry)
+        except Error as error:
+            raise Error(f"{name}: error: {error}") from None
+        self._threads = int(threads or 0)
+        self._idle_contexts: list[_runtime.Context] = []
+        self.inputs = [TensorInfo(n, _numpy_type(t), s) for n, t, s in self._model.inputs()]
+        self.outputs = [TensorInfo(n, _numpy_type(t), s) for n, t, s in self._model.outputs()]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """The launches of one run, in order."""
+        return [Kernel(*launch) for launch in self._model.kernels()]
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """Returns new arrays, in the order of `outputs`. Element types are never converted."""
+        if not isinstance(inputs, Mapping):
+            raise Error(f"run takes a dict of arrays by name, not a {type(inputs).__name__}")
+        arrays = self._run(inputs)
+        return {info.name: array for info, array in zip(self.outputs, arrays, strict=True)}
+
+    def __call__(self, /, *positional: ArrayLike, **named: ArrayLike) -> Any:
+        """Returns the only output, or a tuple if there are several."""
+        if len(positional) > len(self.inputs):
+            names = [info.name for info in self.inputs]
+            raise Error(f"got {len(positional)} inputs, but the model takes {names}")
+        for info, value in zip(self.inputs, positional, strict=False):
+            if info.name in named:
+                raise Error(f"input '{info.name}' is given both by position and by name")
+            named[info.name] = value
+        arrays = self._run(named)
+        return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+    def save(self, path: StrPath) -> None:
+        """Writes the artifact. On failure, an existing file stays as it was."""
+        partial = Path(f"{os.fspath(path)}.{secrets.token_hex(4)}.partial")
+        try:
+            try:
+                partial.write_bytes(self._model.file())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+        except OSError as error:
+            raise Error(f"{os.fspath(path)}: error: {error.strerror}") from None
+
+    def __repr__(self) -> str:
+        def signature(tensors: list[TensorInfo]) -> str:
+            return ", ".join(f"{name}: {dtype}{list(shape)}" for name, dtype, shape in tensors)
+
+        return f"<kiln.Model ({signature(self.inputs)}) -> ({signature(self.outputs)})>"
+
+    def _run(self, inputs: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
+        tensors = [_as_input(name, value) for name, value in inputs.items()]
+        # A context serves one caller at a time, and `pop` and `append` are atomic.
+        try:
+            context = self._idle_contexts.pop()
+        except IndexError:
+            context = _runtime.Context(self._model, self._threads)
+        try:
+            arrays = context.run(tensors)
+        finally:
+            self._idle_contexts.append(context)
+        return [
+            array if array.dtype == info.dtype else array.view(info.dtype)
+            for info, array in zip(self.outputs, arrays, strict=True)
+        ]
+
+
+def load(
+    path: StrPath,
+    *,
+    device: str | None = None,
+    threads: int | None = None,
+    entry: str | None = None,
+) -> Model:
+    """Loads a .kiln file, which is native code: load only those you trust.
+
+    `threads` defaults to the CPUs that the process may use. `entry` picks an entry point in a model
+    that has several and no `main`.
+    """
+    check_run_options(device, threads, entry)
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"load takes a path, not a {type(path).__name__}")
+    try:
+        with Path(path).open("rb") as file:
+            return Model(file.fileno(), os.fspath(path), threads, entry)
+    except OSError as error:
+        raise Error(f"{os.fspath(path)}: error: {error.strerror}") from None
+
+
+def check_run_options(device: object, threads: object, entry: object) -> None:
+    if device not in (None, "cpu"):
+        raise Error(f"unknown device {device!r}; the only device is 'cpu'")
+    if threads is not None and not (isinstance(threads, Integral) and 0 < int(threads) < 2**31):
+        raise Error(f"threads must be a positive integer, not {threads!r}")
+    if not isinstance(entry, str | None):
+        raise Error(f"entry must be a name, not {entry!r}")
+
+
+def _numpy_type(name: str) -> np.dtype[Any]:
+    if name != "bf16":
+        return _NUMPY_TYPES[name]
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise Error("bfloat16 inputs and outputs need the ml_dtypes package") from None
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+def _as_input(name: str, value: ArrayLike) -> tuple[str, int, NDArray[Any]]:
+    """Copies `value` only if its memory is not dense, row-major, aligned and in native order."""
+    try:
+        array = np.asarray(value, order="C")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"input '{name}' is not an array: {error}") from None
+    if not (array.flags.aligned and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="))
+    if (code := _TYPE_CODES.get(array.dtype)) is not None:
+        return str(name), code, array
+    if array.dtype.name == "bfloat16":
+        return str(name), _runtime.DTYPES["bf16"], array.view(np.uint16)
+    raise Error(f"input '{name}' has elements of type {array.dtype}, which Kiln does not support")
