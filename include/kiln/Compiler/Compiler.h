@@ -1,0 +1,57 @@
+// Compiles a model: the one entry to the compiler, for the command line and for
+// Python. Calls on different threads are independent.
+
+#pragma once
+
+#include "llvm/ADT/ArrayRef.h"
+#include "llvm/ADT/StringRef.h"
+#include "llvm/Support/Error.h"
+#include "llvm/Support/raw_ostream.h"
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace kiln {
+
+struct ModelSource {
+  /// The path of a `.onnx` or `.mlir` file. With `onnxBytes`, only what
+  /// messages call the model.
+  std::string path;
+  /// A serialised ONNX model, which must outlive the compile.
+  std::optional<llvm::StringRef> onnxBytes = std::nullopt;
+};
+
+struct CompileOptions {
+  enum class Emit : uint8_t { Kiln, MLIR, LLVM, Asm };
+
+  /// A source that `stopAfter` wrote keeps its own target and optimisation
+  /// level. Asking for others than those, or than these defaults, is an error.
+  std::string target = "native";
+  /// False is `-O0`, the plain path.
+  bool optimize = true;
+  /// New shapes for inputs, by name. Each dimension is a size or a symbol, and
+  /// equal symbols are equal sizes.
+  std::map<std::string, std::vector<std::string>> shapes;
+  Emit emit = Emit::Kiln;
+  /// One of `getStageNames()`: writes the MLIR after that stage, whatever
+  /// `emit` is. Without it, `Emit::MLIR` stops after `loops`.
+  std::string stopAfter;
+};
+
+/// The stages, in order.
+llvm::ArrayRef<llvm::StringRef> getStageNames();
+
+/// Compiles `source` into `os`. The message of an error is ready to print: it
+/// starts with the file, as in "FILE:3:5: error: ", and has no final newline.
+llvm::Error compile(const ModelSource &source, const CompileOptions &options,
+                    llvm::raw_ostream &os);
+
+/// Compiles into the file `path`, or standard output for "-". A failure leaves
+/// an existing file as it was.
+llvm::Error compileToFile(const ModelSource &source,
+                          const CompileOptions &options, llvm::StringRef path);
+
+} // namespace kiln
