@@ -12,6 +12,9 @@ kiln_library(KilnDialect
   Constants.cpp
   Dim.cpp
   EntryPoint.cpp
+  Evaluate.cpp
+  EvaluateLayers.cpp
+  EvaluatePointwise.cpp
   Ops.cpp
   ShapeFunctions.cpp
   Shapes.cpp
