@@ -2,6 +2,9 @@ kiln_passes(kiln/Graph Graph)
 
 kiln_library(KilnGraph
   CheckShapes.cpp
+  Fuse.cpp
+  FusionGroups.cpp
+  Padding.cpp
   Pipeline.cpp
   LINK KilnDialect
 )

@@ -12,3 +12,27 @@ def CheckShapesPass : Pass<"kiln-check-shapes", "::mlir::func::FuncOp"> {
   }];
   let dependentDialects = ["KilnDialect"];
 }
+
+def FusePass : Pass<"kiln-fuse", "::mlir::ModuleOp"> {
+  let summary = "Groups ops into kernels";
+  let description = [{
+    Moves every op that computes a tensor into a function of `module @kernels`
+    and calls that with `kiln.launch`. Equal kernels are kept once. A kernel
+    holds at most one matmul, convolution, pooling, attention, norm, softmax or
+    reduction, and around it:
+
+    - the pointwise ops that consume its result (bias, activation, residual),
+      unless something else also needs a value in between;
+    - the transposes, slices and broadcasts of its operands;
+    - for a norm, softmax or reduction, the ops that produce its input;
+    - the padding that the next convolution or pooling needs, marked `in_place`.
+
+    Chains of pointwise and shape ops form kernels of their own. An op is never
+    fused into a user that would compute its elements more than once.
+  }];
+  let options = [
+    Option<"fuse", "fuse", "bool", "true",
+           "Whether a kernel may hold more than one op">
+  ];
+  let dependentDialects = ["KilnDialect"];
+}

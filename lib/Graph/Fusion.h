@@ -1,0 +1,31 @@
+// The three steps of kiln-fuse: make padding explicit, decide which ops share a
+// kernel, and move each group into a function of its own.
+
+#pragma once
+
+#include "kiln/Dialect/Ops.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+
+namespace kiln {
+
+/// Marks a `kiln.pad` whose producer writes straight into the padded buffer.
+constexpr llvm::StringLiteral kInPlaceAttr = "in_place";
+
+/// Ops that become one kernel, in program order. The last is the root: only its
+/// results are used outside. A cheap op may belong to several groups.
+using FusionGroup = SmallVector<Operation *>;
+
+/// Whether `op` combines many elements, and so decides its kernel's loops.
+bool isAnchor(Operation *op);
+bool isPointwise(Operation *op);
+
+/// conv(x) with pads  ->  conv(pad(x)), and likewise for pooling, so that no
+/// kernel tests for the border of an image in its inner loop.
+void extractPadding(func::FuncOp function);
+
+/// Puts every op of `block` that computes a tensor into a group, and orders the
+/// groups by their roots. Without `fuse`, a group is one op and its inits.
+SmallVector<FusionGroup> findFusionGroups(Block &block, bool fuse);
+
+} // namespace kiln

@@ -1,0 +1,207 @@
+// Decides which ops share a kernel.
+//
+// A kernel has at most one anchor: a contraction, a pooling or a reduction,
+// whose loops the kernel runs. Around it go the pointwise ops that consume its
+// result, and the producers that can be evaluated where they are read. Groups
+// grow from their root towards the inputs, and take an op only together with
+// all of its users, so they never form a cycle or need a second result.
+
+#include "Fusion.h"
+
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "llvm/ADT/MapVector.h"
+
+namespace kiln {
+
+/// An epilogue is emitted once for each register of a tile, so a longer chain
+/// costs more compile time than it saves in memory traffic.
+constexpr size_t kMaxComputedOps = 32;
+
+/// Reads each operand element many times, so its operands must be in memory.
+static bool isContraction(Operation *op) {
+  return isa<MatmulOp, ConvOp, PoolOp, AttentionOp>(op);
+}
+
+bool isAnchor(Operation *op) {
+  return isContraction(op) ||
+         isa<ReduceOp, SoftmaxOp, LayerNormOp, RmsNormOp>(op);
+}
+
+bool isPointwise(Operation *op) {
+  return op->hasTrait<Pointwise>() || isa<BatchNormOp>(op);
+}
+
+/// Only changes how an index maps to an address, and linearly so.
+static bool isStridedView(Operation *op) {
+  if (auto slice = dyn_cast<SliceOp>(op))
+    return slice.getOffsets().empty();
+  if (auto broadcast = dyn_cast<BroadcastOp>(op))
+    return broadcast.getInput().getType().hasStaticShape();
+  return isa<TransposeOp>(op);
+}
+
+static bool isInit(Operation *op) {
+  return isa<tensor::EmptyOp, linalg::FillOp>(op);
+}
+
+/// Costs less to repeat in each kernel that reads it than to store.
+static bool isFree(Operation *op) {
+  return isInit(op) ||
+         isa<TransposeOp, SliceOp, BroadcastOp, IotaOp, SizesOp>(op);
+}
+
+static bool needsKernel(Operation *op) {
+  return isInit(op) || isa<linalg::LinalgOp>(op) ||
+         (isa<ShapedOpInterface>(op) && !isa<ReshapeOp>(op));
+}
+
+/// Whether the user reads some element of this operand for several results.
+static bool isRepeated(OpOperand &use) {
+  Operation *user = use.getOwner();
+  if (isa<BroadcastOp, GatherOp>(user))
+    return true;
+  if (!isPointwise(user))
+    return false;
+  RankedTensorType from = getTensorType(use.get());
+  ArrayRef<int64_t> to = getTensorType(user->getResult(0)).getShape();
+  return from.getRank() != std::ssize(to) ||
+         llvm::count(from.getShape(), 1) != llvm::count(to, 1);
+}
+
+/// Whether `root` only decides where each row of its input is stored.
+static bool placesRows(Operation *root) {
+  if (auto transpose = dyn_cast<TransposeOp>(root)) {
+    ArrayRef<int64_t> permutation = transpose.getPermutation();
+    return !permutation.empty() &&
+           permutation.back() == std::ssize(permutation) - 1;
+  }
+  return isa<PadOp>(root) && root->hasAttr(kInPlaceAttr);
+}
+
+namespace {
+/// What may stand in for an operand inside a group, from most to least.
+enum class Admits : uint8_t {
+  /// Any op: each element is needed once, for the root's element at its index.
+  Anchor,
+  /// Any op but an anchor.
+  Computation,
+  /// An op that is free.
+  Indexing,
+  StridedView,
+  Init,
+};
+
+struct Group {
+  /// From the root backwards, with what each op's own place admits.
+  llvm::MapVector<Operation *, Admits> members;
+  size_t computedOps = 0;
+  bool hasAnchor = false;
+};
+
+class Grouper {
+public:
+  explicit Grouper(bool fuse) : fuse(fuse) {}
+
+  SmallVector<FusionGroup> run(Block &block) {
+    for (Operation &op : block)
+      if (isPointwise(&op) &&
+          llvm::any_of(op.getOpOperands(), [&](OpOperand &use) {
+            Operation *producer = use.get().getDefiningOp();
+            return producer && !isRepeated(use) && endsInOneChain(producer) &&
+                   (isAnchor(producer) || epilogues.contains(producer));
+          }))
+        epilogues.insert(&op);
+
+    for (Operation &op : llvm::reverse(block))
+      if (needsKernel(&op) && !op.use_empty() && !joinUsers(&op)) {
+        groups.emplace_back();
+        add(&op, groups.size() - 1, Admits::Anchor);
+      }
+
+    return llvm::map_to_vector(llvm::reverse(groups), [](const Group &group) {
+      return FusionGroup(llvm::reverse(group.members.keys()));
+    });
+  }
+
+private:
+  static bool endsInOneChain(Operation *op) {
+    return llvm::all_of(op->getUsers(), isPointwise);
+  }
+
+  Admits getAdmitted(OpOperand &use, const Group &group) const {
+    Operation *user = use.getOwner();
+    if (!fuse || !isa<ShapedOpInterface>(user))
+      return Admits::Init;
+    Admits admits = Admits::Computation;
+    if (isContraction(user))
+      admits = Admits::StridedView;
+    else if (isRepeated(use))
+      admits = Admits::Indexing;
+    else if (isPointwise(user) ||
+             (user == group.members.front().first && placesRows(user)))
+      admits = Admits::Anchor;
+    return std::max(admits, group.members.lookup(user));
+  }
+
+  bool fits(Operation *op, const Group &group, Admits admits) const {
+    if (isInit(op) || admits == Admits::Init || isa<linalg::LinalgOp>(op))
+      return isInit(op) && admits == Admits::Init;
+    if (admits == Admits::StridedView)
+      return isStridedView(op);
+    if (isFree(op))
+      return true;
+    if (op->hasAttr(kInPlaceAttr))
+      return false;
+    if (isAnchor(op))
+      return admits == Admits::Anchor && !group.hasAnchor;
+    if (group.computedOps >= kMaxComputedOps)
+      return false;
+    // An epilogue waits for a kernel that still has room for its anchor.
+    if (epilogues.contains(op))
+      return admits == Admits::Anchor && !group.hasAnchor;
+    return admits <= Admits::Computation;
+  }
+
+  /// Adds `op` to the groups of its users, if they all take it.
+  bool joinUsers(Operation *op) {
+    llvm::SmallMapVector<size_t, Admits, 2> readers;
+    for (OpOperand &use : op->getUses()) {
+      auto owners = groupsOf.find(use.getOwner());
+      if (owners == groupsOf.end())
+        return false;
+      for (size_t index : owners->second)
+        readers[index] =
+            std::max(readers[index], getAdmitted(use, groups[index]));
+    }
+    if (readers.size() > 1 && !isFree(op))
+      return false;
+    for (auto [index, admits] : readers)
+      if (!fits(op, groups[index], admits))
+        return false;
+    for (auto [index, admits] : readers)
+      add(op, index, admits);
+    return true;
+  }
+
+  void add(Operation *op, size_t index, Admits admits) {
+    Group &group = groups[index];
+    group.members.insert({op, admits});
+    group.computedOps += !isFree(op);
+    group.hasAnchor |= isAnchor(op);
+    groupsOf[op].push_back(index);
+  }
+
+  bool fuse;
+  /// Pointwise ops that are best computed on an anchor's registers.
+  DenseSet<Operation *> epilogues;
+  SmallVector<Group, 0> groups;
+  DenseMap<Operation *, SmallVector<size_t, 1>> groupsOf;
+};
+} // namespace
+
+SmallVector<FusionGroup> findFusionGroups(Block &block, bool fuse) {
+  return Grouper(fuse).run(block);
+}
+
+} // namespace kiln

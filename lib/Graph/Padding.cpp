@@ -1,0 +1,104 @@
+// Moves the padding of convolutions and poolings into the kernel that produces
+// their input, which then stores its result inside a border.
+
+#include "Fusion.h"
+
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
+namespace kiln {
+
+/// Has the producer of `pad`'s input write into the padded buffer, and its
+/// other users read their part of that.
+static void padInPlace(PadOp pad) {
+  Value input = pad.getInput();
+  Operation *producer = input.getDefiningOp();
+  if (!producer || !(isAnchor(producer) || isPointwise(producer)) ||
+      !llvm::all_of(input.getUsers(), [&](Operation *user) {
+        return isa<ShapedOpInterface>(user) && !isa<ReshapeOp>(user) &&
+               user->getBlock() == producer->getBlock();
+      }))
+    return;
+  OpBuilder builder(pad.getContext());
+  pad->setAttr(kInPlaceAttr, builder.getUnitAttr());
+  pad->moveAfter(producer);
+  if (input.hasOneUse())
+    return;
+
+  builder.setInsertionPointAfter(pad);
+  RankedTensorType type = getTensorType(input);
+  SmallVector<OpFoldResult> sizes =
+      tensor::getMixedSizes(builder, pad.getLoc(), input);
+  Value interior =
+      SliceOp::create(builder, pad.getLoc(), pad, pad.getMixedLow(), sizes,
+                      SmallVector<int64_t>(type.getRank(), 1));
+  input.replaceUsesWithIf(interior, [&](OpOperand &use) {
+    return use.getOwner() != pad && !isa<tensor::DimOp>(use.getOwner());
+  });
+}
+
+template <typename WindowOp>
+static PadOp extractPadding(WindowOp op, ReduceKind kind) {
+  ArrayRef<int64_t> pads = op.getPads();
+  if (llvm::all_of(pads, [](int64_t pad) { return pad == 0; }))
+    return {};
+  SmallVector<int64_t> low(op.getType().getRank()), high(low);
+  for (int64_t i : llvm::seq(op.getSpatialRank())) {
+    low[op.getFirstSpatialAxis() + i] = pads[i];
+    high[op.getFirstSpatialAxis() + i] = pads[op.getSpatialRank() + i];
+  }
+  TypedAttr value = getIdentity(kind, op.getType().getElementType());
+  op.setPads(SmallVector<int64_t>(pads.size()));
+
+  for (Operation *user : op.getInput().getUsers()) {
+    auto twin = dyn_cast<PadOp>(user);
+    if (twin && twin.getStaticLow() == ArrayRef(low) &&
+        twin.getStaticHigh() == ArrayRef(high) && twin.getValue() == value &&
+        twin->getBlock() == op->getBlock() && twin->isBeforeInBlock(op)) {
+      op.getInputMutable().set(twin);
+      return {};
+    }
+  }
+  OpBuilder builder(op);
+  auto pad = PadOp::create(builder, op.getLoc(), op.getInput(), ValueRange(),
+                           low, ValueRange(), high, value);
+  op.getInputMutable().set(pad);
+  return pad;
+}
+
+/// pad(transpose(x))  ->  transpose(pad(x)), where the transpose would leave
+/// rows too short to copy quickly, as for an RGB image. The convolution reads
+/// through the transpose at no cost.
+static LogicalResult padBeforeTranspose(PadOp pad) {
+  constexpr int64_t kShortRow = 8;
+  auto transpose = pad.getInput().getDefiningOp<TransposeOp>();
+  int64_t row = pad.getType().getShape().back();
+  if (!transpose || ShapedType::isDynamic(row) || row >= kShortRow)
+    return failure();
+  OpBuilder builder(pad);
+  SmallVector<int64_t> inverse =
+      invertPermutationVector(transpose.getPermutation());
+  Value padded = PadOp::create(builder, pad.getLoc(), transpose.getInput(),
+                               applyPermutation(pad.getMixedLow(), inverse),
+                               applyPermutation(pad.getMixedHigh(), inverse),
+                               pad.getValue());
+  pad->replaceAllUsesWith(TransposeOp::create(
+      builder, transpose.getLoc(), padded, transpose.getPermutation()));
+  pad.erase();
+  return success();
+}
+
+void extractPadding(func::FuncOp function) {
+  SmallVector<PadOp> pads;
+  function.walk([&](Operation *op) {
+    if (auto conv = dyn_cast<ConvOp>(op))
+      pads.push_back(extractPadding(conv, ReduceKind::Sum));
+    if (auto pool = dyn_cast<PoolOp>(op))
+      pads.push_back(extractPadding(pool, pool.getKind()));
+  });
+  for (PadOp pad : pads)
+    if (pad && failed(padBeforeTranspose(pad)))
+      padInPlace(pad);
+}
+
+} // namespace kiln
