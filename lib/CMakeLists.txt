@@ -1,3 +1,5 @@
+add_subdirectory(Codegen/Host)
+add_subdirectory(Compiler)
 add_subdirectory(Dialect)
 add_subdirectory(Graph)
 add_subdirectory(Runtime)

@@ -14,8 +14,7 @@ set_target_properties(KilnRuntime PROPERTIES
   CXX_VISIBILITY_PRESET hidden
   VISIBILITY_INLINES_HIDDEN ON)
 target_compile_features(KilnRuntime PUBLIC cxx_std_20)
-# Its speed is the product's, so it is optimised even in a development build.
-target_compile_options(KilnRuntime PRIVATE -fno-exceptions $<$<NOT:$<CONFIG:Debug>>:-O2>)
+target_compile_options(KilnRuntime PRIVATE -fno-exceptions)
 target_include_directories(KilnRuntime PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(KilnRuntime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -1,5 +1,6 @@
 // Runs any of Kiln's passes and pipelines on MLIR text.
 
+#include "kiln/Codegen/Host/Passes.h"
 #include "kiln/Dialect/Ops.h"
 #include "kiln/Graph/Passes.h"
 
@@ -11,11 +12,12 @@
 
 int main(int argc, char **argv) {
   mlir::DialectRegistry registry;
-  registry.insert<kiln::KilnDialect, mlir::func::FuncDialect,
-                  mlir::linalg::LinalgDialect>();
+  registry.insert<kiln::KilnDialect, kiln::host::HostDialect,
+                  mlir::func::FuncDialect, mlir::linalg::LinalgDialect>();
   mlir::registerCanonicalizerPass();
   mlir::registerCSEPass();
   kiln::registerGraphPasses();
+  kiln::registerHostPasses();
   return mlir::asMainReturnCode(
       mlir::MlirOptMain(argc, argv, "Kiln's pass driver\n", registry));
 }

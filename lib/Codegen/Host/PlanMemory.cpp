@@ -1,0 +1,486 @@
+// Rewrites each entry point from tensors to buffers, and gives every buffer its
+// memory: the caller's, a part of the arena, or a slot.
+
+#include "Placement.h"
+#include "ProgramBuilder.h"
+#include "kiln/Codegen/Host/Passes.h"
+#include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Ops.h"
+#include "kiln/Runtime/Format.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/IRMapping.h"
+#include "mlir/IR/Matchers.h"
+#include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/StringSet.h"
+#include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/MathExtras.h"
+
+#include <algorithm>
+
+namespace kiln {
+#define GEN_PASS_DEF_PLANMEMORYPASS
+#include "kiln/Codegen/Host/Passes.h.inc"
+
+/// Above any address space, and low enough that no sum of sizes overflows.
+constexpr int64_t kMaxBufferBytes = int64_t{1} << 46;
+
+/// The arena is stacked to suit inputs of these sizes. An input's first
+/// dimension is taken for a batch, if it has others.
+constexpr int64_t kTypicalBatch = 2, kTypicalLength = 128;
+
+namespace {
+
+/// What a tensor has become.
+struct Buffer {
+  Value address;
+  /// Of every dimension, static ones too.
+  SmallVector<Value> sizes;
+};
+
+/// Memory that the program must provide. Until it is placed, a `host.slot`
+/// stands for it, and those that need no slot are then replaced.
+struct Allocation {
+  host::SlotOp slot;
+  int64_t first, last;
+  /// Set if it is an output that a kernel writes for the caller.
+  Value callerBuffer = nullptr;
+};
+
+class Planner {
+public:
+  Planner(func::FuncOp function, host::EntryOp entry)
+      : function(function), program(entry) {}
+
+  LogicalResult run();
+
+private:
+  LogicalResult addInputs();
+  LogicalResult convert(Operation *op);
+  void convert(ConstantOp op);
+  void convert(ReshapeOp op);
+  void convert(AssertOp op);
+  void convert(tensor::CastOp op);
+  void convert(LaunchOp op);
+  LogicalResult convert(tensor::DimOp op);
+  LogicalResult convert(tensor::ExtractOp op);
+  void addOutput(OpOperand &returned);
+  void placeInSlots(ArrayRef<Allocation> members);
+  void placeInArena(ArrayRef<Allocation> members);
+
+  Value lookup(Value scalar) const { return scalars.lookup(scalar); }
+  SmallVector<Value> lookup(ValueRange values) const {
+    return llvm::map_to_vector(values, [&](Value v) { return lookup(v); });
+  }
+  Buffer use(Value tensor);
+  Value allocate(Location loc, Value bytes);
+  SmallVector<Value> getAllSizes(Value tensor, ValueRange dynamicSizes);
+  Value getBytes(Value tensor);
+  Value alignBytes(Location loc, Value bytes);
+  void require(Location loc, arith::CmpIPredicate predicate, Value lhs,
+               Value rhs, StringRef message);
+
+  func::FuncOp function;
+  host::ProgramBuilder program;
+  IRMapping scalars;
+  DenseMap<Value, Buffer> buffers;
+  /// By address, in order of `first`.
+  llvm::MapVector<Value, Allocation> allocations;
+  /// The position, in the function, of the op that is being converted.
+  int64_t step = 0;
+};
+
+} // namespace
+
+static SmallVector<Value> getDynamicSizes(Value tensor, const Buffer &buffer) {
+  SmallVector<Value> sizes;
+  for (auto [axis, size] : llvm::enumerate(buffer.sizes))
+    if (getTensorType(tensor).isDynamicDim(axis))
+      sizes.push_back(size);
+  return sizes;
+}
+
+SmallVector<Value> Planner::getAllSizes(Value tensor, ValueRange dynamicSizes) {
+  auto next = dynamicSizes.begin();
+  return llvm::map_to_vector(
+      getTensorType(tensor).getShape(), [&](int64_t size) {
+        return ShapedType::isDynamic(size) ? *next++ : program.getIndex(size);
+      });
+}
+
+/// The bytes of a tensor whose dynamic sizes are all 1; saturates.
+static uint64_t getStaticBytes(RankedTensorType type) {
+  uint64_t bytes = getByteWidth(type);
+  for (int64_t size : type.getShape())
+    if (ShapedType::isStatic(size))
+      bytes = llvm::SaturatingMultiply<uint64_t>(bytes, size);
+  return bytes;
+}
+
+Value Planner::getBytes(Value tensor) {
+  Value factor = program.getIndex(getStaticBytes(getTensorType(tensor)));
+  return program.compute<host::BytesOp>(
+      tensor.getLoc(), factor, getDynamicSizes(tensor, buffers.at(tensor)));
+}
+
+/// The buffer of `tensor`, which must now live until this step.
+Buffer Planner::use(Value tensor) {
+  const Buffer &buffer = buffers.at(tensor);
+  if (auto *found = allocations.find(buffer.address);
+      found != allocations.end())
+    found->second.last = step;
+  return buffer;
+}
+
+Value Planner::allocate(Location loc, Value bytes) {
+  OpBuilder builder = program.atRun();
+  auto slot = host::SlotOp::create(builder, loc, /*number=*/0, bytes);
+  allocations.insert({slot, {slot, step, step}});
+  return slot;
+}
+
+void Planner::require(Location loc, arith::CmpIPredicate predicate, Value lhs,
+                      Value rhs, StringRef message) {
+  Value holds = program.compute<arith::CmpIOp>(loc, predicate, lhs, rhs);
+  if (matchPattern(holds, m_One()))
+    return;
+  OpBuilder builder = program.after({lhs, rhs});
+  host::AssertOp::create(builder, loc, holds, message, ValueRange{lhs, rhs});
+}
+
+LogicalResult Planner::addInputs() {
+  llvm::StringSet<> names;
+  llvm::StringMap<Value> symbols;
+  for (BlockArgument argument : function.getArguments()) {
+    unsigned position = argument.getArgNumber();
+    auto given = function.getArgAttrOfType<StringAttr>(position, kNameAttr);
+    std::string name = given ? given.str() : "input" + std::to_string(position);
+    if (!names.insert(name).second)
+      return emitError(function.getLoc(), "two inputs are named '")
+             << name << "'";
+
+    RankedTensorType type = getTensorType(argument);
+    auto dimNames =
+        llvm::map_to_vector(llvm::seq(type.getRank()), [&](int64_t axis) {
+          return getDimName(argument, axis);
+        });
+    OpBuilder builder = program.atPrepare();
+    SmallVector<Type> sizeTypes(type.getNumDynamicDims(),
+                                builder.getIndexType());
+    auto input = host::InputOp::create(
+        builder, argument.getLoc(), builder.getType<host::BufferType>(),
+        sizeTypes, name, builder.getStrArrayAttr(dimNames), type);
+
+    SmallVector<Value> sizes = getAllSizes(argument, input.getSizes());
+    for (auto [axis, size] : llvm::enumerate(sizes)) {
+      if (!type.isDynamicDim(axis))
+        continue;
+      bool isBatch = axis == 0 && type.getRank() > 1;
+      program.setTypicalValue(size, isBatch ? kTypicalBatch : kTypicalLength);
+      // The runtime has checked that these are equal.
+      if (!dimNames[axis].empty())
+        size = symbols.try_emplace(dimNames[axis], size).first->second;
+    }
+    buffers[argument] = {input.getBuffer(), sizes};
+  }
+  return success();
+}
+
+void Planner::convert(ConstantOp op) {
+  OpBuilder builder = program.atRun();
+  buffers[op] = {host::WeightOp::create(builder, op.getLoc(), op.getValue()),
+                 getAllSizes(op, {})};
+}
+
+void Planner::convert(ReshapeOp op) {
+  Buffer result{buffers.at(op.getInput()).address, {}};
+  for (OpFoldResult size : op.getMixedSizes())
+    result.sizes.push_back(isa<Value>(size)
+                               ? lookup(cast<Value>(size))
+                               : program.getIndex(*getConstantIntValue(size)));
+  buffers[op] = std::move(result);
+}
+
+void Planner::convert(tensor::CastOp op) {
+  Buffer result = buffers.at(op.getSource());
+  for (auto [size, stated] :
+       llvm::zip_equal(result.sizes, getTensorType(op).getShape())) {
+    if (ShapedType::isDynamic(stated))
+      continue;
+    require(op.getLoc(), arith::CmpIPredicate::eq, size,
+            program.getIndex(stated), "a size is {0} where {1} is needed");
+    size = program.getIndex(stated);
+  }
+  buffers[op] = std::move(result);
+}
+
+void Planner::convert(AssertOp op) {
+  SmallVector<Value> operands = lookup(op.getOperands());
+  if (matchPattern(operands[0], m_One()))
+    return;
+  OpBuilder builder = program.after(operands);
+  host::AssertOp::create(builder, op.getLoc(), operands[0], op.getMessage(),
+                         ArrayRef(operands).drop_front());
+}
+
+LogicalResult Planner::convert(tensor::DimOp op) {
+  ArrayRef<Value> sizes = buffers.at(op.getSource()).sizes;
+  std::optional<int64_t> axis = getConstantIntValue(lookup(op.getIndex()));
+  if (!axis || *axis < 0 || *axis >= std::ssize(sizes))
+    return emitError(op.getLoc(), "the axis of 'tensor.dim' must be a constant "
+                                  "below the rank");
+  scalars.map(op.getResult(), sizes[*axis]);
+  return success();
+}
+
+LogicalResult Planner::convert(tensor::ExtractOp op) {
+  Location loc = op.getLoc();
+  if (!isa<IntegerType>(op.getType()))
+    return emitError(loc, "only integers can be read from a tensor between "
+                          "kernels, not ")
+           << op.getType();
+  Buffer buffer = use(op.getTensor());
+  Value element = program.getIndex(0);
+  for (auto [index, size] :
+       llvm::zip_equal(lookup(op.getIndices()), buffer.sizes)) {
+    require(loc, arith::CmpIPredicate::ult, index, size,
+            "index {0} is out of range for a dimension of size {1}");
+    element = program.compute<arith::MulIOp>(loc, element, size);
+    element = program.compute<arith::AddIOp>(loc, element, index);
+  }
+  OpBuilder builder = program.atRun();
+  Value value =
+      host::LoadOp::create(builder, loc, op.getType(), buffer.address, element);
+  program.markDependsOnData(value);
+  scalars.map(op.getResult(), value);
+  return success();
+}
+
+static StringAttr getScheduleText(LaunchOp op) {
+  Attribute schedule = op->getAttr("kiln.schedule");
+  if (!schedule || isa<StringAttr>(schedule))
+    return cast_if_present<StringAttr>(schedule);
+  std::string text;
+  llvm::raw_string_ostream(text) << schedule;
+  return StringAttr::get(op.getContext(), text);
+}
+
+void Planner::convert(LaunchOp op) {
+  Location loc = op.getLoc();
+  SmallVector<Value> addresses, sizes;
+  for (Value argument : op.getArguments()) {
+    if (argument.getType().isIndex()) {
+      sizes.push_back(lookup(argument));
+      continue;
+    }
+    Buffer buffer = use(argument);
+    addresses.push_back(buffer.address);
+    sizes.append(getDynamicSizes(argument, buffer));
+  }
+
+  SmallVector<Value> resultSizes = lookup(op.getSizes());
+  sizes.append(resultSizes);
+  ArrayRef<Value> remaining = resultSizes;
+  Value zero = program.getIndex(0), largest = zero;
+  for (Value result : op.getResults()) {
+    buffers[result].sizes = getAllSizes(result, remaining);
+    remaining = remaining.drop_front(getTensorType(result).getNumDynamicDims());
+    Value bytes = getBytes(result);
+    addresses.push_back(buffers[result].address = allocate(loc, bytes));
+    largest = largest == zero
+                  ? bytes
+                  : program.compute<arith::MaxSIOp>(loc, largest, bytes);
+  }
+
+  // Kernels need not cope with having nothing to write.
+  Value isEmpty = program.compute<arith::CmpIOp>(loc, arith::CmpIPredicate::eq,
+                                                 largest, zero);
+  Value tasks = op.getTasks() ? lookup(op.getTasks()) : program.getIndex(1);
+  tasks = program.compute<arith::SelectOp>(loc, isEmpty, zero, tasks);
+  OpBuilder builder = program.atRun();
+  host::LaunchOp::create(
+      builder, loc, op.getKernel().getLeafReference(), addresses, sizes, tasks,
+      op.getScratch() ? lookup(op.getScratch()) : zero, getScheduleText(op));
+}
+
+void Planner::addOutput(OpOperand &returned) {
+  Value tensor = returned.get();
+  Location loc = tensor.getLoc();
+  unsigned position = returned.getOperandNumber();
+  auto given = function.getResultAttrOfType<StringAttr>(position, kNameAttr);
+  std::string name = given ? given.str() : "output" + std::to_string(position);
+  Buffer buffer = use(tensor);
+  SmallVector<Value> sizes = getDynamicSizes(tensor, buffer);
+  bool isInSlot = program.dependsOnData(sizes);
+
+  // A kernel can write the output itself if both need the same kind of memory.
+  // The caller only reads slots, so outputs may share one.
+  auto *source = allocations.find(buffer.address);
+  bool isDirect =
+      source != allocations.end() && !source->second.callerBuffer &&
+      program.dependsOnData(source->second.slot.getBytes()) == isInSlot;
+
+  OpBuilder prepare = program.atPrepare(), run = program.atRun();
+  Value target = buffer.address;
+  if (!isInSlot)
+    target = host::OutputOp::create(prepare, loc, position, name, sizes,
+                                    getTensorType(tensor));
+  else if (!isDirect)
+    target = allocate(loc, getBytes(tensor));
+
+  if (!isDirect)
+    host::CopyOp::create(run, loc, buffer.address, target, getBytes(tensor));
+  else if (!isInSlot)
+    source->second.callerBuffer = target;
+  if (isInSlot)
+    host::PublishOp::create(run, loc, position, name, target, sizes,
+                            getTensorType(tensor));
+}
+
+static LogicalResult checkTensorType(Location loc, Type type) {
+  auto tensor = dyn_cast<RankedTensorType>(type);
+  if (!tensor || !tensor.getElementType().isIntOrFloat())
+    return emitError(loc, "expected a ranked tensor of numbers, not ") << type;
+  if (getStaticBytes(tensor) > kMaxBufferBytes)
+    return emitError(loc) << type << " is too large for any memory";
+  return success();
+}
+
+LogicalResult Planner::convert(Operation *op) {
+  for (Type type : op->getResultTypes())
+    if (isa<ShapedType>(type) && failed(checkTensorType(op->getLoc(), type)))
+      return failure();
+
+  return llvm::TypeSwitch<Operation *, LogicalResult>(op)
+      .Case<ConstantOp, ReshapeOp, AssertOp, LaunchOp, tensor::CastOp>(
+          [&](auto known) {
+            convert(known);
+            return success();
+          })
+      .Case<tensor::DimOp, tensor::ExtractOp>(
+          [&](auto known) { return convert(known); })
+      .Case([&](func::ReturnOp) {
+        for (OpOperand &returned : op->getOpOperands())
+          addOutput(returned);
+        return success();
+      })
+      .Default([&](Operation *) -> LogicalResult {
+        if (!isa_and_present<arith::ArithDialect>(op->getDialect()) ||
+            op->getNumResults() != 1 ||
+            !op->getResult(0).getType().isIntOrIndex())
+          return emitError(op->getLoc(), "'")
+                 << op->getName() << "' cannot run between kernels";
+        Value value = program.add(op->clone(scalars));
+        scalars.map(op->getResult(0), value);
+        return success();
+      });
+}
+
+void Planner::placeInSlots(ArrayRef<Allocation> members) {
+  auto lifetimes = llvm::map_to_vector(members, [](const Allocation &member) {
+    return host::Lifetime{member.first, member.last, /*bytes=*/1};
+  });
+  for (auto [member, number] :
+       llvm::zip_equal(members, host::assignSlots(lifetimes)))
+    host::SlotOp(member.slot).setNumber(number);
+}
+
+Value Planner::alignBytes(Location loc, Value bytes) {
+  constexpr int64_t alignment = runtime::bufferAlignment;
+  if (auto product = bytes.getDefiningOp<host::BytesOp>())
+    if (*getConstantIntValue(product.getFirst()) % alignment == 0)
+      return bytes;
+  Value padded = program.compute<arith::AddIOp>(
+      loc, bytes, program.getIndex(alignment - 1));
+  return program.compute<arith::AndIOp>(loc, padded,
+                                        program.getIndex(-alignment));
+}
+
+void Planner::placeInArena(ArrayRef<Allocation> members) {
+  SmallVector<Value> sizes;
+  SmallVector<host::Lifetime> lifetimes;
+  for (Allocation member : members) {
+    sizes.push_back(alignBytes(member.slot.getLoc(), member.slot.getBytes()));
+    int64_t typical = program.getTypicalValue(sizes.back()).value_or(0);
+    lifetimes.push_back({member.first, member.last,
+                         std::clamp<int64_t>(typical, 1, kMaxBufferBytes)});
+  }
+
+  host::ArenaOp arena = program.getArena();
+  Value zero = program.getIndex(0), total = zero;
+  auto getMax = [&](Value a, Value b) {
+    return a == zero ? b
+                     : program.compute<arith::MaxSIOp>(arena.getLoc(), a, b);
+  };
+  SmallVector<Value> ends(members.size());
+  for (const host::Stacked &stacked : host::stackBuffers(lifetimes)) {
+    host::SlotOp slot = members[stacked.buffer].slot;
+    Value offset = zero;
+    for (unsigned lower : stacked.below)
+      offset = getMax(offset, ends[lower]);
+    ends[stacked.buffer] = program.compute<arith::AddIOp>(
+        slot.getLoc(), offset, sizes[stacked.buffer]);
+    if (stacked.isOnTop)
+      total = getMax(total, ends[stacked.buffer]);
+
+    OpBuilder builder(slot);
+    slot.replaceAllUsesWith(
+        host::ViewOp::create(builder, slot.getLoc(), arena, offset)
+            .getBuffer());
+    slot.erase();
+  }
+  arena.getBytesMutable().assign(total);
+}
+
+LogicalResult Planner::run() {
+  if (!function.getBody().hasOneBlock())
+    return emitError(function.getLoc(), "an entry point must have one block");
+  for (TypeRange types :
+       {function.getArgumentTypes(), function.getResultTypes()})
+    for (Type type : types)
+      if (failed(checkTensorType(function.getLoc(), type)))
+        return failure();
+  if (failed(addInputs()))
+    return failure();
+  for (Operation &op : function.front()) {
+    if (failed(convert(&op)))
+      return failure();
+    ++step;
+  }
+
+  SmallVector<Allocation> inSlots, inArena;
+  for (auto [address, allocation] : allocations.takeVector()) {
+    if (allocation.callerBuffer) {
+      address.replaceAllUsesWith(allocation.callerBuffer);
+      allocation.slot.erase();
+    } else {
+      bool isInSlot = program.dependsOnData(allocation.slot.getBytes());
+      (isInSlot ? inSlots : inArena).push_back(allocation);
+    }
+  }
+  placeInSlots(inSlots);
+  placeInArena(inArena);
+  program.finish();
+  return success();
+}
+
+namespace {
+struct PlanMemoryPass : impl::PlanMemoryPassBase<PlanMemoryPass> {
+  void runOnOperation() override {
+    for (func::FuncOp function : getEntryPoints(getOperation())) {
+      OpBuilder builder(function);
+      auto entry =
+          host::EntryOp::create(builder, function.getLoc(), function.getName());
+      if (failed(Planner(function, entry).run())) {
+        entry.erase();
+        return signalPassFailure();
+      }
+      function.erase();
+    }
+  }
+};
+} // namespace
+
+} // namespace kiln

@@ -1,0 +1,7 @@
+kiln_library(KilnArtifactWriter
+  ArtifactWriter.cpp
+  Bytecode.cpp
+  LINK KilnHost KilnRuntime
+)
+set_source_files_properties(ArtifactWriter.cpp PROPERTIES
+  COMPILE_DEFINITIONS KILN_VERSION="${PROJECT_VERSION}")
