@@ -6,5 +6,9 @@ kiln_library(KilnGraph
   FusionGroups.cpp
   Padding.cpp
   Pipeline.cpp
+  Recognize.cpp
+  RecognizeAttention.cpp
+  RecognizeFormulas.cpp
+  RecognizeMasks.cpp
   LINK KilnDialect
 )

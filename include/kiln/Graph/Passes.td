@@ -36,3 +36,24 @@ def FusePass : Pass<"kiln-fuse", "::mlir::ModuleOp"> {
   ];
   let dependentDialects = ["KilnDialect"];
 }
+
+def RecognizePass : Pass<"kiln-recognize", "::mlir::func::FuncOp"> {
+  let summary = "Finds attention, GELU, norms and softmax spelled in primitives";
+  let description = [{
+    Expects folded constants and no common subexpressions. Operands may come in
+    either order and products in any association. A constant of a formula must
+    be exact up to the rounding of its element type, and a layer is left alone
+    if its intermediate results have other uses.
+
+    Attention takes its scale from the scores, the query and the key. Added
+    masks are summed. A `kiln.select` of the scores becomes a boolean mask if
+    it fills in -inf, or if it is the only mask and fills in -1e9 or less; in
+    that case a row without visible keys still averages the values. Repeated
+    key and value heads become grouped heads, and a mask that hides nothing is
+    dropped.
+
+    A mask that hides exactly the later keys becomes `causal`. Hidden keys are
+    then skipped, so a NaN among them no longer reaches the earlier queries.
+  }];
+  let dependentDialects = ["KilnDialect"];
+}
