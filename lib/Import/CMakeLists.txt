@@ -1,0 +1,38 @@
+find_package(Protobuf REQUIRED)
+
+# ONNX's schema comes from the onnx Python package. It is moved to a namespace
+# of Kiln's own, so that its classes cannot clash with another library's copy.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import importlib.util; print(importlib.util.find_spec('onnx').origin)"
+  OUTPUT_VARIABLE onnx_module OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+cmake_path(REPLACE_FILENAME onnx_module onnx.proto OUTPUT_VARIABLE onnx_schema)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${onnx_schema})
+file(READ ${onnx_schema} schema)
+string(REPLACE "package onnx;" "package kiln.onnx.proto;" schema "${schema}")
+set(generated ${PROJECT_BINARY_DIR}/include/kiln/Import)
+file(CONFIGURE OUTPUT ${generated}/onnx.proto CONTENT "@schema@" @ONLY)
+add_custom_command(OUTPUT ${generated}/onnx.pb.cc ${generated}/onnx.pb.h
+  COMMAND protobuf::protoc -I ${generated} --cpp_out=${generated} ${generated}/onnx.proto
+  DEPENDS ${generated}/onnx.proto
+  COMMENT "Generating kiln/Import/onnx.pb.h")
+add_custom_target(KilnOnnxSchema DEPENDS ${generated}/onnx.pb.h)
+add_dependencies(KilnGenerated KilnOnnxSchema)
+
+kiln_library(KilnImport
+  ${generated}/onnx.pb.cc
+  Graph.cpp
+  ModelFile.cpp
+  Node.cpp
+  Onnx.cpp
+  Sizes.cpp
+  Tensor.cpp
+  Operators/Elementwise.cpp
+  Operators/Indexing.cpp
+  Operators/Matrix.cpp
+  Operators/Normalization.cpp
+  Operators/Reduction.cpp
+  Operators/Shape.cpp
+  Operators/Window.cpp
+  LINK KilnDialect protobuf::libprotobuf-lite
+)
+target_include_directories(KilnImport PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})

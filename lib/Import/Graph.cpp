@@ -1,0 +1,181 @@
+// Walks the nodes of a graph, hands each to its operator's importer, inlines
+// the model's own functions, and collects what cannot be compiled.
+
+#include "Graph.h"
+#include "Operators.h"
+#include "kiln/Import/onnx.pb.h"
+
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/SaveAndRestore.h"
+
+namespace kiln::onnx {
+
+using llvm::formatv;
+
+/// Functions that call each other twice over can describe endless work.
+constexpr int64_t kMaxNodes = 4'000'000;
+constexpr size_t kMaxCallDepth = 100;
+
+const Scope::Binding *Scope::lookup(StringRef name) const {
+  auto found = names.find(name);
+  if (found != names.end())
+    return &found->second;
+  return parent ? parent->lookup(name) : nullptr;
+}
+
+template <typename Imports>
+static void addOpsets(Scope &scope, const Imports &imports) {
+  for (const proto::OperatorSetIdProto &opset : imports)
+    scope.opsets[opset.domain() == "ai.onnx" ? "" : opset.domain()] =
+        opset.version();
+}
+
+static std::string getQualifiedName(StringRef domain, StringRef name,
+                                    StringRef overload = "") {
+  return (domain + (domain.empty() ? "" : ".") + name +
+          (overload.empty() ? "" : ":") + overload)
+      .str();
+}
+
+GraphImporter::GraphImporter(ModelFile &file, GraphBuilder &builder)
+    : file(file), builder(builder) {
+  for (const Family &family : getFamilies())
+    for (const Operator &entry : family.operators)
+      operators[entry.name] = &entry;
+  for (const proto::FunctionProto &function : file.getModel().functions())
+    functions[getQualifiedName(function.domain(), function.name(),
+                               function.overload())] = &function;
+}
+
+Scope GraphImporter::createMainScope() const {
+  Scope scope;
+  addOpsets(scope, file.getModel().opset_import());
+  return scope;
+}
+
+SmallVector<Tensor> GraphImporter::importGraph(const proto::GraphProto &graph,
+                                               Scope &scope) {
+  // Weights belong to no node.
+  llvm::SaveAndRestore<Location> loc(builder.loc, builder.ops.getUnknownLoc());
+  for (const proto::TensorProto &initializer : graph.initializer()) {
+    Scope::Binding &binding = scope.names[initializer.name()];
+    if (llvm::Expected<ElementsAttr> value = file.read(initializer))
+      binding.value = builder.getConstant(*value).getValue();
+    else
+      binding.problem = llvm::toString(value.takeError());
+  }
+  for (const proto::SparseTensorProto &sparse : graph.sparse_initializer())
+    scope.names[sparse.values().name()].problem =
+        "sparse tensors are not supported";
+
+  for (const proto::NodeProto &node : graph.node())
+    importNode(node, scope);
+
+  SmallVector<Tensor> outputs;
+  for (const proto::ValueInfoProto &output : graph.output()) {
+    const Scope::Binding *binding = scope.lookup(output.name());
+    if (!binding || !binding->problem.empty())
+      failures.push_back({output.name(), binding
+                                             ? binding->problem
+                                             : "no node produces this output"});
+    outputs.emplace_back(builder, binding ? binding->value : Value());
+  }
+  return outputs;
+}
+
+const Operator *GraphImporter::findOperator(const Node &node) {
+  std::string name = getQualifiedName(node.getDomain(), node.getOpType());
+  const Operator *entry = operators.lookup(name);
+  int64_t opset = node.getOpset();
+  if (!entry)
+    builder.fail(name + " is not supported");
+  else if (opset < entry->since)
+    builder.fail(formatv("{0} needs opset {1}, but the model uses {2}", name,
+                         entry->since, opset));
+  else if (opset > kNewestOpset)
+    builder.fail(formatv("{0} is not supported in opset {1}", name, opset));
+  return builder.failed() ? nullptr : entry;
+}
+
+void GraphImporter::importNode(const proto::NodeProto &source, Scope &scope) {
+  Node node(source, scope, *this);
+  llvm::SaveAndRestore<Location> loc(
+      builder.loc, NameLoc::get(builder.ops.getStringAttr(node.getName())));
+  ++nodeCount;
+
+  // A node after a failed one has no inputs, but may be unsupported even so.
+  const proto::FunctionProto *function = functions.lookup(
+      getQualifiedName(source.domain(), source.op_type(), source.overload()));
+  const Operator *entry = function ? nullptr : findOperator(node);
+  if ((function || entry) && node.bindInputs()) {
+    if (function) {
+      inlineFunction(*function, node);
+    } else {
+      entry->import(node, builder);
+      node.refuseLeftovers();
+    }
+  }
+  for (const std::string &name : source.output())
+    builder.require(name.empty() || !scope.names.contains(name),
+                    "its output '" + name + "' is already defined");
+
+  std::optional<std::string> reason = builder.takeFailure();
+  if (reason)
+    failures.push_back({node.name, entry || function
+                                       ? source.op_type() + ": " + *reason
+                                       : *reason});
+  for (auto [name, value] : llvm::zip_equal(source.output(), node.outputs))
+    if (!name.empty())
+      scope.names[name] = {reason ? Value() : value};
+}
+
+void GraphImporter::inlineFunction(const proto::FunctionProto &function,
+                                   Node &call) {
+  if (!builder.require(!llvm::is_contained(callStack, &function),
+                       "the function calls itself") ||
+      !builder.require(callStack.size() < kMaxCallDepth &&
+                           nodeCount < kMaxNodes,
+                       "the model's functions expand too far") ||
+      !builder.require(std::ssize(call.inputs) <= function.input_size() &&
+                           std::ssize(call.outputs) <= function.output_size(),
+                       "the function has too few inputs or outputs"))
+    return;
+  for (const proto::AttributeProto &fallback : function.attribute_proto())
+    call.attributes.try_emplace(fallback.name(), Node::Attribute{&fallback});
+
+  Scope body{.caller = &call, .opsets = call.scope.opsets};
+  addOpsets(body, function.opset_import());
+  for (auto [index, name] : llvm::enumerate(function.input())) {
+    Value input = call.getOptional(index).getValue();
+    body.names[name] = {.value = input, .isOmitted = !input};
+  }
+  callStack.push_back(&function);
+  for (const proto::NodeProto &node : function.node())
+    importNode(node, body);
+  callStack.pop_back();
+
+  for (auto [output, name] : llvm::zip(call.outputs, function.output())) {
+    const Scope::Binding *binding = body.lookup(name);
+    if (builder.require(binding && !binding->isOmitted,
+                        "no node produces its output '" + name + "'"))
+      output = binding->value;
+  }
+}
+
+llvm::Error GraphImporter::getFailures() const {
+  if (failures.empty())
+    return llvm::Error::success();
+  size_t width = 0;
+  for (const Failure &failure : failures)
+    width = std::max(width, failure.node.size());
+  std::string message;
+  llvm::raw_string_ostream out(message);
+  out << failures.size() << " of " << std::max(nodeCount, std::ssize(failures))
+      << " nodes cannot be compiled";
+  for (const Failure &failure : failures)
+    out << "\n  " << llvm::left_justify(failure.node, width) << "  "
+        << failure.reason;
+  return llvm::createStringError(message);
+}
+
+} // namespace kiln::onnx

@@ -1,0 +1,67 @@
+// A parsed ONNX file whose weights stay where they are: in the file's own
+// buffer, or in mapped external files.
+
+#pragma once
+
+#include "mlir/IR/BuiltinAttributes.h"
+#include "llvm/ADT/StringMap.h"
+#include "llvm/Support/Error.h"
+#include "llvm/Support/MemoryBuffer.h"
+
+#include <memory>
+#include <string>
+
+namespace kiln::onnx {
+using namespace mlir;
+
+namespace proto {
+class AttributeProto;
+class FunctionProto;
+class GraphProto;
+class ModelProto;
+class NodeProto;
+class TensorProto;
+} // namespace proto
+
+/// The element type for a `TensorProto.DataType`.
+llvm::Expected<Type> getElementType(int64_t dataType, MLIRContext *context);
+
+/// The most dimensions that a tensor may have, as in NumPy.
+constexpr int64_t kMaxRank = 64;
+
+/// Checks that a static shape, whose negative sizes are errors, fits in memory.
+llvm::Error checkShape(ArrayRef<int64_t> shape);
+
+class ModelFile {
+public:
+  ModelFile(std::unique_ptr<llvm::MemoryBuffer> buffer, StringRef folder,
+            MLIRContext *context);
+  ~ModelFile();
+
+  llvm::Error parse();
+  const proto::ModelProto &getModel() const { return *model; }
+
+  /// The value of one of this model's tensors.
+  llvm::Expected<ElementsAttr> read(const proto::TensorProto &tensor);
+
+private:
+  using Buffer = std::shared_ptr<const llvm::MemoryBuffer>;
+  /// Bytes, and the buffer that keeps them alive.
+  struct Bytes {
+    StringRef data;
+    Buffer owner;
+  };
+
+  llvm::Expected<Bytes> findRawData(const proto::TensorProto &tensor);
+  llvm::Expected<Bytes> findExternalData(const proto::TensorProto &tensor,
+                                         uint64_t expectedLength);
+  llvm::Expected<Buffer> mapExternalFile(StringRef location);
+
+  Buffer buffer;
+  std::string folder;
+  MLIRContext *context;
+  std::unique_ptr<proto::ModelProto> model;
+  llvm::StringMap<Buffer> externalFiles;
+};
+
+} // namespace kiln::onnx

@@ -1,0 +1,212 @@
+// Turns an ONNX model's main graph, inputs and outputs into an entry point.
+
+#include "kiln/Import/Onnx.h"
+#include "Graph.h"
+#include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Import/onnx.pb.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/IR/Dominance.h"
+#include "mlir/Transforms/CSE.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSet.h"
+#include "llvm/Support/FormatVariadic.h"
+
+namespace kiln {
+namespace onnx {
+
+using llvm::createStringError;
+using llvm::Error;
+using llvm::Expected;
+using llvm::formatv;
+
+namespace {
+/// A dimension of an input: a size, or else a name, which may be empty.
+struct InputDim {
+  int64_t size = ShapedType::kDynamic;
+  StringRef name = {};
+};
+} // namespace
+
+static InputDim toInputDim(const proto::TensorShapeProto::Dimension &dim) {
+  // Some exporters spell an unknown size as -1, or give all of them one name.
+  if (dim.has_dim_value() && dim.dim_value() >= 0)
+    return {dim.dim_value()};
+  return {.name = dim.dim_param() == "?" ? "" : StringRef(dim.dim_param())};
+}
+
+static InputDim toInputDim(const std::string &text) {
+  int64_t size = 0;
+  if (llvm::to_integer(text, size, 10))
+    return {std::max<int64_t>(size, -1)};
+  return {.name = text == "?" ? "" : StringRef(text)};
+}
+
+static Expected<SmallVector<InputDim>>
+getInputDims(const proto::ValueInfoProto &input, const ImportOptions &options) {
+  auto convert = [](const auto &dim) { return toInputDim(dim); };
+  const proto::TypeProto::Tensor &type = input.type().tensor_type();
+  auto given = options.shapes.find(input.name());
+  if (given == options.shapes.end()) {
+    if (!type.has_shape())
+      return createStringError(
+          "the model does not give its rank; pass a shape");
+    return llvm::map_to_vector(type.shape().dim(), convert);
+  }
+  if (type.has_shape() && type.shape().dim_size() != std::ssize(given->second))
+    return createStringError(
+        formatv("it has {0} dimensions, but the given shape has {1}",
+                type.shape().dim_size(), given->second.size()));
+  return llvm::map_to_vector(given->second, convert);
+}
+
+static Error addArgument(func::FuncOp main, const proto::ValueInfoProto &input,
+                         const ImportOptions &options) {
+  if (!input.type().has_tensor_type())
+    return createStringError("only tensors are supported");
+  Builder builder(main.getContext());
+  Expected<Type> elementType =
+      getElementType(input.type().tensor_type().elem_type(), main.getContext());
+  if (!elementType)
+    return elementType.takeError();
+  Expected<SmallVector<InputDim>> dims = getInputDims(input, options);
+  if (!dims)
+    return dims.takeError();
+
+  auto shape = llvm::map_to_vector(*dims, std::mem_fn(&InputDim::size));
+  if (Error error = checkShape(llvm::map_to_vector(shape, [](int64_t size) {
+        return ShapedType::isDynamic(size) ? 1 : size;
+      })))
+    return error;
+  StringAttr name = builder.getStringAttr(input.name());
+  NamedAttrList attributes;
+  attributes.set(kNameAttr, name);
+  if (ShapedType::isDynamicShape(shape))
+    attributes.set(kDimsAttr, builder.getStrArrayAttr(llvm::map_to_vector(
+                                  *dims, std::mem_fn(&InputDim::name))));
+  (void)main.insertArgument(
+      main.getNumArguments(), RankedTensorType::get(shape, *elementType),
+      attributes.getDictionary(main.getContext()), NameLoc::get(name));
+  return Error::success();
+}
+
+static Error addArguments(func::FuncOp main, const proto::GraphProto &graph,
+                          const ImportOptions &options, Scope &scope) {
+  // Older models list their weights among the inputs too.
+  llvm::StringSet<> weights;
+  for (const proto::TensorProto &initializer : graph.initializer())
+    weights.insert(initializer.name());
+  SmallVector<StringRef> names;
+  for (const proto::ValueInfoProto &input : graph.input()) {
+    if (weights.contains(input.name()))
+      continue;
+    if (input.name().empty() || scope.lookup(input.name()))
+      return createStringError("each input needs a name of its own");
+    if (Error error = addArgument(main, input, options))
+      return createStringError("input '" + input.name() +
+                               "': " + llvm::toString(std::move(error)));
+    scope.names[input.name()] = {main.getArguments().back()};
+    names.push_back(input.name());
+  }
+  for (StringRef name : options.shapes.keys())
+    if (!scope.lookup(name))
+      return createStringError(
+          "a shape is given for '" + name +
+          "', but the model's inputs are: " + llvm::join(names, ", "));
+  return Error::success();
+}
+
+static Error addResults(func::FuncOp main, const proto::GraphProto &graph,
+                        ArrayRef<Tensor> outputs, OpBuilder &builder) {
+  llvm::StringSet<> names;
+  SmallVector<Value> results;
+  for (auto [output, tensor] : llvm::zip_equal(graph.output(), outputs)) {
+    if (!names.insert(output.name()).second)
+      continue;
+    std::optional<Type> declared = llvm::expectedToOptional(getElementType(
+        output.type().tensor_type().elem_type(), main.getContext()));
+    if (declared && *declared != tensor.getElementType())
+      return createStringError(
+          formatv("output '{0}' is declared as {1} but computed as {2}",
+                  output.name(), *declared, tensor.getElementType()));
+    results.push_back(tensor.getValue());
+    (void)main.insertResult(
+        main.getNumResults(), results.back().getType(),
+        builder.getDictionaryAttr(
+            NamedAttribute(kNameAttr, builder.getStringAttr(output.name()))));
+  }
+  func::ReturnOp::create(builder, main.getLoc(), results);
+  return Error::success();
+}
+
+/// Drops the tensors that only ever held sizes, and repeated size arithmetic.
+static void removeLeftovers(func::FuncOp main) {
+  SmallVector<Operation *> ops;
+  main.getBody().walk<WalkOrder::PreOrder>(
+      [&](Operation *op) { ops.push_back(op); });
+  for (Operation *op : llvm::reverse(ops))
+    if (isOpTriviallyDead(op))
+      op->erase();
+  IRRewriter rewriter(main.getContext());
+  DominanceInfo dominance(main);
+  eliminateCommonSubExpressions(rewriter, dominance, main);
+}
+
+static Error checkOpset(const Scope &scope) {
+  auto standard = scope.opsets.find("");
+  if (scope.opsets.empty())
+    return createStringError("the model does not name its opset");
+  if (standard == scope.opsets.end() ||
+      (standard->second >= kOldestOpset && standard->second <= kNewestOpset))
+    return Error::success();
+  return createStringError(
+      formatv("the model uses opset {0}, but only {1} to {2} are supported; "
+              "convert it with onnx.version_converter",
+              standard->second, kOldestOpset, kNewestOpset));
+}
+
+static Error importModel(ModelFile &file, const ImportOptions &options,
+                         ModuleOp module) {
+  if (Error error = file.parse())
+    return error;
+  const proto::GraphProto &graph = file.getModel().graph();
+  GraphBuilder builder(module.getContext());
+  GraphImporter importer(file, builder);
+  Scope scope = importer.createMainScope();
+  if (Error error = checkOpset(scope))
+    return error;
+  if (graph.output().empty())
+    return createStringError("the model has no outputs");
+
+  builder.ops.setInsertionPointToEnd(module.getBody());
+  auto main = func::FuncOp::create(builder.ops, builder.loc, "main",
+                                   builder.ops.getFunctionType({}, {}));
+  builder.ops.setInsertionPointToEnd(main.addEntryBlock());
+  if (Error error = addArguments(main, graph, options, scope))
+    return error;
+  SmallVector<Tensor> outputs = importer.importGraph(graph, scope);
+  if (Error error = importer.getFailures())
+    return error;
+  if (Error error = addResults(main, graph, outputs, builder.ops))
+    return error;
+  removeLeftovers(main);
+  return Error::success();
+}
+
+} // namespace onnx
+
+OwningOpRef<ModuleOp> importOnnx(std::unique_ptr<llvm::MemoryBuffer> model,
+                                 MLIRContext *context,
+                                 const ImportOptions &options) {
+  context->loadDialect<KilnDialect, func::FuncDialect>();
+  Location loc = UnknownLoc::get(context);
+  OwningOpRef<ModuleOp> module = ModuleOp::create(loc);
+  onnx::ModelFile file(std::move(model), options.folder, context);
+  if (llvm::Error error = onnx::importModel(file, options, *module)) {
+    emitError(loc, llvm::toString(std::move(error)));
+    return nullptr;
+  }
+  return module;
+}
+
+} // namespace kiln

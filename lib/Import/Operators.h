@@ -1,0 +1,51 @@
+// The table of the ONNX operators that Kiln imports. Each family of operators
+// has a file, which ends with its part of the table.
+
+#pragma once
+
+#include "Graph.h"
+
+namespace kiln::onnx {
+
+struct Operator {
+  /// Starts with the domain, unless that is the standard one.
+  llvm::StringLiteral name;
+  /// The first opset that has the operator.
+  int64_t since;
+  void (*import)(Node &, GraphBuilder &);
+  /// What Kiln refuses although ONNX allows it, for docs/onnx-ops.md.
+  llvm::StringLiteral limits = "";
+};
+
+struct Family {
+  llvm::StringLiteral title;
+  ArrayRef<Operator> operators;
+};
+
+Family getElementwiseOperators();
+Family getShapeOperators();
+Family getIndexingOperators();
+Family getReductionOperators();
+Family getMatrixOperators();
+Family getWindowOperators();
+Family getNormalizationOperators();
+
+inline SmallVector<Family> getFamilies() {
+  return {getElementwiseOperators(),  getShapeOperators(),
+          getIndexingOperators(),     getReductionOperators(),
+          getMatrixOperators(),       getWindowOperators(),
+          getNormalizationOperators()};
+}
+
+// Decompositions that more than one family uses.
+
+/// Replaces each position along `axis` by the one that `indices` holds there.
+Tensor gatherElements(Tensor x, Tensor indices, int64_t axis);
+/// The first of `positions` at which `x` equals `extreme` along `axes`, or the
+/// last. A NaN in `x` counts as the extreme.
+Tensor findExtreme(Tensor x, Tensor extreme, Tensor positions,
+                   ArrayRef<int64_t> axes, bool takesLast = false);
+/// Convolves by the geometry in the node's attributes, and adds any `bias`.
+Tensor convolve(Node &node, Tensor x, Tensor weight, Tensor bias);
+
+} // namespace kiln::onnx

@@ -1,0 +1,204 @@
+// Imports matrix products. Einsum becomes one of them for each pair of
+// operands.
+
+#include "Operators.h"
+
+#include "llvm/ADT/StringExtras.h"
+
+namespace kiln::onnx {
+
+static void importMatMul(Node &node, GraphBuilder &) {
+  node.setOutput(matmul(node.getInput(0), node.getInput(1)));
+}
+
+static void importGemm(Node &node, GraphBuilder &b) {
+  Tensor lhs = node.getInput(0), rhs = node.getInput(1);
+  b.require(lhs.getRank() == 2 && rhs.getRank() == 2,
+            "A and B must be matrices");
+  Type type = lhs.getElementType();
+  double alpha = node.getFloat("alpha", 1), beta = node.getFloat("beta", 1);
+  Tensor result = matmul(node.getFlag("transA") ? lhs.transpose({1, 0}) : lhs,
+                         node.getFlag("transB") ? rhs.transpose({1, 0}) : rhs);
+  // Integers are scaled as real numbers, and rounded once at the end.
+  bool isScaled = alpha != 1 || beta != 1;
+  auto scale = [&](Tensor x, double factor) {
+    if (isScaled && !x.isFloat())
+      x = x.cast(b.ops.getF64Type());
+    return factor == 1 ? x : x * factor;
+  };
+  result = scale(result, alpha);
+  if (Tensor bias = node.getOptional(2); bias && beta != 0)
+    result = result + scale(bias, beta);
+  node.setOutput(result.cast(type));
+}
+
+//===----------------------------------------------------------------------===//
+// Einsum
+//===----------------------------------------------------------------------===//
+
+namespace {
+/// A tensor with a label on each dimension. The dimensions under an ellipsis
+/// have the labels 1, 2, ... counted from its end, which are not letters.
+struct Term {
+  Tensor tensor;
+  std::string labels;
+
+  bool has(char label) const { return StringRef(labels).contains(label); }
+  Dim getSize(char label) const { return tensor.getDim(labels.find(label)); }
+
+  /// The labels for which `keep` holds, in order.
+  std::string select(function_ref<bool(char)> keep) const {
+    std::string kept;
+    llvm::copy_if(labels, std::back_inserter(kept), keep);
+    return kept;
+  }
+
+  /// The tensor with its dimensions in `order`, which has the same labels.
+  Tensor arrange(StringRef order) const {
+    return tensor.transpose(llvm::map_to_vector(
+        order, [&](char label) -> int64_t { return labels.find(label); }));
+  }
+};
+} // namespace
+
+/// Spells out the ellipsis in `text` as `hidden` labels.
+static std::string expand(GraphBuilder &b, StringRef text, int64_t hidden) {
+  auto [before, after] = text.split("...");
+  b.require(llvm::all_of((before + after).str(), llvm::isAlpha),
+            "the equation is malformed");
+  std::string labels = before.str();
+  for (int64_t i = hidden; i > 0 && text.contains("..."); --i)
+    labels += static_cast<char>(i);
+  return labels + after.str();
+}
+
+/// Keeps the elements whose positions agree wherever a label is repeated.
+static Term takeDiagonals(Term term) {
+  for (size_t axis = 0; axis < term.labels.size();) {
+    char label = term.labels[axis];
+    size_t first = term.labels.find(label);
+    if (first == axis) {
+      ++axis;
+      continue;
+    }
+    Dim size = term.getSize(label);
+    term.tensor.getBuilder().check(size, ShapeConstraint::Equal,
+                                   term.tensor.getDim(axis),
+                                   "a repeated label has sizes {0} and {1}");
+    term.tensor =
+        term.tensor.moveAxis(axis, first + 1)
+            .merge(first, 2)
+            .gather(term.tensor.getBuilder().getIota(size) * (size + 1), first);
+    term.labels.erase(axis, 1);
+  }
+  return term;
+}
+
+/// Sums over the labels that are not `needed`.
+static Term sumOthers(const Term &term, StringRef needed) {
+  Ints axes;
+  for (auto [axis, label] : llvm::enumerate(term.labels))
+    if (!needed.contains(label))
+      axes.push_back(axis);
+  return {term.tensor.reduce(ReduceKind::Sum, axes).squeeze(axes),
+          term.select([&](char label) { return needed.contains(label); })};
+}
+
+/// Multiplies two terms, and sums over the labels that are not `needed` later.
+static Term contract(Term lhs, Term rhs, const std::string &needed) {
+  GraphBuilder &b = lhs.tensor.getBuilder();
+  lhs = sumOthers(lhs, needed + rhs.labels);
+  rhs = sumOthers(rhs, needed + lhs.labels);
+  auto isNeeded = [&](char label) { return StringRef(needed).contains(label); };
+  std::string batch =
+      lhs.select([&](char l) { return rhs.has(l) && isNeeded(l); });
+  std::string inner = lhs.select([&](char l) { return !isNeeded(l); });
+  std::string rows = lhs.select([&](char l) { return !rhs.has(l); });
+  std::string columns = rhs.select([&](char l) { return !lhs.has(l); });
+
+  // A summed label may broadcast too.
+  Shape left = lhs.tensor.getShape(), right = rhs.tensor.getShape();
+  if (b.failed())
+    return lhs;
+  for (char label : inner)
+    left[lhs.labels.find(label)] = right[rhs.labels.find(label)] =
+        b.broadcastShapes(lhs.getSize(label), rhs.getSize(label)).front();
+  lhs.tensor = lhs.tensor.broadcast(left);
+  rhs.tensor = rhs.tensor.broadcast(right);
+
+  int64_t first = std::ssize(batch);
+  Tensor product = matmul(lhs.arrange(batch + rows + inner)
+                              .merge(first, rows.size())
+                              .merge(first + 1, inner.size()),
+                          rhs.arrange(batch + inner + columns)
+                              .merge(first, inner.size())
+                              .merge(first + 1, columns.size()));
+  Shape sizes;
+  for (char label : rows + columns)
+    sizes.push_back((lhs.has(label) ? lhs : rhs).getSize(label));
+  return {product.reshape(first, 2, sizes), batch + rows + columns};
+}
+
+/// Without an arrow, the result has the letters that appear once, sorted.
+static std::string getImplicitResult(StringRef operands) {
+  std::string letters;
+  for (char label : operands)
+    if (llvm::isAlpha(label) && operands.count(label) == 1)
+      letters += label;
+  llvm::sort(letters);
+  return "..." + letters;
+}
+
+static void importEinsum(Node &node, GraphBuilder &b) {
+  std::string equation = node.getString("equation").str();
+  llvm::erase(equation, ' ');
+  auto [operands, explicitResult] = StringRef(equation).split("->");
+  auto texts = llvm::to_vector(llvm::split(operands, ','));
+  SmallVector<Tensor> inputs = node.getInputs();
+  if (!b.require(texts.size() == inputs.size(),
+                 "the equation needs one term for each input"))
+    return;
+
+  SmallVector<Term> terms;
+  std::string later;
+  int64_t mostHidden = 0;
+  for (auto [text, input] : llvm::zip_equal(texts, inputs)) {
+    int64_t hidden = input.getRank() - llvm::count_if(text, llvm::isAlpha);
+    mostHidden = std::max(mostHidden, hidden);
+    std::string labels = expand(b, text, hidden);
+    if (!b.require(std::ssize(labels) == input.getRank(),
+                   "term \"" + text + "\" does not fit its input's rank"))
+      return;
+    terms.push_back(takeDiagonals({input, labels}));
+    later += terms.back().labels;
+  }
+  std::string result =
+      expand(b,
+             operands.size() < equation.size() ? explicitResult.str()
+                                               : getImplicitResult(operands),
+             mostHidden);
+  for (char label : result)
+    if (!b.require(StringRef(later).contains(label) &&
+                       llvm::count(result, label) == 1,
+                   "the result has an unknown or repeated label"))
+      return;
+
+  Term total = terms.front();
+  later.erase(0, total.labels.size());
+  for (const Term &term : llvm::drop_begin(terms)) {
+    later.erase(0, term.labels.size());
+    total = contract(total, term, later + result);
+  }
+  node.setOutput(sumOthers(total, result).arrange(result));
+}
+
+Family getMatrixOperators() {
+  static constexpr Operator operators[] = {
+      {"Einsum", 12, importEinsum},
+      {"Gemm", 7, importGemm},
+      {"MatMul", 7, importMatMul},
+  };
+  return {"Matrix products", operators};
+}
+
+} // namespace kiln::onnx
