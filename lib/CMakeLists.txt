@@ -1,6 +1,8 @@
+add_subdirectory(Codegen)
 add_subdirectory(Codegen/Host)
 add_subdirectory(Compiler)
 add_subdirectory(Dialect)
 add_subdirectory(Graph)
 add_subdirectory(Import)
 add_subdirectory(Runtime)
+add_subdirectory(Target)

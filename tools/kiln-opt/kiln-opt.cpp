@@ -1,6 +1,7 @@
 // Runs any of Kiln's passes and pipelines on MLIR text.
 
 #include "kiln/Codegen/Host/Passes.h"
+#include "kiln/Codegen/Passes.h"
 #include "kiln/Dialect/Ops.h"
 #include "kiln/Graph/Passes.h"
 
@@ -18,6 +19,7 @@ int main(int argc, char **argv) {
   mlir::registerCSEPass();
   kiln::registerGraphPasses();
   kiln::registerHostPasses();
+  kiln::registerCodegenPasses();
   return mlir::asMainReturnCode(
       mlir::MlirOptMain(argc, argv, "Kiln's pass driver\n", registry));
 }

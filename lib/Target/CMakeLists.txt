@@ -1,0 +1,1 @@
+kiln_library(KilnTarget CpuTarget.cpp LINK KilnRuntime)
