@@ -21,5 +21,8 @@ target_link_libraries(KilnRuntime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # libkiln_runtime.so, which exports the C API alone.
 add_library(kiln_runtime SHARED $<TARGET_OBJECTS:KilnRuntime>)
 set_target_properties(kiln_runtime PROPERTIES LINKER_LANGUAGE CXX)
+file(CONFIGURE OUTPUT exports.map CONTENT "{ global: kiln_*; local: *; };")
+target_link_options(kiln_runtime PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
 target_include_directories(kiln_runtime INTERFACE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(kiln_runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

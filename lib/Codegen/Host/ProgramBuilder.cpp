@@ -53,7 +53,10 @@ Value ProgramBuilder::getIndex(int64_t value) {
 Value ProgramBuilder::add(Operation *op) {
   OwningOpRef<Operation *> owner(op);
   SmallVector<OpFoldResult, 1> folded;
-  if (succeeded(op->fold(folded)) && !folded.empty()) {
+  // Success with no result means that the op changed, and may now fold further.
+  while (succeeded(op->fold(folded)) && folded.empty())
+    continue;
+  if (!folded.empty()) {
     if (auto value = dyn_cast<Value>(folded[0]))
       return value;
     if (auto value = dyn_cast<IntegerAttr>(cast<Attribute>(folded[0])))

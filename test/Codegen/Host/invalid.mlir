@@ -1,8 +1,8 @@
 // RUN: kiln-opt %s --kiln-plan-memory --split-input-file --verify-diagnostics
 
 func.func @unfused(%x: tensor<4xf32>) -> tensor<4xf32> {
-  // expected-error @+1 {{'arith.addf' cannot run between kernels}}
-  %y = arith.addf %x, %x : tensor<4xf32>
+  // expected-error @+1 {{'kiln.neg' cannot run between kernels}}
+  %y = kiln.neg %x : tensor<4xf32>
   return %y : tensor<4xf32>
 }
 
