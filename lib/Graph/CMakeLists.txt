@@ -1,11 +1,18 @@
 kiln_passes(kiln/Graph Graph)
 
 kiln_library(KilnGraph
+  ChannelsLast.cpp
   CheckShapes.cpp
+  FoldConstants.cpp
+  GraphRewriter.cpp
   Fuse.cpp
   FusionGroups.cpp
   Padding.cpp
   Pipeline.cpp
+  Simplify.cpp
+  SimplifyIndexing.cpp
+  SimplifyLayers.cpp
+  SimplifyShapes.cpp
   Recognize.cpp
   RecognizeAttention.cpp
   RecognizeFormulas.cpp

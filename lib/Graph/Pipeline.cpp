@@ -3,13 +3,20 @@
 #include "kiln/Graph/Passes.h"
 
 #include "mlir/Pass/PassManager.h"
-#include "mlir/Transforms/Passes.h"
 
 namespace kiln {
 
 void buildGraphPipeline(OpPassManager &manager) {
   manager.addNestedPass<func::FuncOp>(createCheckShapesPass());
-  manager.addPass(createCSEPass());
+  manager.addPass(createFoldConstantsPass());
+  // Recognition wants the model's formulas tidy, but still in one piece.
+  manager.addPass(createSimplifyPass({.forFusion = false}));
+  manager.addPass(createFoldConstantsPass());
+  manager.addNestedPass<func::FuncOp>(createRecognizePass());
+  manager.addPass(createSimplifyPass());
+  manager.addPass(createChannelsLastPass());
+  manager.addPass(createSimplifyPass());
+  manager.addPass(createFoldConstantsPass());
 }
 
 } // namespace kiln

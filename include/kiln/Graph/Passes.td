@@ -57,3 +57,61 @@ def RecognizePass : Pass<"kiln-recognize", "::mlir::func::FuncOp"> {
   }];
   let dependentDialects = ["KilnDialect"];
 }
+
+def RefineShapesPass : Pass<"kiln-refine-shapes", "::mlir::ModuleOp"> {
+  let summary = "Makes types as static as the arguments allow";
+  let description = [{
+    Carries sizes that have become known, as through `--shape`, into the types
+    of `kiln` ops, `tensor.empty`, linalg ops and each function's results. Any
+    other op keeps its operand types through a `tensor.cast`. Reports an op whose
+    operands no longer fit.
+  }];
+  let dependentDialects = ["KilnDialect"];
+}
+
+def FoldConstantsPass : Pass<"kiln-fold-constants", "::mlir::ModuleOp"> {
+  let summary = "Computes what is known at compile time";
+  let description = [{
+    Does what `kiln-refine-shapes` does, and evaluates every subgraph of
+    constants, freeing the weights that it no longer needs as it goes. Each size
+    becomes a constant or an expression of the symbols, so no tensor stays alive
+    for its shape alone. Assertions that provably hold are dropped.
+
+    Two things are left to the kernel that reads them: a large tensor that a
+    broadcast, iota or pad makes from a small one, and the transpose of a large
+    weight that only matrix products use.
+  }];
+  let dependentDialects = ["KilnDialect"];
+}
+
+def SimplifyPass : Pass<"kiln-simplify", "::mlir::ModuleOp"> {
+  let summary = "Applies algebraic identities";
+  let description = [{
+    - Drops ops that change nothing, and expands simple powers.
+    - Composes reshapes, transposes, slices and casts.
+    - Sinks broadcasts below pointwise ops, or leaves them implicit.
+    - Turns a gather of evenly spaced indices into a slice, and decides
+      comparisons of such indices.
+    - Moves pads into convolutions and poolings, and batch norms and constant
+      scales into weights.
+
+    NaN and infinity keep their places. `x + 0` may keep the sign of a zero, and
+    constants after an `f32` or `f64` convolution or matrix product are
+    reassociated. The rewrites rely on the assertions of `kiln-check-shapes`.
+  }];
+  let options = [
+    Option<"forFusion", "for-fusion", "bool", "true",
+           "Also move pointwise ops across reshapes, to share a kernel">
+  ];
+  let dependentDialects = ["KilnDialect"];
+}
+
+def ChannelsLastPass : Pass<"kiln-channels-last", "::mlir::ModuleOp"> {
+  let summary = "Makes channels the innermost dimension of images";
+  let description = [{
+    Every convolution and pooling becomes `channels_last`. The pointwise ops,
+    pads, slices, concatenations, gathers, broadcasts, reductions and norms
+    around them follow wherever that transposes fewer elements, or as many.
+  }];
+  let dependentDialects = ["KilnDialect"];
+}

@@ -1,0 +1,56 @@
+// The rewrites of kiln-simplify, by family, and the pattern that wraps each.
+
+#pragma once
+
+#include "GraphRewriter.h"
+
+namespace kiln {
+
+/// Collects transforms: functions that replace an op and succeed, or say why
+/// they cannot. The insertion point is before the op.
+class TransformSet {
+public:
+  explicit TransformSet(GraphRewriter &rewriter)
+      : patterns(rewriter.getContext()), rewriter(rewriter) {}
+
+  /// A transform that takes an `Operation *` sees every op.
+  template <typename... Ops>
+  void add(LogicalResult (*...transforms)(GraphRewriter &, Ops)) {
+    (addOne(transforms), ...);
+  }
+
+  RewritePatternSet patterns;
+
+private:
+  using Transform = std::function<LogicalResult(GraphRewriter &, Operation *)>;
+
+  template <typename Op>
+  void addOne(LogicalResult (*transform)(GraphRewriter &, Op)) {
+    if constexpr (std::is_pointer_v<Op>)
+      addPattern(transform, /*opName=*/"");
+    else
+      addPattern([=](GraphRewriter &graph,
+                     Operation *op) { return transform(graph, cast<Op>(op)); },
+                 Op::getOperationName());
+  }
+  void addPattern(Transform transform, StringRef opName);
+
+  GraphRewriter &rewriter;
+};
+
+/// Identities of pointwise ops.
+void addArithmeticTransforms(TransformSet &set);
+/// Reshapes, transposes, slices and broadcasts that cancel or combine.
+void addShapeTransforms(TransformSet &set);
+/// Ops whose integer operand is a linear function of its position.
+void addIndexingTransforms(TransformSet &set);
+/// What a convolution, pooling or matrix product can take over from its
+/// neighbours.
+void addLayerTransforms(TransformSet &set);
+/// Moves reshapes out of the way of fusion.
+void addFusionTransforms(TransformSet &set);
+
+/// transpose(transpose(x))  ->  transpose(x), or x
+LogicalResult composeTransposes(GraphRewriter &rewriter, TransposeOp op);
+
+} // namespace kiln

@@ -1,0 +1,226 @@
+// Moves padding, batch norms and constant arithmetic into the convolution or
+// matrix product beside them, until at most one product and one sum follow it.
+
+#include "Simplify.h"
+#include "kiln/Dialect/Evaluate.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/IR/TypeUtilities.h"
+
+#include <cfloat>
+
+namespace kiln {
+
+/// Only constants up to this magnitude are reassociated. Adding and subtracting
+/// a greater one cancels digits, and may be meant to, as a way of rounding.
+constexpr double kMaxReassociated = 4096;
+/// A shared weight of more elements is not copied to save one multiplication.
+constexpr int64_t kMaxDuplicated = 1 << 22;
+
+/// window(pad(x))  ->  window(x) with greater pads, for the value it pads with.
+template <typename WindowOp>
+static LogicalResult absorbPad(GraphRewriter &rewriter, WindowOp op) {
+  auto pad = op.getInput().template getDefiningOp<PadOp>();
+  if (!pad || !pad.getLow().empty() || !pad.getHigh().empty())
+    return rewriter.notifyMatchFailure(op, "input is not a static pad");
+  ReduceKind kind = ReduceKind::Sum;
+  if constexpr (std::is_same_v<WindowOp, PoolOp>)
+    kind = op.getKind();
+  if (pad.getValue() != getIdentity(kind, op.getType().getElementType()))
+    return rewriter.notifyMatchFailure(op, "pads with another value");
+
+  SmallVector<int64_t> pads;
+  for (ArrayRef<int64_t> side : {pad.getStaticLow(), pad.getStaticHigh()}) {
+    if (side.front() != 0 || side[op.getChannelAxis()] != 0)
+      return rewriter.notifyMatchFailure(op, "pads the batch or the channels");
+    llvm::append_range(
+        pads, side.slice(op.getFirstSpatialAxis(), op.getSpatialRank()));
+  }
+  for (auto [sum, own] : llvm::zip_equal(pads, op.getPads()))
+    sum += own;
+  rewriter.modifyOpInPlace(op, [&] {
+    op.setPads(pads);
+    op.getInputMutable().set(pad.getInput());
+    op->setLoc(fuseLocations(op, pad));
+  });
+  return success();
+}
+
+static bool isModerate(Value tensor) {
+  std::optional<ConstantData> data = getConstantData(tensor);
+  return data && getMagnitude(*data) <= kMaxReassociated;
+}
+
+/// batch_norm(x)  ->  x * a + b, which the other rewrites can then move.
+static LogicalResult expandBatchNorm(GraphRewriter &rewriter, BatchNormOp op) {
+  Location loc = op.getLoc();
+  Type type = op.getType().getElementType();
+  // An epsilon is often too small for 16 bits.
+  Type wide = type.isF64() ? type : rewriter.getF32Type();
+  Shape perChannel(op.getType().getRank() - 1, 1);
+  auto read = [&](Value parameter) {
+    perChannel.front() = rewriter.shapes.getDim(parameter, 0);
+    return rewriter.emit<CastOp>(
+        loc, rewriter.reshape(loc, parameter, perChannel), wide);
+  };
+  Value scale = read(op.getScale()), bias = read(op.getBias());
+  Value mean = read(op.getMean()), variance = read(op.getVariance());
+  Value epsilon =
+      createScalar(rewriter, loc, wide, op.getEpsilon().convertToDouble());
+  Value factor = rewriter.emit<DivOp>(
+      loc, scale,
+      rewriter.emit<SqrtOp>(loc, rewriter.emit<AddOp>(loc, variance, epsilon)));
+
+  Value x = rewriter.emit<CastOp>(loc, op.getInput(), wide);
+  if (Value shift = rewriter.emit<MulOp>(loc, mean, factor); isModerate(shift))
+    bias = rewriter.emit<SubOp>(loc, bias, shift);
+  else
+    x = rewriter.emit<SubOp>(loc, x, mean);
+  x = rewriter.emit<AddOp>(loc, rewriter.emit<MulOp>(loc, x, factor), bias);
+  return rewriter.replace(op, rewriter.emit<CastOp>(loc, x, type));
+}
+
+namespace {
+/// An op of a tensor and a constant that does not widen it.
+struct ConstantStep {
+  Value input, constant;
+};
+} // namespace
+
+/// Matches `Op` on f32 or f64, where the op is its input's only user. Narrower
+/// floats would lose too much by being rounded in another order.
+template <typename Op>
+static std::optional<ConstantStep> matchStep(Value result) {
+  auto op = result.getDefiningOp<Op>();
+  if (!op || !isa<Float32Type, Float64Type>(op.getType().getElementType()))
+    return std::nullopt;
+  ConstantStep step{op.getLhs(), op.getRhs()};
+  if (!std::is_same_v<Op, SubOp> && step.input.getDefiningOp<ConstantOp>())
+    std::swap(step.input, step.constant);
+  if (!step.constant.getDefiningOp<ConstantOp>() || !step.input.hasOneUse() ||
+      step.input.getType() != op.getType())
+    return std::nullopt;
+  return step;
+}
+
+/// Whether `value` is a convolution or matrix product, perhaps scaled.
+static bool isProduct(Value value) {
+  if (std::optional<ConstantStep> scaled = matchStep<MulOp>(value))
+    value = scaled->input;
+  return isa_and_present<ConvOp, MatmulOp>(value.getDefiningOp());
+}
+
+/// Whether two constants can be combined safely, into one no greater.
+static bool canCombine(Value a, Value b) {
+  auto covers = [](Value whole, Value part) {
+    ArrayRef<int64_t> sizes = getTensorType(whole).getShape();
+    return llvm::all_of(
+        llvm::enumerate(llvm::reverse(getTensorType(part).getShape())),
+        [&](auto entry) {
+          auto [depth, size] = entry;
+          return size == 1 || (depth < sizes.size() &&
+                               sizes.drop_back(depth).back() == size);
+        });
+  };
+  return (covers(a, b) || covers(b, a)) && isModerate(a) && isModerate(b);
+}
+
+/// product - c  ->  product + -c
+static LogicalResult addNegated(GraphRewriter &rewriter, SubOp op) {
+  std::optional<ConstantStep> step = matchStep<SubOp>(op);
+  std::optional<ConstantStep> biased =
+      step ? matchStep<AddOp>(step->input) : step;
+  if (!step || !isProduct(biased ? biased->input : step->input))
+    return rewriter.notifyMatchFailure(op, "takes no constant from a product");
+  Value negated = rewriter.emit<NegOp>(op.getLoc(), step->constant);
+  return rewriter.replace(
+      op, rewriter.emit<AddOp>(op.getLoc(), step->input, negated));
+}
+
+/// (product + c1) + c2  ->  product + (c1 + c2), and likewise for factors.
+template <typename Op>
+static LogicalResult mergeSteps(GraphRewriter &rewriter, Op op) {
+  std::optional<ConstantStep> outer = matchStep<Op>(op);
+  std::optional<ConstantStep> inner =
+      outer ? matchStep<Op>(outer->input) : outer;
+  if (!inner || !isProduct(inner->input) ||
+      !canCombine(inner->constant, outer->constant))
+    return rewriter.notifyMatchFailure(
+        op, "not two constant steps after a product");
+  Location loc = fuseLocations(outer->input.getDefiningOp(), op);
+  Value merged = rewriter.emit<Op>(loc, inner->constant, outer->constant);
+  return rewriter.replace(op, rewriter.emit<Op>(loc, inner->input, merged));
+}
+
+/// (product + c1) * c2  ->  product * c2 + c1 * c2
+static LogicalResult distributeScale(GraphRewriter &rewriter, MulOp op) {
+  std::optional<ConstantStep> scale = matchStep<MulOp>(op);
+  std::optional<ConstantStep> bias =
+      scale ? matchStep<AddOp>(scale->input) : scale;
+  if (!bias || !isProduct(bias->input) ||
+      !canCombine(bias->constant, scale->constant))
+    return rewriter.notifyMatchFailure(op, "does not scale a biased product");
+  Location loc = scale->input.getLoc();
+  Value scaled =
+      rewriter.emit<MulOp>(op.getLoc(), bias->input, scale->constant);
+  Value shift = rewriter.emit<MulOp>(loc, bias->constant, scale->constant);
+  return rewriter.replace(op, rewriter.emit<AddOp>(loc, scaled, shift));
+}
+
+/// Whether `constant` varies along no axis of `result` but `axis`.
+static bool variesOnlyAlong(Value constant, RankedTensorType result,
+                            int64_t axis) {
+  RankedTensorType type = getTensorType(constant);
+  axis -= result.getRank() - type.getRank();
+  return type.getNumElements() == (axis < 0 ? 1 : type.getDimSize(axis));
+}
+
+/// conv(x, w) * s  ->  conv(x, w * s), and likewise for a matmul, for constants
+/// `w` and `s` with one value of `s` for each output channel.
+static LogicalResult scaleWeights(GraphRewriter &rewriter, MulOp op) {
+  std::optional<ConstantStep> step = matchStep<MulOp>(op);
+  Operation *product = step ? step->input.getDefiningOp() : nullptr;
+  if (!isa_and_present<ConvOp, MatmulOp>(product))
+    return rewriter.notifyMatchFailure(op, "not the only user of a product");
+  auto conv = dyn_cast<ConvOp>(product);
+  if (!variesOnlyAlong(step->constant, op.getType(),
+                       conv ? conv.getChannelAxis()
+                            : op.getType().getRank() - 1))
+    return rewriter.notifyMatchFailure(op, "scale is not one per channel");
+
+  Value weight = product->getOperand(1);
+  int64_t rank = getTensorType(weight).getRank(), axis = conv ? 0 : rank - 1;
+  bool isShared = !weight.hasOneUse();
+  auto transpose = weight.getDefiningOp<TransposeOp>();
+  if (transpose) {
+    weight = transpose.getInput();
+    axis = transpose.getPermutation()[axis];
+    isShared |= !weight.hasOneUse();
+  }
+  std::optional<ConstantData> data = getConstantData(weight);
+  if (!data || (isShared && countStoredElements(weight) > kMaxDuplicated))
+    return rewriter.notifyMatchFailure(
+        op, "weight is unknown, or large and shared");
+  if (!(getMagnitude(*data) * getMagnitude(*getConstantData(step->constant)) <=
+        FLT_MAX))
+    return rewriter.notifyMatchFailure(op, "the new weight may not be finite");
+
+  Location loc = fuseLocations(product, op);
+  Shape perChannel(rank, 1);
+  perChannel[axis] = getTensorType(step->constant).getNumElements();
+  weight = rewriter.emit<MulOp>(
+      loc, weight, rewriter.reshape(loc, step->constant, perChannel));
+  if (transpose)
+    weight =
+        TransposeOp::create(rewriter, loc, weight, transpose.getPermutation());
+  Value scaled = rewriter.rebuild(product, {product->getOperand(0), weight});
+  scaled.getDefiningOp()->setLoc(loc);
+  return rewriter.replace(op, scaled);
+}
+
+void addLayerTransforms(TransformSet &set) {
+  set.add(absorbPad<ConvOp>, absorbPad<PoolOp>, expandBatchNorm, addNegated,
+          scaleWeights, mergeSteps<AddOp>, mergeSteps<MulOp>, distributeScale);
+}
+
+} // namespace kiln
