@@ -1,4 +1,5 @@
 add_subdirectory(Codegen)
+add_subdirectory(Codegen/CPU)
 add_subdirectory(Codegen/Host)
 add_subdirectory(Compiler)
 add_subdirectory(Dialect)

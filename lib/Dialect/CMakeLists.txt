@@ -3,6 +3,8 @@ kiln_tablegen(kiln/Dialect/Ops.td Dialect.cpp.inc -gen-dialect-defs -dialect=kil
 kiln_tablegen(kiln/Dialect/Ops.td Ops.h.inc -gen-op-decls)
 kiln_tablegen(kiln/Dialect/Ops.td Ops.cpp.inc -gen-op-defs)
 kiln_tablegen(kiln/Dialect/Ops.td Ops.md -gen-dialect-doc -dialect=kiln)
+kiln_tablegen(kiln/Dialect/Schedule.td Schedule.h.inc -gen-attrdef-decls -attrdefs-dialect=kiln)
+kiln_tablegen(kiln/Dialect/Schedule.td Schedule.cpp.inc -gen-attrdef-defs -attrdefs-dialect=kiln)
 kiln_tablegen(kiln/Dialect/Base.td Enums.h.inc -gen-enum-decls)
 kiln_tablegen(kiln/Dialect/Base.td Enums.cpp.inc -gen-enum-defs)
 kiln_tablegen(kiln/Dialect/Base.td Interfaces.h.inc -gen-op-interface-decls)
@@ -16,6 +18,7 @@ kiln_library(KilnDialect
   EvaluateLayers.cpp
   EvaluatePointwise.cpp
   Ops.cpp
+  Schedule.cpp
   ShapeFunctions.cpp
   Shapes.cpp
 )

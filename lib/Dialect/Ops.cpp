@@ -19,6 +19,7 @@
 namespace kiln {
 
 void KilnDialect::initialize() {
+  registerAttributes();
   addOperations<
 #define GET_OP_LIST
 #include "kiln/Dialect/Ops.cpp.inc"

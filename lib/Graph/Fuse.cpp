@@ -5,6 +5,7 @@
 
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Schedule.h"
 #include "kiln/Graph/Passes.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -19,6 +20,7 @@
 
 namespace kiln {
 #define GEN_PASS_DEF_FUSEPASS
+#include "kiln/Dialect/Schedule.h"
 #include "kiln/Graph/Passes.h.inc"
 
 /// Takes each tensor.dim from the symbols, so that it keeps no tensor alive.
@@ -103,7 +105,9 @@ private:
       mapping.map(input, builder.getBlock()->addArgument(input.getType(),
                                                          input.getLoc()));
     }
-    builder.clone(*op, mapping);
+    Operation *copy = builder.clone(*op, mapping);
+    if (Attribute schedule = copy->removeAttr(ScheduleAttr::kName))
+      (*kernel)->setAttr(ScheduleAttr::kName, schedule);
   }
 
   IRMapping mapping;
@@ -119,6 +123,8 @@ public:
     auto *equal = llvm::find_if(similar, [&](func::FuncOp other) {
       return other.getFunctionType() == kernel->getFunctionType() &&
              other.getArgAttrsAttr() == kernel->getArgAttrsAttr() &&
+             other->getDiscardableAttrDictionary() ==
+                 (*kernel)->getDiscardableAttrDictionary() &&
              OperationEquivalence::isRegionEquivalentTo(
                  &other.getBody(), &kernel->getBody(),
                  OperationEquivalence::IgnoreLocations);

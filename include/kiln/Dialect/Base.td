@@ -26,9 +26,11 @@ def Kiln_Dialect : Dialect {
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::tensor::TensorDialect"
   ];
+  let useDefaultAttributePrinterParser = 1;
   let hasConstantMaterializer = 1;
   let hasRegionArgAttrVerify = 1;
   let hasRegionResultAttrVerify = 1;
+  let extraClassDeclaration = "void registerAttributes();";
 }
 
 def Kiln_Float : AnyTypeOf<[F16, BF16, F32, F64], "floating-point">;
@@ -62,6 +64,9 @@ def Kiln_ReduceKind : Kiln_Enum<"ReduceKind", "reduction",
                                 ["Sum", "Mean", "Prod", "Max", "Min"]>;
 def Kiln_ZeroRows : Kiln_Enum<"ZeroRows", "rows that attention sets to zero",
                               ["None", "Masked", "NaN"]>;
+def Kiln_Strategy : Kiln_Enum<"Strategy", "kind of loop nest",
+                              ["Map", "Contraction", "Attention"]>;
+def Kiln_Side : Kiln_Enum<"Side", "side of a result", ["Rows", "Columns"]>;
 
 def Kiln_ShapedOpInterface : OpInterface<"ShapedOpInterface"> {
   let cppNamespace = "::kiln";

@@ -3,4 +3,5 @@
 include "kiln/Dialect/ElementwiseOps.td"
 include "kiln/Dialect/LayerOps.td"
 include "kiln/Dialect/ProgramOps.td"
+include "kiln/Dialect/Schedule.td"
 include "kiln/Dialect/ShapeOps.td"

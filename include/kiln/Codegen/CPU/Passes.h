@@ -1,0 +1,16 @@
+// The passes that turn kernels in linalg into tiled vector loops for a CPU.
+
+#pragma once
+
+#include "kiln/Dialect/Ops.h"
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/Pass/Pass.h"
+
+namespace kiln {
+
+#define GEN_PASS_DECL
+#define GEN_PASS_REGISTRATION
+#include "kiln/Codegen/CPU/Passes.h.inc"
+
+} // namespace kiln

@@ -1,0 +1,42 @@
+// The passes that turn kernels in linalg into tiled vector loops for a CPU.
+
+include "mlir/Pass/PassBase.td"
+
+def SelectSchedulePass : Pass<"kiln-select-schedule", "::mlir::ModuleOp"> {
+  let summary = "Chooses tile sizes and loop order for each kernel";
+  let description = [{
+    Gives each kernel that has none a `#kiln.schedule`, from a model of the
+    target's registers and caches. The passes after this one only obey it.
+  }];
+  let dependentDialects = ["KilnDialect"];
+}
+
+def VerifySchedulePass : Pass<"kiln-verify-schedule", "::mlir::ModuleOp"> {
+  let summary = "Refuses a schedule that does not suit its kernel or target";
+}
+
+def PackOperandsPass : Pass<"kiln-pack-operands", "::mlir::ModuleOp"> {
+  let summary = "Lays a contraction's right operand out as its tile reads it";
+  let description = [{
+    Where a schedule says `pack`, the operand becomes `[batch..., panel,
+    depth..., column]`, with the last panel padded with zeros. A constant is
+    packed now, straight from whatever transposed or sliced form it has.
+    Anything else is packed by a kernel of its own.
+  }];
+  let dependentDialects = [
+    "KilnDialect", "::mlir::linalg::LinalgDialect", "::mlir::scf::SCFDialect"
+  ];
+}
+
+def GenerateLoopsPass : Pass<"kiln-generate-loops", "::mlir::ModuleOp"> {
+  let summary = "Turns each kernel into one task's loops over vectors";
+  let description = [{
+    Replaces each kernel on tensors by a function on buffers, as its schedule
+    says, and gives each launch its number of tasks and its scratch size.
+  }];
+  let dependentDialects = [
+    "::mlir::affine::AffineDialect", "::mlir::math::MathDialect",
+    "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect",
+    "::mlir::vector::VectorDialect"
+  ];
+}

@@ -1,0 +1,598 @@
+// Follows indices through a kernel's linalg ops, to find its loops and strides.
+
+#include "Analysis.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/ADT/SmallBitVector.h"
+
+namespace kiln::cpu {
+
+/// Stands for a dynamic size when work is estimated.
+constexpr int64_t kTypicalSize = 64;
+
+Dim getTripCount(ArrayRef<Loop> loops) {
+  Dim count = 1;
+  for (const Loop &loop : loops)
+    count = count * loop.size;
+  return count;
+}
+
+Value skipSignCasts(Value value) {
+  while (auto cast = value.getDefiningOp<UnrealizedConversionCastOp>())
+    value = cast.getOperand(0);
+  return value;
+}
+
+static Value getYielded(linalg::GenericOp op) {
+  return skipSignCasts(op.getBody()->getTerminator()->getOperand(0));
+}
+
+Operation *getCombiner(linalg::GenericOp op) {
+  if (op.getNumResults() != 1)
+    return nullptr;
+  Value accumulator = op.getRegionOutputArgs().front();
+  while (accumulator.hasOneUse() &&
+         isa<UnrealizedConversionCastOp>(*accumulator.user_begin()))
+    accumulator = accumulator.user_begin()->getResult(0);
+  Operation *combiner = getYielded(op).getDefiningOp();
+  if (!accumulator.hasOneUse() || *accumulator.user_begin() != combiner ||
+      !isa<arith::AddFOp, arith::MulFOp, arith::MaximumFOp, arith::MinimumFOp,
+           arith::AddIOp, arith::MulIOp, arith::MaxSIOp, arith::MinSIOp,
+           arith::MaxUIOp, arith::MinUIOp, arith::AndIOp, arith::OrIOp>(
+          combiner))
+    return nullptr;
+  return combiner;
+}
+
+Type Contraction::getAccumulatorType() const {
+  return getElementTypeOrSelf(op->getResult(0));
+}
+
+Type Attention::getAccumulatorType() const {
+  Type type = getElementTypeOrSelf(op->getResult(0));
+  return type.isF64() ? type : Float32Type::get(type.getContext());
+}
+
+//===----------------------------------------------------------------------===//
+// Indices
+//===----------------------------------------------------------------------===//
+
+static Indices getLoopIndices(MLIRContext *context, unsigned count) {
+  return Indices(
+      AffineMap::getMultiDimIdentityMap(count, context).getResults());
+}
+
+static Indices apply(AffineMap map, ArrayRef<AffineExpr> loops) {
+  return llvm::map_to_vector(map.getResults(), [&](AffineExpr index) {
+    return index.replaceDims(loops);
+  });
+}
+
+/// The values of an op's loops at which `map` gives `indices`. A loop that the
+/// map leaves open is `open`.
+static Indices solve(AffineMap map, ArrayRef<AffineExpr> indices,
+                     AffineExpr open) {
+  Indices loops(map.getNumDims(), open);
+  for (auto [result, index] : llvm::zip_equal(map.getResults(), indices))
+    if (auto loop = dyn_cast<AffineDimExpr>(result))
+      loops[loop.getPosition()] = index;
+  return loops;
+}
+
+static bool dependsOn(ArrayRef<AffineExpr> indices, unsigned loop) {
+  return llvm::any_of(
+      indices, [&](AffineExpr index) { return index.isFunctionOfDim(loop); });
+}
+
+/// An index computed in a generic's body, as an expression of its loops.
+static AffineExpr getAffineIndex(Value index) {
+  MLIRContext *context = index.getContext();
+  if (std::optional<int64_t> constant = getConstantIntValue(index))
+    return getAffineConstantExpr(*constant, context);
+  Operation *op = index.getDefiningOp();
+  if (auto loop = dyn_cast_if_present<linalg::IndexOp>(op))
+    return getAffineDimExpr(loop.getDim(), context);
+  if (!isa_and_present<arith::AddIOp, arith::MulIOp>(op) ||
+      !getConstantIntValue(op->getOperand(1)))
+    return {};
+  AffineExpr lhs = getAffineIndex(op->getOperand(0));
+  AffineExpr rhs = getAffineIndex(op->getOperand(1));
+  return !lhs ? lhs : isa<arith::AddIOp>(op) ? lhs + rhs : lhs * rhs;
+}
+
+/// If `access` is to a mere copy of another tensor's elements, the access to
+/// that tensor.
+static std::optional<Access> lookThroughView(const Access &access) {
+  auto op = access.tensor.getDefiningOp<linalg::GenericOp>();
+  if (!op || op.getNumResults() != 1 ||
+      !op.getIndexingMapsArray().back().isIdentity())
+    return std::nullopt;
+  Value yielded = getYielded(op);
+  if (auto element = dyn_cast<BlockArgument>(yielded);
+      element && element.getOwner() == op.getBody()) {
+    OpOperand *source = op.getMatchingOpOperand(element);
+    return Access{source->get(),
+                  apply(op.getMatchingIndexingMap(source), access.indices)};
+  }
+  auto extract = yielded.getDefiningOp<tensor::ExtractOp>();
+  if (!extract)
+    return std::nullopt;
+  Access source{extract.getTensor(), {}};
+  for (Value index : extract.getIndices()) {
+    AffineExpr expr = getAffineIndex(index);
+    if (!expr)
+      return std::nullopt;
+    source.indices.push_back(expr.replaceDims(access.indices));
+  }
+  return source;
+}
+
+static Access skipViews(Access access) {
+  while (std::optional<Access> source = lookThroughView(access))
+    access = std::move(*source);
+  return access;
+}
+
+/// Adds `index * scale` to an address; fails unless `index` is linear.
+static bool accumulate(AffineExpr index, const Dim &scale,
+                       StridedAccess &address) {
+  if (auto constant = dyn_cast<AffineConstantExpr>(index)) {
+    address.offset = address.offset + scale * constant.getValue();
+    return true;
+  }
+  if (auto loop = dyn_cast<AffineDimExpr>(index)) {
+    Dim &stride = address.strides[loop.getPosition()];
+    stride = stride + scale;
+    return true;
+  }
+  auto binary = dyn_cast<AffineBinaryOpExpr>(index);
+  if (index.getKind() == AffineExprKind::Add)
+    return accumulate(binary.getLHS(), scale, address) &&
+           accumulate(binary.getRHS(), scale, address);
+  if (index.getKind() != AffineExprKind::Mul)
+    return false;
+  auto factor = dyn_cast<AffineConstantExpr>(binary.getRHS());
+  return factor &&
+         accumulate(binary.getLHS(), scale * factor.getValue(), address);
+}
+
+Shape KernelAnalysis::getStrides(Value tensor) {
+  Shape strides = getShape(tensor);
+  Dim stride = 1;
+  for (Dim &size : llvm::reverse(strides))
+    stride = stride * std::exchange(size, stride);
+  return strides;
+}
+
+Shape KernelAnalysis::getLoopSizes(linalg::GenericOp op) {
+  SmallVector<std::optional<Dim>> sizes(op.getNumLoops());
+  for (OpOperand &operand : op->getOpOperands()) {
+    if (!isa<ShapedType>(operand.get().getType()))
+      continue;
+    for (auto [index, size] :
+         llvm::zip_equal(op.getMatchingIndexingMap(&operand).getResults(),
+                         getShape(operand.get())))
+      if (auto loop = dyn_cast<AffineDimExpr>(index))
+        if (auto &known = sizes[loop.getPosition()];
+            !known || size.isConstant())
+          known = size;
+  }
+  return llvm::map_to_vector<4>(sizes, [](auto &size) { return *size; });
+}
+
+std::optional<StridedAccess> KernelAnalysis::getStrided(const Access &access,
+                                                        unsigned numLoops) {
+  StridedAccess address{access.tensor, 0, Shape(numLoops)};
+  for (auto [index, stride] :
+       llvm::zip_equal(access.indices, getStrides(access.tensor)))
+    if (!accumulate(index, stride, address))
+      return std::nullopt;
+  return address;
+}
+
+SmallVector<Value> KernelAnalysis::getComputedResults() {
+  return llvm::map_to_vector(kernel.front().getTerminator()->getOperands(),
+                             [](Value result) {
+                               auto pad = result.getDefiningOp<tensor::PadOp>();
+                               return pad ? pad.getSource() : result;
+                             });
+}
+
+//===----------------------------------------------------------------------===//
+// Footprints
+//===----------------------------------------------------------------------===//
+
+/// What evaluating some elements touches. Dimension `numLoops` of an index
+/// stands for the innermost loop of whichever reduction is being evaluated, and
+/// the one after it for the reduction's other loops.
+struct KernelAnalysis::Footprint {
+  explicit Footprint(unsigned numLoops, Value given = {})
+      : numLoops(numLoops), given(given), indexed(numLoops),
+        feedsReduction(numLoops) {}
+
+  void markLoops(ArrayRef<AffineExpr> indices, llvm::SmallBitVector &loops) {
+    for (unsigned loop : llvm::seq(numLoops))
+      if (dependsOn(indices, loop))
+        loops.set(loop);
+  }
+
+  unsigned numLoops;
+  /// A tensor whose element is at hand, and needs no evaluation.
+  Value given;
+  /// The strides of each access to memory.
+  SmallVector<Shape, 0> strides;
+  /// Loops whose value matters for more than a linear address.
+  llvm::SmallBitVector indexed;
+  llvm::SmallBitVector feedsReduction;
+  /// The elements of computed tensors, each after those that it needs.
+  SmallVector<Access> computed;
+};
+
+void KernelAnalysis::trace(const Access &viewed, Footprint &footprint) {
+  Access access = skipViews(viewed);
+  if (access.tensor == footprint.given ||
+      llvm::is_contained(footprint.computed, access))
+    return;
+  if (isa<BlockArgument>(access.tensor))
+    if (auto strided = getStrided(access, footprint.numLoops + 2))
+      return footprint.strides.push_back(strided->strides);
+  auto op = access.tensor.getDefiningOp<linalg::GenericOp>();
+  if (!op) {
+    if (!isa_and_present<tensor::EmptyOp, linalg::FillOp>(
+            access.tensor.getDefiningOp()))
+      footprint.markLoops(access.indices, footprint.indexed);
+    return;
+  }
+
+  MLIRContext *context = op.getContext();
+  AffineExpr open = getAffineDimExpr(footprint.numLoops + 1, context);
+  Indices loops =
+      solve(op.getIndexingMapMatchingResult(cast<OpResult>(access.tensor)),
+            access.indices, open);
+  if (op.getNumReductionLoops() > 0) {
+    footprint.markLoops(access.indices, footprint.feedsReduction);
+    Shape sizes = getLoopSizes(op);
+    for (size_t i : llvm::reverse(llvm::seq(loops.size())))
+      if (loops[i] == open && sizes[i] != 1) {
+        loops[i] = getAffineDimExpr(footprint.numLoops, context);
+        break;
+      }
+  }
+  op.walk([&](linalg::IndexOp index) {
+    footprint.markLoops(loops[index.getDim()], footprint.indexed);
+  });
+  for (OpOperand &operand : op->getOpOperands())
+    if (isa<ShapedType>(operand.get().getType()))
+      trace({operand.get(), apply(op.getMatchingIndexingMap(&operand), loops)},
+            footprint);
+  footprint.computed.push_back(access);
+}
+
+void KernelAnalysis::traceResult(const Access &result, unsigned index,
+                                 Footprint &footprint) {
+  trace(result, footprint);
+  Value stored = kernel.front().getTerminator()->getOperand(index);
+  footprint.strides.push_back(
+      getStrided({stored, result.indices}, footprint.numLoops + 2)->strides);
+}
+
+/// Drops the loops of one iteration, and joins each to the next if it can.
+Loops KernelAnalysis::merge(ArrayRef<Loop> loops, const Footprint &footprint) {
+  Loops merged;
+  for (Loop loop : loops) {
+    if (loop.size == 1)
+      continue;
+    unsigned outer = merged.empty() ? 0 : merged.back().position;
+    if (!merged.empty() && !footprint.indexed[outer] &&
+        !footprint.indexed[loop.position] &&
+        footprint.feedsReduction[outer] ==
+            footprint.feedsReduction[loop.position] &&
+        llvm::all_of(footprint.strides, [&](const Shape &strides) {
+          return strides[outer] == strides[loop.position] * loop.size;
+        }))
+      loop.size = loop.size * merged.pop_back_val().size;
+    merged.push_back(loop);
+  }
+  return merged;
+}
+
+/// The element of the kernel's result that each element of `anchor` becomes, if
+/// the ops between them keep elements one to one.
+std::optional<Access> KernelAnalysis::followEpilogue(const Access &anchor) {
+  DenseMap<Value, Indices> reached{{anchor.tensor, anchor.indices}};
+  AffineExpr zero = getAffineConstantExpr(0, kernel.getContext());
+  for (Operation &op : kernel.getOps()) {
+    if (auto collapse = dyn_cast<tensor::CollapseShapeOp>(op);
+        collapse && reached.contains(collapse.getSrc())) {
+      Indices from = reached[collapse.getSrc()], to;
+      for (ArrayRef<int64_t> group : collapse.getReassociationIndices()) {
+        AffineExpr index = from[group.front()];
+        for (int64_t axis : group.drop_front())
+          index = index * collapse.getSrcType().getDimSize(axis) + from[axis];
+        to.push_back(index);
+      }
+      reached[collapse] = to;
+    }
+    auto generic = dyn_cast<linalg::GenericOp>(op);
+    if (!generic)
+      continue;
+    for (OpOperand &operand : generic->getOpOperands()) {
+      if (!reached.contains(operand.get()))
+        continue;
+      AffineMap map = generic.getMatchingIndexingMap(&operand);
+      if (!map.isPermutation() || generic.getNumResults() != 1 ||
+          !generic.getIndexingMapsArray().back().isIdentity())
+        return std::nullopt;
+      Indices loops = solve(map, reached[operand.get()], zero);
+      if (reached.try_emplace(op.getResult(0), loops).first->second != loops)
+        return std::nullopt;
+    }
+  }
+  SmallVector<Value> results = getComputedResults();
+  if (results.size() != 1 || !reached.contains(results[0]) ||
+      llvm::any_of(reached, [](const auto &entry) {
+        return llvm::any_of(entry.first.getUsers(),
+                            llvm::IsaPred<tensor::ExtractOp>);
+      }))
+    return std::nullopt;
+  return Access{results[0], reached[results[0]]};
+}
+
+//===----------------------------------------------------------------------===//
+// Kinds of kernel
+//===----------------------------------------------------------------------===//
+
+/// Finds the input that `value` is converted from, and the conversions.
+static OpOperand *matchFactor(linalg::GenericOp op, Value value,
+                              Factor &factor) {
+  while (Operation *step = value.getDefiningOp()) {
+    if (step->getNumOperands() != 1 || step->getParentOp() != op)
+      return nullptr;
+    factor.decode.insert(factor.decode.begin(), step);
+    value = step->getOperand(0);
+  }
+  if (!llvm::is_contained(op.getRegionInputArgs(), value))
+    return nullptr;
+  OpOperand *input = op.getMatchingOpOperand(cast<BlockArgument>(value));
+  if (!isa<ShapedType>(input->get().getType()))
+    return nullptr;
+  factor.source = skipViews(
+      {input->get(), Indices(op.getMatchingIndexingMap(input).getResults())});
+  return isa<BlockArgument>(factor.source.tensor) ? input : nullptr;
+}
+
+/// The panel width if `indices` is (..., n floordiv width, ..., n mod width).
+static int64_t getPanelWidth(ArrayRef<AffineExpr> indices) {
+  if (indices.empty() || indices.back().getKind() != AffineExprKind::Mod)
+    return 0;
+  auto lane = cast<AffineBinaryOpExpr>(indices.back());
+  auto width = dyn_cast<AffineConstantExpr>(lane.getRHS());
+  return width && llvm::is_contained(indices, lane.getLHS().floorDiv(width))
+             ? width.getValue()
+             : 0;
+}
+
+/// The product that `op` sums, if that is all it does.
+static Operation *matchProduct(linalg::GenericOp op) {
+  Operation *sum = getCombiner(op);
+  if (!isa_and_present<arith::AddFOp, arith::AddIOp>(sum) ||
+      !op.getIndexingMapsArray().back().isProjectedPermutation() ||
+      sum->getResultTypes()[0] != getElementTypeOrSelf(op.getResult(0)) ||
+      getElementTypeOrSelf(op.getResult(0)).isInteger(1))
+    return nullptr;
+  for (Value term : sum->getOperands())
+    if (isa_and_present<arith::MulFOp, arith::MulIOp>(term.getDefiningOp()))
+      return term.getDefiningOp();
+  return nullptr;
+}
+
+std::optional<Contraction> KernelAnalysis::matchContraction() {
+  auto reductions = llvm::filter_to_vector(
+      kernel.getOps<linalg::GenericOp>(),
+      [](linalg::GenericOp op) { return op.getNumReductionLoops() > 0; });
+  Operation *product =
+      reductions.size() == 1 ? matchProduct(reductions[0]) : nullptr;
+  if (!product)
+    return std::nullopt;
+  Contraction match;
+  linalg::GenericOp op = match.op = reductions[0];
+  OpOperand *inputOfA = matchFactor(op, product->getOperand(0), match.a);
+  OpOperand *inputOfB = matchFactor(op, product->getOperand(1), match.b);
+  AffineMap resultMap = op.getIndexingMapsArray().back();
+  Access sums{op.getResult(0), Indices(resultMap.getResults())};
+  std::optional<Access> result = followEpilogue(sums);
+  if (!inputOfA || !inputOfB || inputOfA == inputOfB || !result)
+    return std::nullopt;
+  match.result = *result;
+
+  Shape sizes = getLoopSizes(op);
+  Loops parallel, depth;
+  for (unsigned i : llvm::seq(resultMap.getNumResults()))
+    if (unsigned loop = resultMap.getDimPosition(i); sizes[loop] != 1)
+      parallel.push_back({loop, sizes[loop]});
+  for (unsigned loop : llvm::seq(op.getNumLoops()))
+    if (!resultMap.isFunctionOfDim(loop))
+      depth.push_back({loop, sizes[loop]});
+  if (parallel.empty())
+    return std::nullopt;
+  match.columns = parallel.pop_back_val();
+  unsigned column = match.columns.position;
+  if (!dependsOn(match.b.source.indices, column)) {
+    std::swap(match.a, match.b);
+    std::swap(inputOfA, inputOfB);
+  }
+  match.operandOfB = inputOfB->getOperandNumber();
+
+  // A packed operand is as linear as any other at the start of each panel.
+  Access b = match.b.source;
+  match.panelWidth = getPanelWidth(b.indices);
+  AffineExpr n = getAffineDimExpr(column, op.getContext());
+  if (match.panelWidth) {
+    llvm::replace(b.indices, n.floorDiv(match.panelWidth), n);
+    llvm::replace(b.indices, n % match.panelWidth, n * 0);
+  }
+  auto memoryOfA = getStrided(match.a.source, op.getNumLoops());
+  auto memoryOfB = getStrided(b, op.getNumLoops());
+  if (!memoryOfA || !memoryOfB)
+    return std::nullopt;
+  match.a.memory = *memoryOfA;
+  match.b.memory = *memoryOfB;
+  if (Dim &stride = match.b.memory.strides[column]; match.panelWidth)
+    stride = Dim::floorDiv(stride, match.panelWidth);
+  // Packing the image of a convolution would copy it once for each tap.
+  auto countLoops = [&](AffineExpr index) {
+    return llvm::count_if(llvm::seq(op.getNumLoops()), [&](unsigned loop) {
+      return index.isFunctionOfDim(loop) && sizes[loop] != 1;
+    });
+  };
+  if (llvm::any_of(b.indices,
+                   [&](AffineExpr index) {
+                     return countLoops(index) > 1 &&
+                            llvm::any_of(depth, [&](const Loop &loop) {
+                              return index.isFunctionOfDim(loop.position);
+                            });
+                   }) ||
+      (match.isDepthwise() && match.a.memory.strides[column] != 1))
+    return std::nullopt;
+
+  Footprint footprint(op.getNumLoops(), op.getResult(0));
+  trace({op.getDpsInits()[0], sums.indices}, footprint);
+  traceResult(match.result, 0, footprint);
+  footprint.strides.append({match.a.memory.strides, match.b.memory.strides});
+  Loops batch, rows;
+  for (const Loop &loop : parallel)
+    (dependsOn(b.indices, loop.position) ? batch : rows).push_back(loop);
+  match.batch = batch;
+  match.rows = merge(rows, footprint);
+
+  // The depth is walked in the order in which `a` lies in memory.
+  auto getAxis = [&](const Loop &loop) {
+    return llvm::find_if(match.a.source.indices, [&](AffineExpr index) {
+      return index.isFunctionOfDim(loop.position);
+    });
+  };
+  llvm::sort(depth, [&](const Loop &lhs, const Loop &rhs) {
+    return std::pair(getAxis(lhs), lhs.position) <
+           std::pair(getAxis(rhs), rhs.position);
+  });
+  match.wholeDepth = depth;
+  match.depth = merge(depth, footprint);
+  return match;
+}
+
+std::optional<Attention> KernelAnalysis::matchAttention() {
+  auto ops = kernel.getOps<AttentionOp>();
+  if (!llvm::hasSingleElement(ops))
+    return std::nullopt;
+  AttentionOp op = *ops.begin();
+  Indices loops = getLoopIndices(op.getContext(), 4);
+  auto locate = [&](Value operand) {
+    Access access = skipViews({operand, loops});
+    return isa<BlockArgument>(access.tensor) ? getStrided(access, loops.size())
+                                             : std::nullopt;
+  };
+  auto query = locate(op.getQuery()), key = locate(op.getKey()),
+       value = locate(op.getValue());
+  std::optional<Access> result = followEpilogue({op, loops});
+  if (!query || !key || !value || !result)
+    return std::nullopt;
+  return Attention{op, *result, *query, *key, *value};
+}
+
+/// Reports the first op that the element emitter has no rule for.
+static LogicalResult checkEvaluable(func::FuncOp kernel) {
+  WalkResult walk = kernel.getBody().walk([](Operation *op) -> WalkResult {
+    if (auto generic = dyn_cast<linalg::GenericOp>(op)) {
+      for (OpOperand &init : generic.getDpsInitsMutable())
+        if (!generic.getMatchingIndexingMap(&init).isProjectedPermutation(
+                /*allowZeroInResults=*/true))
+          return op->emitError("the results of a linalg op must be indexed by "
+                               "its loops alone; compile with -O0");
+      return WalkResult::advance();
+    }
+    if (OpTrait::hasElementwiseMappableTraits(op) ||
+        op->hasTrait<OpTrait::IsTerminator>() ||
+        isa<arith::ConstantOp, linalg::FillOp, linalg::IndexOp, scf::IfOp,
+            tensor::CollapseShapeOp, tensor::DimOp, tensor::EmptyOp,
+            tensor::ExtractOp, tensor::PadOp, UnrealizedConversionCastOp>(op))
+      return WalkResult::advance();
+    return op->emitError() << op->getName()
+                           << " cannot be vectorised here; compile with -O0";
+  });
+  return failure(walk.wasInterrupted());
+}
+
+FailureOr<MapNest> KernelAnalysis::matchMap() {
+  if (failed(checkEvaluable(kernel)))
+    return failure();
+  SmallVector<Value> results = getComputedResults();
+  Shape sizes = getShape(results[0]);
+  MapNest nest;
+  nest.numLoops = sizes.size();
+  Indices identity = getLoopIndices(kernel.getContext(), nest.numLoops);
+  nest.results.push_back({results[0], identity});
+  for (Value result : ArrayRef(results).drop_front()) {
+    auto op = result.getDefiningOp<linalg::GenericOp>();
+    Indices indices;
+    if (op && op == results[0].getDefiningOp())
+      indices = apply(
+          op.getIndexingMapMatchingResult(cast<OpResult>(result)),
+          solve(op.getIndexingMapMatchingResult(cast<OpResult>(results[0])),
+                identity, getAffineDimExpr(nest.numLoops, op.getContext())));
+    if (!std::is_permutation(indices.begin(), indices.end(), identity.begin(),
+                             identity.end()))
+      return emitError(result.getLoc(), "the results of a linalg op must span "
+                                        "the same loops; compile with -O0");
+    nest.results.push_back({result, indices});
+  }
+
+  Footprint footprint(nest.numLoops);
+  for (auto [index, result] : llvm::enumerate(nest.results))
+    traceResult(result, index, footprint);
+  Loops loops;
+  for (auto [position, size] : llvm::enumerate(sizes))
+    loops.push_back({static_cast<unsigned>(position), size});
+  loops = merge(loops, footprint);
+
+  // The lanes go to a reduction if it, and not the last loop, is contiguous.
+  if (!loops.empty() &&
+      llvm::none_of(footprint.strides, [&](const Shape &strides) {
+        const Dim &stride = strides[loops.back().position];
+        return strides[nest.numLoops] == 1 && !stride.isAtMost(4);
+      }))
+    nest.columns = loops.pop_back_val();
+
+  bool hasReduction = false;
+  for (auto op : kernel.getOps<linalg::GenericOp>()) {
+    int64_t repeats = 1;
+    for (auto [size, iterator] :
+         llvm::zip_equal(getLoopSizes(op), op.getIteratorTypesArray()))
+      if (iterator == utils::IteratorType::reduction) {
+        hasReduction = true;
+        repeats *= size.getConstant().value_or(kTypicalSize);
+      }
+    nest.work += repeats * std::ssize(op.getBody()->getOperations());
+  }
+  auto isInner = [&](unsigned loop) {
+    return hasReduction && !footprint.feedsReduction[loop];
+  };
+  for (const Loop &loop : loops)
+    (isInner(loop.position) ? nest.inner : nest.rows).push_back(loop);
+  nest.columnsAreInner = nest.columns && isInner(nest.columns->position);
+
+  Loops varying = nest.inner;
+  if (nest.columnsAreInner)
+    varying.push_back(*nest.columns);
+  varying.append({{nest.numLoops, 0}, {nest.numLoops + 1, 0}});
+  for (const Access &access : footprint.computed)
+    if (hasReduction && llvm::none_of(varying, [&](const Loop &loop) {
+          return dependsOn(access.indices, loop.position);
+        }))
+      nest.hoisted.push_back(access);
+  return nest;
+}
+
+} // namespace kiln::cpu

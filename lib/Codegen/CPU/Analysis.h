@@ -1,0 +1,132 @@
+// What a kernel's linalg ops amount to: which loops it has, and how each loop
+// moves through memory. Schedules are chosen, checked and obeyed in these
+// terms.
+
+#pragma once
+
+#include "kiln/Dialect/Ops.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+
+namespace kiln::cpu {
+
+using Indices = SmallVector<AffineExpr>;
+
+/// The element of a tensor that belongs to each point of a loop nest.
+struct Access {
+  Value tensor;
+  Indices indices;
+  bool operator==(const Access &) const = default;
+};
+
+/// An access to a kernel's argument, at `offset + sum(loop * stride)`.
+struct StridedAccess {
+  Value buffer;
+  Dim offset;
+  Shape strides;
+};
+
+/// Loop `position` of a nest. It may also stand for the loops just outside it:
+/// where these continue every access, they stay at 0 and it runs on past its
+/// own dimension's end, which reaches the same addresses.
+struct Loop {
+  unsigned position;
+  Dim size;
+};
+using Loops = SmallVector<Loop, 4>;
+
+Dim getTripCount(ArrayRef<Loop> loops);
+
+/// A kernel that evaluates each element of its results on its own.
+struct MapNest {
+  unsigned numLoops = 0;
+  SmallVector<Access, 1> results;
+  /// The loops that tasks share out. Every reduction stays the same across the
+  /// `inner` loops, so those are kept within a task.
+  Loops rows, inner;
+  /// The loop that runs along the vector lanes. There is none when the kernel's
+  /// reductions have better use for them.
+  std::optional<Loop> columns;
+  bool columnsAreInner = false;
+  /// What to evaluate before the inner loops, in order.
+  SmallVector<Access> hoisted;
+  /// About how many scalar operations one element of the results costs.
+  int64_t work = 1;
+};
+
+/// One side of a contraction's product.
+struct Factor {
+  Access source;
+  StridedAccess memory;
+  /// The conversions between loading an element and multiplying it.
+  SmallVector<Operation *, 1> decode;
+};
+
+/// result[batch, rows, columns] = epilogue(sum over depth of a * b), where `b`
+/// is the same for every row. Matmuls and all convolutions have this form.
+struct Contraction {
+  linalg::GenericOp op;
+  Access result;
+  Loops batch, rows, depth;
+  Loop columns;
+  /// The depth's loops before any were merged or dropped.
+  Loops wholeDepth;
+  /// `a` has a column stride of 0, or of 1 as in a depthwise convolution. If
+  /// `b` is packed, its column stride only holds from panel to panel.
+  Factor a, b;
+  unsigned operandOfB = 0;
+  /// The columns in each panel of `b`, or 0 if it is not packed.
+  int64_t panelWidth = 0;
+
+  Type getAccumulatorType() const;
+  bool isDepthwise() const { return a.memory.strides[columns.position] != 0; }
+};
+
+/// A `kiln.attention`, over the loops (batch, head, position, feature).
+struct Attention {
+  AttentionOp op;
+  Access result;
+  StridedAccess query, key, value;
+
+  Type getAccumulatorType() const;
+};
+
+class KernelAnalysis : public ShapeAnalysis {
+public:
+  explicit KernelAnalysis(func::FuncOp kernel) : kernel(kernel) {}
+
+  std::optional<Contraction> matchContraction();
+  std::optional<Attention> matchAttention();
+  /// Any kernel without attention is a map; emits an error if this one has an
+  /// op that cannot be evaluated.
+  FailureOr<MapNest> matchMap();
+
+  /// The distance between neighbours along each dimension of a dense tensor.
+  Shape getStrides(Value tensor);
+  Shape getLoopSizes(linalg::GenericOp op);
+
+  /// The kernel's results, without the `tensor.pad` that may surround one.
+  SmallVector<Value> getComputedResults();
+
+  func::FuncOp kernel;
+
+private:
+  struct Footprint;
+
+  std::optional<StridedAccess> getStrided(const Access &access,
+                                          unsigned numLoops);
+  std::optional<Access> followEpilogue(const Access &anchor);
+  void trace(const Access &access, Footprint &footprint);
+  void traceResult(const Access &result, unsigned index, Footprint &footprint);
+  static Loops merge(ArrayRef<Loop> loops, const Footprint &footprint);
+};
+
+/// `value` without the casts between unsigned and signless around it.
+Value skipSignCasts(Value value);
+
+/// The op that combines the one accumulator of `op` with a term, if there is
+/// one and terms may be combined in any order.
+Operation *getCombiner(linalg::GenericOp op);
+
+} // namespace kiln::cpu

@@ -1,0 +1,241 @@
+// The default schedules. docs/code-generation.md explains the reasoning.
+
+#include "Analysis.h"
+#include "Schedules.h"
+
+#include "kiln/Dialect/Constants.h"
+
+#include "mlir/IR/TypeUtilities.h"
+
+namespace kiln::cpu {
+
+/// Stands for a size that is unknown at compile time.
+constexpr int64_t kTypicalSize = 256;
+/// Each row of a tile needs an address register.
+constexpr int64_t kMaxTileRows = 8;
+constexpr int64_t kMaxTileVectors = 8;
+/// A task should outweigh the cost of handing it out, yet be short enough that
+/// threads finish together. In vector operations: about 3 and 30 microseconds.
+constexpr int64_t kMinTaskWork = 16 << 10;
+constexpr int64_t kMaxTaskWork = 192 << 10;
+/// Enough tasks for a few each on a typical machine.
+constexpr int64_t kWantedTasks = 32;
+
+static int64_t estimate(const Dim &size) {
+  return std::max<int64_t>(size.getConstant().value_or(kTypicalSize), 1);
+}
+
+static int64_t ceilDiv(int64_t lhs, int64_t rhs) {
+  return llvm::divideCeilSigned(lhs, rhs);
+}
+
+/// How many of `items`, of `work` each, a task should take.
+static int64_t getItemsPerTask(int64_t items, int64_t work,
+                               int64_t repeats = 1) {
+  double total = static_cast<double>(items) * work * repeats;
+  auto wanted = static_cast<int64_t>(
+      std::clamp<double>(total / kWantedTasks, kMinTaskWork, kMaxTaskWork));
+  return ceilDiv(wanted, work);
+}
+
+namespace {
+struct Tile {
+  int64_t rows, vectors;
+};
+
+/// The parameters of a ScheduleAttr, with defaults.
+struct Choice {
+  Strategy strategy;
+  std::array<int64_t, 2> tile, task;
+  int64_t depth = 0, unroll = 1;
+  Side outer = Side::Rows, split = Side::Rows;
+  bool pack = false, prefetch = false;
+
+  ScheduleAttr get(MLIRContext *context) const {
+    return ScheduleAttr::get(context, strategy,
+                             DenseI64ArrayAttr::get(context, tile),
+                             DenseI64ArrayAttr::get(context, task), depth,
+                             unroll, outer, split, pack, prefetch);
+  }
+};
+} // namespace
+
+/// The cycles that one step along the depth takes. Loads count a little even
+/// when they are not the limit, since they may miss the cache.
+static double getStepCycles(Tile tile, bool isDepthwise,
+                            const CpuTarget &target) {
+  constexpr double kLoadsPerCycle = 2, kCostOfA = 0.02, kCostOfB = 0.12;
+  double products = tile.rows * tile.vectors;
+  double loadsOfA = isDepthwise ? products : tile.rows;
+  // A tile with just enough accumulators to hide the latency stalls at times.
+  double latency = target.fmaLatency * 1.1;
+  return std::max({products / target.fmaUnits,
+                   (loadsOfA + tile.vectors) / kLoadsPerCycle, latency}) +
+         kCostOfA * loadsOfA + kCostOfB * tile.vectors;
+}
+
+/// The tile that covers `rows` by `vectors` in the fewest cycles.
+static Tile chooseTile(const Dim &rowCount, int64_t vectors, bool isDepthwise,
+                       const CpuTarget &target) {
+  int64_t rows = estimate(rowCount);
+  auto getCycles = [&](Tile tile) {
+    int64_t tiles = ceilDiv(rows, tile.rows);
+    int64_t height = ceilDiv(rows, tiles), tall = rows - tiles * (height - 1);
+    auto getPanelCycles = [&](int64_t width) {
+      return tall * getStepCycles({height, width}, isDepthwise, target) +
+             (tiles - tall) *
+                 getStepCycles({height - 1, width}, isDepthwise, target);
+    };
+    int64_t whole = vectors / tile.vectors, left = vectors % tile.vectors;
+    return whole * getPanelCycles(tile.vectors) +
+           (left ? getPanelCycles(left) : 0);
+  };
+  Tile best{1, 1};
+  for (int64_t v :
+       llvm::seq_inclusive<int64_t>(1, std::min(vectors, kMaxTileVectors)))
+    for (int64_t r :
+         llvm::seq_inclusive<int64_t>(1, std::min(rows, kMaxTileRows)))
+      if (countRegisters(r, v) <= target.vectorRegisters &&
+          getCycles({r, v}) < getCycles(best))
+        best = {r, v};
+  return best;
+}
+
+/// Null if the contraction is better run as a map.
+static ScheduleAttr chooseSchedule(const Contraction &c, bool hasConstantB,
+                                   const CpuTarget &target) {
+  int64_t elementBytes = getByteWidth(c.getAccumulatorType());
+  int64_t width = target.vectorBytes / elementBytes;
+  Dim rowCount = getTripCount(c.rows);
+  int64_t rows = estimate(rowCount), columns = estimate(c.columns.size);
+  int64_t depth = estimate(getTripCount(c.depth));
+  int64_t batch = estimate(getTripCount(c.batch));
+  Tile tile =
+      chooseTile(rowCount, ceilDiv(columns, width), c.isDepthwise(), target);
+  int64_t panelWidth = tile.vectors * width;
+  int64_t tiles = ceilDiv(rows, tile.rows),
+          panels = ceilDiv(columns, panelWidth);
+
+  Choice choice{Strategy::Contraction, {tile.rows, panelWidth}, {}};
+  choice.unroll = 4;
+  // Packing at run time pays only for an operand that is read more than once.
+  choice.pack = hasConstantB || tiles > 1;
+  if (!choice.pack && c.b.memory.strides[c.columns.position] != 1) {
+    if (rows == 1)
+      return {};
+    choice.pack = true;
+  }
+
+  constexpr int64_t kEpilogueSteps = 8;
+  int64_t tileWork = tile.rows * tile.vectors * (depth + kEpilogueSteps);
+  int64_t panelBytes = depth * panelWidth * elementBytes;
+  int64_t tilesPerTask = 0, panelsPerTask = 0;
+  if (panels * panelBytes <= target.l2Bytes / 2 && tiles > 1) {
+    // All of B stays in cache, and the rows stream past it.
+    panelsPerTask = panels;
+    tilesPerTask = getItemsPerTask(tiles, tileWork * panels, batch);
+  } else {
+    // A block of rows stays in cache, and B streams past it.
+    choice.outer = Side::Columns;
+    choice.split =
+        columns >= rows || !rowCount.isConstant() ? Side::Columns : Side::Rows;
+    choice.prefetch = choice.pack && tiles > 1;
+    int64_t slice =
+        std::min(depth, 2 * target.l1Bytes / (panelWidth * elementBytes));
+    if (slice < depth && tiles > 1)
+      choice.depth = slice;
+    tilesPerTask = std::max<int64_t>(
+        target.l2Bytes * 13 / 16 / (slice * elementBytes * tile.rows), 1);
+    int64_t runs = ceilDiv(tiles, tilesPerTask);
+    panelsPerTask =
+        getItemsPerTask(panels, tileWork * ceilDiv(tiles, runs), batch * runs);
+    if (choice.depth)
+      panelsPerTask = std::max<int64_t>(panelsPerTask, 4);
+  }
+  if (rowCount.isConstant())
+    tilesPerTask = ceilDiv(tiles, ceilDiv(tiles, tilesPerTask));
+  choice.task = {tilesPerTask * tile.rows,
+                 std::min(panelsPerTask, panels) * panelWidth};
+  return choice.get(c.op->getContext());
+}
+
+static ScheduleAttr chooseSchedule(const Attention &attention,
+                                   KernelAnalysis &analysis,
+                                   const CpuTarget &target) {
+  int64_t width =
+      target.vectorBytes / getByteWidth(attention.getAccumulatorType());
+  AttentionOp op = attention.op;
+  Shape query = analysis.getShape(op.getQuery());
+  Shape value = analysis.getShape(op.getValue());
+  // Short sequences would leave the lanes of a wide panel idle.
+  constexpr int64_t kMaxPanelWidth = 48;
+  int64_t vectors =
+      ceilDiv(std::min(estimate(query[2]), kMaxPanelWidth), width);
+  Tile tile = chooseTile(kTypicalSize,
+                         vectors - vectors % std::min<int64_t>(vectors, 2),
+                         /*isDepthwise=*/false, target);
+  int64_t panelWidth = tile.vectors * width;
+
+  int64_t panelWork = tile.vectors * estimate(value[2]) *
+                      (estimate(query[3]) + estimate(value[3]));
+  int64_t panels = getItemsPerTask(ceilDiv(estimate(query[2]), panelWidth),
+                                   panelWork, estimate(query[0] * query[1]));
+  Choice choice{
+      Strategy::Attention, {tile.rows, panelWidth}, {1, panels * panelWidth}};
+  // A block's scores, with the queries and the output, fit the first cache.
+  int64_t tiles =
+      target.l1Bytes / 4 / (tile.rows * tile.vectors * target.vectorBytes);
+  choice.depth = std::max<int64_t>(tiles, 1) * tile.rows;
+  choice.unroll = 4;
+  return choice.get(op.getContext());
+}
+
+static ScheduleAttr chooseSchedule(const MapNest &nest,
+                                   KernelAnalysis &analysis,
+                                   const CpuTarget &target) {
+  // Narrow types are mostly computed in 32 bits.
+  int64_t elementBytes = 4;
+  for (const Access &result : nest.results)
+    elementBytes =
+        std::max(elementBytes, getByteWidth(result.tensor.getType()));
+  int64_t width = target.vectorBytes / elementBytes;
+
+  int64_t columns = nest.columns ? estimate(nest.columns->size) : 1;
+  int64_t vectors = ceilDiv(columns, width);
+  int64_t vectorWork = nest.columnsAreInner ? ceilDiv(nest.work, columns) + 8
+                       : nest.columns       ? nest.work
+                                            : ceilDiv(nest.work, width);
+  vectorWork *= estimate(getTripCount(nest.inner));
+  int64_t rows = estimate(getTripCount(nest.rows));
+
+  Choice choice{Strategy::Map, {1, width}, {}};
+  choice.task = {getItemsPerTask(rows, vectors * vectorWork),
+                 getItemsPerTask(vectors, vectorWork, rows) * width};
+  constexpr int64_t kShortBody = 16;
+  choice.unroll = nest.work <= kShortBody || nest.columnsAreInner ? 2 : 1;
+  return choice.get(analysis.kernel.getContext());
+}
+
+FailureOr<ScheduleAttr> selectSchedule(func::FuncOp kernel,
+                                       ArrayRef<LaunchOp> launches,
+                                       const CpuTarget &target) {
+  KernelAnalysis analysis(kernel);
+  if (std::optional<Attention> attention = analysis.matchAttention())
+    return chooseSchedule(*attention, analysis, target);
+  FailureOr<MapNest> nest = analysis.matchMap();
+  if (failed(nest))
+    return failure();
+  if (std::optional<Contraction> contraction = analysis.matchContraction()) {
+    unsigned b =
+        cast<BlockArgument>(contraction->b.memory.buffer).getArgNumber();
+    bool hasConstantB = llvm::all_of(launches, [&](LaunchOp launch) {
+      return launch.getArguments()[b].getDefiningOp<ConstantOp>();
+    });
+    if (ScheduleAttr schedule =
+            chooseSchedule(*contraction, hasConstantB, target))
+      return schedule;
+  }
+  return chooseSchedule(*nest, analysis, target);
+}
+
+} // namespace kiln::cpu

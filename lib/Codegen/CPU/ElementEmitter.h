@@ -1,0 +1,78 @@
+// Evaluates any tensor of a kernel at one vector of positions.
+//
+// An argument's elements are loaded. A generic's are computed, by emitting its
+// body on vectors and asking for its operands in turn, so intermediate tensors
+// never reach memory. Map kernels consist of this alone, and contractions and
+// attention use it for their masks and epilogues.
+
+#pragma once
+
+#include "KernelBuilder.h"
+
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
+namespace kiln::cpu {
+
+/// An index for each dimension of a tensor, or for each loop of a nest.
+using Position = SmallVector<Lanes, 4>;
+
+/// A copy of an emitter knows all that the original has evaluated. Use one for
+/// each nested block, so that nothing defined there is remembered outside it.
+class ElementEmitter {
+public:
+  ElementEmitter(KernelBuilder &builder, LaneSet lanes)
+      : b(builder), lanes(lanes) {}
+
+  /// A copy that works on other lanes.
+  ElementEmitter on(LaneSet others) const;
+
+  Lanes read(Value tensor, const Position &position);
+  /// The element that `access` names at the point `loops` of its nest.
+  Lanes read(const Access &access, const Position &loops);
+  /// Evaluates `access`, and stores it as the kernel's result `index`.
+  void write(unsigned index, const Access &access, const Position &loops);
+
+  /// Says that the elements of `tensor` that will be read are `value`.
+  void define(Value tensor, Value value) { defined.emplace(tensor, value); }
+
+private:
+  /// The values of the scalars in a generic's body, at one point of its loops.
+  struct Frame {
+    Position loops;
+    DenseMap<Value, Lanes> scalars;
+  };
+  struct Known {
+    Value tensor;
+    Position position;
+    LaneSet lanes;
+    Lanes element;
+  };
+  using Results = SmallVector<Lanes, 1>;
+
+  Lanes apply(AffineExpr index, const Position &loops);
+  Position apply(ArrayRef<AffineExpr> indices, const Position &loops);
+  Lanes getAddress(Value tensor, const Position &position);
+  Lanes readCollapsed(Operation *collapse, const Position &position);
+  Results evaluate(linalg::GenericOp op, OpResult result,
+                   const Position &position);
+  Results evaluateBody(linalg::GenericOp op, const Position &loops,
+                       ArrayRef<Lanes> accumulators);
+  Results evaluateBlock(Block &block, Frame &frame);
+  Results evaluateOp(Operation *op, Frame &frame);
+  Results evaluateIf(scf::IfOp op, Frame &frame);
+  Lanes getScalar(Value scalar, Frame &frame);
+
+  Values reduceInOrder(linalg::GenericOp op, Position loops,
+                       ArrayRef<Loop> reduced, ValueRange accumulators);
+  Values reduceAlongLanes(linalg::GenericOp op, Position loops,
+                          ArrayRef<Loop> reduced, ValueRange accumulators);
+  Lanes reduceInParallel(linalg::GenericOp op, const Position &loops,
+                         ArrayRef<Loop> reduced, const Lanes &init);
+
+  KernelBuilder &b;
+  LaneSet lanes;
+  std::optional<std::pair<Value, Value>> defined;
+  SmallVector<Known, 0> known;
+};
+
+} // namespace kiln::cpu

@@ -1,0 +1,87 @@
+// Replaces each kernel on tensors by the loops of one task, and tells its
+// launches how many tasks there are.
+
+#include "Launches.h"
+#include "Nests.h"
+#include "Schedules.h"
+
+#include "kiln/Codegen/CPU/Passes.h"
+#include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Target/CpuTarget.h"
+
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_GENERATELOOPSPASS
+#include "kiln/Codegen/CPU/Passes.h.inc"
+
+using namespace cpu;
+
+static Dim emitNest(KernelBuilder &b, ScheduleAttr schedule) {
+  switch (schedule.getStrategy()) {
+  case Strategy::Map:
+    return emitMap(b, *b.analysis.matchMap(), schedule);
+  case Strategy::Contraction:
+    return emitContraction(b, *b.analysis.matchContraction(), schedule);
+  case Strategy::Attention:
+    return emitAttention(b, *b.analysis.matchAttention(), schedule);
+  }
+  llvm_unreachable("unknown strategy");
+}
+
+/// Emits the kernel's body, and returns its number of tasks. The border of a
+/// padded result is a task of its own, the first.
+static Dim emitTasks(KernelBuilder &b, ScheduleAttr schedule) {
+  auto pads = b.analysis.kernel.getOps<tensor::PadOp>();
+  if (pads.empty())
+    return emitNest(b, schedule);
+  Dim tasks;
+  b.when(
+      b.isLess(0, b.task),
+      [&] {
+        b.task = b.pin(b.task - 1);
+        tasks = emitNest(b, schedule);
+      },
+      [&] { emitBorder(b, *pads.begin()); });
+  return tasks + 1;
+}
+
+namespace {
+struct GenerateLoopsPass : impl::GenerateLoopsPassBase<GenerateLoopsPass> {
+  void runOnOperation() override {
+    FailureOr<CpuTarget> target = getTarget(getOperation());
+    if (failed(target))
+      return signalPassFailure();
+    auto launches = findLaunches(getOperation());
+    ShapeAnalysis shapes;
+    for (func::FuncOp kernel : getKernels(getOperation())) {
+      if (failed(verifySchedule(kernel, *target)))
+        return signalPassFailure();
+      auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+      KernelAnalysis analysis(kernel);
+      KernelBuilder b(analysis, createBufferKernel(kernel),
+                      target->vectorBytes);
+      Dim tasks = emitTasks(b, schedule);
+
+      for (LaunchOp launch : launches[kernel.getNameAttr()]) {
+        OpBuilder host(launch);
+        auto getSize = [&](const Dim &size) {
+          return getSizeAt(launch, size, shapes)
+              .materializeValue(host, launch.getLoc());
+        };
+        launch.getTasksMutable().assign(getSize(tasks));
+        if (b.scratchBytes != 0)
+          launch.getScratchMutable().assign(getSize(b.scratchBytes));
+        launch->setAttr(ScheduleAttr::kName, schedule);
+      }
+      kernel.erase();
+    }
+  }
+};
+} // namespace
+
+} // namespace kiln

@@ -1,0 +1,427 @@
+// Loops, branches and vector memory accesses over symbolic indices.
+
+#include "KernelBuilder.h"
+
+#include "kiln/Dialect/Constants.h"
+
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/Matchers.h"
+#include "mlir/IR/TypeUtilities.h"
+
+namespace kiln::cpu {
+
+constexpr int64_t kCacheLineBytes = 64;
+
+static Dim toDim(Value index) {
+  std::optional<int64_t> constant = getConstantIntValue(index);
+  return constant ? Dim(*constant) : Dim(DimSymbol{index});
+}
+
+Lanes::Lanes(Value value) {
+  if (value.getType().isIndex())
+    base = toDim(value);
+  else
+    this->value = value;
+}
+
+KernelBuilder::KernelBuilder(KernelAnalysis &analysis,
+                             const BufferKernel &target, int64_t vectorBytes)
+    : ImplicitLocOpBuilder(
+          analysis.kernel.getLoc(),
+          func::FuncOp(target.function).front().getTerminator()),
+      analysis(analysis), task(DimSymbol{target.task}), target(target),
+      vectorBytes(vectorBytes) {
+  for (auto [argument, operand] :
+       llvm::zip_equal(analysis.kernel.getArguments(), target.operands)) {
+    auto type = dyn_cast<RankedTensorType>(argument.getType());
+    if (!type)
+      sizes[{argument, 0}] = operand;
+    for (int64_t axis : llvm::seq(type ? type.getRank() : 0))
+      if (type.isDynamicDim(axis))
+        sizes[{argument, axis}] = make<memref::DimOp>(operand, axis);
+  }
+  for (auto [argument, operand] :
+       llvm::zip_equal(analysis.kernel.getArguments(), target.operands))
+    if (isa<RankedTensorType>(argument.getType()))
+      buffers[argument] = flatten(operand, argument);
+  for (auto [tensor, result] :
+       llvm::zip_equal(analysis.kernel.front().getTerminator()->getOperands(),
+                       target.results))
+    buffers[result] = flatten(result, tensor);
+}
+
+//===----------------------------------------------------------------------===//
+// Indices
+//===----------------------------------------------------------------------===//
+
+Value KernelBuilder::materialize(const Dim &index) {
+  return index
+      .substitute([&](DimSymbol symbol) {
+        Value size = sizes.lookup({symbol.value, symbol.axis});
+        return Dim(size ? DimSymbol{size} : symbol);
+      })
+      .materializeValue(*this, getLoc());
+}
+
+Dim KernelBuilder::pin(const Dim &index) {
+  return index.isConstant() ? index : toDim(materialize(index));
+}
+
+std::pair<Dim, Dim> KernelBuilder::divide(const Dim &index,
+                                          const Dim &divisor) {
+  // An empty loop has no index to split.
+  if (divisor == 0)
+    return {0, 0};
+  Dim quotient =
+      toDim(make<arith::DivUIOp>(materialize(index), materialize(divisor)));
+  return {quotient, divisor == 1 ? 0 : pin(index - quotient * divisor)};
+}
+
+void KernelBuilder::delinearize(Dim index, ArrayRef<Loop> loops,
+                                MutableArrayRef<Lanes> positions) {
+  if (loops.empty())
+    return;
+  for (const Loop &loop : llvm::reverse(loops.drop_front()))
+    std::tie(index, positions[loop.position].base) = divide(index, loop.size);
+  positions[loops.front().position].base = index;
+}
+
+Value KernelBuilder::isLess(const Dim &lhs, const Dim &rhs) {
+  if (std::optional<int64_t> gap = (rhs - lhs).getConstant())
+    return make<arith::ConstantOp>(getBoolAttr(*gap > 0));
+  return make<arith::CmpIOp>(arith::CmpIPredicate::slt, materialize(lhs),
+                             materialize(rhs));
+}
+
+Dim KernelBuilder::select(Value condition, const Dim &onTrue,
+                          const Dim &onFalse) {
+  return toDim(make<arith::SelectOp>(condition, materialize(onTrue),
+                                     materialize(onFalse)));
+}
+
+//===----------------------------------------------------------------------===//
+// Control flow
+//===----------------------------------------------------------------------===//
+
+Values KernelBuilder::loop(const Dim &begin, const Dim &end, int64_t step,
+                           ValueRange carried,
+                           function_ref<Values(const Dim &, ValueRange)> body) {
+  if (std::optional<int64_t> span = (end - begin).getConstant();
+      span && *span <= step)
+    return *span > 0 ? body(begin, carried) : Values(carried);
+
+  auto fill = [&](Value variable, ValueRange values, Block *block) {
+    InsertionGuard guard(*this);
+    setInsertionPointToStart(block);
+    return body(toDim(variable), values);
+  };
+  Value lower = materialize(begin), upper = materialize(end);
+  // A bound that changes with an outer loop, as at a causal mask's diagonal, is
+  // beyond the affine dialect.
+  if (!affine::isValidSymbol(lower) || !affine::isValidSymbol(upper))
+    return scf::ForOp::create(*this, lower, upper, materialize(step), carried,
+                              [&](OpBuilder &nested, Location loc, Value i,
+                                  ValueRange values) {
+                                scf::YieldOp::create(
+                                    nested, loc,
+                                    fill(i, values, nested.getBlock()));
+                              })
+        .getResults();
+  auto getBound = [&](const Dim &bound, Value &value) {
+    std::optional<int64_t> constant = bound.getConstant();
+    return constant ? std::pair(ValueRange(), getConstantAffineMap(*constant))
+                    : std::pair(ValueRange(value), getSymbolIdentityMap());
+  };
+  auto [lowerOperands, lowerMap] = getBound(begin, lower);
+  auto [upperOperands, upperMap] = getBound(end, upper);
+  // The body is built afterwards, so that it can tell which scope it is in.
+  auto op = affine::AffineForOp::create(
+      *this, lowerOperands, lowerMap, upperOperands, upperMap, step, carried,
+      [](OpBuilder &nested, Location loc, Value, ValueRange values) {
+        affine::AffineYieldOp::create(nested, loc, values);
+      });
+  op.getBody()->getTerminator()->setOperands(
+      fill(op.getInductionVar(), op.getRegionIterArgs(), op.getBody()));
+  return op.getResults();
+}
+
+void KernelBuilder::loop(const Dim &begin, const Dim &end,
+                         function_ref<void(const Dim &)> body) {
+  loop(begin, end, 1, {}, [&](const Dim &i, ValueRange) {
+    body(i);
+    return Values();
+  });
+}
+
+Values KernelBuilder::unrolledLoop(
+    const Dim &count, int64_t unroll, ValueRange carried,
+    function_ref<Values(const Dim &, int64_t, ValueRange)> body) {
+  auto repeat = [&](const Dim &first, int64_t copies, Values values) {
+    for (int64_t copy : llvm::seq(copies))
+      values = body(first + copy, copy, values);
+    return values;
+  };
+  auto [rounds, left] = divide(count, unroll);
+  Dim end = rounds * unroll;
+  Values values =
+      loop(0, end, unroll, carried,
+           [&](const Dim &i, ValueRange in) { return repeat(i, unroll, in); });
+  if (std::optional<int64_t> copies = left.getConstant())
+    return repeat(end, *copies, values);
+  return loop(end, count, 1, values,
+              [&](const Dim &i, ValueRange in) { return body(i, 0, in); });
+}
+
+LaneSet KernelBuilder::getFirstLanes(const Dim &count, int64_t width) {
+  // A narrower vector is cheaper than a mask, above all for AVX2's stores.
+  if (std::optional<int64_t> constant = count.getConstant())
+    return {std::min(*constant, width)};
+  return {width, make<vector::CreateMaskOp>(VectorType::get(width, getI1Type()),
+                                            materialize(count))};
+}
+
+void KernelBuilder::forEachVector(
+    const Dim &count, int64_t width, int64_t unroll,
+    function_ref<void(const Dim &, LaneSet)> body) {
+  auto [vectors, left] = divide(count, width);
+  unrolledLoop(vectors, unroll, {}, [&](const Dim &i, int64_t, ValueRange) {
+    body(i * width, {width});
+    return Values();
+  });
+  when(isLess(0, left),
+       [&] { body(vectors * width, getFirstLanes(left, width)); });
+}
+
+Values KernelBuilder::branch(Value condition, function_ref<Values()> onTrue,
+                             function_ref<Values()> onFalse) {
+  if (std::optional<int64_t> constant = getConstantIntValue(condition))
+    return *constant ? onTrue() : onFalse();
+
+  // The types of the results are only known once the branches are built.
+  auto draft = scf::IfOp::create(*this, TypeRange(), condition,
+                                 /*addThenBlock=*/true, /*addElseBlock=*/true);
+  Values results;
+  for (auto [region, body] :
+       llvm::zip_equal(draft->getRegions(), std::array{onTrue, onFalse})) {
+    InsertionGuard guard(*this);
+    setInsertionPointToStart(&region.front());
+    results = body();
+    scf::YieldOp::create(*this, results);
+  }
+  auto op = scf::IfOp::create(*this, ValueRange(results).getTypes(), condition,
+                              /*addThenBlock=*/false, /*addElseBlock=*/false);
+  op.getThenRegion().takeBody(draft.getThenRegion());
+  if (!results.empty() || !llvm::hasSingleElement(*draft.elseBlock()))
+    op.getElseRegion().takeBody(draft.getElseRegion());
+  draft.erase();
+  return op.getResults();
+}
+
+void KernelBuilder::when(Value condition, function_ref<void()> onTrue,
+                         function_ref<void()> onFalse) {
+  auto run = [](function_ref<void()> body) {
+    if (body)
+      body();
+    return Values();
+  };
+  branch(condition, [&] { return run(onTrue); }, [&] { return run(onFalse); });
+}
+
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+Buffer KernelBuilder::flatten(Value memref, Value tensor) {
+  Value count = materialize(Dim::product(analysis.getShape(tensor)));
+  auto type =
+      MemRefType::get(ShapedType::kDynamic, getElementTypeOrSelf(memref));
+  OpFoldResult zero = getIndexAttr(0), one = getIndexAttr(1);
+  return {memref::ReinterpretCastOp::create(*this, type, memref, zero,
+                                            OpFoldResult(count), one),
+          getElementTypeOrSelf(tensor)};
+}
+
+Buffer KernelBuilder::getArgument(Value tensor) { return buffers.at(tensor); }
+
+Buffer KernelBuilder::getResult(unsigned index) {
+  return buffers.at(target.results[index]);
+}
+
+Buffer KernelBuilder::allocateScratch(Type elementType, const Dim &count) {
+  Value view = memref::ViewOp::create(
+      *this, MemRefType::get(ShapedType::kDynamic, elementType), target.scratch,
+      materialize(scratchBytes), materialize(count));
+  scratchBytes = scratchBytes + Dim::ceilDiv(count * getByteWidth(elementType),
+                                             kCacheLineBytes) *
+                                    kCacheLineBytes;
+  return {view, elementType};
+}
+
+Value KernelBuilder::load(Buffer buffer, const Lanes &address, LaneSet lanes) {
+  auto loadScalar = [&](const Dim &at) {
+    return make<memref::LoadOp>(buffer.memref, materialize(at));
+  };
+  Type stored = getElementTypeOrSelf(buffer.memref);
+  auto type = VectorType::get(lanes.width, stored);
+  bool isContiguous = address.isLinear() && address.step == 1;
+  Value value;
+  if (address.isUniform()) {
+    value = loadScalar(address.base);
+  } else if (isContiguous && !lanes.mask) {
+    value =
+        make<vector::LoadOp>(type, buffer.memref, materialize(address.base));
+  } else if (isContiguous) {
+    value = make<vector::MaskedLoadOp>(type, buffer.memref,
+                                       materialize(address.base), lanes.mask,
+                                       createSplat(stored, 0, lanes.width));
+  } else if (address.isLinear() && !lanes.mask) {
+    // Separate loads beat a gather instruction on most CPUs.
+    Dim first = pin(address.base);
+    value = make<vector::FromElementsOp>(
+        type, llvm::map_to_vector(llvm::seq(lanes.width), [&](int64_t lane) {
+          return loadScalar(first + address.step * lane);
+        }));
+  } else {
+    value = make<vector::GatherOp>(
+        type, buffer.memref, materialize(0), toVector(address, lanes.width),
+        lanes.mask ? lanes.mask : createSplat(getI1Type(), 1, lanes.width),
+        createSplat(stored, 0, lanes.width));
+  }
+  return fromStorage(*this, getLoc(), value, buffer.elementType);
+}
+
+void KernelBuilder::store(Value value, Buffer buffer, const Lanes &address,
+                          LaneSet lanes) {
+  assert(address.isLinear() && "results are stored at affine positions");
+  value = toStorage(*this, getLoc(), value);
+  if (address.isUniform() && !isa<VectorType>(value.getType())) {
+    memref::StoreOp::create(*this, value, buffer.memref,
+                            materialize(address.base));
+    return;
+  }
+  value = toVector(value, lanes.width);
+  Value first = materialize(address.base);
+  if (address.step == 1 && !lanes.mask) {
+    vector::StoreOp::create(*this, value, buffer.memref, first);
+  } else if (address.step == 1) {
+    vector::MaskedStoreOp::create(*this, buffer.memref, first, lanes.mask,
+                                  value);
+  } else if (!lanes.mask) {
+    for (int64_t lane : llvm::seq(lanes.width))
+      memref::StoreOp::create(*this, make<vector::ExtractOp>(value, lane),
+                              buffer.memref,
+                              materialize(toDim(first) + address.step * lane));
+  } else {
+    vector::ScatterOp::create(*this, Type(), buffer.memref, first,
+                              toVector({0, address.step}, lanes.width),
+                              lanes.mask, value);
+  }
+}
+
+void KernelBuilder::prefetch(Buffer buffer, const Dim &address) {
+  constexpr unsigned kIntoSecondLevel = 2;
+  memref::PrefetchOp::create(*this, buffer.memref, materialize(address),
+                             /*isWrite=*/false, kIntoSecondLevel,
+                             /*isDataCache=*/true);
+}
+
+//===----------------------------------------------------------------------===//
+// Vectors
+//===----------------------------------------------------------------------===//
+
+int64_t KernelBuilder::getVectorWidth(Type elementType) const {
+  return vectorBytes / getByteWidth(elementType);
+}
+
+Value KernelBuilder::toValue(const Lanes &lanes, int64_t width) {
+  if (!lanes.isLinear())
+    return lanes.value;
+  if (lanes.isUniform())
+    return materialize(lanes.base);
+  Value steps = make<vector::StepOp>(VectorType::get(width, getIndexType()));
+  return make<arith::AddIOp>(
+      toVector(lanes.base, width),
+      make<arith::MulIOp>(steps, toVector(lanes.step, width)));
+}
+
+Value KernelBuilder::toVector(const Lanes &lanes, int64_t width) {
+  Value value = toValue(lanes, width);
+  if (isa<VectorType>(value.getType()))
+    return value;
+  return make<vector::BroadcastOp>(VectorType::get(width, value.getType()),
+                                   value);
+}
+
+Value KernelBuilder::resize(Value vector, int64_t width) {
+  auto type = cast<VectorType>(vector.getType());
+  int64_t from = type.getNumElements();
+  if (from == width)
+    return vector;
+  auto picks = llvm::map_to_vector(
+      llvm::seq(width), [&](int64_t lane) { return std::min(lane, from); });
+  return make<vector::ShuffleOp>(
+      vector, createSplat(type.getElementType(), 0, from), picks);
+}
+
+Value KernelBuilder::createSplat(Type elementType, double value,
+                                 int64_t width) {
+  return make<arith::ConstantOp>(
+      DenseElementsAttr::get(VectorType::get(width, elementType),
+                             Attribute(getScalarAttr(elementType, value))));
+}
+
+Lanes KernelBuilder::add(const Lanes &lhs, const Lanes &rhs, LaneSet lanes) {
+  if (lhs.isLinear() && rhs.isLinear())
+    return {lhs.base + rhs.base, lhs.step + rhs.step};
+  return combine<arith::AddIOp>(lhs, rhs, lanes);
+}
+
+Lanes KernelBuilder::multiply(const Lanes &index, const Dim &factor,
+                              LaneSet lanes) {
+  if (index.isLinear())
+    return {index.base * factor, index.step * factor};
+  return combine<arith::MulIOp>(index, factor, lanes);
+}
+
+SmallVector<Lanes, 1> KernelBuilder::vectorize(Operation *op,
+                                               ArrayRef<Lanes> operands,
+                                               LaneSet lanes) {
+  // Unsigned values are signless from the moment they are loaded.
+  if (isa<UnrealizedConversionCastOp>(op))
+    return {operands[0]};
+  if (op->getResult(0).getType().isIndex()) {
+    if (isa<arith::AddIOp>(op))
+      return {add(operands[0], operands[1], lanes)};
+    if (isa<arith::SubIOp>(op))
+      return {add(operands[0], multiply(operands[1], -1, lanes), lanes)};
+    if (isa<arith::MulIOp>(op) && operands[1].isUniform())
+      return {multiply(operands[0], operands[1].base, lanes)};
+  }
+
+  bool isUniform = llvm::all_of(operands, std::mem_fn(&Lanes::isUniform));
+  Values values = llvm::map_to_vector(operands, [&](const Lanes &operand) {
+    return isUniform ? toValue(operand, 1) : toVector(operand, lanes.width);
+  });
+  // A lane that is off must not divide by the zero that it holds.
+  if (!isUniform && lanes.mask &&
+      isa<arith::DivSIOp, arith::DivUIOp, arith::RemSIOp, arith::RemUIOp,
+          arith::FloorDivSIOp, arith::CeilDivSIOp, arith::CeilDivUIOp>(op)) {
+    Value one = make<arith::ConstantOp>(
+        getIntegerAttr(getElementTypeOrSelf(values[1]), 1));
+    values[1] = make<arith::SelectOp>(lanes.mask, values[1],
+                                      toVector(one, lanes.width));
+  }
+  Operation *copy = cloneWithoutRegions(*op);
+  copy->setOperands(values);
+  if (!isUniform)
+    for (Value result : copy->getResults())
+      result.setType(VectorType::get(lanes.width, result.getType()));
+  return llvm::map_to_vector<1>(copy->getResults(),
+                                [](Value result) { return Lanes(result); });
+}
+
+} // namespace kiln::cpu

@@ -1,0 +1,92 @@
+// The loops of a kernel that evaluates each element on its own: elementwise
+// chains, copies, gathers, pooling, reductions, softmax and norms.
+
+#include "ElementEmitter.h"
+#include "Nests.h"
+
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
+namespace kiln::cpu {
+
+Dim emitMap(KernelBuilder &b, const MapNest &nest, ScheduleAttr schedule) {
+  bool tasksShareColumns = nest.columns && !nest.columnsAreInner;
+  Dim columns = tasksShareColumns ? nest.columns->size : 1;
+  int64_t taskColumns = schedule.getTaskColumns();
+  Dim columnRuns = Dim::ceilDiv(columns, taskColumns);
+  EvenRuns rowRuns(getTripCount(nest.rows), schedule.getTaskRows());
+  Position position(nest.numLoops);
+
+  auto forEachColumn = [&](const ElementEmitter &emitter, const Dim &first,
+                           const Dim &count, auto body) {
+    b.forEachVector(count, schedule.getTileColumns(), schedule.getUnroll(),
+                    [&](const Dim &column, LaneSet lanes) {
+                      position[nest.columns->position] = {first + column, 1};
+                      body(emitter.on(lanes));
+                    });
+  };
+  auto writeResults = [&](ElementEmitter emitter) {
+    for (auto [index, result] : llvm::enumerate(nest.results))
+      emitter.write(index, result, position);
+  };
+  auto emitInnerLoops = [&](ElementEmitter emitter) {
+    for (const Access &access : nest.hoisted)
+      emitter.read(access, position);
+    b.loop(0, getTripCount(nest.inner), [&](const Dim &index) {
+      b.delinearize(index, nest.inner, position);
+      if (nest.columnsAreInner)
+        forEachColumn(emitter, 0, nest.columns->size, writeResults);
+      else
+        writeResults(emitter);
+    });
+  };
+
+  auto [rowRun, columnRun] = b.divide(b.task, columnRuns);
+  auto [begin, end] = rowRuns.get(b, rowRun);
+  Dim first = columnRun * taskColumns;
+  Dim count = columnRuns == 1 ? columns
+              : columnRuns * taskColumns == columns
+                  ? taskColumns
+                  : b.pin(Dim::min(columns - first, taskColumns));
+  b.loop(begin, end, [&](const Dim &row) {
+    b.delinearize(row, nest.rows, position);
+    ElementEmitter emitter(b, {});
+    if (tasksShareColumns)
+      forEachColumn(emitter, first, count, emitInnerLoops);
+    else
+      emitInnerLoops(emitter);
+  });
+  return rowRuns.count * columnRuns;
+}
+
+/// In memory, each dimension's border is a run before and a run after the
+/// interior, for every interior position of the dimensions outside it.
+void emitBorder(KernelBuilder &b, tensor::PadOp pad) {
+  Shape interior = b.analysis.getShape(pad.getSource());
+  Shape strides = b.analysis.getStrides(pad);
+  ArrayRef<int64_t> low = pad.getStaticLow(), high = pad.getStaticHigh();
+  Value value =
+      b.clone(*skipSignCasts(pad.getConstantPaddingValue()).getDefiningOp())
+          ->getResult(0);
+  auto fill = [&](const Dim &start, const Dim &count) {
+    b.forEachVector(count, b.getVectorWidth(value.getType()), /*unroll=*/1,
+                    [&](const Dim &offset, LaneSet lanes) {
+                      b.store(value, b.getResult(0), {start + offset, 1},
+                              lanes);
+                    });
+  };
+  auto fillFrom = [&](auto &self, size_t axis, const Dim &start) -> void {
+    auto isZero = [](int64_t amount) { return amount == 0; };
+    if (llvm::all_of(low.drop_front(axis), isZero) &&
+        llvm::all_of(high.drop_front(axis), isZero))
+      return;
+    const Dim &stride = strides[axis];
+    fill(start, low[axis] * stride);
+    b.loop(0, interior[axis], [&](const Dim &i) {
+      self(self, axis + 1, start + (low[axis] + i) * stride);
+    });
+    fill(start + (low[axis] + interior[axis]) * stride, high[axis] * stride);
+  };
+  fillFrom(fillFrom, 0, 0);
+}
+
+} // namespace kiln::cpu

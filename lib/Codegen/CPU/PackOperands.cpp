@@ -1,0 +1,268 @@
+// Packs the operand B of each contraction into panels, so that its register
+// tile reads memory in one ascending stream:
+//
+//   packed[batch..., panel, depth..., lane] = B[batch..., depth..., column]
+//   where column = panel * width + lane
+
+#include "Analysis.h"
+#include "Launches.h"
+#include "Schedules.h"
+
+#include "kiln/Codegen/CPU/Passes.h"
+#include "kiln/Codegen/KernelSignature.h"
+#include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/EntryPoint.h"
+
+#include "mlir/Dialect/Affine/Utils.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/TypeUtilities.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_PACKOPERANDSPASS
+#include "kiln/Codegen/CPU/Passes.h.inc"
+
+using namespace cpu;
+
+namespace {
+/// The packed form of one contraction's B.
+struct Packing {
+  Packing(const Contraction &contraction, int64_t width)
+      : c(contraction), width(width), loops(c.batch), panelAxis(loops.size()) {
+    loops.push_back({c.columns.position, Dim::ceilDiv(c.columns.size, width)});
+    loops.append(c.wholeDepth);
+    for (const Loop &loop : loops)
+      shape.push_back(loop.size);
+    shape.push_back(width);
+    type = RankedTensorType::get(getStaticShape(shape),
+                                 getElementTypeOrSelf(c.b.memory.buffer));
+  }
+
+  const Contraction &c;
+  int64_t width;
+  /// The contraction's loop for each dimension but the last.
+  Loops loops;
+  size_t panelAxis;
+  Shape shape;
+  RankedTensorType type;
+};
+} // namespace
+
+template <typename T>
+static void copyLanes(const ConstantData &source, int64_t first, int64_t stride,
+                      int64_t count, char *packed) {
+  for (int64_t lane = 0; lane < count; ++lane) {
+    T value = source.load<T>(first + lane * stride);
+    std::memcpy(packed + lane * sizeof(T), &value, sizeof(T));
+  }
+}
+
+static ElementsAttr packConstant(const Packing &packing,
+                                 const ConstantData &source) {
+  const StridedAccess &memory = packing.c.b.memory;
+  int64_t columns = packing.c.columns.size.getStaticSize();
+  int64_t laneStride =
+      memory.strides[packing.c.columns.position].getStaticSize();
+  ArrayRef<int64_t> sizes = packing.type.getShape().drop_back();
+  auto strides = llvm::map_to_vector(packing.loops, [&](const Loop &loop) {
+    return memory.strides[loop.position].getStaticSize();
+  });
+  strides[packing.panelAxis] *= packing.width;
+  int64_t bytes = getByteWidth(packing.type), rowBytes = packing.width * bytes;
+  auto copy = bytes == 1   ? copyLanes<uint8_t>
+              : bytes == 2 ? copyLanes<uint16_t>
+              : bytes == 4 ? copyLanes<uint32_t>
+                           : copyLanes<uint64_t>;
+
+  return getConstantAttr(packing.type, [&](MutableArrayRef<char> packed) {
+    SmallVector<int64_t> index(sizes.size());
+    int64_t first = memory.offset.getStaticSize();
+    for (char *row = packed.begin(); row != packed.end(); row += rowBytes) {
+      int64_t count = std::min(
+          packing.width, columns - index[packing.panelAxis] * packing.width);
+      copy(source, first, laneStride, count, row);
+      std::fill(row + count * bytes, row + rowBytes, 0);
+      for (size_t axis = sizes.size(); axis-- > 0;) {
+        first += strides[axis];
+        if (++index[axis] < sizes[axis])
+          break;
+        first -= strides[axis] * std::exchange(index[axis], 0);
+      }
+    }
+  });
+}
+
+/// A kernel from (B, its columns, each dynamic size of the result) to packed B.
+static func::FuncOp createPackKernel(const Packing &packing,
+                                     func::FuncOp user) {
+  const Contraction &c = packing.c;
+  ImplicitLocOpBuilder b(user.getLoc(), user.getContext());
+  SmallVector<Type> inputs(2 + packing.type.getNumDynamicDims(),
+                           b.getIndexType());
+  inputs[0] = c.b.memory.buffer.getType();
+  auto kernel =
+      func::FuncOp::create(b.getLoc(), ("pack_" + user.getName()).str(),
+                           b.getFunctionType(inputs, packing.type));
+  b.setInsertionPointToStart(kernel.addEntryBlock());
+  Value source = kernel.getArgument(0), columns = kernel.getArgument(1);
+  Value empty = tensor::EmptyOp::create(
+      b, packing.type, ValueRange(kernel.getArguments().drop_front(2)));
+
+  auto buildBody = [&](OpBuilder &, Location, ValueRange) {
+    SmallVector<Value> loops(linalg::GenericOp(c.op).getNumLoops(),
+                             arith::ConstantIndexOp::create(b, 0));
+    for (auto [axis, loop] : llvm::enumerate(packing.loops))
+      loops[loop.position] = linalg::IndexOp::create(b, axis);
+    Value &column = loops[c.columns.position];
+    column = arith::MulIOp::create(
+        b, column, arith::ConstantIndexOp::create(b, packing.width));
+    column = arith::AddIOp::create(
+        b, column, linalg::IndexOp::create(b, packing.loops.size()));
+    auto read = [&]() -> Value {
+      return tensor::ExtractOp::create(
+          b, source,
+          llvm::map_to_vector(c.b.source.indices, [&](AffineExpr index) {
+            return affine::expandAffineExpr(b, b.getLoc(), index, loops, {});
+          }));
+    };
+    if (packing.shape[packing.panelAxis] * packing.width == c.columns.size) {
+      linalg::YieldOp::create(b, read());
+      return;
+    }
+    Type type = packing.type.getElementType();
+    auto exists = scf::IfOp::create(
+        b, type,
+        arith::CmpIOp::create(b, arith::CmpIPredicate::slt, column, columns),
+        /*withElseRegion=*/true);
+    linalg::YieldOp::create(b, exists.getResults());
+    b.setInsertionPointToStart(exists.thenBlock());
+    scf::YieldOp::create(b, read());
+    b.setInsertionPointToStart(exists.elseBlock());
+    Value zero =
+        arith::ConstantOp::create(b, b.getZeroAttr(getStorageType(type)));
+    if (zero.getType() != type)
+      zero = UnrealizedConversionCastOp::create(b, type, zero).getResult(0);
+    scf::YieldOp::create(b, zero);
+  };
+  int64_t rank = packing.type.getRank();
+  auto pack = linalg::GenericOp::create(
+      b, packing.type, ValueRange(), empty, b.getMultiDimIdentityMap(rank),
+      SmallVector<utils::IteratorType>(rank, utils::IteratorType::parallel),
+      buildBody);
+  func::ReturnOp::create(b, pack.getResults());
+  return kernel;
+}
+
+/// Has the contraction read a new last argument, the packed B.
+static void readPacked(func::FuncOp kernel, const Packing &packing) {
+  (void)kernel.insertArgument(kernel.getNumArguments(), packing.type, {},
+                              kernel.getLoc());
+  linalg::GenericOp op = packing.c.op;
+  Builder builder(op);
+  Indices indices = llvm::map_to_vector(packing.loops, [&](const Loop &loop) {
+    return builder.getAffineDimExpr(loop.position);
+  });
+  indices.push_back(indices[packing.panelAxis] % packing.width);
+  indices[packing.panelAxis] =
+      indices[packing.panelAxis].floorDiv(packing.width);
+  SmallVector<AffineMap> maps = op.getIndexingMapsArray();
+  maps[packing.c.operandOfB] =
+      AffineMap::get(op.getNumLoops(), 0, indices, op.getContext());
+  op.setIndexingMapsAttr(builder.getAffineMapArrayAttr(maps));
+  op.setOperand(packing.c.operandOfB, kernel.getArguments().back());
+}
+
+/// Removes the unpacked B, unless the kernel still needs it or its sizes.
+static void eraseIfUnused(BlockArgument argument, func::FuncOp kernel,
+                          ArrayRef<LaunchOp> launches) {
+  for (Operation &op :
+       llvm::make_early_inc_range(llvm::reverse(kernel.front())))
+    if (isOpTriviallyDead(&op))
+      op.erase();
+  if (!argument.use_empty() || !getTensorType(argument).hasStaticShape())
+    return;
+  unsigned index = argument.getArgNumber();
+  (void)kernel.eraseArgument(index);
+  for (LaunchOp launch : launches) {
+    auto constant = launch.getArguments()[index].getDefiningOp<ConstantOp>();
+    launch.getArgumentsMutable().erase(index);
+    if (constant && constant.use_empty())
+      constant.erase();
+  }
+}
+
+namespace {
+struct PackOperandsPass : impl::PackOperandsPassBase<PackOperandsPass> {
+  void runOnOperation() override {
+    FailureOr<CpuTarget> target = getTarget(getOperation());
+    if (failed(target))
+      return signalPassFailure();
+    auto launches = findLaunches(getOperation());
+    SymbolTableCollection tables;
+    for (func::FuncOp kernel : getKernels(getOperation())) {
+      auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+      if (!schedule || !schedule.getPack())
+        continue;
+      std::optional<Contraction> contraction =
+          KernelAnalysis(kernel).matchContraction();
+      if (!contraction || contraction->panelWidth)
+        continue;
+      Packing packing(*contraction, schedule.getTileColumns());
+      auto source = cast<BlockArgument>(contraction->b.memory.buffer);
+      ArrayRef<LaunchOp> callers = launches[kernel.getNameAttr()];
+
+      func::FuncOp packKernel;
+      auto getPackKernel = [&] {
+        if (!packKernel) {
+          packKernel = createPackKernel(packing, kernel);
+          packKernel->setAttr(ScheduleAttr::kName,
+                              *selectSchedule(packKernel, {}, *target));
+          tables.getSymbolTable(kernel->getParentOp())
+              .insert(packKernel, kernel->getIterator());
+        }
+        return SymbolRefAttr::get(&getContext(), kKernelsModule,
+                                  FlatSymbolRefAttr::get(packKernel));
+      };
+      packAtLaunches(packing, source.getArgNumber(), callers, getPackKernel);
+      readPacked(kernel, packing);
+      eraseIfUnused(source, kernel, callers);
+    }
+  }
+
+  static void packAtLaunches(const Packing &packing, unsigned argument,
+                             ArrayRef<LaunchOp> launches,
+                             function_ref<SymbolRefAttr()> getPackKernel) {
+    ShapeAnalysis shapes;
+    DenseMap<Attribute, ElementsAttr> packedConstants;
+    for (LaunchOp launch : launches) {
+      ImplicitLocOpBuilder b(launch.getLoc(), launch);
+      Value source = launch.getArguments()[argument];
+      auto constant = source.getDefiningOp<ConstantOp>();
+      if (constant && packing.type.hasStaticShape() &&
+          packing.c.columns.size.isConstant()) {
+        ElementsAttr &packed = packedConstants[constant.getValue()];
+        if (!packed)
+          packed = packConstant(packing, getConstantData(constant.getValue()));
+        launch.getArgumentsMutable().append(
+            ConstantOp::create(b, packed).getResult());
+        continue;
+      }
+      auto getSize = [&](const Dim &size) {
+        return getSizeAt(launch, size, shapes).materializeValue(b, b.getLoc());
+      };
+      SmallVector<Value> operands{source, getSize(packing.c.columns.size)};
+      for (const Dim &size : packing.shape)
+        if (!size.isConstant())
+          operands.push_back(getSize(size));
+      launch.getArgumentsMutable().append(
+          LaunchOp::create(b, packing.type, getPackKernel(), operands,
+                           ArrayRef(operands).drop_front(2), /*tasks=*/Value(),
+                           /*scratch=*/Value())
+              .getResults());
+    }
+  }
+};
+} // namespace
+
+} // namespace kiln

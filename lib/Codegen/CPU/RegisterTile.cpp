@@ -1,0 +1,94 @@
+// Emits the multiply-adds of a register tile, and cuts rows into tiles.
+
+#include "RegisterTile.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/TypeUtilities.h"
+
+namespace kiln::cpu {
+
+/// An innermost loop up to this long is written out, whatever `unroll` says.
+constexpr int64_t kShortLoop = 8;
+
+static Value multiplyAdd(KernelBuilder &b, Value lhs, Value rhs, Value sum) {
+  if (isa<FloatType>(getElementTypeOrSelf(sum)))
+    return b.make<vector::FMAOp>(lhs, rhs, sum);
+  return b.make<arith::AddIOp>(sum, b.make<arith::MulIOp>(lhs, rhs));
+}
+
+Values
+RegisterTile::accumulate(KernelBuilder &b, ValueRange accumulators,
+                         ArrayRef<DepthLoop> depth, LoadA loadA, LoadB loadB,
+                         function_ref<void(const Dim &)> eachRound) const {
+  int64_t width = cast<VectorType>(accumulators[0].getType()).getNumElements();
+  auto step = [&](const Dim &offsetOfA, const Dim &offsetOfB, Values sums) {
+    Values columns = llvm::map_to_vector(llvm::seq(vectors), [&](int64_t v) {
+      return b.toVector(loadB(v, offsetOfB), width);
+    });
+    for (int64_t row : llvm::seq(rows)) {
+      Value factor;
+      for (int64_t v : llvm::seq(vectors)) {
+        if (v == 0 || isDepthwise)
+          factor = b.toVector(loadA(row, v, offsetOfA), width);
+        Value &sum = sums[row * vectors + v];
+        sum = multiplyAdd(b, factor, columns[v], sum);
+      }
+    }
+    return sums;
+  };
+
+  auto descend = [&](auto &self, ArrayRef<DepthLoop> loops, const Dim &steps,
+                     const Dim &offsetOfA, const Dim &offsetOfB,
+                     ValueRange sums) -> Values {
+    if (loops.empty())
+      return step(offsetOfA, offsetOfB, sums);
+    const DepthLoop &loop = loops.front();
+    bool isInnermost = loops.size() == 1;
+    int64_t copies =
+        !isInnermost ? 1
+        : loop.count.isConstant() && loop.count.isAtMost(kShortLoop)
+            ? kShortLoop
+            : unroll;
+    return b.unrolledLoop(loop.count, copies, sums,
+                          [&](const Dim &k, int64_t copy, ValueRange carried) {
+                            Dim done = steps * loop.count + k;
+                            if (isInnermost && copy == 0 && eachRound)
+                              eachRound(done);
+                            return self(self, loops.drop_front(), done,
+                                        offsetOfA + k * loop.strideOfA,
+                                        offsetOfB + k * loop.strideOfB,
+                                        carried);
+                          });
+  };
+  return descend(descend, depth, 0, 0, 0, accumulators);
+}
+
+RowTiles::RowTiles(const Dim &rows, int64_t maxHeight)
+    : count(Dim::ceilDiv(rows, maxHeight)), rows(rows), height(maxHeight) {
+  if (std::optional<int64_t> total = rows.getConstant(); total && *total > 0)
+    height = llvm::divideCeilSigned(*total, *count.getConstant());
+  tallCount = Dim::max(rows - count * (height - 1), 0);
+}
+
+void RowTiles::forEach(
+    KernelBuilder &b, const Dim &begin, const Dim &end,
+    function_ref<void(const Dim &, ArrayRef<Dim>)> body) const {
+  Dim tall = b.pin(tallCount);
+  bool allAreTall = tallCount == count || height == 1;
+  b.loop(begin, allAreTall ? end : Dim::min(end, tall), [&](const Dim &tile) {
+    body(tile, llvm::map_to_vector<8>(llvm::seq(height), [&](int64_t row) {
+           return tile * height + row;
+         }));
+  });
+  if (allAreTall)
+    return;
+  b.loop(Dim::max(begin, tall), end, [&](const Dim &tile) {
+    body(tile, llvm::map_to_vector<8>(llvm::seq(height - 1), [&](int64_t i) {
+           Dim row = tall + tile * (height - 1) + i;
+           return rows.isConstant() ? row : b.pin(Dim::min(row, rows - 1));
+         }));
+  });
+}
+
+} // namespace kiln::cpu

@@ -1,0 +1,113 @@
+// The passes that choose a schedule for each kernel and check it.
+
+#include "Schedules.h"
+#include "Analysis.h"
+#include "Launches.h"
+
+#include "kiln/Codegen/CPU/Passes.h"
+#include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/EntryPoint.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_SELECTSCHEDULEPASS
+#define GEN_PASS_DEF_VERIFYSCHEDULEPASS
+#include "kiln/Codegen/CPU/Passes.h.inc"
+
+using namespace cpu;
+
+static LogicalResult verifyTile(ScheduleAttr schedule, Type accumulator,
+                                const CpuTarget &target,
+                                function_ref<InFlightDiagnostic()> refuse) {
+  int64_t width = target.vectorBytes / getByteWidth(accumulator);
+  int64_t rows = schedule.getTileRows(), columns = schedule.getTileColumns();
+  if (columns % width != 0)
+    return refuse() << "the tile's " << columns
+                    << " columns are not a multiple of the " << width
+                    << " lanes of a vector on " << target.name;
+  if (int64_t needed = countRegisters(rows, columns / width);
+      needed > target.vectorRegisters)
+    return refuse() << "the tile needs " << needed << " vector registers, but "
+                    << target.name << " has " << target.vectorRegisters;
+  if (schedule.getTaskColumns() % columns != 0)
+    return refuse() << "a task's columns are not a multiple of the tile's";
+  return success();
+}
+
+LogicalResult cpu::verifySchedule(func::FuncOp kernel,
+                                  const CpuTarget &target) {
+  auto refuse = [&] {
+    return emitError(kernel.getLoc(), "illegal schedule: ");
+  };
+  auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+  if (!schedule)
+    return refuse() << ScheduleAttr::kName << " must be a #kiln.schedule";
+  KernelAnalysis analysis(kernel);
+  if (schedule.getStrategy() == Strategy::Attention) {
+    std::optional<Attention> attention = analysis.matchAttention();
+    if (!attention)
+      return refuse() << "the kernel is no attention";
+    if (schedule.getDepth() == 0 ||
+        schedule.getDepth() % schedule.getTileRows())
+      return refuse() << "depth, the keys in a block, must be a positive "
+                         "multiple of the tile's rows";
+    return verifyTile(schedule, attention->getAccumulatorType(), target,
+                      refuse);
+  }
+  if (analysis.matchAttention())
+    return refuse() << "attention needs the strategy `attention`";
+  if (failed(analysis.matchMap()))
+    return failure();
+  if (schedule.getStrategy() == Strategy::Map) {
+    if (schedule.getTileRows() != 1 ||
+        schedule.getTileColumns() > target.vectorBytes)
+      return refuse() << "a map's tile is one row of at most "
+                      << target.vectorBytes << " lanes";
+    return success();
+  }
+  std::optional<Contraction> contraction = analysis.matchContraction();
+  if (!contraction)
+    return refuse() << "the kernel is no sum of products of two operands";
+  if (schedule.getTaskRows() % schedule.getTileRows() != 0)
+    return refuse() << "a task's rows are not a multiple of the tile's";
+  if (contraction->panelWidth &&
+      contraction->panelWidth != schedule.getTileColumns())
+    return refuse() << "the operand is packed for tiles of "
+                    << contraction->panelWidth << " columns";
+  return verifyTile(schedule, contraction->getAccumulatorType(), target,
+                    refuse);
+}
+
+namespace {
+struct SelectSchedulePass : impl::SelectSchedulePassBase<SelectSchedulePass> {
+  void runOnOperation() override {
+    FailureOr<CpuTarget> target = getTarget(getOperation());
+    if (failed(target))
+      return signalPassFailure();
+    auto launches = findLaunches(getOperation());
+    for (func::FuncOp kernel : getKernels(getOperation())) {
+      if (kernel->hasAttr(ScheduleAttr::kName))
+        continue;
+      FailureOr<ScheduleAttr> schedule =
+          selectSchedule(kernel, launches[kernel.getNameAttr()], *target);
+      if (failed(schedule))
+        signalPassFailure();
+      else
+        kernel->setAttr(ScheduleAttr::kName, *schedule);
+    }
+  }
+};
+
+struct VerifySchedulePass : impl::VerifySchedulePassBase<VerifySchedulePass> {
+  void runOnOperation() override {
+    FailureOr<CpuTarget> target = getTarget(getOperation());
+    if (failed(target))
+      return signalPassFailure();
+    for (func::FuncOp kernel : getKernels(getOperation()))
+      if (failed(verifySchedule(kernel, *target)))
+        signalPassFailure();
+    markAllAnalysesPreserved();
+  }
+};
+} // namespace
+
+} // namespace kiln

@@ -1,0 +1,34 @@
+// Registers `#kiln.schedule` and checks its form. Whether one suits its kernel
+// and target is for kiln-verify-schedule to say.
+
+#include "kiln/Dialect/Schedule.h"
+
+#include "mlir/IR/DialectImplementation.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+#define GET_ATTRDEF_CLASSES
+#include "kiln/Dialect/Schedule.cpp.inc"
+
+namespace kiln {
+
+void KilnDialect::registerAttributes() { addAttributes<ScheduleAttr>(); }
+
+LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
+                                   Strategy, DenseI64ArrayAttr tile,
+                                   DenseI64ArrayAttr task, int64_t depth,
+                                   int64_t unroll, Side, Side, bool, bool) {
+  constexpr int64_t kMaxSize = 1 << 24, kMaxUnroll = 64;
+  auto isSize = [](int64_t size) { return size > 0 && size <= kMaxSize; };
+  for (ArrayRef<int64_t> sizes : {tile.asArrayRef(), task.asArrayRef()})
+    if (sizes.size() != 2 || !llvm::all_of(sizes, isSize))
+      return emitError() << "tile and task must each be [rows, columns], from "
+                            "1 to "
+                         << kMaxSize;
+  if (depth != 0 && !isSize(depth))
+    return emitError() << "depth must be from 0 to " << kMaxSize;
+  if (unroll < 1 || unroll > kMaxUnroll)
+    return emitError() << "unroll must be from 1 to " << kMaxUnroll;
+  return success();
+}
+
+} // namespace kiln
