@@ -15,5 +15,6 @@ find_package(MLIR 22.1 REQUIRED CONFIG)
 include(cmake/Kiln.cmake)
 
 add_subdirectory(lib)
+add_subdirectory(python)
 add_subdirectory(tools)
 add_subdirectory(test)

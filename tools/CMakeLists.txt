@@ -1,1 +1,2 @@
+add_subdirectory(kiln)
 add_subdirectory(kiln-opt)

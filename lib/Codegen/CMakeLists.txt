@@ -1,10 +1,18 @@
 kiln_passes(kiln/Codegen Codegen)
 
+find_package(LLD REQUIRED CONFIG HINTS ${LLVM_LIBRARY_DIR}/cmake/lld)
+
 kiln_library(KilnCodegen
   KernelSignature.cpp
   LinalgBuilder.cpp
+  LLVM/ApproximateMath.cpp
+  LLVM/Arithmetic.cpp
+  LLVM/LowerToLLVM.cpp
+  LLVM/ObjectCode.cpp
   LowerElementwise.cpp
   LowerLayers.cpp
+  Normalize.cpp
+  PlainLoops.cpp
   ToLinalg.cpp
-  LINK KilnDialect KilnTarget
+  LINK KilnDialect KilnTarget lldELF
 )

@@ -5,3 +5,9 @@ kiln_library(KilnArtifactWriter
 )
 set_source_files_properties(ArtifactWriter.cpp PROPERTIES
   COMPILE_DEFINITIONS KILN_VERSION="${PROJECT_VERSION}")
+
+kiln_library(KilnCompiler
+  Compiler.cpp
+  Pipelines.cpp
+  LINK KilnArtifactWriter KilnCodegen KilnGraph KilnImport
+)

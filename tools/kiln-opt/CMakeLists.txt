@@ -1,2 +1,2 @@
 add_executable(kiln-opt kiln-opt.cpp)
-target_link_libraries(kiln-opt PRIVATE KilnCodegen KilnGraph KilnHost)
+target_link_libraries(kiln-opt PRIVATE KilnCompiler)

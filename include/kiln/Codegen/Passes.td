@@ -26,3 +26,60 @@ def ToLinalgPass : Pass<"kiln-to-linalg"> {
     "::mlir::scf::SCFDialect"
   ];
 }
+
+def NormalizePass : Pass<"kiln-normalize", "::mlir::ModuleOp"> {
+  let summary = "Brings a hand-written model into the form that importers give";
+  let description = [{
+    Inlines private functions, turns constant tensors and the `tensor` dialect's
+    shape ops into kiln ops, and turns named linalg ops into `linalg.generic`.
+    Adds a `kiln.assert` wherever the sizes of a linalg op's operands may
+    disagree with its loops. Reports every op and type that Kiln cannot compile.
+  }];
+  let dependentDialects = ["KilnDialect", "::mlir::linalg::LinalgDialect"];
+}
+
+def PlainLoopsPass : Pass<"kiln-plain-loops", "::mlir::ModuleOp"> {
+  let summary = "Lowers each kernel to scalar affine loops";
+  let description = [{
+    The plain path's lowering. Each kernel is one linalg op with its
+    `tensor.empty` and `linalg.fill` ops. It becomes a function on buffers that
+    runs as a single task and allocates nothing.
+  }];
+  let dependentDialects = [
+    "::mlir::affine::AffineDialect", "::mlir::arith::ArithDialect",
+    "::mlir::linalg::LinalgDialect", "::mlir::memref::MemRefDialect"
+  ];
+}
+
+def ApproximateMathPass : Pass<"kiln-approximate-math"> {
+  let summary = "Replaces f32 exp, erf and tanh by polynomials";
+  let description = [{
+    The replacements have no branches, and work on scalars and vectors alike.
+    docs/numerics.md states their errors.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect"];
+}
+
+def VerifyKernelsPass : Pass<"kiln-verify-kernels", "::mlir::ModuleOp"> {
+  let summary = "Checks that kernels on buffers keep to the kernel ABI";
+  let description = [{
+    A kernel takes dense buffers and sizes, then the scratch and the task. It
+    must not allocate from the heap, copy a buffer whole, or call a function.
+  }];
+}
+
+def LowerToLLVMPass : Pass<"kiln-lower-to-llvm", "::mlir::ModuleOp"> {
+  let summary = "Lowers kernels on buffers to the LLVM dialect";
+  let description = [{
+    Gives each kernel an entry `kiln_NAME` with the kernel ABI, which calls the
+    kernel's body with `noalias` pointers. Arithmetic on 16-bit floats goes
+    through f32, and conversions that the target lacks become integer
+    arithmetic, so that a kernel needs no library but libm.
+  }];
+  let dependentDialects = [
+    "::mlir::LLVM::LLVMDialect", "::mlir::arith::ArithDialect",
+    "::mlir::cf::ControlFlowDialect", "::mlir::math::MathDialect",
+    "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect",
+    "::mlir::ub::UBDialect", "::mlir::vector::VectorDialect"
+  ];
+}

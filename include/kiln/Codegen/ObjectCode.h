@@ -1,0 +1,30 @@
+// Turns kernels in the LLVM dialect into machine code. Each function reports
+// its errors as diagnostics.
+
+#pragma once
+
+#include "kiln/Target/CpuTarget.h"
+
+#include "mlir/IR/BuiltinOps.h"
+
+#include <string>
+
+namespace kiln {
+using namespace mlir;
+
+/// Registers what the functions below need in a context.
+void registerLLVMTranslations(DialectRegistry &registry);
+
+/// Prints the kernels' LLVM IR, as it goes to the back end.
+LogicalResult printLLVMIR(ModuleOp kernels, const CpuTarget &target,
+                          raw_ostream &os);
+
+LogicalResult printAssembly(ModuleOp kernels, const CpuTarget &target,
+                            raw_ostream &os);
+
+/// An ELF shared object that exports the kernels, and needs only libm and the C
+/// library's memcpy, memmove and memset. It is the same for any number of cores.
+FailureOr<std::string> createSharedObject(ModuleOp kernels,
+                                          const CpuTarget &target);
+
+} // namespace kiln

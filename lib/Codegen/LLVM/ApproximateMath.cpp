@@ -1,0 +1,132 @@
+// Branch-free f32 exp, erf and tanh. Each set of coefficients minimises the
+// greatest relative error over its interval, with the constant term held exact.
+// docs/numerics.md states the errors that result.
+
+#include "Arithmetic.h"
+
+#include "kiln/Codegen/Passes.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/PatternMatch.h"
+#include "mlir/IR/TypeUtilities.h"
+
+#include <numbers>
+
+namespace kiln {
+#define GEN_PASS_DEF_APPROXIMATEMATHPASS
+#include "kiln/Codegen/Passes.h.inc"
+
+// Polynomials list their coefficients from the constant term up.
+
+/// 2 * exp(r), for |r| <= ln(2) / 2.
+constexpr float kTwiceExp[] = {2.0F,        1.9999994F,  0.999983F,
+                               0.33335274F, 0.08379595F, 0.016580614F};
+
+/// erf(x) / x as a quotient of polynomials in x^2. Beyond the limit erf is 1 to
+/// within f32's precision.
+constexpr float kErfLimit = 3.875F;
+constexpr float kErfNumerator[] = {1.1283792F, 0.17243353F, 0.049223397F,
+                                   0.0028635657F, 0.00021596998F};
+constexpr float kErfDenominator[] = {
+    1.0F,          0.48614973F,    0.10566885F,    0.012960864F,
+    0.0008865363F, 2.3421982e-05F, -1.2465233e-07F};
+
+/// tanh(x) / x, likewise.
+constexpr float kTanhLimit = 8.75F;
+constexpr float kTanhNumerator[] = {1.0F, 0.13400027F, 0.0035181297F,
+                                    2.0979858e-05F, 1.3870437e-08F};
+constexpr float kTanhDenominator[] = {1.0F, 0.46733353F, 0.025962798F,
+                                      0.00033224793F, 7.9870904e-07F};
+
+namespace {
+class Approximator : LaneBuilder {
+public:
+  Approximator(Operation *op, bool hasFma) : LaneBuilder(op), hasFma(hasFma) {}
+
+  /// exp(x) = 2^(n - 1) * 2 exp(r), where x = n ln(2) + r. Over the clamped
+  /// range the first factor is 0 or normal, so no result is ever subnormal, and
+  /// the product overflows just when exp does.
+  Value exp(Value x) {
+    x = clamp(x, -87.3F, 89.0F);
+    // Adding this rounds to an integer, and leaves the biased n - 1 in the low
+    // bits.
+    Value shifter = real(0x1.8p23F + 126);
+    Value shifted = multiplyAdd(x, real(std::numbers::log2e_v<float>), shifter);
+    Value n = make<arith::SubFOp>(shifted, shifter);
+    Value power = toReal(make<arith::ShLIOp>(toWord(shifted), word(23)));
+    return make<arith::MulFOp>(evaluate(kTwiceExp, subtractLn2(x, n)), power);
+  }
+
+  /// An odd function that rises to 1. The quotient stops changing at `limit`,
+  /// so that the product grows on and the clamp gives exactly 1.
+  Value sigmoidal(Value x, float limit, ArrayRef<float> numerator,
+                  ArrayRef<float> denominator) {
+    Value square =
+        make<arith::MinimumFOp>(make<arith::MulFOp>(x, x), real(limit * limit));
+    Value dividend = make<arith::MulFOp>(evaluate(numerator, square), x);
+    Value divisor = evaluate(denominator, square);
+    return clamp(make<arith::DivFOp>(dividend, divisor), -1, 1);
+  }
+
+private:
+  Value multiplyAdd(Value lhs, Value rhs, Value addend) {
+    if (hasFma)
+      return make<math::FmaOp>(lhs, rhs, addend);
+    return make<arith::AddFOp>(make<arith::MulFOp>(lhs, rhs), addend);
+  }
+
+  /// x - n ln(2)
+  Value subtractLn2(Value x, Value n) {
+    if (hasFma)
+      return multiplyAdd(n, real(-std::numbers::ln2_v<float>), x);
+    // Short enough for its product with n to be exact.
+    constexpr float head = 0x1.63p-1F;
+    constexpr auto tail = static_cast<float>(std::numbers::ln2 - head);
+    Value rest = multiplyAdd(n, real(-head), x);
+    return multiplyAdd(n, real(-tail), rest);
+  }
+
+  Value clamp(Value x, float low, float high) {
+    Value raised = make<arith::MaximumFOp>(x, real(low));
+    return make<arith::MinimumFOp>(raised, real(high));
+  }
+
+  Value evaluate(ArrayRef<float> polynomial, Value x) {
+    Value sum = real(polynomial.back());
+    for (float coefficient : llvm::reverse(polynomial.drop_back()))
+      sum = multiplyAdd(sum, x, real(coefficient));
+    return sum;
+  }
+
+  bool hasFma;
+};
+
+struct ApproximateMathPass
+    : impl::ApproximateMathPassBase<ApproximateMathPass> {
+  static Value approximate(Operation *op, bool hasFma) {
+    Approximator approximator(op, hasFma);
+    Value x = op->getOperand(0);
+    if (isa<math::ExpOp>(op))
+      return approximator.exp(x);
+    if (isa<math::ErfOp>(op))
+      return approximator.sigmoidal(x, kErfLimit, kErfNumerator,
+                                    kErfDenominator);
+    return approximator.sigmoidal(x, kTanhLimit, kTanhNumerator,
+                                  kTanhDenominator);
+  }
+
+  void runOnOperation() override {
+    FailureOr<CpuTarget> target = getTarget(getOperation());
+    if (failed(target))
+      return signalPassFailure();
+    IRRewriter rewriter(&getContext());
+    getOperation()->walk([&](Operation *op) {
+      if (isa<math::ExpOp, math::ErfOp, math::TanhOp>(op) &&
+          getElementTypeOrSelf(op->getResult(0)).isF32())
+        rewriter.replaceOp(op, approximate(op, target->hasFma));
+    });
+  }
+};
+} // namespace
+
+} // namespace kiln

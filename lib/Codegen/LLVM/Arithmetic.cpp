@@ -1,0 +1,179 @@
+// Spells out the arithmetic on 16-bit floats, and cheapens comparisons with a
+// constant.
+
+#include "Arithmetic.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/Matchers.h"
+#include "mlir/IR/PatternMatch.h"
+#include "mlir/IR/TypeUtilities.h"
+
+namespace kiln {
+
+using namespace arith;
+using enum CmpIPredicate;
+
+/// What separates the exponent biases of f32 and f16, as f32 bits.
+constexpr uint32_t kRebias = (127 - 15) << 23;
+constexpr uint32_t kInfinity = 0x7f800000;
+
+static bool is16BitFloat(Type type) {
+  return isa<Float16Type, BFloat16Type>(getElementTypeOrSelf(type));
+}
+
+/// `bits >> count`, rounded to the nearest and ties to even.
+static Value shiftAndRound(LaneBuilder &b, Value bits, unsigned count) {
+  Value isOdd = b.make<AndIOp>(b.make<ShRUIOp>(bits, b.word(count)), b.word(1));
+  Value bias = b.make<AddIOp>(isOdd, b.word((1U << (count - 1)) - 1));
+  return b.make<ShRUIOp>(b.make<AddIOp>(bits, bias), b.word(count));
+}
+
+static Value decodeF16(LaneBuilder &b, Value bits) {
+  Value magnitude = b.make<AndIOp>(bits, b.word(0x7fff));
+  Value moved = b.make<ShLIOp>(magnitude, b.word(13));
+  Value subnormal = b.make<MulFOp>(
+      b.convert<SIToFPOp>(magnitude, b.getF32Type()), b.real(0x1p-24F));
+  Value result =
+      b.make<SelectOp>(b.make<CmpIOp>(slt, magnitude, b.word(0x400)),
+                       b.toWord(subnormal), b.make<AddIOp>(moved, b.word(kRebias)));
+  result = b.make<SelectOp>(b.make<CmpIOp>(sge, magnitude, b.word(0x7c00)),
+                            b.make<OrIOp>(moved, b.word(kInfinity)), result);
+  Value sign = b.make<ShLIOp>(b.make<XOrIOp>(bits, magnitude), b.word(16));
+  return b.make<OrIOp>(result, sign);
+}
+
+static Value encodeF16(LaneBuilder &b, Value bits) {
+  Value magnitude = b.make<AndIOp>(bits, b.word(0x7fffffff));
+  Value normal = b.make<MinSIOp>(
+      shiftAndRound(b, b.make<SubIOp>(magnitude, b.word(kRebias)), 13),
+      b.word(0x7c00));
+  // Floats just above 0.5 lie 2^-24 apart, as f16's subnormals do.
+  Value half = b.real(0.5F);
+  Value subnormal = b.make<SubIOp>(
+      b.toWord(b.make<AddFOp>(b.toReal(magnitude), half)), b.toWord(half));
+  Value result = b.make<SelectOp>(
+      b.make<CmpIOp>(slt, magnitude, b.word(kRebias + (1 << 23))), subnormal,
+      normal);
+  result = b.make<SelectOp>(b.make<CmpIOp>(sgt, magnitude, b.word(kInfinity)),
+                            b.word(0x7e00), result);
+  Value sign = b.make<ShRUIOp>(b.make<XOrIOp>(bits, magnitude), b.word(16));
+  return b.make<OrIOp>(result, sign);
+}
+
+static Value extendToF32(LaneBuilder &b, Value x, bool hasF16) {
+  bool isF16 = getElementTypeOrSelf(x).isF16();
+  if (isF16 && hasF16)
+    return b.convert<ExtFOp>(x, b.getF32Type());
+  Value bits = b.convert<ExtUIOp>(b.convert<BitcastOp>(x, b.getI16Type()),
+                                  b.getI32Type());
+  return b.toReal(isF16 ? decodeF16(b, bits) : b.make<ShLIOp>(bits, b.word(16)));
+}
+
+static Value truncateF32(LaneBuilder &b, Value x, Type type, bool hasF16) {
+  if (type.isF16() && hasF16)
+    return b.convert<TruncFOp>(x, type);
+  Value bits =
+      type.isF16()
+          ? encodeF16(b, b.toWord(x))
+          : b.make<SelectOp>(b.make<CmpFOp>(CmpFPredicate::UNO, x, x),
+                             b.word(0x7fc0), shiftAndRound(b, b.toWord(x), 16));
+  return b.convert<BitcastOp>(b.convert<TruncIOp>(bits, b.getI16Type()), type);
+}
+
+/// Truncates an f64 towards zero and sets the last bit if that lost anything,
+/// after which rounding again to fewer bits is as good as rounding once.
+static Value roundToOddF32(LaneBuilder &b, Value x) {
+  Value nearest = b.convert<TruncFOp>(x, b.getF32Type());
+  Value exact = b.make<math::AbsFOp>(x);
+  Value rounded = b.make<math::AbsFOp>(b.convert<ExtFOp>(nearest, b.getF64Type()));
+  auto oneIf = [&](CmpFPredicate predicate) {
+    return b.convert<ExtUIOp>(b.make<CmpFOp>(predicate, rounded, exact),
+                              b.getI32Type());
+  };
+  Value truncated = b.make<SubIOp>(b.toWord(nearest), oneIf(CmpFPredicate::OGT));
+  return b.toReal(b.make<OrIOp>(truncated, oneIf(CmpFPredicate::ONE)));
+}
+
+/// The replacement for a conversion to or from a 16-bit float, or null.
+static Value expandConversion(Operation *op, bool hasF16) {
+  Value x = op->getOperand(0);
+  Type from = getElementTypeOrSelf(x);
+  Type to = getElementTypeOrSelf(op->getResult(0));
+  LaneBuilder b(op);
+  if (is16BitFloat(to))
+    return truncateF32(b, from.isF64() ? roundToOddF32(b, x) : x, to, hasF16);
+  if (!is16BitFloat(from))
+    return {};
+  x = extendToF32(b, x, hasF16);
+  return to.isF64() ? b.convert<ExtFOp>(x, to) : x;
+}
+
+/// Makes `op` compute in f32 whatever it computes on 16-bit floats.
+static void computeInF32(Operation *op) {
+  OpBuilder builder(op);
+  auto widen = [&](Type type) -> Type {
+    auto vector = dyn_cast<VectorType>(type);
+    return vector ? vector.clone(builder.getF32Type())
+                  : Type(builder.getF32Type());
+  };
+  for (OpOperand &operand : op->getOpOperands())
+    if (Type type = operand.get().getType(); is16BitFloat(type))
+      operand.set(
+          ExtFOp::create(builder, op->getLoc(), widen(type), operand.get()));
+  builder.setInsertionPointAfter(op);
+  for (Value result : op->getResults()) {
+    Type type = result.getType();
+    if (!is16BitFloat(type))
+      continue;
+    result.setType(widen(type));
+    auto rounded = TruncFOp::create(builder, op->getLoc(), type, result);
+    result.replaceAllUsesExcept(rounded, rounded);
+  }
+}
+
+static bool isNumberConstant(Value value) {
+  if (auto broadcast = value.getDefiningOp<vector::BroadcastOp>())
+    value = broadcast.getSource();
+  APFloat constant(0.0);
+  return matchPattern(value, m_ConstantFloat(&constant)) && !constant.isNaN();
+}
+
+/// maximumf(x, c)  ->  c > x ? c : x, which keeps a NaN and is what x86's max
+/// instruction computes. Only the sign of a zero may differ.
+static Value expandBound(Operation *op) {
+  Value x = op->getOperand(0), bound = op->getOperand(1);
+  if (!isNumberConstant(bound))
+    std::swap(x, bound);
+  if (!isNumberConstant(bound))
+    return {};
+  LaneBuilder b(op);
+  auto beats = isa<MaximumFOp>(op) ? CmpFPredicate::OGT : CmpFPredicate::OLT;
+  return b.make<SelectOp>(b.make<CmpFOp>(beats, bound, x), bound, x);
+}
+
+static bool computes(Operation *op) {
+  return isa<vector::FMAOp, vector::ReductionOp>(op) ||
+         (isa<ArithDialect, math::MathDialect>(op->getDialect()) &&
+          !isa<arith::ConstantOp, SelectOp, BitcastOp, ExtFOp, TruncFOp>(op));
+}
+
+void legalizeArithmetic(Operation *kernel, const CpuTarget &target) {
+  kernel->walk([](Operation *op) {
+    if (computes(op))
+      computeInF32(op);
+  });
+  bool hasF16 = convertsF16(target), isX86 = target.hasFeature("sse2");
+  IRRewriter rewriter(kernel->getContext());
+  kernel->walk([&](Operation *op) {
+    Value replacement;
+    if (isa<ExtFOp, TruncFOp>(op))
+      replacement = expandConversion(op, hasF16);
+    else if (isX86 && isa<MaximumFOp, MinimumFOp>(op))
+      replacement = expandBound(op);
+    if (replacement)
+      rewriter.replaceOp(op, replacement);
+  });
+}
+
+} // namespace kiln

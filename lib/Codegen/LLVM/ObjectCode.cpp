@@ -1,0 +1,293 @@
+// Compiles kernels with LLVM, on all cores, and links them with lld.
+
+#include "kiln/Codegen/ObjectCode.h"
+
+#include "lld/Common/Driver.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/IR/Threading.h"
+#include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
+#include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
+#include "mlir/Target/LLVMIR/Export.h"
+#include "llvm/ADT/ScopeExit.h"
+#include "llvm/ADT/SetVector.h"
+#include "llvm/IR/LegacyPassManager.h"
+#include "llvm/IR/Module.h"
+#include "llvm/MC/TargetRegistry.h"
+#include "llvm/Object/ObjectFile.h"
+#include "llvm/Passes/PassBuilder.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Target/TargetMachine.h"
+
+#include <mutex>
+
+LLD_HAS_DRIVER(elf)
+
+namespace kiln {
+
+/// Loops arrive vectorised and unrolled, so LLVM only cleans up after the
+/// lowering and hoists address arithmetic.
+constexpr llvm::StringLiteral kPipeline =
+    "function(sroa,early-cse<memssa>,instcombine<no-verify-fixpoint>,"
+    "simplifycfg,loop-mssa(loop-rotate,licm),early-cse<memssa>,"
+    "instcombine<no-verify-fixpoint>,simplifycfg),always-inline";
+
+/// Kernels are dealt into at most this many objects, whatever the machine.
+constexpr size_t kMaxObjects = 16;
+
+constexpr StringRef kMemoryFunctions[] = {"memcpy", "memmove", "memset"};
+
+/// Each also comes with the suffix `f`.
+constexpr StringRef kLibmFunctions[] = {
+    "acos",  "acosh", "asin",  "asinh", "atan",  "atan2", "atanh",     "cbrt",
+    "ceil",  "cos",   "cosh",  "erf",   "erfc",  "exp",   "exp10",     "exp2",
+    "expm1", "floor", "fma",   "fmax",  "fmin",  "fmod",  "ldexp",     "log",
+    "log10", "log1p", "log2",  "pow",   "rint",  "round", "roundeven", "sin",
+    "sincos", "sinh", "sqrt",  "tan",   "tanh",  "trunc"};
+
+void registerLLVMTranslations(DialectRegistry &registry) {
+  registerBuiltinDialectTranslation(registry);
+  registerLLVMDialectTranslation(registry);
+}
+
+namespace {
+/// Compiles one module of kernels, in an LLVM context of its own.
+class Backend {
+public:
+  explicit Backend(const CpuTarget &target) : target(target) {
+    initializeCpuBackEnds();
+    llvm::Triple triple(target.triple);
+    llvm::TargetOptions options;
+    options.LoopAlignment = 32;
+    // A named CPU would bring features that the runtime cannot check.
+    StringRef baseline = triple.isX86() ? "x86-64" : "generic";
+    std::string error;
+    machine.reset(llvm::TargetRegistry::lookupTarget(triple, error)
+                      ->createTargetMachine(triple, baseline, target.features,
+                                            options, llvm::Reloc::PIC_));
+  }
+
+  /// Translates and optimises `kernels`.
+  LogicalResult load(ModuleOp kernels) {
+    module = translateModuleToLLVMIR(kernels, context, "kernels");
+    if (!module)
+      return failure();
+    module->setTargetTriple(machine->getTargetTriple());
+    module->setDataLayout(machine->createDataLayout());
+    std::string vectorBits = std::to_string(8 * target.vectorBytes);
+    for (llvm::Function &function : *module) {
+      if (function.isDeclaration())
+        continue;
+      function.addFnAttr("target-features", target.features);
+      function.addFnAttr("tune-cpu", target.cpu);
+      // Without these, LLVM splits 512-bit vectors for most Intel CPUs.
+      function.addFnAttr("prefer-vector-width", vectorBits);
+      function.addFnAttr("min-legal-vector-width", vectorBits);
+    }
+    optimize();
+    return success();
+  }
+
+  void print(raw_ostream &os) { module->print(os, nullptr); }
+
+  std::string emit(llvm::CodeGenFileType type) {
+    SmallString<0> code;
+    llvm::raw_svector_ostream os(code);
+    llvm::legacy::PassManager passes;
+    machine->addPassesToEmitFile(passes, os, nullptr, type);
+    passes.run(*module);
+    return std::string(code);
+  }
+
+private:
+  void optimize() {
+    llvm::LoopAnalysisManager loops;
+    llvm::FunctionAnalysisManager functions;
+    llvm::CGSCCAnalysisManager components;
+    llvm::ModuleAnalysisManager modules;
+    llvm::PassBuilder builder(machine.get());
+    builder.registerModuleAnalyses(modules);
+    builder.registerCGSCCAnalyses(components);
+    builder.registerFunctionAnalyses(functions);
+    builder.registerLoopAnalyses(loops);
+    builder.crossRegisterProxies(loops, functions, components, modules);
+    llvm::ModulePassManager passes;
+    llvm::cantFail(builder.parsePassPipeline(passes, kPipeline));
+    passes.run(*module, modules);
+  }
+
+  const CpuTarget &target;
+  std::unique_ptr<llvm::TargetMachine> machine;
+  llvm::LLVMContext context;
+  std::unique_ptr<llvm::Module> module;
+};
+} // namespace
+
+LogicalResult printLLVMIR(ModuleOp kernels, const CpuTarget &target,
+                          raw_ostream &os) {
+  Backend backend(target);
+  if (failed(backend.load(kernels)))
+    return failure();
+  backend.print(os);
+  return success();
+}
+
+LogicalResult printAssembly(ModuleOp kernels, const CpuTarget &target,
+                            raw_ostream &os) {
+  Backend backend(target);
+  if (failed(backend.load(kernels)))
+    return failure();
+  os << backend.emit(llvm::CodeGenFileType::AssemblyFile);
+  return success();
+}
+
+//===----------------------------------------------------------------------===//
+// Objects
+//===----------------------------------------------------------------------===//
+
+/// Functions that are compiled together: entries, and all that they call.
+using Partition = llvm::SetVector<Operation *>;
+
+static void addWithCallees(Partition &partition, Operation *function,
+                           const SymbolTable &symbols) {
+  if (!partition.insert(function))
+    return;
+  function->walk([&](LLVM::CallOp call) {
+    if (std::optional<StringRef> callee = call.getCallee())
+      addWithCallees(partition, symbols.lookup(*callee), symbols);
+  });
+}
+
+static SmallVector<Partition> splitKernels(ModuleOp kernels) {
+  SymbolTable symbols(kernels);
+  SmallVector<Partition> partitions;
+  size_t count = 0;
+  for (auto function : kernels.getOps<LLVM::LLVMFuncOp>()) {
+    if (function.isExternal() || function.getLinkage() != LLVM::Linkage::External)
+      continue;
+    if (count < kMaxObjects)
+      partitions.emplace_back();
+    addWithCallees(partitions[count++ % kMaxObjects], function, symbols);
+  }
+  return partitions;
+}
+
+static bool isAllowedSymbol(StringRef name) {
+  return name == "_GLOBAL_OFFSET_TABLE_" ||
+         llvm::is_contained(kMemoryFunctions, name) ||
+         llvm::is_contained(kLibmFunctions, name) ||
+         (name.consume_back("f") && llvm::is_contained(kLibmFunctions, name));
+}
+
+static LogicalResult checkExternalSymbols(StringRef object, Location loc) {
+  auto file = llvm::cantFail(llvm::object::ObjectFile::createObjectFile(
+      llvm::MemoryBufferRef(object, "")));
+  for (llvm::object::SymbolRef symbol : file->symbols()) {
+    StringRef name = llvm::cantFail(symbol.getName());
+    bool isUndefined = llvm::cantFail(symbol.getFlags()) &
+                       llvm::object::SymbolRef::SF_Undefined;
+    if (isUndefined && !isAllowedSymbol(name))
+      return emitError(loc, "a kernel needs the external symbol '")
+             << name << "', but may use only libm, memcpy, memmove and memset";
+  }
+  return success();
+}
+
+static LogicalResult compileObject(const Partition &partition, Location loc,
+                                   const CpuTarget &target,
+                                   std::string &object) {
+  OwningOpRef<ModuleOp> module = ModuleOp::create(loc);
+  for (Operation *function : partition)
+    module->push_back(function->clone());
+  Backend backend(target);
+  if (failed(backend.load(*module)))
+    return failure();
+  object = backend.emit(llvm::CodeGenFileType::ObjectFile);
+  return checkExternalSymbols(object, loc);
+}
+
+//===----------------------------------------------------------------------===//
+// Linking
+//===----------------------------------------------------------------------===//
+
+static llvm::Error runLinker(ArrayRef<std::string> inputs, StringRef name,
+                             const std::string &output) {
+  std::string soname = ("--soname=" + name).str();
+  // Mapping the output would make LLVM take over the process's signals.
+  SmallVector<const char *> arguments{
+      "ld.lld",       "--shared", "--threads=1", "--no-mmap-output-file",
+      soname.c_str(), "-o",       output.c_str()};
+  for (const std::string &input : inputs)
+    arguments.push_back(input.c_str());
+
+  // lld keeps its state in globals.
+  static std::mutex mutex;
+  std::scoped_lock lock(mutex);
+  std::string messages;
+  llvm::raw_string_ostream os(messages);
+  if (lld::lldMain(arguments, os, os, {{lld::Gnu, &lld::elf::link}}).retCode)
+    return llvm::createStringError(StringRef(messages).trim());
+  return llvm::Error::success();
+}
+
+static llvm::Error writeFile(StringRef path, StringRef contents) {
+  std::error_code error;
+  llvm::raw_fd_ostream os(path, error);
+  if (!error) {
+    os << contents;
+    os.close();
+    error = os.error();
+    os.clear_error();
+  }
+  return llvm::errorCodeToError(error);
+}
+
+/// The last of `objects` is empty. It becomes a stand-in for the target's libm,
+/// which need not be on this machine, so that the result names the real one.
+static llvm::Expected<std::string> link(ArrayRef<std::string> objects) {
+  SmallString<128> folder;
+  if (std::error_code error = llvm::sys::fs::createUniqueDirectory("kiln", folder))
+    return llvm::createStringError("no temporary folder: " + error.message());
+  llvm::scope_exit cleanUp([&] { (void)llvm::sys::fs::remove_directories(folder); });
+  auto getPath = [&](const Twine &name) { return (folder + "/" + name).str(); };
+
+  SmallVector<std::string> inputs;
+  for (auto [index, object] : llvm::enumerate(objects))
+    if (llvm::Error error =
+            writeFile(inputs.emplace_back(getPath(Twine(index) + ".o")), object))
+      return error;
+  std::string libm = getPath("libm.so"), output = getPath("kernels.so");
+  if (llvm::Error error = runLinker(inputs.back(), "libm.so.6", libm))
+    return error;
+  inputs.back() = libm;
+  if (llvm::Error error = runLinker(inputs, "", output))
+    return error;
+  auto linked = llvm::MemoryBuffer::getFile(output);
+  if (!linked)
+    return llvm::errorCodeToError(linked.getError());
+  return (*linked)->getBuffer().str();
+}
+
+FailureOr<std::string> createSharedObject(ModuleOp kernels,
+                                          const CpuTarget &target) {
+  MLIRContext *context = kernels.getContext();
+  Location loc = UnknownLoc::get(context);
+  SmallVector<Partition> partitions = splitKernels(kernels);
+  partitions.emplace_back();
+  SmallVector<std::string> objects(partitions.size());
+  // No dialect may be loaded once threads run.
+  context->loadDialect<LLVM::LLVMDialect>();
+  if (failed(failableParallelForEachN(
+          context, 0, partitions.size(), [&](size_t i) {
+            return compileObject(partitions[i], loc, target, objects[i]);
+          })))
+    return failure();
+
+  llvm::Expected<std::string> linked = link(objects);
+  if (!linked)
+    return emitError(loc, "cannot link the kernels: ")
+           << llvm::toString(linked.takeError());
+  return std::move(*linked);
+}
+
+} // namespace kiln

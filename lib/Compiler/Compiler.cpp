@@ -1,0 +1,316 @@
+// Drives one compile: reads the model, runs the stages that it has not been
+// through, writes the result, and words any error for the user.
+
+#include "kiln/Compiler/Compiler.h"
+#include "kiln/Codegen/ObjectCode.h"
+#include "kiln/Compiler/ArtifactWriter.h"
+#include "kiln/Compiler/Pipelines.h"
+#include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Import/Onnx.h"
+#include "kiln/Target/CpuTarget.h"
+
+#include "mlir/IR/Verifier.h"
+#include "mlir/Parser/Parser.h"
+#include "mlir/Support/Timing.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FileUtilities.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Support/SourceMgr.h"
+#include "llvm/TargetParser/Triple.h"
+
+#include <cstdlib>
+
+namespace kiln {
+
+using Emit = CompileOptions::Emit;
+
+static bool isSwitchedOn(const char *variable) {
+  return StringRef(std::getenv(variable)) == "1";
+}
+
+static Stage getNext(Stage stage) {
+  return static_cast<Stage>(static_cast<int>(stage) + 1);
+}
+
+namespace {
+class Compilation {
+public:
+  Compilation(const ModelSource &source, const CompileOptions &options)
+      : source(source), options(options), optimize(options.optimize) {
+    DialectRegistry registry;
+    registerDialects(registry);
+    context.appendDialectRegistry(registry);
+    context.printOpOnDiagnostic(false);
+    context.getDiagEngine().registerHandler(
+        [this](Diagnostic &diagnostic) { record(diagnostic); });
+    timer.setEnabled(isSwitchedOn("KILN_TIMING"));
+    timing = timer.getRootScope();
+  }
+
+  llvm::Error run(raw_ostream &os) {
+    if (succeeded(chooseLastStage()) && succeeded(load()) &&
+        succeeded(chooseTarget()) && succeeded(runStages()) &&
+        succeeded(write(os)))
+      return llvm::Error::success();
+    if (errors.empty())
+      fail() << "the compiler failed and gave no reason";
+    return llvm::createStringError(llvm::join(errors, "\n"));
+  }
+
+private:
+  InFlightDiagnostic fail() { return emitError(UnknownLoc::get(&context)); }
+
+  /// Notes are left out, as they quote IR.
+  void record(Diagnostic &diagnostic) {
+    if (diagnostic.getSeverity() != DiagnosticSeverity::Error)
+      return;
+    Location loc = diagnostic.getLocation();
+    llvm::raw_string_ostream os(errors.emplace_back());
+    os << source.path;
+    if (auto place = loc->findInstanceOf<FileLineColLoc>();
+        place && place.getLine() > 0)
+      os << ':' << place.getLine() << ':' << place.getColumn();
+    os << ": error: ";
+    if (SmallVector<StringRef> nodes = getNodeNames(loc); !nodes.empty())
+      os << llvm::join(nodes, ", ") << ": ";
+    os << StringRef(diagnostic.str()).rtrim();
+  }
+
+  bool writesMLIR() const {
+    return options.emit == Emit::MLIR || !options.stopAfter.empty();
+  }
+
+  FailureOr<Stage> findStage(StringRef name) {
+    if (std::optional<Stage> stage = parseStage(name))
+      return *stage;
+    return fail() << "unknown stage '" << name << "'; the stages are "
+                  << llvm::join(getStageNames(), ", ");
+  }
+
+  LogicalResult chooseLastStage() {
+    if (options.stopAfter.empty()) {
+      last = writesMLIR() ? Stage::Loops : Stage::LLVM;
+      return success();
+    }
+    FailureOr<Stage> stage = findStage(options.stopAfter);
+    last = stage.value_or(last);
+    return stage;
+  }
+
+  LogicalResult load() {
+    TimingScope scope = timing.nest("Read the model");
+    if (source.onnxBytes)
+      return loadOnnx(llvm::MemoryBuffer::getMemBuffer(
+                          *source.onnxBytes, source.path,
+                          /*RequiresNullTerminator=*/false),
+                      /*folder=*/"");
+    std::string extension = llvm::sys::path::extension(source.path).lower();
+    bool isText = extension == ".mlir";
+    auto file = llvm::MemoryBuffer::getFile(source.path, /*IsText=*/false,
+                                            /*RequiresNullTerminator=*/isText);
+    if (!file)
+      return fail() << "cannot read the file: " << file.getError().message();
+    if (isText)
+      return loadMLIR(std::move(*file));
+    if (extension != ".onnx")
+      return fail() << "only .onnx and .mlir files can be compiled";
+    StringRef folder = llvm::sys::path::parent_path(source.path);
+    return loadOnnx(std::move(*file), folder.empty() ? "." : folder);
+  }
+
+  LogicalResult loadOnnx(std::unique_ptr<llvm::MemoryBuffer> file,
+                         StringRef folder) {
+    ImportOptions importOptions{folder.str(), {}};
+    importOptions.shapes.insert(options.shapes.begin(), options.shapes.end());
+    module = importOnnx(std::move(file), &context, importOptions);
+    if (!module)
+      return failure();
+    (*module)->setAttr(kStageAttr,
+                       StringAttr::get(&context, getStageName(Stage::Import)));
+    next = Stage::Graph;
+    return verify(*module);
+  }
+
+  LogicalResult loadMLIR(std::unique_ptr<llvm::MemoryBuffer> file) {
+    auto sources = std::make_shared<llvm::SourceMgr>();
+    sources->AddNewSourceBuffer(std::move(file), SMLoc());
+    module = parseSourceFile<ModuleOp>(sources, &context);
+    if (!module)
+      return failure();
+    if (auto name = (*module)->getAttrOfType<StringAttr>(kStageAttr))
+      return resumeAfter(name);
+    return success();
+  }
+
+  LogicalResult resumeAfter(StringRef name) {
+    FailureOr<Stage> done = findStage(name);
+    if (failed(done))
+      return failure();
+    if (*done > last)
+      return fail() << "the model is already past the '" << getStageName(last)
+                    << "' stage";
+    next = getNext(*done);
+    // Until then the model is the same on either path.
+    bool isCommitted = *done > Stage::Import;
+    if ((*module)->hasAttr(kPlainAttr))
+      optimize = false;
+    else if (isCommitted && !optimize)
+      return fail() << "the model is partly optimised, so -O0 is too late";
+    if (isCommitted && !options.shapes.empty())
+      return fail() << "shapes cannot change after the 'import' stage";
+    return success();
+  }
+
+  LogicalResult chooseTarget() {
+    auto recorded = (*module)->getAttrOfType<StringAttr>(kTargetAttr);
+    bool isRequested = options.target != CompileOptions().target;
+    if (recorded && isRequested && recorded != options.target &&
+        next > Stage::Graph)
+      return fail() << "the model is partly compiled for '"
+                    << recorded.getValue() << "', not for '" << options.target
+                    << "'";
+    StringRef name =
+        recorded && !isRequested ? recorded.getValue() : options.target;
+    llvm::Expected<CpuTarget> found = lookupCpuTarget(name);
+    if (!found)
+      return fail() << llvm::toString(found.takeError());
+    target = std::move(*found);
+    (*module)->setAttr(kTargetAttr, StringAttr::get(&context, name));
+    if (!optimize)
+      (*module)->setAttr(kPlainAttr, UnitAttr::get(&context));
+    return success();
+  }
+
+  LogicalResult runStage(Stage stage) {
+    TimingScope scope = timing.nest(getStageName(stage));
+    PassManager manager(&context, ModuleOp::getOperationName());
+    manager.enableVerifier(stage == Stage::Import || isSwitchedOn("KILN_VERIFY"));
+    manager.enableTiming(scope);
+    buildStage(manager, stage, optimize);
+    if (failed(manager.run(*module)))
+      return failure();
+    // These two replace weights, by folding and by packing.
+    if (stage == Stage::Graph || stage == Stage::Loops)
+      releaseDeadBlobs(*module);
+    return success();
+  }
+
+  LogicalResult runStages() {
+    for (; next <= last; next = getNext(next))
+      if (failed(runStage(next)))
+        return failure();
+    return success();
+  }
+
+  void writeMLIR(raw_ostream &os) {
+    // Node names must survive for a resumed compile's messages. Line numbers
+    // would only point into another file.
+    WalkResult named = module->walk([](Operation *op) {
+      return getNodeNames(op->getLoc()).empty() ? WalkResult::advance()
+                                                : WalkResult::interrupt();
+    });
+    module->print(os, OpPrintingFlags().enableDebugInfo(named.wasInterrupted()));
+  }
+
+  LogicalResult writeKiln(ModuleOp kernels, raw_ostream &os) {
+    TimingScope scope = timing.nest("Generate machine code");
+    FailureOr<std::string> library = createSharedObject(kernels, target);
+    if (failed(library))
+      return failure();
+    SmallVector<StringRef> features = target.getFeatureNames();
+    CompiledCode code{llvm::Triple(target.triple).getArchName().str(),
+                      target.cpu,
+                      {features.begin(), features.end()},
+                      std::move(*library)};
+    scope = timing.nest("Write the artifact");
+    if (llvm::Error error = writeArtifact(*module, code, os))
+      return fail() << llvm::toString(std::move(error));
+    return success();
+  }
+
+  LogicalResult write(raw_ostream &os) {
+    if (writesMLIR()) {
+      writeMLIR(os);
+      return success();
+    }
+    auto kernels = module->lookupSymbol<ModuleOp>(kKernelsModule);
+    if (!kernels)
+      return fail() << "there is no module @" << kKernelsModule;
+    if (options.emit == Emit::LLVM)
+      return printLLVMIR(kernels, target, os);
+    if (options.emit == Emit::Asm)
+      return printAssembly(kernels, target, os);
+    return writeKiln(kernels, os);
+  }
+
+  const ModelSource &source;
+  const CompileOptions &options;
+  bool optimize;
+  CpuTarget target;
+  Stage next = Stage::Import, last = Stage::LLVM;
+  std::vector<std::string> errors;
+  DefaultTimingManager timer;
+  TimingScope timing;
+  MLIRContext context;
+  OwningOpRef<ModuleOp> module;
+};
+} // namespace
+
+llvm::Error compile(const ModelSource &source, const CompileOptions &options,
+                    raw_ostream &os) {
+  return Compilation(source, options).run(os);
+}
+
+static llvm::Error checkWrite(StringRef path, std::error_code error) {
+  if (!error)
+    return llvm::Error::success();
+  return llvm::createStringError(path + ": error: cannot write the output: " +
+                                 error.message());
+}
+
+/// Compiles into `os`, which messages call `name`.
+static llvm::Error compileAndFlush(const ModelSource &source,
+                                   const CompileOptions &options,
+                                   llvm::raw_fd_ostream &os, StringRef name) {
+  llvm::Error result = compile(source, options, os);
+  os.flush();
+  std::error_code error = os.error();
+  os.clear_error();
+  return result ? std::move(result) : checkWrite(name, error);
+}
+
+llvm::Error compileToDescriptor(const ModelSource &source,
+                                const CompileOptions &options, int fd) {
+  llvm::raw_fd_ostream os(fd, /*shouldClose=*/false);
+  return compileAndFlush(source, options, os, source.path);
+}
+
+/// Compiles into `file`, which messages call `name`.
+static llvm::Error compileInto(const ModelSource &source,
+                               const CompileOptions &options, StringRef file,
+                               StringRef name) {
+  std::error_code error;
+  llvm::raw_fd_ostream os(file, error);
+  return error ? checkWrite(name, error)
+               : compileAndFlush(source, options, os, name);
+}
+
+llvm::Error compileToFile(const ModelSource &source,
+                          const CompileOptions &options, StringRef path) {
+  namespace fs = llvm::sys::fs;
+  // A device or pipe must be written to, not replaced.
+  if (path == "-" || (fs::exists(path) && !fs::is_regular_file(path)))
+    return compileInto(source, options, path, path);
+
+  SmallString<128> suffix, temporary;
+  fs::createUniquePath(".%%%%%%%%%%%%.tmp", suffix, /*MakeAbsolute=*/false);
+  (path + suffix).toVector(temporary);
+  llvm::FileRemover remover(temporary);
+  if (llvm::Error error = compileInto(source, options, temporary, path))
+    return error;
+  return checkWrite(path, fs::rename(temporary, path));
+}
+
+} // namespace kiln

@@ -1,0 +1,187 @@
+// Lists the passes of each stage, for optimised builds and for the plain path.
+
+#include "kiln/Compiler/Pipelines.h"
+#include "kiln/Codegen/Host/Passes.h"
+#include "kiln/Codegen/ObjectCode.h"
+#include "kiln/Codegen/Passes.h"
+#include "kiln/Compiler/Compiler.h"
+#include "kiln/Graph/Passes.h"
+#include "kiln/Target/CpuTarget.h"
+
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/UB/IR/UBOps.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/Pass/PassRegistry.h"
+#include "mlir/Transforms/Passes.h"
+
+namespace kiln {
+
+constexpr StringRef kStageNames[] = {"import",   "graph", "fusion", "linalg",
+                                     "schedule", "loops", "host",   "llvm"};
+
+ArrayRef<StringRef> getStageNames() { return kStageNames; }
+
+StringRef getStageName(Stage stage) {
+  return kStageNames[static_cast<size_t>(stage)];
+}
+
+std::optional<Stage> parseStage(StringRef name) {
+  const StringRef *found = llvm::find(kStageNames, name);
+  if (found == std::end(kStageNames))
+    return std::nullopt;
+  return static_cast<Stage>(found - kStageNames);
+}
+
+static void buildOptimizedStage(OpPassManager &manager, Stage stage) {
+  switch (stage) {
+  case Stage::Import:
+    manager.addPass(createNormalizePass());
+    break;
+  case Stage::Graph:
+    buildGraphPipeline(manager);
+    break;
+  case Stage::Fusion:
+    manager.addPass(createToLinalgPass({.expandAttention = true}));
+    manager.addPass(createFusePass({.fuse = false}));
+    manager.addPass(createCSEPass());
+    break;
+  case Stage::Linalg:
+    manager.addPass(createToLinalgPass());
+    manager.addPass(createCSEPass());
+    break;
+  case Stage::Schedule:
+    break;
+  case Stage::Loops:
+    manager.addPass(createPlainLoopsPass());
+    manager.addPass(createCSEPass());
+    break;
+  case Stage::Host:
+    manager.addPass(createPlanMemoryPass());
+    break;
+  case Stage::LLVM:
+    manager.addPass(createVerifyKernelsPass());
+    manager.addPass(createApproximateMathPass());
+    manager.addPass(createLowerToLLVMPass());
+    break;
+  }
+}
+
+/// Kernels are cut from linalg ops here, so `fusion` does the work of `linalg`.
+static void buildPlainStage(OpPassManager &manager, Stage stage) {
+  switch (stage) {
+  case Stage::Import:
+    manager.addPass(createNormalizePass());
+    break;
+  case Stage::Graph:
+    manager.addNestedPass<func::FuncOp>(createCheckShapesPass());
+    break;
+  case Stage::Fusion:
+    manager.addPass(createToLinalgPass({.expandAttention = true}));
+    manager.addPass(createFusePass({.fuse = false}));
+    manager.addPass(createCSEPass());
+    break;
+  case Stage::Linalg:
+  case Stage::Schedule:
+    break;
+  case Stage::Loops:
+    manager.addPass(createPlainLoopsPass());
+    break;
+  case Stage::Host:
+    manager.addPass(createPlanMemoryPass());
+    break;
+  case Stage::LLVM:
+    manager.addPass(createVerifyKernelsPass());
+    manager.addPass(createLowerToLLVMPass());
+    break;
+  }
+}
+
+namespace {
+/// Records on the module what a later compile needs to resume from it.
+struct RecordPass : PassWrapper<RecordPass, OperationPass<ModuleOp>> {
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(RecordPass)
+
+  RecordPass(StringRef name, StringRef value) : name(name), value(value) {}
+
+  StringRef getName() const override { return "RecordPass"; }
+
+  void runOnOperation() override {
+    Builder builder(&getContext());
+    getOperation()->setAttr(name, value.empty()
+                                      ? Attribute(builder.getUnitAttr())
+                                      : builder.getStringAttr(value));
+    markAllAnalysesPreserved();
+  }
+
+  std::string name, value;
+};
+
+struct PipelineOptions : PassPipelineOptions<PipelineOptions> {
+  Option<std::string> target{
+      *this, "target",
+      llvm::cl::desc("The CPU; by default the module's, or else native")};
+
+  void record(OpPassManager &manager) const {
+    if (!target.empty())
+      manager.addPass(std::make_unique<RecordPass>(kTargetAttr, target));
+  }
+};
+
+struct StageOptions : PassPipelineOptions<StageOptions> {
+  Option<bool> plain{*this, "plain",
+                     llvm::cl::desc("Run the stage as -O0 does")};
+};
+} // namespace
+
+void buildStage(OpPassManager &manager, Stage stage, bool optimize) {
+  if (optimize) {
+    buildOptimizedStage(manager, stage);
+  } else {
+    buildPlainStage(manager, stage);
+    manager.addPass(std::make_unique<RecordPass>(kPlainAttr, ""));
+  }
+  manager.addPass(std::make_unique<RecordPass>(kStageAttr, getStageName(stage)));
+}
+
+void registerDialects(DialectRegistry &registry) {
+  registry.insert<KilnDialect, host::HostDialect, affine::AffineDialect,
+                  arith::ArithDialect, func::FuncDialect, linalg::LinalgDialect,
+                  LLVM::LLVMDialect, math::MathDialect, memref::MemRefDialect,
+                  scf::SCFDialect, tensor::TensorDialect, ub::UBDialect,
+                  vector::VectorDialect>();
+  registerLLVMTranslations(registry);
+}
+
+static void registerPipeline(StringRef name, StringRef summary, bool optimize) {
+  PassPipelineRegistration<PipelineOptions>(
+      name, summary, [=](OpPassManager &manager, const PipelineOptions &options) {
+        options.record(manager);
+        for (StringRef stage : kStageNames)
+          buildStage(manager, *parseStage(stage), optimize);
+      });
+}
+
+void registerPassesAndPipelines() {
+  registerCanonicalizerPass();
+  registerCSEPass();
+  registerCodegenPasses();
+  registerGraphPasses();
+  registerHostPasses();
+
+  for (StringRef name : kStageNames)
+    PassPipelineRegistration<StageOptions>(
+        ("kiln-stage-" + name).str(), ("Runs the " + name + " stage").str(),
+        [=](OpPassManager &manager, const StageOptions &options) {
+          buildStage(manager, *parseStage(name), !options.plain);
+        });
+  registerPipeline("kiln-cpu-pipeline", "Runs every stage", /*optimize=*/true);
+  registerPipeline("kiln-plain-pipeline", "Runs every stage as -O0 does",
+                   /*optimize=*/false);
+}
+
+} // namespace kiln
