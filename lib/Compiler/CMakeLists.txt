@@ -9,5 +9,5 @@ set_source_files_properties(ArtifactWriter.cpp PROPERTIES
 kiln_library(KilnCompiler
   Compiler.cpp
   Pipelines.cpp
-  LINK KilnArtifactWriter KilnCodegen KilnGraph KilnImport
+  LINK KilnArtifactWriter KilnCodegenCPU KilnGraph KilnImport
 )

@@ -7,6 +7,7 @@
 #include "kiln/Compiler/Pipelines.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Graph/Passes.h"
 #include "kiln/Import/Onnx.h"
 #include "kiln/Target/CpuTarget.h"
 
@@ -16,6 +17,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FileUtilities.h"
+#include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/SourceMgr.h"
 #include "llvm/TargetParser/Triple.h"
@@ -32,6 +34,57 @@ static bool isSwitchedOn(const char *variable) {
 
 static Stage getNext(Stage stage) {
   return static_cast<Stage>(static_cast<int>(stage) + 1);
+}
+
+/// Fixes or names the dynamic dimensions of an entry point's argument.
+static llvm::Error setShape(func::FuncOp entry, BlockArgument argument,
+                            ArrayRef<std::string> dims) {
+  auto type = dyn_cast<RankedTensorType>(argument.getType());
+  if (!type || type.getRank() != std::ssize(dims))
+    return llvm::createStringError(
+        llvm::formatv("it is {0}, but the given shape has {1} dimensions",
+                      argument.getType(), dims.size()));
+  SmallVector<int64_t> sizes;
+  SmallVector<StringRef> names;
+  for (auto [stated, dim] : llvm::zip_equal(type.getShape(), dims)) {
+    bool isName = !dim.empty() && (llvm::isAlpha(dim[0]) || dim[0] == '_');
+    int64_t size = ShapedType::kDynamic;
+    if (!isName && (!llvm::to_integer(dim, size, 10) || size < 0))
+      return llvm::createStringError("'" + dim + "' is not a size or a name");
+    if (ShapedType::isStatic(stated) && size != stated)
+      return llvm::createStringError(llvm::formatv(
+          "the size {0} is part of its type, so it cannot be {1}", stated, dim));
+    sizes.push_back(size);
+    names.push_back(isName ? StringRef(dim) : "");
+  }
+  Builder builder(entry);
+  argument.setType(type.clone(sizes));
+  entry.setArgAttr(argument.getArgNumber(), kDimsAttr,
+                   builder.getStrArrayAttr(names));
+  entry.setType(builder.getFunctionType(entry.front().getArgumentTypes(),
+                                        entry.getResultTypes()));
+  return llvm::Error::success();
+}
+
+static llvm::Error setInputShape(ModuleOp module, StringRef input,
+                                 ArrayRef<std::string> dims) {
+  SmallVector<std::string> names;
+  for (func::FuncOp entry : getEntryPoints(module))
+    for (BlockArgument argument : entry.getArguments()) {
+      unsigned position = argument.getArgNumber();
+      auto given = entry.getArgAttrOfType<StringAttr>(position, kNameAttr);
+      names.push_back(given ? given.str() : "input" + std::to_string(position));
+      if (names.back() != input)
+        continue;
+      if (llvm::Error error = setShape(entry, argument, dims))
+        return llvm::createStringError("input '" + input +
+                                       "': " + llvm::toString(std::move(error)));
+    }
+  if (llvm::is_contained(names, input))
+    return llvm::Error::success();
+  return llvm::createStringError("a shape is given for '" + input +
+                                 "', but the model's inputs are: " +
+                                 llvm::join(names, ", "));
 }
 
 namespace {
@@ -139,9 +192,22 @@ private:
     module = parseSourceFile<ModuleOp>(sources, &context);
     if (!module)
       return failure();
-    if (auto name = (*module)->getAttrOfType<StringAttr>(kStageAttr))
-      return resumeAfter(name);
-    return success();
+    auto done = (*module)->getAttrOfType<StringAttr>(kStageAttr);
+    if (done && failed(resumeAfter(done)))
+      return failure();
+    return options.shapes.empty() ? success() : applyShapes();
+  }
+
+  LogicalResult applyShapes() {
+    if (next > Stage::Graph)
+      return fail() << "shapes cannot change after the 'import' stage";
+    for (const auto &[name, dims] : options.shapes)
+      if (llvm::Error error = setInputShape(*module, name, dims))
+        return fail() << llvm::toString(std::move(error));
+    PassManager manager(&context, ModuleOp::getOperationName());
+    manager.addPass(createRefineShapesPass());
+    next = Stage::Import;
+    return manager.run(*module);
   }
 
   LogicalResult resumeAfter(StringRef name) {
@@ -152,14 +218,10 @@ private:
       return fail() << "the model is already past the '" << getStageName(last)
                     << "' stage";
     next = getNext(*done);
-    // Until then the model is the same on either path.
-    bool isCommitted = *done > Stage::Import;
     if ((*module)->hasAttr(kPlainAttr))
       optimize = false;
-    else if (isCommitted && !optimize)
+    else if (*done > Stage::Import && !optimize)
       return fail() << "the model is partly optimised, so -O0 is too late";
-    if (isCommitted && !options.shapes.empty())
-      return fail() << "shapes cannot change after the 'import' stage";
     return success();
   }
 

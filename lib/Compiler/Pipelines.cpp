@@ -1,6 +1,7 @@
 // Lists the passes of each stage, for optimised builds and for the plain path.
 
 #include "kiln/Compiler/Pipelines.h"
+#include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Codegen/Host/Passes.h"
 #include "kiln/Codegen/ObjectCode.h"
 #include "kiln/Codegen/Passes.h"
@@ -46,8 +47,7 @@ static void buildOptimizedStage(OpPassManager &manager, Stage stage) {
     buildGraphPipeline(manager);
     break;
   case Stage::Fusion:
-    manager.addPass(createToLinalgPass({.expandAttention = true}));
-    manager.addPass(createFusePass({.fuse = false}));
+    manager.addPass(createFusePass());
     manager.addPass(createCSEPass());
     break;
   case Stage::Linalg:
@@ -55,9 +55,14 @@ static void buildOptimizedStage(OpPassManager &manager, Stage stage) {
     manager.addPass(createCSEPass());
     break;
   case Stage::Schedule:
+    manager.addPass(createSelectSchedulePass());
+    manager.addPass(createVerifySchedulePass());
     break;
   case Stage::Loops:
-    manager.addPass(createPlainLoopsPass());
+    // The schedule may have been edited in a compile that is now resuming.
+    manager.addPass(createVerifySchedulePass());
+    manager.addPass(createPackOperandsPass());
+    manager.addPass(createGenerateLoopsPass());
     manager.addPass(createCSEPass());
     break;
   case Stage::Host:
@@ -170,6 +175,7 @@ void registerPassesAndPipelines() {
   registerCanonicalizerPass();
   registerCSEPass();
   registerCodegenPasses();
+  registerCpuCodegenPasses();
   registerGraphPasses();
   registerHostPasses();
 
