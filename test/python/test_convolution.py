@@ -1,0 +1,122 @@
+"""Convolution and pooling, against NumPy."""
+
+import itertools
+
+import numpy as np
+import pytest
+from kernels import Program, runnable_targets
+
+TARGETS = runnable_targets()
+SMALL = range(1, 9)
+
+
+def windows(x, window, strides, dilations, pads, value):
+    """[N, C, position..., window...] of a padded image."""
+    rank = len(window)
+    x = np.pad(x, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)], constant_values=value)
+    spans = [(w - 1) * d + 1 for w, d in zip(window, dilations, strict=True)]
+    view = np.lib.stride_tricks.sliding_window_view(x, spans, range(2, 2 + rank))
+    return view[(..., *(slice(None, None, step) for step in [*strides, *dilations]))]
+
+
+def geometry(rank, strides=None, dilations=None, pads=None):
+    lists = [strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank]
+    strides, dilations, pads = ([int(v) for v in values] for values in lists)
+    return (strides, dilations, pads), f"strides {strides} dilations {dilations} pads {pads}"
+
+
+def conv(p, x, w, groups=1, dynamic=(), **options):
+    rank = x.data.ndim - 2
+    lists, text = geometry(rank, **options)
+    view = windows(x.data.astype(np.float64), w.data.shape[2:], *lists, 0)
+    axes = [1, *range(-rank, 0)]
+    parts = zip(np.split(view, groups, 1), np.split(w.data, groups), strict=True)
+    y = np.concatenate([np.tensordot(v, f, (axes, axes)) for v, f in parts], -1)
+    y = np.moveaxis(y, -1, 1).astype(x.data.dtype)
+    return p.op(f"conv {{0}}, {{1}} {text} groups {groups}", [x, w], y, dynamic)
+
+
+def pool(p, kind, x, window, dynamic=(), **options):
+    lists, text = geometry(len(window), **options)
+    view = windows(x.data, window, *lists, -np.inf if kind == "max" else 0)
+    y = getattr(view, kind)(tuple(range(-len(window), 0)))
+    return p.op(f"pool {kind} {{0}} window {window} {text}", [x], y, dynamic)
+
+
+def relu(p, x, dynamic=()):
+    return p.op("relu {0}", [x], np.maximum(x.data, 0), dynamic, same_type=True)
+
+
+@pytest.mark.parametrize("target", TARGETS[-2:])
+def test_every_small_size(tmp_path, target):
+    """Each of channels, filters, height, width and window meets each size of the others."""
+    p = Program()
+    for i, j in itertools.product(range(8), repeat=2):
+        channels, filters, height = i + 1, j + 1, (i + j) % 8 + 1
+        width, size = (i + 3 * j) % 8 + 1, (3 * i + j) % 8 + 1
+        x = p.input(p.random(1 + i % 2, channels, height, width))
+        w = p.constant(p.random(filters, channels, size, 9 - size))
+        pads = [size // 2, 4 - size // 2] * 2
+        p.output(conv(p, x, w, pads=pads), f"{x.type} {w.type}")
+    for channels in SMALL:
+        x, w = p.input(p.random(1, channels, channels, 9 - channels)), p.random(channels, 1, 3, 3)
+        p.output(conv(p, x, p.constant(w), channels, pads=[1] * 4), f"depthwise {channels}")
+    p.run(tmp_path, target=target)
+
+
+@pytest.mark.parametrize(("target", "level"), [*((t, 2) for t in TARGETS), ("native", 0)])
+def test_random_geometry(tmp_path, target, level):
+    p = Program(seed=2)
+    for index in range(24):
+        rank = [2, 2, 1, 3][index % 4]
+        groups, channels, filters = [
+            (1, *p.rng.integers(1, 70, 2)),
+            (p.rng.integers(2, 50), 1, 1),
+            (p.rng.integers(2, 5), *p.rng.integers(1, 20, 2)),
+        ][index % 3]
+        window = p.rng.integers(1, 4, rank)
+        x = p.input(p.random(2, groups * channels, *p.rng.integers(5, 30 // rank, rank)))
+        make = p.input if index % 5 == 0 else p.constant
+        w = make(p.random(groups * filters, channels, *window))
+        options = {
+            "strides": list(p.rng.integers(1, 4, rank)),
+            "dilations": list(p.rng.integers(1, 3, rank)),
+            "pads": list(p.rng.integers(0, 3, 2 * rank)),
+        }
+        y = conv(p, x, w, groups, **options)
+        bias = p.constant(p.random(groups * filters, *[1] * rank))
+        y = p.op("add {0}, {1}", [y, bias], y.data + bias.data)
+        p.output(relu(p, y), f"{x.type} {w.type} {groups}")
+    p.run(tmp_path, target=target, opt_level=level)
+
+
+def network(batch, height, width, dynamic):
+    """Layers that write into each other's padded buffers, one also read as a residual."""
+    p = Program()
+    shapes = [(20, 3, 3, 3), (20, 20, 3, 3), (20, 1, 3, 3), (9, 20, 1, 1)]
+    first, dense, depthwise, pointwise = (p.constant(p.random(*s) / 4) for s in shapes)
+    same = {"pads": [1] * 4, "dynamic": dynamic}
+    x = p.input(p.random(batch, 3, height, width), dynamic)
+    x = pool(p, "max", relu(p, conv(p, x, first, **same), dynamic), [3, 3], strides=[2, 2], **same)
+    y = conv(p, conv(p, x, dense, **same), depthwise, 20, **same)
+    y = p.op("add {0}, {1}", [x, y], x.data + y.data, dynamic)
+    p.output(pool(p, "mean", conv(p, y, pointwise, dynamic=dynamic), [2, 3], **same), "y")
+    return p
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_one_build_serves_every_image_size(tmp_path, target):
+    model = network(1, 1, 1, {0, 2, 3}).compile(tmp_path, target=target)
+    for height, width in [*itertools.product(SMALL, repeat=2), (33, 47), (100, 9)]:
+        network(1 + height % 3, height, width, {0, 2, 3}).check(model)
+
+
+def test_static_network(tmp_path):
+    network(2, 37, 50, ()).run(tmp_path)
+
+
+def test_deep_convolution_runs_in_slices(tmp_path):
+    p = Program()
+    x, w = p.input(p.random(1, 400, 7, 7)), p.constant(p.random(100, 400, 3, 3))
+    p.output(conv(p, x, w, pads=[1] * 4), "y")
+    p.run(tmp_path)

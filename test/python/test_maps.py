@@ -1,0 +1,70 @@
+"""Reductions, norms and data movement, fused with their neighbours, against NumPy."""
+
+import itertools
+
+import numpy as np
+import pytest
+from kernels import Program, runnable_targets
+
+AXES = [[0], [1], [2], [0, 1], [0, 2], [1, 2], [0, 1, 2]]
+SHAPES = [(1, 1, 1), (3, 1, 5), (2, 9, 1), (5, 7, 33), (2, 70, 3), (40, 3, 1000)]
+
+
+def reductions(shape, dynamic):
+    p = Program()
+    a, b = p.input(p.random(*shape), dynamic), p.input(p.random(*shape[1:]), {d - 1 for d in dynamic})
+    for axes, kind in zip(AXES, itertools.cycle(["sum", "max", "mean", "min"])):
+        scale = p.constant(np.float32([len(p.lines)]))
+        x = p.op("mul {0}, {1}", [a, scale], a.data * scale.data, dynamic)
+        x = p.op("add {0}, {1}", [x, b], x.data + b.data, dynamic)
+        data = getattr(x.data.astype(np.float64), kind)(tuple(axes), keepdims=True)
+        y = p.op(f"reduce {kind} {{0}} axes {axes}", [x], np.float32(data), {*dynamic} - {*axes})
+        p.output(y, f"{kind} {axes} {shape}")
+    for axes in AXES:
+        x = a.data.astype(np.float64)
+        for name, centred in [("rms", x), ("layer", x - x.mean(tuple(axes), keepdims=True))]:
+            data = np.float32(centred / np.sqrt((centred**2).mean(tuple(axes), keepdims=True) + 0.01))
+            y = p.op(f"{name}_norm {{0}} axes {axes} epsilon 0.01", [a], data, dynamic, same_type=True)
+            p.output(p.op("mul {0}, {1}", [y, b], y.data * b.data, dynamic), f"{name} {axes} {shape}")
+    for axis in range(3):
+        data = np.exp(a.data) / np.exp(a.data).sum(axis, keepdims=True)
+        y = p.op(f"softmax {{0}} axis {axis}", [a], data, dynamic, same_type=True)
+        p.output(y, f"softmax {axis} {shape}")
+    return p
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_static_reductions(tmp_path, shape):
+    reductions(shape, ()).run(tmp_path)
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+def test_dynamic_reductions(tmp_path, target):
+    model = reductions((2, 2, 2), {0, 1, 2}).compile(tmp_path, target=target)
+    for shape in [*SHAPES, *itertools.product([1, 4], [2, 8], range(1, 42, 3))]:
+        reductions(shape, {0, 1, 2}).check(model)
+
+
+def movements(shape, dynamic, dtype):
+    p = Program()
+    a, b = (p.input(p.random(*shape, dtype=dtype), dynamic) for _ in range(2))
+    for order in itertools.permutations(range(3)):
+        moved = {order.index(axis) for axis in dynamic}
+        y = p.op(f"transpose {{0}} {list(order)}", [a], a.data.transpose(order), moved)
+        p.output(p.op("add {0}, {1}", [y, y], y.data + y.data, moved), f"transpose {order}")
+    for axis in range(3):
+        data = np.concatenate([a.data, b.data, a.data], axis)
+        p.output(p.op(f"concat {{0}}, {{1}}, {{2}} axis {axis}", [a, b, a], data, dynamic), "concat")
+        indices = p.input(p.rng.integers(-shape[axis], shape[axis], 11))
+        data = np.take(a.data, indices.data, axis)
+        y = p.op(f"gather {{0}}, {{1}} axis {axis}", [a, indices], data, {*dynamic} - {axis})
+        p.output(y, f"gather {axis}")
+    return p
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, np.int64])
+def test_data_movement(tmp_path, dtype):
+    movements((5, 7, 33), (), dtype).run(tmp_path, 0)
+    model = movements((2, 2, 2), {0, 1, 2}, dtype).compile(tmp_path)
+    for shape in SHAPES:
+        movements(shape, {0, 1, 2}, dtype).check(model, 0)
