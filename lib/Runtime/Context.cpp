@@ -447,9 +447,9 @@ int kiln_context_threads(const kiln_context *context) {
 
 kiln_status kiln_context_set_launch_hook(kiln_context *context,
                                          kiln_launch_hook hook,
-                                         void *user_data) {
+                                         void *userData) {
   if (!context)
     return refuse("the context is null");
-  context->interpreter.setLaunchHook(hook, user_data);
+  context->interpreter.setLaunchHook(hook, userData);
   return KILN_OK;
 }

@@ -224,9 +224,9 @@ static void testModelsKeepTheirOwnCode() {
 
 static void testSharedModel() {
   Session owner{Source()};
-  std::vector<std::jthread> callers;
+  std::array<std::jthread, 4> callers;
   for (int64_t id = 0; id < 4; ++id)
-    callers.emplace_back([&owner, id] {
+    callers[id] = std::jthread([&owner, id] {
       Session session(owner.model);
       for (size_t i = 0; i < 200; ++i)
         EXPECT(session.gives(Values(i % 7, id), Values(i % 7, 1),
