@@ -79,6 +79,8 @@ class Model:
 
     def save(self, path: StrPath) -> None:
         """Writes the artifact. On failure, an existing file stays as it was."""
+        if Path(path).exists() and not Path(path).is_file():
+            raise Error(f"{os.fspath(path)}: error: not a regular file, so it is not replaced")
         partial = Path(f"{os.fspath(path)}.{secrets.token_hex(4)}.partial")
         try:
             try:

@@ -11,6 +11,8 @@
 #include "llvm/Support/CheckedArithmetic.h"
 #include "llvm/Support/DataExtractor.h"
 #include "llvm/Support/EndianStream.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/Format.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/Regex.h"
 #include "llvm/Support/raw_ostream.h"
@@ -240,13 +242,17 @@ Expected<std::vector<Tensor>> readNumpyFile(StringRef path) {
 }
 
 Error writeNpzFile(StringRef path, ArrayRef<Tensor> tensors) {
-  return writeToOutput(path, [&](raw_ostream &os) {
+  if (sys::fs::exists(path) && !sys::fs::is_regular_file(path))
+    return createStringError("not a regular file, so it is not replaced");
+  Error error = writeToOutput(path, [&](raw_ostream &os) {
     ZipWriter zip(os);
     for (const Tensor &tensor : tensors)
       zip.add(tensor.name + ".npy", serializeNpy(tensor));
     zip.finish();
     return Error::success();
   });
+  // This drops the path from the message; the caller adds it.
+  return errorCodeToError(errorToErrorCode(std::move(error)));
 }
 
 } // namespace kiln::cli

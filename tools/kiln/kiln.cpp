@@ -93,8 +93,7 @@ Error runOnce(Session &session, const Options &options) {
     return outputs.takeError();
   if (!options.output.empty())
     if (Error error = writeNpzFile(options.output, *outputs))
-      return errorIn(options.output,
-                     errorToErrorCode(std::move(error)).message());
+      return errorIn(options.output, toString(std::move(error)));
   if (options.json)
     printJson(json::Object{
         {"outputs", json::Array(map_range(*outputs, outputToJson))}});
