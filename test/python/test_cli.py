@@ -1,0 +1,273 @@
+"""The `kiln` command, run as a user runs it."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+import toys
+from toys import kiln_cli
+
+
+@pytest.fixture(autouse=True)
+def in_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    path = tmp_path_factory.mktemp("dense") / "dense.onnx"
+    onnx.save(toys.dense(), path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def artifact(source):
+    path = source.with_suffix(".kiln")
+    kiln_cli("compile", source, "-o", path)
+    return path
+
+
+def assert_runs_dense(model, *options, save=np.savez):
+    inputs = toys.dense_inputs()
+    save("in.npz", **inputs)
+    result = kiln_cli("run", model, "--input", "in.npz", "--output", "out.npz", *options)
+    toys.assert_dense_outputs(np.load("out.npz"), inputs)
+    assert not result.stderr
+
+
+def through_identity(array, stored=None):
+    onnx.save(toys.identity(array), "identity.onnx")
+    np.save("x.npy", array if stored is None else stored)
+    result = kiln_cli("run", "identity.onnx", "--input", "x.npy", "--output", "y.npz")
+    np.testing.assert_array_equal(np.load("y.npz")["y"], array, strict=True)
+    return result.stdout
+
+
+def fails(*arguments):
+    result = kiln_cli(*arguments, status=1)
+    assert not result.stdout
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["-O0"], ["--threads=2", "--device", "cpu"], ["--shape", "x=2,3"]]
+)
+def test_run_source(source, options):
+    assert_runs_dense(source, *options)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_run_artifact(artifact, save):
+    assert_runs_dense(artifact, save=save)
+
+
+def test_named_npy_inputs_and_json(artifact):
+    inputs = toys.dense_inputs(batch=5)
+    for name, array in inputs.items():
+        np.save(name, array)
+    flags = ["--input", "bias=bias.npy", "--input=x=x.npy", "--json"]
+    total = inputs["x"] @ toys.WEIGHTS + inputs["bias"]
+    assert json.loads(kiln_cli("run", artifact, *flags).stdout)["outputs"][1] == {
+        "name": "sum",
+        "dtype": "f32",
+        "shape": [5, 4],
+        "min": total.min(),
+        "max": total.max(),
+        "mean": pytest.approx(total.mean()),
+    }
+
+
+def test_large_deflated_input_and_rereading_the_output():
+    array = np.random.default_rng(0).integers(0, 1000, 200_000)
+    onnx.save(toys.identity(array), "forth.onnx")
+    onnx.save(toys.parse("back (int64[n] y) => (int64[n] z) { z = Add(y, y) }"), "back.onnx")
+    np.savez_compressed("x.npz", x=array)
+    kiln_cli("run", "forth.onnx", "--input", "x.npz", "--output", "y.npz")
+    kiln_cli("run", "back.onnx", "--input", "y.npz", "--output", "z.npz")
+    np.testing.assert_array_equal(np.load("z.npz")["z"], 2 * array)
+
+
+@pytest.mark.parametrize("dtype", toys.DTYPES)
+def test_every_element_type(dtype):
+    array = toys.extremes(dtype)
+    printed = through_identity(array).splitlines()[1].split()
+    assert printed == [f"{v:g}" if "float" in dtype else f"{v:d}" for v in array.tolist()]
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3, 4)])
+def test_big_endian_column_major_input(shape):
+    array = np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
+    through_identity(array, stored=array.astype(">f4", order="F"))
+
+
+def test_json_has_no_nan():
+    through_identity(np.array([1, np.nan], np.float32))
+    report = kiln_cli("run", "identity.onnx", "--input", "x.npy", "--json").stdout
+    assert json.loads(report)["outputs"][0]["max"] is None
+
+
+def test_random_inputs_are_announced_and_repeatable(artifact):
+    first, second = (kiln_cli("run", artifact, "--shape", "bias=7,4") for _ in range(2))
+    assert "seeded random" in first.stderr
+    assert "x f32[7, 3]" in first.stderr
+    assert "sum f32[7, 4]" in first.stdout
+    assert first.stdout == second.stdout
+
+
+def test_random_integers_are_valid_indices():
+    graph = "pick (float[2] table, int64[b, n] ids) => (float[b, n] y) { y = Gather(table, ids) }"
+    onnx.save(toys.parse(graph), "pick.onnx")
+    kiln_cli("run", "pick.onnx", "--output", "y.npz")
+    assert len(np.unique(np.load("y.npz")["y"])) == 2
+
+
+def test_entry_points(tmp_path):
+    (tmp_path / "two.mlir").write_text(toys.TWO_ENTRIES)
+    kiln_cli("compile", "two.mlir", "-o", "two.kiln")
+    np.save("x.npy", np.float32([1.5, -2]))
+    assert "3 -4" in kiln_cli("run", "two.kiln", "--entry", "twice", "--input", "x.npy").stdout
+    assert "twice" in fails("run", "two.kiln")
+    assert "thrice" in fails("run", "two.kiln", "--entry", "thrice")
+    entries = json.loads(kiln_cli("inspect", "two.kiln", "--json").stdout)["entries"]
+    assert [entry["name"] for entry in entries] == ["same", "twice"]
+
+
+def test_inspect(artifact):
+    report = json.loads(kiln_cli("inspect", artifact, "--json").stdout)
+    (entry,) = report["entries"]
+    assert entry["inputs"][0] == {"name": "x", "dtype": "f32", "shape": ["batch", 3]}
+    assert any("project" in kernel["nodes"] for kernel in entry["kernels"])
+    assert report["weight_bytes"] >= toys.WEIGHTS.nbytes
+    assert "x f32[batch, 3]" in kiln_cli("inspect", artifact).stdout
+
+
+def test_shape_renames_a_dimension(source):
+    shapes = ["--shape", "x=rows,3", "--shape", "bias=rows,4"]
+    assert "bias f32[rows, 4]" in kiln_cli("inspect", source, *shapes).stdout
+
+
+def test_bench(artifact):
+    report = json.loads(kiln_cli("bench", artifact, "--threads", 1, "--json").stdout)
+    assert 0 < report["min_ms"] <= report["median_ms"] <= report["p90_ms"]
+    assert report["threads"] == 1
+
+
+@pytest.mark.parametrize(
+    ("emit", "expected"), [("mlir", "affine.for"), ("llvm", "define "), ("asm", "retq")]
+)
+def test_emit(source, emit, expected):
+    assert expected in kiln_cli("compile", source, "--target", "avx2", "--emit", emit).stdout
+
+
+@pytest.mark.parametrize(
+    "stage", ["import", "graph", "fusion", "linalg", "schedule", "loops", "host", "llvm"]
+)
+def test_compiling_resumes_after_every_stage(source, stage):
+    kiln_cli("compile", source, "--stop-after", stage, "-o", "partial.mlir")
+    assert_runs_dense("partial.mlir")
+
+
+@pytest.mark.parametrize("command", [[], ["compile"], ["run"], ["bench"], ["inspect"]])
+def test_help_has_an_example(command):
+    assert " ".join(["example: kiln", *command]) in kiln_cli(*command, "--help").stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("", "no command"),
+        ("launch m.onnx", "launch"),
+        ("run", "no model"),
+        ("run a.onnx b.onnx", "b.onnx"),
+        ("run m.onnx --fast", "--fast"),
+        ("run m.onnx --threads", "--threads"),
+        ("run m.onnx --threads 0", "--threads"),
+        ("run m.onnx --device tpu", "tpu"),
+        ("run m.onnx --json=yes", "--json"),
+        ("run m.onnx --shape x", "--shape"),
+        ("run m.onnx --shape x=1,,2", "--shape"),
+        ("run m.kiln -O0", "already compiled"),
+        ("compile m.onnx", "-o"),
+        ("compile m.onnx --emit wasm", "wasm"),
+        ("compile m.onnx --emit asm --stop-after graph", "--stop-after"),
+        ("inspect m.onnx --input x.npz", "--input"),
+    ],
+)
+def test_bad_usage(words, expected):
+    assert expected in kiln_cli(*words.split(), status=2).stderr
+
+
+@pytest.mark.parametrize("name", toys.BAD_SOURCES)
+def test_bad_source_leaves_the_output_alone(tmp_path, name):
+    _, reason = toys.write_bad_source(tmp_path, name)
+    output = tmp_path / "out.kiln"
+    output.write_text("precious")
+    before = set(tmp_path.iterdir())
+    message = fails("compile", name, "-o", output)
+    assert message.startswith(name)
+    assert reason in message.removeprefix(name)
+    assert output.read_text() == "precious"
+    assert set(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "expected"),
+    [
+        ("--target", "z80", "z80"),
+        ("--stop-after", "lunch", "lunch"),
+        ("--shape", "typo=1,3", "typo"),
+        ("--shape", "bias=4", "bias"),
+        ("--shape", "bias=-1,4", "bias"),
+        ("-o", "no/folder.kiln", "no/folder.kiln"),
+    ],
+)
+def test_bad_compile_option(source, option, value, expected):
+    assert expected in fails("compile", source, "-o", "out.kiln", option, value)
+
+
+@pytest.mark.parametrize("shape", ["typo=1,3", "bias=4", "bias=1,5", "bias=-1,4"])
+def test_bad_shape_for_random_inputs(artifact, shape):
+    assert f"'{shape.split('=')[0]}'" in fails("run", artifact, "--shape", shape)
+
+
+@pytest.mark.parametrize("damage", [*toys.DAMAGE, "missing"])
+def test_bad_artifact(artifact, tmp_path, damage):
+    if damage != "missing":
+        (tmp_path / "bad.kiln").write_bytes(toys.DAMAGE[damage](artifact.read_bytes()))
+    message = fails("run", "bad.kiln")
+    assert message.startswith("bad.kiln: error: ")
+    assert message.count("bad.kiln") == 1
+
+
+@pytest.mark.parametrize("case", toys.BAD_INPUTS)
+def test_bad_input(artifact, case):
+    inputs, culprit = toys.bad_inputs(case)
+    np.savez("in.npz", **inputs)
+    assert culprit in fails("run", artifact, "--input", "in.npz")
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.npz", "deflated.npz"])
+def test_bad_input_file(artifact, tmp_path, name):
+    argument = f"x={name}" if name == "x.npy" else name
+    assert f"{name}: error: No such file" in fails("run", artifact, "--input", argument)
+
+    inputs = toys.dense_inputs(batch=20)
+    np.save("x.npy", inputs["x"])
+    np.savez("x.npz", **inputs)
+    np.savez_compressed("deflated.npz", **inputs)
+    data = (tmp_path / name).read_bytes()
+    spoiled = [b"", b"text", data[:9], data[:60], data[:-30], data[:70] + b"#" * 9 + data[80:]]
+    for contents in spoiled:
+        (tmp_path / name).write_bytes(contents)
+        assert fails("run", artifact, "--input", argument).startswith(f"{name}: error: ")
+
+
+def test_unnamed_input_needs_a_model_with_one(artifact):
+    np.save("x.npy", toys.dense_inputs()["x"])
+    assert "NAME=x.npy" in fails("run", artifact, "--input", "x.npy")
+
+
+def test_unwritable_output(artifact):
+    assert "no/out.npz: error: No such file" in fails("run", artifact, "--output", "no/out.npz")
+    assert "not a regular file" in fails("run", artifact, "--output", ".")
