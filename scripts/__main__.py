@@ -8,7 +8,7 @@ usage: ./dev COMMAND [ARGUMENTS]
   test --models          check published models against ONNX Runtime (downloads them)
   bench [ARG...]         time Kiln beside ONNX Runtime and PyTorch; see ./dev bench --help
   lint [PATH...]         run clang-format, clang-tidy, ruff and mypy
-  format [PATH...]       reformat the sources in place
+  format [PATH...]       reformat the sources in place, and regenerate the reference pages
   python [ARG...]        Python with kiln, numpy, onnx, onnxruntime, torch and transformers
 
 example: ./dev test -k attention

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from scripts import install
 from scripts.build import build, configure
+from scripts.reference import write_pages
 from scripts.shell import ROOT, DevError, announce, capture, succeeds
 from scripts.tidy import clang_tidy
 
@@ -12,6 +13,10 @@ PYTHON_SUFFIXES = {".py", ".pyi"}
 
 
 def format_sources(files: list[Path]) -> bool:
+    """No `files` means the whole checkout, and the reference pages too."""
+    if not files:
+        build("KilnGenerated")
+        write_pages()
     cpp, python = _select(files)
     ruff = install.light_python().with_name("ruff")
     return all(

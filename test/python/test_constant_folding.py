@@ -38,7 +38,9 @@ class Program:
         return name
 
     def random(self, element, *shape):
-        values = self.rng.standard_normal(shape) if element in FLOATS else self.rng.integers(0, 3, shape)
+        values = (
+            self.rng.standard_normal(shape) if element in FLOATS else self.rng.integers(0, 3, shape)
+        )
         return self.operand(values.astype(TYPES[element]))
 
     def op(self, text, shape, element, signature="({}) -> {}", *, returned=True):
@@ -68,12 +70,16 @@ class Program:
     def check(self, folder, tolerance=0.0):
         constants = self.write(folder / "constants.mlir", constant=True)
         folded = folder / "folded.mlir"
-        subprocess.run([BUILD / "bin/kiln-opt", constants, "--kiln-fold-constants", "-o", folded], check=True)
+        subprocess.run(
+            [BUILD / "bin/kiln-opt", constants, "--kiln-fold-constants", "-o", folded], check=True
+        )
         assert set(re.findall(r"kiln\.\w+", folded.read_text())) == {"kiln.constant"}
         actual = kiln.compile(folded).run({})
         plain = kiln.compile(self.write(folder / "plain.mlir", constant=False), opt_level=0)
         expected = plain.run({name[1:]: array for name, array in self.arrays.items()})
-        for (_, line), got, want in zip(self.results, actual.values(), expected.values(), strict=True):
+        for (_, line), got, want in zip(
+            self.results, actual.values(), expected.values(), strict=True
+        ):
             if tolerance and want.dtype.kind == "f":
                 np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=line)
             else:
@@ -95,7 +101,11 @@ def awkward(element):
 def test_exact_pointwise_ops(element, tmp_path):
     p, values = Program(), awkward(element)
     a, b, square = p.operand(values[:, None]), p.operand(values), [len(values)] * 2
-    binary = [] if element in FLOATS else [f"bitwise {kind}" for kind in ("and", "or", "xor", "shl", "shr")]
+    binary = (
+        []
+        if element in FLOATS
+        else [f"bitwise {kind}" for kind in ("and", "or", "xor", "shl", "shr")]
+    )
     if element != "i1":
         binary += ["add", "sub", "mul", "div", "rem", "max", "min"]
         for name in ("neg", "abs", "relu"):
@@ -147,7 +157,9 @@ def test_moves(element, tmp_path):
     p.op(f"transpose {x} [1, 0, 2]", [3, 2, 600], element)
     p.op(f"reshape {x} to [60, 60]", [60, 60], element, arrow)
     p.op(f"broadcast {column} to [2, 3, 5]", [2, 3, 5], element, arrow)
-    p.op(f"slice {x} offsets [1, 2, 7] sizes [1, 2, 9] strides [1, -2, 5]", [1, 2, 9], element, arrow)
+    p.op(
+        f"slice {x} offsets [1, 2, 7] sizes [1, 2, 9] strides [1, -2, 5]", [1, 2, 9], element, arrow
+    )
     p.op(f"pad {column} low [1, 0] high [2, 3] value({border})", [6, 4], element, arrow)
     p.op(f"concat {ones}, {x}, {ones} axis 1", [2, 5, 600], element)
     p.op(f"gather {x}, {p.operand(np.int32([[-1, 0], [1, -3]]))} axis 1", [2, 2, 2, 600], element)
@@ -159,7 +171,11 @@ def test_moves(element, tmp_path):
 @pytest.mark.parametrize("element", ["f32", "i32", "ui8"])
 def test_contractions_and_reductions(element, tmp_path):
     p = Program()
-    p.op(f"matmul {p.random(element, 2, 1, 5, 7)}, {p.random(element, 3, 7, 4)}", [2, 3, 5, 4], element)
+    p.op(
+        f"matmul {p.random(element, 2, 1, 5, 7)}, {p.random(element, 3, 7, 4)}",
+        [2, 3, 5, 4],
+        element,
+    )
     geometry = "strides [2, 1] dilations [1, 2] pads [0, 2, 1, 1]"
     first, last = p.random(element, 2, 4, 6, 5), p.random(element, 2, 6, 5, 4)
     weight = p.random(element, 6, 2, 3, 2)
@@ -180,9 +196,14 @@ def test_norms_and_attention(tmp_path):
         p.op(f"{norm} {q} axes [1, 3] epsilon 0.25", shape, "f32", "{1}")
     a, b, c = (p.random("f32", 4) for _ in range(3))
     variance = p.operand(np.float32([1, 2, 3, 4]))
-    p.op(f"batch_norm {q} scale {a} bias {b} mean {c} variance {variance} epsilon 0.25", shape, "f32")
+    p.op(
+        f"batch_norm {q} scale {a} bias {b} mean {c} variance {variance} epsilon 0.25", shape, "f32"
+    )
     visible = np.array([[1, 0, 1, 1, 0, 1], [0] * 6, [0, 1, 1, 0, 1, 1]], bool)
-    masks = ["", *(f"mask {p.operand(m)}" for m in (visible, np.where(visible, 0.5, -np.inf).astype("f")))]
+    masks = [
+        "",
+        *(f"mask {p.operand(m)}" for m in (visible, np.where(visible, 0.5, -np.inf).astype("f"))),
+    ]
     for mask, options in itertools.product(masks, ["", "causal zero_rows masked", "zero_rows nan"]):
         p.op(f"attention {q}, {k}, {v} {mask} scale 0.5 {options}", [2, 4, 3, 7], "f32")
     p.check(tmp_path, TOLERANCES["f32"])

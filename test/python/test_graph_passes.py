@@ -56,7 +56,10 @@ class Graph:
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, results, self.weights)
         path = self.folder / "model.onnx"
-        onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10), path)
+        onnx.save(
+            helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10),
+            path,
+        )
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         expected = onnxruntime.InferenceSession(path, options).run(None, self.feed)
@@ -85,7 +88,9 @@ def test_identities_keep_nan_and_infinity(g):
 
 def test_batch_norms_with_shared_weights(g):
     weight, bias = g.constant(g.random(6, 2, 3, 3)), g.constant(g.random(6))
-    padded = [g.Pad(g.input(g.random(2, 4, n, n)), i64([0, 0, 1, 0, 0, 0, 2, 1])) for n in (5, 4, 3)]
+    padded = [
+        g.Pad(g.input(g.random(2, 4, n, n)), i64([0, 0, 1, 0, 0, 0, 2, 1])) for n in (5, 4, 3)
+    ]
     a, b, c = (g.Conv(x, weight, bias, group=2, pads=[0, 1, 0, 0]) for x in padded)
     ops = g.check(g.batch_norm(a, 6), g.batch_norm(b, 6), c)
     assert (ops["batch_norm"], ops["mul"], ops["pad"], ops["add"]) == (0, 0, 0, 3)
@@ -102,7 +107,11 @@ def test_layout_follows_convolutions(g):
     x = g.Conv(g.input(g.random(2, 3, 9, 8)), g.random(4, 3, 3, 3), pads=[1, 1, 1, 1])
     gate = g.Sigmoid(g.Conv(g.GlobalAveragePool(x), g.random(4, 4, 1, 1)))
     x = g.Concat(g.Mul(x, gate), g.Softmax(x, axis=1), axis=1)
-    x = g.Pad(g.Slice(x, i64([7, 1]), i64([0, 7]), i64([1, 3]), i64([-2, 1])), i64([0, 1, 0, 0, 0, 0, 1, 0]), f32(2))
+    x = g.Pad(
+        g.Slice(x, i64([7, 1]), i64([0, 7]), i64([1, 3]), i64([-2, 1])),
+        i64([0, 1, 0, 0, 0, 0, 1, 0]),
+        f32(2),
+    )
     x = g.Add(g.Gather(x, i64([3, 0, 1, 9, 2]), axis=2), g.random(5, 1, 6))
     x = g.MaxPool(g.batch_norm(x, 5), kernel_shape=[2, 2])
     ops = g.check(g.Flatten(g.GlobalAveragePool(g.Conv(x, g.random(7, 5, 2, 2)))))
@@ -121,7 +130,9 @@ def test_gathers_of_positions(g):
     rows, columns = (g.Range(i64(0), size, i64(1)) for size in (batch, seq))
     flat = g.Add(g.Mul(g.Unsqueeze(rows, i64([1, 2])), seq), columns)
     picked = g.Gather(g.Reshape(x, i64([-1])), flat)
-    positions = g.Gather(g.random(20, 4), g.Unsqueeze(g.Add(g.Mul(columns, i64(3)), i64(2)), i64([0])))
+    positions = g.Gather(
+        g.random(20, 4), g.Unsqueeze(g.Add(g.Mul(columns, i64(3)), i64(2)), i64([0]))
+    )
     backwards = g.Gather(x, g.Sub(i64(-1), columns), axis=1)
     visible = g.Where(g.GreaterOrEqual(columns, i64(0)), picked, f32(-1))
     ops = g.check(visible, positions, backwards, g.Gather(x, i64(-2), axis=1))
