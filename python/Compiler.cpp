@@ -22,10 +22,10 @@ using namespace kiln;
 
 namespace {
 
-void compileInto(const nb::bytes &name,
-                 const std::optional<nb::bytes> &contents, int fd,
-                 std::string target, decltype(CompileOptions::shapes) shapes,
-                 bool optimize) {
+/// Returns the descriptor of an anonymous file that holds the artifact.
+int compileModel(const nb::bytes &name,
+                 const std::optional<nb::bytes> &contents, std::string target,
+                 decltype(CompileOptions::shapes) shapes, bool optimize) {
   ModelSource source{std::string(name.c_str(), name.size())};
   if (contents)
     source.onnxBytes = llvm::StringRef(contents->c_str(), contents->size());
@@ -34,18 +34,19 @@ void compileInto(const nb::bytes &name,
   options.shapes = std::move(shapes);
   options.optimize = optimize;
 
-  llvm::Error error = [&] {
+  llvm::Expected<int> fd = [&] {
     nb::gil_scoped_release release;
-    return compileToDescriptor(source, options, fd);
+    return compileToMemoryFile(source, options);
   }();
-  if (error)
-    python::raiseError(llvm::toString(std::move(error)).c_str());
+  if (!fd)
+    python::raiseError(llvm::toString(fd.takeError()).c_str());
+  return *fd;
 }
 
 } // namespace
 
 NB_MODULE(_compiler, module) {
-  module.def("compile", compileInto, nb::arg("name"),
-             nb::arg("contents").none(), nb::arg("fd"), nb::kw_only(),
-             nb::arg("target"), nb::arg("shapes"), nb::arg("optimize"));
+  module.def("compile", compileModel, nb::arg("name"),
+             nb::arg("contents").none(), nb::kw_only(), nb::arg("target"),
+             nb::arg("shapes"), nb::arg("optimize"));
 }

@@ -24,6 +24,9 @@
 
 #include <cstdlib>
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 namespace kiln {
 
 using Emit = CompileOptions::Emit;
@@ -52,8 +55,9 @@ static llvm::Error setShape(func::FuncOp entry, BlockArgument argument,
     if (!isName && (!llvm::to_integer(dim, size, 10) || size < 0))
       return llvm::createStringError("'" + dim + "' is not a size or a name");
     if (ShapedType::isStatic(stated) && size != stated)
-      return llvm::createStringError(llvm::formatv(
-          "the size {0} is part of its type, so it cannot be {1}", stated, dim));
+      return llvm::createStringError(
+          llvm::formatv("the size {0} is part of its type, so it cannot be {1}",
+                        stated, dim));
     sizes.push_back(size);
     names.push_back(isName ? StringRef(dim) : "");
   }
@@ -77,14 +81,14 @@ static llvm::Error setInputShape(ModuleOp module, StringRef input,
       if (names.back() != input)
         continue;
       if (llvm::Error error = setShape(entry, argument, dims))
-        return llvm::createStringError("input '" + input +
-                                       "': " + llvm::toString(std::move(error)));
+        return llvm::createStringError(
+            "input '" + input + "': " + llvm::toString(std::move(error)));
     }
   if (llvm::is_contained(names, input))
     return llvm::Error::success();
-  return llvm::createStringError("a shape is given for '" + input +
-                                 "', but the model's inputs are: " +
-                                 llvm::join(names, ", "));
+  return llvm::createStringError(
+      "a shape is given for '" + input +
+      "', but the model's inputs are: " + llvm::join(names, ", "));
 }
 
 namespace {
@@ -155,10 +159,10 @@ private:
   LogicalResult load() {
     TimingScope scope = timing.nest("Read the model");
     if (source.onnxBytes)
-      return loadOnnx(llvm::MemoryBuffer::getMemBuffer(
-                          *source.onnxBytes, source.path,
-                          /*RequiresNullTerminator=*/false),
-                      /*folder=*/"");
+      return loadOnnx(
+          llvm::MemoryBuffer::getMemBuffer(*source.onnxBytes, source.path,
+                                           /*RequiresNullTerminator=*/false),
+          /*folder=*/"");
     std::string extension = llvm::sys::path::extension(source.path).lower();
     bool isText = extension == ".mlir";
     auto file = llvm::MemoryBuffer::getFile(source.path, /*IsText=*/false,
@@ -248,7 +252,8 @@ private:
   LogicalResult runStage(Stage stage) {
     TimingScope scope = timing.nest(getStageName(stage));
     PassManager manager(&context, ModuleOp::getOperationName());
-    manager.enableVerifier(stage == Stage::Import || isSwitchedOn("KILN_VERIFY"));
+    manager.enableVerifier(stage == Stage::Import ||
+                           isSwitchedOn("KILN_VERIFY"));
     manager.enableTiming(scope);
     buildStage(manager, stage, optimize);
     if (failed(manager.run(*module)))
@@ -273,7 +278,8 @@ private:
       return getNodeNames(op->getLoc()).empty() ? WalkResult::advance()
                                                 : WalkResult::interrupt();
     });
-    module->print(os, OpPrintingFlags().enableDebugInfo(named.wasInterrupted()));
+    module->print(os,
+                  OpPrintingFlags().enableDebugInfo(named.wasInterrupted()));
   }
 
   LogicalResult writeKiln(ModuleOp kernels, raw_ostream &os) {
@@ -328,8 +334,8 @@ llvm::Error compile(const ModelSource &source, const CompileOptions &options,
 static llvm::Error checkWrite(StringRef path, std::error_code error) {
   if (!error)
     return llvm::Error::success();
-  return llvm::createStringError(path + ": error: cannot write the output: " +
-                                 error.message());
+  return llvm::createStringError(
+      path + ": error: cannot write the output: " + error.message());
 }
 
 /// Compiles into `os`, which messages call `name`.
@@ -343,10 +349,17 @@ static llvm::Error compileAndFlush(const ModelSource &source,
   return result ? std::move(result) : checkWrite(name, error);
 }
 
-llvm::Error compileToDescriptor(const ModelSource &source,
-                                const CompileOptions &options, int fd) {
+llvm::Expected<int> compileToMemoryFile(const ModelSource &source,
+                                        const CompileOptions &options) {
+  int fd = memfd_create("kiln", MFD_CLOEXEC);
+  if (fd < 0)
+    return checkWrite(source.path, llvm::errnoAsErrorCode());
   llvm::raw_fd_ostream os(fd, /*shouldClose=*/false);
-  return compileAndFlush(source, options, os, source.path);
+  if (llvm::Error error = compileAndFlush(source, options, os, source.path)) {
+    close(fd);
+    return std::move(error);
+  }
+  return fd;
 }
 
 /// Compiles into `file`, which messages call `name`.

@@ -38,16 +38,14 @@ def compile(
     if opt_level not in range(4):
         raise Error(f"opt_level must be 0 (the plain path) to 3, not {opt_level!r}")
     name, contents = _read_source(source)
-    fd = os.memfd_create("kiln")
+    fd = _compiler.compile(
+        os.fsencode(name),
+        contents,
+        target=target,
+        shapes=_shapes_as_text(shapes or {}),
+        optimize=opt_level > 0,
+    )
     try:
-        _compiler.compile(
-            os.fsencode(name),
-            contents,
-            fd,
-            target=target,
-            shapes=_shapes_as_text(shapes or {}),
-            optimize=opt_level > 0,
-        )
         return Model(fd, name, threads, entry)
     finally:
         os.close(fd)

@@ -3,9 +3,8 @@
 def compile(
     name: bytes,
     contents: bytes | None,
-    fd: int,
     *,
     target: str,
     shapes: dict[str, list[str]],
     optimize: bool,
-) -> None: ...
+) -> int: ...

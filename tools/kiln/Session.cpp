@@ -5,10 +5,8 @@
 #include "kiln/Compiler/Compiler.h"
 
 #include "llvm/ADT/STLExtras.h"
-#include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
-#include "llvm/Support/Errno.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/raw_ostream.h"
 
@@ -17,7 +15,6 @@
 #include <tuple>
 #include <utility>
 
-#include <sys/mman.h>
 #include <unistd.h>
 
 using namespace llvm;
@@ -122,14 +119,11 @@ Error Session::load() {
   if (options.modelIsArtifact()) {
     status = kiln_model_load_file(options.model.c_str(), &loaded);
   } else {
-    int fd = memfd_create("kiln", MFD_CLOEXEC);
-    if (fd < 0)
-      return errorIn(options.model,
-                     "cannot create a file in memory: " + sys::StrError());
-    scope_exit closeFile([fd] { close(fd); });
-    if (Error error = compileToDescriptor({options.model}, options.compile, fd))
-      return error;
-    status = kiln_model_load_fd(fd, &loaded);
+    Expected<int> fd = compileToMemoryFile({options.model}, options.compile);
+    if (!fd)
+      return fd.takeError();
+    status = kiln_model_load_fd(*fd, &loaded);
+    close(*fd);
   }
   model.reset(loaded);
   return check(status);

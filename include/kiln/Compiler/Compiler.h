@@ -49,9 +49,10 @@ llvm::ArrayRef<llvm::StringRef> getStageNames();
 llvm::Error compile(const ModelSource &source, const CompileOptions &options,
                     llvm::raw_ostream &os);
 
-/// Compiles into an open file, which stays open.
-llvm::Error compileToDescriptor(const ModelSource &source,
-                                const CompileOptions &options, int fd);
+/// Compiles into an anonymous file for the runtime to map, and returns its
+/// descriptor. The caller closes it.
+llvm::Expected<int> compileToMemoryFile(const ModelSource &source,
+                                        const CompileOptions &options);
 
 /// Compiles into the file `path`, or standard output for "-". A failure leaves
 /// an existing file as it was.
