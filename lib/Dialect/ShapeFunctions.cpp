@@ -429,15 +429,88 @@ Inferred ConcatOp::inferType(Adaptor op, ShapeContext &context) {
   return type;
 }
 
-Inferred GatherOp::inferType(Adaptor op, ShapeContext &context) {
-  auto axis = static_cast<int64_t>(op.getAxis());
-  Inferred type = inferAlongAxes(op.getInput(), axis, context);
+static Inferred inferGathered(Value input, Value indices, int64_t axis,
+                              ShapeContext &context) {
+  Inferred type = inferAlongAxes(input, axis, context);
   if (failed(type))
     return failure();
-  Shape indices = context.getShape(op.getIndices());
+  Shape sizes = context.getShape(indices);
   type->shape.insert(type->shape.erase(type->shape.begin() + axis),
-                     indices.begin(), indices.end());
+                     sizes.begin(), sizes.end());
   return type;
+}
+
+Inferred GatherOp::inferType(Adaptor op, ShapeContext &context) {
+  return inferGathered(op.getInput(), op.getIndices(),
+                       static_cast<int64_t>(op.getAxis()), context);
+}
+
+//===----------------------------------------------------------------------===//
+// Sequential ops
+//===----------------------------------------------------------------------===//
+
+static LogicalResult checkCombiner(ReduceKind kind, ShapeContext &context) {
+  if (kind == ReduceKind::Mean)
+    return context.fail("combines by sum, prod, max or min, not by mean");
+  return success();
+}
+
+Inferred ScatterOp::inferType(Adaptor op, ShapeContext &context) {
+  Inferred expected =
+      inferGathered(op.getInput(), op.getIndices(),
+                    static_cast<int64_t>(op.getAxis()), context);
+  Shape updates = context.getShape(op.getUpdates());
+  if (failed(expected) ||
+      failed(checkSameElements({op.getInput(), op.getUpdates()}, context)) ||
+      failed(checkLength("the shape of the updates", updates.size(),
+                         std::ssize(expected->shape), context)))
+    return failure();
+  if (op.getCombine() && expected->elementType.isInteger(1))
+    return context.fail("cannot combine booleans; cast them");
+  if (op.getCombine() && failed(checkCombiner(*op.getCombine(), context)))
+    return failure();
+  for (auto [size, needed] : llvm::zip_equal(updates, expected->shape))
+    if (failed(context.require(size, Equal, needed,
+                               "updates have size {0} where {1} is needed")))
+      return failure();
+  return withElementsOf(op.getInput(), context.getShape(op.getInput()));
+}
+
+Inferred ScanOp::inferType(Adaptor op, ShapeContext &context) {
+  if (failed(checkCombiner(op.getKind(), context)))
+    return failure();
+  return inferAlongAxes(op.getInput(), static_cast<int64_t>(op.getAxis()),
+                        context);
+}
+
+Inferred ArgsortOp::inferType(Adaptor op, ShapeContext &context) {
+  auto axis = static_cast<int64_t>(op.getAxis());
+  Inferred type = inferAlongAxes(op.getInput(), axis, context);
+  FailureOr<Shape> first =
+      getSizeList(op.getStaticFirst(), op.getFirst(), context);
+  if (failed(type) || failed(first) ||
+      failed(checkLength("first", first->size(), 1, context)) ||
+      failed(context.require(first->front(), AtMost, type->shape[axis],
+                             "cannot take the first {0} of {1} elements")))
+    return failure();
+  type->shape[axis] = first->front();
+  type->elementType = IntegerType::get(op.getInput().getContext(), 64);
+  return type;
+}
+
+Inferred AppendOp::inferType(Adaptor op, ShapeContext &context) {
+  Shape stack = context.getShape(op.getStack());
+  Shape shape = context.getShape(op.getItem());
+  if (failed(checkSameElements(op.getOperands(), context)) ||
+      failed(checkLength("the shape of the stack", stack.size(),
+                         std::ssize(shape) + 1, context)))
+    return failure();
+  for (auto [held, size] : llvm::zip_equal(llvm::drop_begin(stack), shape))
+    if (failed(context.require(stack[0] * held, Equal, stack[0] * size,
+                               "the tensors of a stack differ in shape")))
+      return failure();
+  shape.insert(shape.begin(), stack[0] + 1);
+  return withElementsOf(op.getItem(), shape);
 }
 
 } // namespace kiln

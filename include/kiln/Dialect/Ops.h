@@ -16,6 +16,11 @@ namespace kiln {
 template <typename ConcreteOp>
 class Pointwise : public OpTrait::TraitBase<ConcreteOp, Pointwise> {};
 
+/// Each result element depends on the work done for others, so the op is a
+/// kernel of its own.
+template <typename ConcreteOp>
+class Sequential : public OpTrait::TraitBase<ConcreteOp, Sequential> {};
+
 namespace detail {
 FailureOr<SymbolicType> inferArithmetic(ValueRange operands,
                                         ShapeContext &context);
