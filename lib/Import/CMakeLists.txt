@@ -26,13 +26,23 @@ kiln_library(KilnImport
   Onnx.cpp
   Sizes.cpp
   Tensor.cpp
+  Operators/Attention.cpp
   Operators/Elementwise.cpp
   Operators/Indexing.cpp
   Operators/Matrix.cpp
+  Operators/Microsoft.cpp
   Operators/Normalization.cpp
+  Operators/Quantization.cpp
   Operators/Reduction.cpp
+  Operators/Resampling.cpp
   Operators/Shape.cpp
   Operators/Window.cpp
   LINK KilnDialect protobuf::libprotobuf-lite
 )
 target_include_directories(KilnImport PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+
+# Prints docs/onnx-ops.md.
+add_executable(kiln-onnx-ops OperatorPage.cpp)
+target_link_libraries(kiln-onnx-ops PRIVATE KilnImport)
+target_precompile_headers(kiln-onnx-ops REUSE_FROM KilnPrecompiled)
+set_property(TARGET kiln-onnx-ops PROPERTY POSITION_INDEPENDENT_CODE ON)

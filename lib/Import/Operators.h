@@ -29,23 +29,43 @@ Family getReductionOperators();
 Family getMatrixOperators();
 Family getWindowOperators();
 Family getNormalizationOperators();
+Family getResamplingOperators();
+Family getAttentionOperators();
+Family getQuantizationOperators();
+Family getMicrosoftOperators();
 
 inline SmallVector<Family> getFamilies() {
-  return {getElementwiseOperators(),  getShapeOperators(),
-          getIndexingOperators(),     getReductionOperators(),
-          getMatrixOperators(),       getWindowOperators(),
-          getNormalizationOperators()};
+  return {getElementwiseOperators(),   getShapeOperators(),
+          getIndexingOperators(),      getReductionOperators(),
+          getMatrixOperators(),        getWindowOperators(),
+          getNormalizationOperators(), getResamplingOperators(),
+          getAttentionOperators(),     getQuantizationOperators(),
+          getMicrosoftOperators()};
 }
 
 // Decompositions that more than one family uses.
 
 /// Replaces each position along `axis` by the one that `indices` holds there.
 Tensor gatherElements(Tensor x, Tensor indices, int64_t axis);
+/// Mirrors `positions` at both ends of a dimension until they lie within it.
+Tensor reflect(Tensor positions, const Dim &size, bool repeatsEdge);
 /// The first of `positions` at which `x` equals `extreme` along `axes`, or the
 /// last. A NaN in `x` counts as the extreme.
 Tensor findExtreme(Tensor x, Tensor extreme, Tensor positions,
                    ArrayRef<int64_t> axes, bool takesLast = false);
 /// Convolves by the geometry in the node's attributes, and adds any `bias`.
 Tensor convolve(Node &node, Tensor x, Tensor weight, Tensor bias);
+
+/// Gemm, by the node's attributes and its first three inputs.
+Tensor multiplyMatrices(Node &node);
+/// The 32-bit product of quantised matrices, whose zero points may be null.
+Tensor multiplyQuantized(Tensor lhs, Tensor lhsZero, Tensor rhs,
+                         Tensor rhsZero);
+
+struct Quantized {
+  Tensor data, scale, zeroPoint;
+};
+/// Quantises to 8 unsigned bits that span the values in `x`, and zero.
+Quantized quantizeDynamically(Tensor x);
 
 } // namespace kiln::onnx

@@ -118,15 +118,8 @@ void GraphBuilder::prepareBroadcast(MutableArrayRef<Tensor> tensors,
   for (Tensor tensor : tensors)
     common =
         broadcastShapes(common, ArrayRef(tensor.getShape()).drop_back(ignored));
-  for (Tensor &tensor : tensors) {
-    Shape shape = tensor.getShape();
-    size_t rank = shape.size() - ignored;
-    for (auto [size, target] :
-         llvm::zip(shape, ArrayRef(common).take_back(rank)))
-      if (!size.isConstant() && mayStretch(size, target))
-        size = target;
-    tensor = tensor.broadcast(shape);
-  }
+  for (Tensor &tensor : tensors)
+    tensor = tensor.stretchTo(common, ignored);
 }
 
 //===----------------------------------------------------------------------===//
@@ -209,6 +202,16 @@ Tensor Tensor::broadcast(ArrayRef<Dim> shape) const {
     return *this;
   SizeList sizes = builder->split(shape);
   return apply<BroadcastOp>(sizes.values, sizes.constants);
+}
+
+Tensor Tensor::stretchTo(ArrayRef<Dim> shape, int64_t ignored) const {
+  Shape stretched = getShape();
+  for (auto [size, target] :
+       llvm::zip(llvm::reverse(MutableArrayRef(stretched).drop_back(ignored)),
+                 llvm::reverse(shape)))
+    if (!size.isConstant() && mayStretch(size, target))
+      size = target;
+  return broadcast(stretched);
 }
 
 Tensor Tensor::transpose(ArrayRef<int64_t> permutation) const {

@@ -65,6 +65,9 @@ public:
   /// of `rank`, its first dimension meets `axis`.
   Tensor alignTo(int64_t axis, int64_t rank) const;
   Tensor broadcast(ArrayRef<Dim> shape) const;
+  /// Stretches the dynamic dimensions that may be 1 where `shape`'s are not, as
+  /// ops do only for a static 1. The last `ignored` dimensions stay.
+  Tensor stretchTo(ArrayRef<Dim> shape, int64_t ignored = 0) const;
   Tensor transpose(ArrayRef<int64_t> permutation) const;
   Tensor moveAxis(int64_t from, int64_t to) const;
 

@@ -185,6 +185,12 @@ static void importReverseSequence(Node &node, GraphBuilder &b) {
 // Padding
 //===----------------------------------------------------------------------===//
 
+Tensor reflect(Tensor positions, const Dim &size, bool repeatsEdge) {
+  Dim period = repeatsEdge ? 2 * size : Dim::max(2 * size - 2, 1);
+  Tensor phase = (positions % period + period) % period;
+  return minimum(phase, period - (repeatsEdge ? 1 : 0) - phase);
+}
+
 /// Pads one axis with elements of `x` itself, by looking each one up.
 static Tensor padFromInside(Tensor x, int64_t axis, const Dim &low,
                             const Dim &high, StringRef mode) {
@@ -198,9 +204,7 @@ static Tensor padFromInside(Tensor x, int64_t axis, const Dim &low,
   } else if (mode == "wrap") {
     source = (source % size + size) % size;
   } else {
-    Dim period = Dim::max(2 * size - 2, 1);
-    source = source.apply<AbsOp>() % period;
-    source = minimum(source, period - source);
+    source = reflect(source, size, /*repeatsEdge=*/false);
   }
   return x.slice(axis, -cropLow, size).gather(source, axis);
 }

@@ -11,8 +11,9 @@ static void importMatMul(Node &node, GraphBuilder &) {
   node.setOutput(matmul(node.getInput(0), node.getInput(1)));
 }
 
-static void importGemm(Node &node, GraphBuilder &b) {
+Tensor multiplyMatrices(Node &node) {
   Tensor lhs = node.getInput(0), rhs = node.getInput(1);
+  GraphBuilder &b = lhs.getBuilder();
   b.require(lhs.getRank() == 2 && rhs.getRank() == 2,
             "A and B must be matrices");
   Type type = lhs.getElementType();
@@ -29,7 +30,11 @@ static void importGemm(Node &node, GraphBuilder &b) {
   result = scale(result, alpha);
   if (Tensor bias = node.getOptional(2); bias && beta != 0)
     result = result + scale(bias, beta);
-  node.setOutput(result.cast(type));
+  return result.cast(type);
+}
+
+static void importGemm(Node &node, GraphBuilder &) {
+  node.setOutput(multiplyMatrices(node));
 }
 
 //===----------------------------------------------------------------------===//

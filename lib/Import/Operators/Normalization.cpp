@@ -29,6 +29,8 @@ static void importLayerNorm(Node &node, GraphBuilder &b) {
   Tensor bias = node.getOptional(2);
   node.setOutput(bias ? result + bias : result);
 
+  if (!node.hasOutput(1) && !node.hasOutput(2))
+    return;
   Type stash = node.getElementType("stash_type", b.ops.getF32Type());
   Tensor mean = x.widen().reduce(Mean, axes);
   Tensor variance = getVariance(x.widen(), mean, axes);
@@ -161,6 +163,8 @@ Family getNormalizationOperators() {
       {"LpNormalization", 7, importLpNorm},
       {"MeanVarianceNormalization", 9, importMeanVarianceNorm},
       {"RMSNormalization", 23, importRmsNorm},
+      {"SimplifiedLayerNormalization", 7, importRmsNorm,
+       "ONNX Runtime's name for RMSNormalization. No second output."},
   };
   return {"Normalisation", operators};
 }

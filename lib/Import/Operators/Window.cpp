@@ -211,6 +211,28 @@ static void importConvTranspose(Node &node, GraphBuilder &b) {
   node.setOutput(addBias(result.pad(low, high), node.getOptional(2)));
 }
 
+static void importCausalConv(Node &node, GraphBuilder &b) {
+  Tensor x = node.getFloatInput(0), weight = node.getInput(1),
+         past = node.getOptional(3);
+  int64_t dilation = node.getInt("dilation", 1);
+  std::optional<int64_t> channels = weight.getDim(0).getConstant();
+  b.require(channels.has_value(), "the weight needs a static shape");
+  b.require(llvm::isInt<31>(dilation), "dilation is too large");
+  Dim history = (weight.getDim(2) - 1) * dilation;
+  Tensor padded = past ? concat({past, x}, 2) : x.pad(history, Dim(0));
+  node.setOutput(padded.slice(2, x.getDim(2), history), 1);
+  // One more sample lets the window fit even when the input is empty.
+  if (!Dim(1).isAtMost(x.getDim(2)))
+    padded = padded.pad(Dim(0), Dim(1));
+  Tensor sums =
+      padded.widen().apply<ConvOp>(weight.widen(), Ints{1}, Ints{dilation},
+                                   Ints{0, 0}, channels.value_or(1), false);
+  sums = addBias(sums.slice(2, 0, x.getDim(2)), node.getOptional(2).widen());
+  if (node.getChoice("activation", {"none", "silu", "swish"}) != "none")
+    sums = sums * sums.apply<SigmoidOp>();
+  node.setOutput(sums.cast(x.getElementType()));
+}
+
 /// Adds each tap's plane into the image, one spatial dimension at a time.
 static void importCol2Im(Node &node, GraphBuilder &b) {
   Tensor x = node.getInput(0);
@@ -383,6 +405,7 @@ static void importGlobalLpPool(Node &node, GraphBuilder &) {
 Family getWindowOperators() {
   static constexpr Operator operators[] = {
       {"AveragePool", 7, importAveragePool},
+      {"CausalConvWithState", 27, importCausalConv},
       {"Col2Im", 18, importCol2Im},
       {"Conv", 7, importConv},
       {"ConvTranspose", 7, importConvTranspose},
