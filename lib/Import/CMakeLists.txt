@@ -44,5 +44,4 @@ target_include_directories(KilnImport PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 # Prints docs/onnx-ops.md.
 add_executable(kiln-onnx-ops OperatorPage.cpp)
 target_link_libraries(kiln-onnx-ops PRIVATE KilnImport)
-target_precompile_headers(kiln-onnx-ops REUSE_FROM KilnPrecompiled)
-set_property(TARGET kiln-onnx-ops PROPERTY POSITION_INDEPENDENT_CODE ON)
+add_dependencies(kiln-onnx-ops KilnGenerated)
