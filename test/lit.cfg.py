@@ -14,3 +14,4 @@ config.test_exec_root = os.path.join(config.kiln_binary_dir, "test")
 config.environment["PATH"] = os.pathsep.join(
     [os.path.join(config.kiln_binary_dir, "bin"), config.llvm_tools_dir, os.environ["PATH"]]
 )
+config.substitutions.append(("%python", config.python))
