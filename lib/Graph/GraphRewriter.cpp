@@ -160,7 +160,7 @@ bool isImplicit(BroadcastOp op, ShapeAnalysis &shapes) {
   RankedTensorType type = op.getInput().getType();
   Shape from = shapes.getShape(op.getInput()), to = shapes.getShape(op);
   return llvm::all_of(llvm::seq(type.getRank()), [&](int64_t axis) {
-    return !type.isDynamicDim(axis) ||
+    return type.getDimSize(axis) == 1 ||
            from[axis] == to[axis + to.size() - from.size()];
   });
 }
