@@ -7,10 +7,12 @@
 #include "kiln/Compiler/Pipelines.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Ops.h"
 #include "kiln/Graph/Passes.h"
 #include "kiln/Import/Onnx.h"
 #include "kiln/Target/CpuTarget.h"
 
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Parser/Parser.h"
 #include "mlir/Support/Timing.h"
@@ -61,8 +63,11 @@ static llvm::Error setShape(func::FuncOp entry, BlockArgument argument,
     sizes.push_back(size);
     names.push_back(isName ? StringRef(dim) : "");
   }
-  Builder builder(entry);
+  // The cast keeps the body valid until its types are refined.
+  OpBuilder builder(entry.getBody());
   argument.setType(type.clone(sizes));
+  auto cast = tensor::CastOp::create(builder, entry.getLoc(), type, argument);
+  argument.replaceAllUsesExcept(cast, cast);
   entry.setArgAttr(argument.getArgNumber(), kDimsAttr,
                    builder.getStrArrayAttr(names));
   entry.setType(builder.getFunctionType(entry.front().getArgumentTypes(),
@@ -99,6 +104,7 @@ public:
     DialectRegistry registry;
     registerDialects(registry);
     context.appendDialectRegistry(registry);
+    context.loadDialect<KilnDialect>();
     context.printOpOnDiagnostic(false);
     context.getDiagEngine().registerHandler(
         [this](Diagnostic &diagnostic) { record(diagnostic); });
@@ -124,7 +130,8 @@ private:
     if (diagnostic.getSeverity() != DiagnosticSeverity::Error)
       return;
     Location loc = diagnostic.getLocation();
-    llvm::raw_string_ostream os(errors.emplace_back());
+    std::string message;
+    llvm::raw_string_ostream os(message);
     os << source.path;
     if (auto place = loc->findInstanceOf<FileLineColLoc>();
         place && place.getLine() > 0)
@@ -133,6 +140,8 @@ private:
     if (SmallVector<StringRef> nodes = getNodeNames(loc); !nodes.empty())
       os << llvm::join(nodes, ", ") << ": ";
     os << StringRef(diagnostic.str()).rtrim();
+    if (!llvm::is_contained(errors, message))
+      errors.push_back(std::move(message));
   }
 
   bool writesMLIR() const {
@@ -209,8 +218,9 @@ private:
       if (llvm::Error error = setInputShape(*module, name, dims))
         return fail() << llvm::toString(std::move(error));
     PassManager manager(&context, ModuleOp::getOperationName());
+    buildStage(manager, Stage::Import, optimize);
     manager.addPass(createRefineShapesPass());
-    next = Stage::Import;
+    next = Stage::Graph;
     return manager.run(*module);
   }
 

@@ -245,13 +245,17 @@ static void markInBounds(LLVM::GEPOp address) {
 }
 
 static LogicalResult lowerKernels(ModuleOp kernels, const CpuTarget &target) {
-  // Once legalised, such floats are only moved. As integers, LLVM is sure to
-  // move them without converting them.
+  // Once legalised, the floats that the target cannot convert are only moved.
+  // LLVM would call a library to move them, unless they are integers.
   LLVMTypeConverter converter(kernels.getContext());
-  Type bits = Builder(kernels).getI16Type();
-  converter.addConversion([=](BFloat16Type) { return bits; });
-  if (!convertsF16(target))
-    converter.addConversion([=](Float16Type) { return bits; });
+  converter.addConversion([&](Type type) -> std::optional<Type> {
+    auto vector = dyn_cast<VectorType>(type);
+    Type element = vector ? vector.getElementType() : type;
+    if (!element.isBF16() && (!element.isF16() || convertsF16(target)))
+      return std::nullopt;
+    Type bits = IntegerType::get(type.getContext(), 16);
+    return vector ? converter.convertType(vector.clone(bits)) : bits;
+  });
 
   for (auto kernel : llvm::make_early_inc_range(kernels.getOps<func::FuncOp>())) {
     if (failed(verifySignature(kernel)))

@@ -1,0 +1,57 @@
+"""The errors of the f32 polynomials stay within what docs/numerics.md states."""
+
+import math
+import platform
+
+import numpy as np
+import pytest
+from mlir_support import apply_ops
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+# The exact function, and the greatest relative error.
+FUNCTIONS = {
+    "exp": (np.exp, 5e-7),
+    "erf": (np.vectorize(math.erf), 5e-7),
+    "tanh": (np.tanh, 5e-7),
+    "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 6e-7),
+}
+SMALLEST_RESULT = 1.7e-38
+targets = pytest.mark.parametrize(
+    "target", ["native", "x86-64"] if platform.machine() == "x86_64" else ["native"]
+)
+
+
+def evaluate(x, target):
+    results = apply_ops({"x": x}, {f"{name} %x": x for name in FUNCTIONS}, target=target)
+    return dict(zip(FUNCTIONS, results.values(), strict=True))
+
+
+@targets
+def test_relative_error(target):
+    every_magnitude = np.arange(0, 2**32, 16411, dtype=np.uint32).view(np.float32)
+    dense = [np.linspace(-limit, limit, 200_001, dtype=np.float32) for limit in (5, 10, 90)]
+    x = np.concatenate([every_magnitude, *dense])
+    for name, actual in evaluate(x, target).items():
+        function, bound = FUNCTIONS[name]
+        exact = function(x.astype(np.float64))
+        exact[exact > np.finfo(np.float32).max] = np.inf
+        np.testing.assert_allclose(actual, exact, bound, SMALLEST_RESULT, err_msg=name)
+
+
+@targets
+def test_exact_values(target):
+    x = np.array([-np.inf, -1e30, -200, 0, 200, 1e30, np.inf, np.nan], np.float32)
+    results = evaluate(x, target)
+    inf, nan = np.inf, np.nan
+    np.testing.assert_array_equal(results["exp"], [0, 0, 0, 1, inf, inf, inf, nan])
+    np.testing.assert_array_equal(results["sigmoid"], [0, 0, 0, 0.5, 1, 1, 1, nan])
+    for name in ("erf", "tanh"):
+        np.testing.assert_array_equal(results[name], [-1, -1, -1, 0, 1, 1, 1, nan])
+
+
+@targets
+def test_ranges(target):
+    results = evaluate(np.linspace(-110, 12, 500_001, dtype=np.float32), target)
+    assert abs(results["erf"]).max() == abs(results["tanh"]).max() == 1
+    assert results["exp"][results["exp"] != 0].min() >= np.finfo(np.float32).smallest_normal
