@@ -15,3 +15,4 @@ config.environment["PATH"] = os.pathsep.join(
     [os.path.join(config.kiln_binary_dir, "bin"), config.llvm_tools_dir, os.environ["PATH"]]
 )
 config.substitutions.append(("%python", config.python))
+config.environment["KILN_VERIFY"] = "1"

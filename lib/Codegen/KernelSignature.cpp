@@ -52,9 +52,9 @@ BufferKernel createBufferKernel(func::FuncOp kernel) {
   types.push_back(MemRefType::get({ShapedType::kDynamic}, builder.getI8Type()));
   types.push_back(builder.getIndexType());
 
-  auto function = func::FuncOp::create(builder, kernel.getLoc(),
-                                       kernel.getName(),
-                                       builder.getFunctionType(types, {}));
+  auto function =
+      func::FuncOp::create(builder, kernel.getLoc(), kernel.getName(),
+                           builder.getFunctionType(types, {}));
   function->setDiscardableAttrs(kernel->getDiscardableAttrDictionary());
   builder.setInsertionPointToEnd(function.addEntryBlock());
   func::ReturnOp::create(builder, kernel.getLoc());

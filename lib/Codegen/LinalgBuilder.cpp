@@ -176,7 +176,8 @@ Value LinalgBuilder::createPad(Value input, ArrayRef<Dim> low,
 
 Value LinalgBuilder::createConstant(TypedAttr value) {
   if (auto integer = dyn_cast<IntegerAttr>(value))
-    value = getIntegerAttr(getSignlessType(value.getType()), integer.getValue());
+    value =
+        getIntegerAttr(getSignlessType(value.getType()), integer.getValue());
   return make<arith::ConstantOp>(value);
 }
 

@@ -34,7 +34,8 @@ public:
   LinalgBuilder(Operation *op, ShapeAnalysis &shapes)
       : ImplicitLocOpBuilder(op->getLoc(), op), shapes(shapes) {}
 
-  template <typename Op, typename... Args> Value make(Args &&...args) {
+  template <typename Op, typename... Args>
+  Value make(Args &&...args) {
     return Op::create(*this, getLoc(), std::forward<Args>(args)...);
   }
 

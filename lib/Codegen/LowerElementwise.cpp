@@ -220,14 +220,16 @@ static Value computeUnary(LinalgBuilder &b, Operation *op, Type type, Value x) {
           return b.make<math::AbsFOp>(x);
         return isUnsigned(type) ? x : b.make<math::AbsIOp>(x);
       })
-      .Case([&](ReluOp) { return combine(b, ReduceKind::Max, type, x, zero()); })
+      .Case(
+          [&](ReluOp) { return combine(b, ReduceKind::Max, type, x, zero()); })
       .Case([&](ExpOp) { return b.make<math::ExpOp>(x); })
       .Case([&](LogOp) { return b.make<math::LogOp>(x); })
       .Case([&](SqrtOp) { return b.make<math::SqrtOp>(x); })
       .Case([&](ErfOp) { return b.make<math::ErfOp>(x); })
       .Case([&](TanhOp) { return b.make<math::TanhOp>(x); })
       .Case([&](SigmoidOp) { return computeSigmoid(b, x); })
-      .Case([&](GeluOp gelu) { return computeGelu(b, x, gelu.getApproximate()); })
+      .Case(
+          [&](GeluOp gelu) { return computeGelu(b, x, gelu.getApproximate()); })
       .Case([&](MathOp math) { return computeMath(b, math.getKind(), x); })
       .Case([&](CastOp cast) { return convert(b, x, type, cast.getTo()); });
 }

@@ -47,11 +47,10 @@ static Value reduce(LinalgBuilder &b, ReduceKind kind, Value input,
     sizes[axis] = b.getIndexAttr(1);
     indices[axis] = b.getAffineConstantExpr(0);
   }
-  return b.createReduction(kind, sizes, getComputeType(input),
-                           std::ssize(loops), indices, Access{input, loops},
-                           [&](ValueRange x) {
-                             return term ? term(b.widen(x[0])) : b.widen(x[0]);
-                           });
+  return b.createReduction(
+      kind, sizes, getComputeType(input), std::ssize(loops), indices,
+      Access{input, loops},
+      [&](ValueRange x) { return term ? term(b.widen(x[0])) : b.widen(x[0]); });
 }
 
 static Dim countElements(LinalgBuilder &b, Value tensor,
@@ -72,10 +71,10 @@ static Value average(LinalgBuilder &b, Value sums, const Dim &count,
       b.getSizes(sums), elementType, sums, [&](ValueRange x) {
         Type type = x[0].getType();
         Value divisor =
-            dynamicCount
-                ? b.make<arith::SIToFPOp>(type, b.make<arith::IndexCastOp>(
-                                                    b.getI64Type(), dynamicCount))
-                : b.createConstant(type, *count.getConstant());
+            dynamicCount ? b.make<arith::SIToFPOp>(
+                               type, b.make<arith::IndexCastOp>(b.getI64Type(),
+                                                                dynamicCount))
+                         : b.createConstant(type, *count.getConstant());
         Value mean = b.make<arith::DivFOp>(x[0], divisor);
         return finish ? finish(mean) : mean;
       });
@@ -95,10 +94,9 @@ static Value getDeviation(LinalgBuilder &b, Value variance,
 /// `tensor` times `factors`, which broadcast to it.
 static Value scale(LinalgBuilder &b, Value tensor, Value factors,
                    Type elementType) {
-  return b.createElementwise(b.getSizes(tensor), elementType, {tensor, factors},
-                             [&](ValueRange x) {
-                               return b.make<arith::MulFOp>(b.widen(x[0]), x[1]);
-                             });
+  return b.createElementwise(
+      b.getSizes(tensor), elementType, {tensor, factors},
+      [&](ValueRange x) { return b.make<arith::MulFOp>(b.widen(x[0]), x[1]); });
 }
 
 //===----------------------------------------------------------------------===//
@@ -264,10 +262,11 @@ template <typename NormOp>
 static Value normalize(LinalgBuilder &b, NormOp op, Value input) {
   Value squares = reduce(b, ReduceKind::Sum, input, op.getAxes(),
                          [&](Value x) { return b.make<arith::MulFOp>(x, x); });
-  Value factors = average(b, squares, countElements(b, input, op.getAxes()),
-                          getComputeType(input), [&](Value mean) {
-                            return invert(b, getDeviation(b, mean, op.getEpsilon()));
-                          });
+  Value factors =
+      average(b, squares, countElements(b, input, op.getAxes()),
+              getComputeType(input), [&](Value mean) {
+                return invert(b, getDeviation(b, mean, op.getEpsilon()));
+              });
   return scale(b, input, factors, op.getType().getElementType());
 }
 
@@ -375,11 +374,11 @@ static Value lower(LinalgBuilder &b, AttentionOp op) {
   Value weighted =
       contract(b, sizes, 5, parallel, {weights, {batch, head, m, k}},
                {op.getValue(), {batch, group, k, n}});
-  return b.createElementwise(
-      sizes, op.getType().getElementType(), {weighted, maxima, sums},
-      [&](ValueRange x) {
-        return finishRow(b, op.getZeroRows(), x[0], x[1], x[2]);
-      });
+  return b.createElementwise(sizes, op.getType().getElementType(),
+                             {weighted, maxima, sums}, [&](ValueRange x) {
+                               return finishRow(b, op.getZeroRows(), x[0], x[1],
+                                                x[2]);
+                             });
 }
 
 Value lowerLayerOp(LinalgBuilder &b, Operation *op) {

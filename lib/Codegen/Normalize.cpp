@@ -38,13 +38,15 @@ static bool isTensorType(Type type) {
 
 static LogicalResult checkSignature(func::FuncOp entry) {
   if (entry.getNumResults() == 0)
-    return emitError(entry.getLoc(), "@") << entry.getName() << " has no result";
+    return emitError(entry.getLoc(), "@")
+           << entry.getName() << " has no result";
   for (Type type : llvm::concat<const Type>(entry.getArgumentTypes(),
                                             entry.getResultTypes()))
     if (!isTensorType(type))
       return emitError(entry.getLoc(), "@")
              << entry.getName() << " takes or returns " << type
-             << "; use ranked tensors of i1, i8 to i64, ui8 to ui64, f16, bf16, "
+             << "; use ranked tensors of i1, i8 to i64, ui8 to ui64, f16, "
+                "bf16, "
                 "f32 or f64";
   return success();
 }
@@ -67,7 +69,8 @@ static StringRef findObstacle(Operation *op) {
   bool isInBody = !isa<func::FuncOp>(op->getParentOp());
   bool makesTensor =
       llvm::any_of(op->getResultTypes(), llvm::IsaPred<ShapedType>);
-  if (isa<tensor::DimOp, tensor::ExtractOp>(op) || op->hasTrait<OpTrait::IsTerminator>())
+  if (isa<tensor::DimOp, tensor::ExtractOp>(op) ||
+      op->hasTrait<OpTrait::IsTerminator>())
     return {};
   if (isInBody) {
     bool isAllowed = isScalarArithmetic(op) ||
@@ -89,14 +92,15 @@ static StringRef findObstacle(Operation *op) {
 static LogicalResult checkTypes(Operation *op) {
   for (Type type : op->getResultTypes())
     if (!type.isIndex() && !isElementType(type) && !isTensorType(type))
-      return emitError(op->getLoc(), "'")
-             << op->getName() << "' gives " << type << ", which is not supported";
+      return emitError(op->getLoc(), "'") << op->getName() << "' gives " << type
+                                          << ", which is not supported";
   return success();
 }
 
 /// Reports each op for which `check` fails, but nothing inside one that does.
-static LogicalResult checkEachOp(func::FuncOp entry,
-                                 function_ref<LogicalResult(Operation *)> check) {
+static LogicalResult
+checkEachOp(func::FuncOp entry,
+            function_ref<LogicalResult(Operation *)> check) {
   bool isValid = true;
   entry.getBody().walk<WalkOrder::PreOrder>([&](Operation *op) {
     if (succeeded(check(op)))

@@ -62,10 +62,11 @@ public:
     else
       initialize(target.results[0], root->getResult(0));
 
-    target.function.walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
-      if (isOpTriviallyDead(op))
-        op->erase();
-    });
+    target.function.walk<WalkOrder::PostOrder, ReverseIterator>(
+        [](Operation *op) {
+          if (isOpTriviallyDead(op))
+            op->erase();
+        });
     kernel.erase();
   }
 
@@ -95,9 +96,10 @@ private:
     if (auto fill = tensor.getDefiningOp<linalg::FillOp>())
       return fill.value();
     Type type = getElementTypeOrSelf(tensor);
-    return decode(arith::ConstantOp::create(
-                      rewriter, loc, rewriter.getZeroAttr(getStorageType(type))),
-                  type);
+    return decode(
+        arith::ConstantOp::create(rewriter, loc,
+                                  rewriter.getZeroAttr(getStorageType(type))),
+        type);
   }
 
   /// A buffer with the shape of `tensor`, whose contents count only if the
@@ -122,13 +124,12 @@ private:
           op, getShapedBuffer(dim.getSource()), dim.getIndex());
     } else if (auto extract = dyn_cast<tensor::ExtractOp>(op)) {
       Value tensor = extract.getTensor();
-      rewriter.replaceOp(
-          op, isUniform(tensor)
-                  ? getElement(tensor)
-                  : decode(memref::LoadOp::create(rewriter, loc,
-                                                  getBuffer(tensor),
-                                                  extract.getIndices()),
-                           extract.getType()));
+      rewriter.replaceOp(op, isUniform(tensor)
+                                 ? getElement(tensor)
+                                 : decode(memref::LoadOp::create(
+                                              rewriter, loc, getBuffer(tensor),
+                                              extract.getIndices()),
+                                          extract.getType()));
     }
   }
 
@@ -159,9 +160,9 @@ private:
 
     auto buildBody = [&](OpBuilder &, Location, ValueRange stored) {
       IRMapping mapping;
-      for (auto [argument, operand, value] : llvm::zip_equal(
-               generic.getBody()->getArguments(), generic->getOpOperands(),
-               stored))
+      for (auto [argument, operand, value] :
+           llvm::zip_equal(generic.getBody()->getArguments(),
+                           generic->getOpOperands(), stored))
         mapping.map(argument,
                     generic.isDpsInput(&operand) && isUniform(operand.get())
                         ? getElement(operand.get())
@@ -169,8 +170,9 @@ private:
       for (Operation &op : generic.getBody()->without_terminator())
         rewriter.clone(op, mapping);
       auto results = llvm::map_to_vector(
-          generic.getBody()->getTerminator()->getOperands(),
-          [&](Value result) { return encode(mapping.lookupOrDefault(result)); });
+          generic.getBody()->getTerminator()->getOperands(), [&](Value result) {
+            return encode(mapping.lookupOrDefault(result));
+          });
       linalg::YieldOp::create(rewriter, loc, results);
     };
     replaceWithLoops(linalg::GenericOp::create(

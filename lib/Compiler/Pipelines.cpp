@@ -150,7 +150,8 @@ void buildStage(OpPassManager &manager, Stage stage, bool optimize) {
     buildPlainStage(manager, stage);
     manager.addPass(std::make_unique<RecordPass>(kPlainAttr, ""));
   }
-  manager.addPass(std::make_unique<RecordPass>(kStageAttr, getStageName(stage)));
+  manager.addPass(
+      std::make_unique<RecordPass>(kStageAttr, getStageName(stage)));
 }
 
 void registerDialects(DialectRegistry &registry) {
@@ -164,7 +165,8 @@ void registerDialects(DialectRegistry &registry) {
 
 static void registerPipeline(StringRef name, StringRef summary, bool optimize) {
   PassPipelineRegistration<PipelineOptions>(
-      name, summary, [=](OpPassManager &manager, const PipelineOptions &options) {
+      name, summary,
+      [=](OpPassManager &manager, const PipelineOptions &options) {
         options.record(manager);
         for (StringRef stage : kStageNames)
           buildStage(manager, *parseStage(stage), optimize);

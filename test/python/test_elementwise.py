@@ -34,9 +34,11 @@ def special_values(name):
     if name in INTEGERS:
         info = np.iinfo(type)
         edges = [info.min, info.min + 1, info.max - 1, info.max, info.bits - 1, info.bits]
-        return np.array([0, 1, 2, 3, 7, 100, -1, -2, -7, *edges], object).clip(
-            info.min, info.max
-        ).astype(type)
+        return (
+            np.array([0, 1, 2, 3, 7, 100, -1, -2, -7, *edges], object)
+            .clip(info.min, info.max)
+            .astype(type)
+        )
     info = ml_dtypes.finfo(type)
     edges = [float(edge) for edge in (info.max, info.smallest_normal, info.smallest_subnormal)]
     values = np.array([0, 1e-3, 0.5, 1, 1.5, 2.5, 3, 20, 100, math.inf, *edges])
@@ -117,7 +119,7 @@ def test_transcendental_functions(name, options):
         "gelu %x {approximate}": a / 2 * (1 + np.tanh(cubic)),
         "pow %x, %y": a**b,
     }
-    for kind in "sin cos tan asin acos atan sinh cosh asinh acosh atanh expm1 log1p".split():
+    for kind in ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "expm1", "log1p"]:
         exact[f"math {kind} %x"] = getattr(np, kind)(a)
     expected = {op: result.astype(x.dtype) for op, result in exact.items()}
 

@@ -23,7 +23,8 @@ LogicalResult printAssembly(ModuleOp kernels, const CpuTarget &target,
                             raw_ostream &os);
 
 /// An ELF shared object that exports the kernels, and needs only libm and the C
-/// library's memcpy, memmove and memset. It is the same for any number of cores.
+/// library's memcpy, memmove and memset. It is the same for any number of
+/// cores.
 FailureOr<std::string> createSharedObject(ModuleOp kernels,
                                           const CpuTarget &target);
 

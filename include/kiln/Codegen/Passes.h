@@ -1,5 +1,5 @@
-// The passes that take kernels from kiln ops to linalg, to plain loops, and from
-// any loops to the LLVM dialect.
+// The passes that take kernels from kiln ops to linalg, to plain loops, and
+// from any loops to the LLVM dialect.
 
 #pragma once
 

@@ -34,9 +34,9 @@ static Value decodeF16(LaneBuilder &b, Value bits) {
   Value moved = b.make<ShLIOp>(magnitude, b.word(13));
   Value subnormal = b.make<MulFOp>(
       b.convert<SIToFPOp>(magnitude, b.getF32Type()), b.real(0x1p-24F));
-  Value result =
-      b.make<SelectOp>(b.make<CmpIOp>(slt, magnitude, b.word(0x400)),
-                       b.toWord(subnormal), b.make<AddIOp>(moved, b.word(kRebias)));
+  Value result = b.make<SelectOp>(b.make<CmpIOp>(slt, magnitude, b.word(0x400)),
+                                  b.toWord(subnormal),
+                                  b.make<AddIOp>(moved, b.word(kRebias)));
   result = b.make<SelectOp>(b.make<CmpIOp>(sge, magnitude, b.word(0x7c00)),
                             b.make<OrIOp>(moved, b.word(kInfinity)), result);
   Value sign = b.make<ShLIOp>(b.make<XOrIOp>(bits, magnitude), b.word(16));
@@ -67,7 +67,8 @@ static Value extendToF32(LaneBuilder &b, Value x, bool hasF16) {
     return b.convert<ExtFOp>(x, b.getF32Type());
   Value bits = b.convert<ExtUIOp>(b.convert<BitcastOp>(x, b.getI16Type()),
                                   b.getI32Type());
-  return b.toReal(isF16 ? decodeF16(b, bits) : b.make<ShLIOp>(bits, b.word(16)));
+  return b.toReal(isF16 ? decodeF16(b, bits)
+                        : b.make<ShLIOp>(bits, b.word(16)));
 }
 
 static Value truncateF32(LaneBuilder &b, Value x, Type type, bool hasF16) {
@@ -86,12 +87,14 @@ static Value truncateF32(LaneBuilder &b, Value x, Type type, bool hasF16) {
 static Value roundToOddF32(LaneBuilder &b, Value x) {
   Value nearest = b.convert<TruncFOp>(x, b.getF32Type());
   Value exact = b.make<math::AbsFOp>(x);
-  Value rounded = b.make<math::AbsFOp>(b.convert<ExtFOp>(nearest, b.getF64Type()));
+  Value rounded =
+      b.make<math::AbsFOp>(b.convert<ExtFOp>(nearest, b.getF64Type()));
   auto oneIf = [&](CmpFPredicate predicate) {
     return b.convert<ExtUIOp>(b.make<CmpFOp>(predicate, rounded, exact),
                               b.getI32Type());
   };
-  Value truncated = b.make<SubIOp>(b.toWord(nearest), oneIf(CmpFPredicate::OGT));
+  Value truncated =
+      b.make<SubIOp>(b.toWord(nearest), oneIf(CmpFPredicate::OGT));
   return b.toReal(b.make<OrIOp>(truncated, oneIf(CmpFPredicate::ONE)));
 }
 

@@ -19,12 +19,14 @@ public:
       : OpBuilder(op), loc(op->getLoc()),
         lanes(dyn_cast<VectorType>(op->getResult(0).getType())) {}
 
-  template <typename Op, typename... Args> Value make(Args &&...args) {
+  template <typename Op, typename... Args>
+  Value make(Args &&...args) {
     return Op::create(*this, loc, std::forward<Args>(args)...);
   }
 
   /// A cast, such as `arith.bitcast`, of each lane to `elementType`.
-  template <typename Op> Value convert(Value value, Type elementType) {
+  template <typename Op>
+  Value convert(Value value, Type elementType) {
     return make<Op>(getLanesOf(elementType), value);
   }
 

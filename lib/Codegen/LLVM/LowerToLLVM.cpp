@@ -158,9 +158,9 @@ private:
   }
 
   void createEntry(LLVM::LLVMFuncOp body) {
-    LLVM::LLVMFuncOp entry = createFunction("kiln_" + kernel.getName(),
-                                            {pointer, pointer, pointer, integer},
-                                            LLVM::Linkage::External);
+    LLVM::LLVMFuncOp entry = createFunction(
+        "kiln_" + kernel.getName(), {pointer, pointer, pointer, integer},
+        LLVM::Linkage::External);
     b.setInsertionPointToStart(entry.addEntryBlock(b));
     SmallVector<Value> arguments;
     int32_t nextBuffer = 0, nextSize = 0;
@@ -198,9 +198,10 @@ static LogicalResult callLibm(ModuleOp kernels) {
   });
   RewritePatternSet patterns(kernels.getContext());
   populateMathToLibmConversionPatterns(patterns);
-  return applyOpPatternsGreedily(ops, std::move(patterns),
-                                 GreedyRewriteConfig().setStrictness(
-                                     GreedyRewriteStrictness::ExistingAndNewOps));
+  return applyOpPatternsGreedily(
+      ops, std::move(patterns),
+      GreedyRewriteConfig().setStrictness(
+          GreedyRewriteStrictness::ExistingAndNewOps));
 }
 
 static LogicalResult convert(ModuleOp kernels,
@@ -257,7 +258,8 @@ static LogicalResult lowerKernels(ModuleOp kernels, const CpuTarget &target) {
     return vector ? converter.convertType(vector.clone(bits)) : bits;
   });
 
-  for (auto kernel : llvm::make_early_inc_range(kernels.getOps<func::FuncOp>())) {
+  for (auto kernel :
+       llvm::make_early_inc_range(kernels.getOps<func::FuncOp>())) {
     if (failed(verifySignature(kernel)))
       return failure();
     legalizeArithmetic(kernel, target);

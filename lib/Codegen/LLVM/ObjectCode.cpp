@@ -39,11 +39,11 @@ constexpr StringRef kMemoryFunctions[] = {"memcpy", "memmove", "memset"};
 
 /// Each also comes with the suffix `f`.
 constexpr StringRef kLibmFunctions[] = {
-    "acos",  "acosh", "asin",  "asinh", "atan",  "atan2", "atanh",     "cbrt",
-    "ceil",  "cos",   "cosh",  "erf",   "erfc",  "exp",   "exp10",     "exp2",
-    "expm1", "floor", "fma",   "fmax",  "fmin",  "fmod",  "ldexp",     "log",
-    "log10", "log1p", "log2",  "pow",   "rint",  "round", "roundeven", "sin",
-    "sincos", "sinh", "sqrt",  "tan",   "tanh",  "trunc"};
+    "acos",   "acosh", "asin", "asinh", "atan", "atan2", "atanh",     "cbrt",
+    "ceil",   "cos",   "cosh", "erf",   "erfc", "exp",   "exp10",     "exp2",
+    "expm1",  "floor", "fma",  "fmax",  "fmin", "fmod",  "ldexp",     "log",
+    "log10",  "log1p", "log2", "pow",   "rint", "round", "roundeven", "sin",
+    "sincos", "sinh",  "sqrt", "tan",   "tanh", "trunc"};
 
 void registerLLVMTranslations(DialectRegistry &registry) {
   registerBuiltinDialectTranslation(registry);
@@ -163,7 +163,8 @@ static SmallVector<Partition> splitKernels(ModuleOp kernels) {
   SmallVector<Partition> partitions;
   size_t count = 0;
   for (auto function : kernels.getOps<LLVM::LLVMFuncOp>()) {
-    if (function.isExternal() || function.getLinkage() != LLVM::Linkage::External)
+    if (function.isExternal() ||
+        function.getLinkage() != LLVM::Linkage::External)
       continue;
     if (count < kMaxObjects)
       partitions.emplace_back();
@@ -246,15 +247,17 @@ static llvm::Error writeFile(StringRef path, StringRef contents) {
 /// which need not be on this machine, so that the result names the real one.
 static llvm::Expected<std::string> link(ArrayRef<std::string> objects) {
   SmallString<128> folder;
-  if (std::error_code error = llvm::sys::fs::createUniqueDirectory("kiln", folder))
+  if (std::error_code error =
+          llvm::sys::fs::createUniqueDirectory("kiln", folder))
     return llvm::createStringError("no temporary folder: " + error.message());
-  llvm::scope_exit cleanUp([&] { (void)llvm::sys::fs::remove_directories(folder); });
+  llvm::scope_exit cleanUp(
+      [&] { (void)llvm::sys::fs::remove_directories(folder); });
   auto getPath = [&](const Twine &name) { return (folder + "/" + name).str(); };
 
   SmallVector<std::string> inputs;
   for (auto [index, object] : llvm::enumerate(objects))
-    if (llvm::Error error =
-            writeFile(inputs.emplace_back(getPath(Twine(index) + ".o")), object))
+    if (llvm::Error error = writeFile(
+            inputs.emplace_back(getPath(Twine(index) + ".o")), object))
       return error;
   std::string libm = getPath("libm.so"), output = getPath("kernels.so");
   if (llvm::Error error = runLinker(inputs.back(), "libm.so.6", libm))
