@@ -5,6 +5,7 @@
 #include "kiln/Dialect/EntryPoint.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/Affine/Utils.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -61,7 +62,8 @@ static bool isScalarArithmetic(Operation *op) {
                op->getOperand(0).getType().getIntOrFloatBitWidth());
   return isa_and_present<arith::ArithDialect, math::MathDialect>(
              op->getDialect()) &&
-         !isa<math::IPowIOp, math::FPowIOp>(op);
+         !isa<math::ClampFOp, math::FPowIOp, math::IPowIOp, math::IsInfOp,
+              math::IsNormalOp>(op);
 }
 
 /// Why `op` cannot be compiled, or nothing.
@@ -73,8 +75,8 @@ static StringRef findObstacle(Operation *op) {
       op->hasTrait<OpTrait::IsTerminator>())
     return {};
   if (isInBody) {
-    bool isAllowed = isScalarArithmetic(op) ||
-                     isa<linalg::IndexOp, affine::AffineApplyOp, scf::IfOp>(op);
+    bool isAllowed =
+        isScalarArithmetic(op) || isa<linalg::IndexOp, scf::IfOp>(op);
     return isAllowed && !makesTensor
                ? ""
                : "is not supported in the body of a linalg op";
@@ -321,6 +323,13 @@ private:
           generic->setAttr(attribute.getName(), attribute.getValue());
     }
     inlineScalarInputs(generic);
+    generic.walk([&](affine::AffineApplyOp apply) {
+      rewriter.setInsertionPoint(apply);
+      if (auto values = affine::expandAffineMap(rewriter, apply.getLoc(),
+                                                apply.getAffineMap(),
+                                                apply.getMapOperands()))
+        rewriter.replaceOp(apply, *values);
+    });
     checkOperandSizes(generic);
   }
 

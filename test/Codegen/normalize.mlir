@@ -82,3 +82,20 @@ func.func @narrow(%x: tensor<3xf32>) -> tensor<3xf32> {
   %0 = tensor.empty() : tensor<3xi4>
   return %x : tensor<3xf32>
 }
+
+// -----
+
+// CHECK-LABEL: func @affine_index
+// CHECK-NOT:     affine.apply
+// CHECK:         arith.muli
+func.func @affine_index(%x: tensor<3xi64>) -> tensor<3xi64> {
+  %0 = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>], iterator_types = ["parallel"]}
+      outs(%x : tensor<3xi64>) {
+  ^bb0(%unused: i64):
+    %i = linalg.index 0 : index
+    %j = affine.apply affine_map<(i) -> (i * 5)>(%i)
+    %value = arith.index_cast %j : index to i64
+    linalg.yield %value : i64
+  } -> tensor<3xi64>
+  return %0 : tensor<3xi64>
+}

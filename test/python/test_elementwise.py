@@ -119,7 +119,8 @@ def test_transcendental_functions(name, options):
         "gelu %x {approximate}": a / 2 * (1 + np.tanh(cubic)),
         "pow %x, %y": a**b,
     }
-    for kind in ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "expm1", "log1p"]:
+    circular = ["sin", "cos", "tan", "asin", "acos", "atan"]
+    for kind in [*circular, *(f"{kind}h" for kind in circular), "expm1", "log1p"]:
         exact[f"math {kind} %x"] = getattr(np, kind)(a)
     expected = {op: result.astype(x.dtype) for op, result in exact.items()}
 
