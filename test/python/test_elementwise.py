@@ -120,7 +120,7 @@ def test_transcendental_functions(name, options):
         "pow %x, %y": a**b,
     }
     circular = ["sin", "cos", "tan", "asin", "acos", "atan"]
-    for kind in [*circular, *(f"{kind}h" for kind in circular), "expm1", "log1p"]:
+    for kind in [*circular, "sinh", "cosh", "asinh", "acosh", "atanh", "expm1", "log1p"]:
         exact[f"math {kind} %x"] = getattr(np, kind)(a)
     expected = {op: result.astype(x.dtype) for op, result in exact.items()}
 
