@@ -25,7 +25,8 @@ namespace {
 /// Returns the descriptor of an anonymous file that holds the artifact.
 int compileModel(const nb::bytes &name,
                  const std::optional<nb::bytes> &contents, std::string target,
-                 decltype(CompileOptions::shapes) shapes, bool optimize) {
+                 decltype(CompileOptions::shapes) shapes, bool optimize,
+                 bool winograd) {
   ModelSource source{std::string(name.c_str(), name.size())};
   if (contents)
     source.onnxBytes = llvm::StringRef(contents->c_str(), contents->size());
@@ -33,6 +34,7 @@ int compileModel(const nb::bytes &name,
   options.target = std::move(target);
   options.shapes = std::move(shapes);
   options.optimize = optimize;
+  options.winograd = winograd;
 
   llvm::Expected<int> fd = [&] {
     nb::gil_scoped_release release;
@@ -48,5 +50,5 @@ int compileModel(const nb::bytes &name,
 NB_MODULE(_compiler, module) {
   module.def("compile", compileModel, nb::arg("name"),
              nb::arg("contents").none(), nb::kw_only(), nb::arg("target"),
-             nb::arg("shapes"), nb::arg("optimize"));
+             nb::arg("shapes"), nb::arg("optimize"), nb::arg("winograd"));
 }

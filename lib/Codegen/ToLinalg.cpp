@@ -110,10 +110,9 @@ static Value lower(LinalgBuilder &b, SliceOp op) {
   });
 }
 
-/// Whether the input's producer can write straight into the padded result.
+/// Whether the kernel can store the input straight into its padded result.
 static bool padsInPlace(PadOp op) {
-  return op->hasAttr("in_place") && isInKernel(op) && op.getLow().empty() &&
-         op.getHigh().empty() && op.getInput().getDefiningOp() &&
+  return isInKernel(op) && op.getLow().empty() && op.getHigh().empty() &&
          llvm::any_of(op->getUsers(), llvm::IsaPred<func::ReturnOp>);
 }
 

@@ -2,6 +2,7 @@
 // through, writes the result, and words any error for the user.
 
 #include "kiln/Compiler/Compiler.h"
+#include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Codegen/ObjectCode.h"
 #include "kiln/Compiler/ArtifactWriter.h"
 #include "kiln/Compiler/Pipelines.h"
@@ -254,6 +255,8 @@ private:
       return fail() << llvm::toString(found.takeError());
     target = std::move(*found);
     (*module)->setAttr(kTargetAttr, StringAttr::get(&context, name));
+    if (!options.winograd)
+      (*module)->setAttr(kNoWinogradAttr, UnitAttr::get(&context));
     if (!optimize)
       (*module)->setAttr(kPlainAttr, UnitAttr::get(&context));
     return success();

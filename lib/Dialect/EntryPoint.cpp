@@ -2,6 +2,8 @@
 
 #include "kiln/Dialect/EntryPoint.h"
 
+#include "mlir/IR/Iterators.h"
+#include "mlir/Interfaces/SideEffectInterfaces.h"
 #include "llvm/ADT/SetVector.h"
 
 namespace kiln {
@@ -16,6 +18,13 @@ SmallVector<func::FuncOp> getKernels(ModuleOp module) {
   if (auto kernels = module.lookupSymbol<ModuleOp>(kKernelsModule))
     return llvm::to_vector(kernels.getOps<func::FuncOp>());
   return {};
+}
+
+void eraseDeadOps(func::FuncOp function) {
+  function.walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
+    if (isOpTriviallyDead(op))
+      op->erase();
+  });
 }
 
 StringRef getDimName(Value tensor, int64_t axis) {

@@ -11,7 +11,6 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/IRMapping.h"
-#include "mlir/IR/Iterators.h"
 #include "mlir/Transforms/RegionUtils.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringExtras.h"
@@ -33,13 +32,6 @@ static void resolveDims(func::FuncOp function) {
     rewriter.setInsertionPoint(dim);
     rewriter.replaceOp(dim, shapes.getIndex(dim.getResult())
                                 .materializeValue(rewriter, dim.getLoc()));
-  });
-}
-
-static void eraseDeadOps(func::FuncOp function) {
-  function.walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
-    if (isOpTriviallyDead(op))
-      op->erase();
   });
 }
 

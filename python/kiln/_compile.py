@@ -22,13 +22,15 @@ def compile(
     threads: int | None = None,
     shapes: Shapes | None = None,
     opt_level: int = 2,
+    winograd: bool = True,
     entry: str | None = None,
 ) -> Model:
     """Compiles an .onnx or .mlir file, or an `onnx.ModelProto`.
 
     `shapes` overrides the dimensions of inputs, as in `{"input_ids": ("batch", 128)}`: a name is a
-    dynamic size, and equal names are equal sizes. `opt_level=0` takes the plain path. The other
-    options are those of `kiln.load`.
+    dynamic size, and equal names are equal sizes. `opt_level=0` takes the plain path, and
+    `winograd=False` computes every 3x3 convolution directly. The other options are those of
+    `kiln.load`.
     """
     from kiln import _compiler  # Loads LLVM, which running a saved model never needs.
 
@@ -44,6 +46,7 @@ def compile(
         target=target,
         shapes=_shapes_as_text(shapes or {}),
         optimize=opt_level > 0,
+        winograd=bool(winograd),
     )
     try:
         return Model(fd, name, threads, entry)

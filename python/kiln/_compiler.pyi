@@ -7,4 +7,5 @@ def compile(
     target: str,
     shapes: dict[str, list[str]],
     optimize: bool,
+    winograd: bool,
 ) -> int: ...

@@ -120,3 +120,43 @@ def test_deep_convolution_runs_in_slices(tmp_path):
     x, w = p.input(p.random(1, 400, 7, 7)), p.constant(p.random(100, 400, 3, 3))
     p.output(conv(p, x, w, pads=[1] * 4), "y")
     p.run(tmp_path)
+
+
+def winograd(batch, height, width, schedule, dynamic=()):
+    p = Program()
+    weight, bias = p.constant(p.random(37, 21, 3, 3)), p.constant(p.random(37))
+    x = p.input(p.random(batch, height, width, 21), dynamic)
+    view = windows(np.moveaxis(x.data, 3, 1).astype(np.float64), [3, 3], [1, 1], [1, 1], [1] * 4, 0)
+    data = np.float32(np.tensordot(view, weight.data, ([1, 4, 5], [1, 2, 3])))
+    text = "conv {0}, {1} strides [1, 1] dilations [1, 1] pads [1, 1, 1, 1] channels_last"
+    text += " {{kiln.schedule = #kiln.schedule<" + schedule + ", pack = true, prefetch = true>}}"
+    y = p.op(text, [x, weight], data, dynamic)
+    y = p.op("add {0}, {1}", [y, bias], y.data + bias.data, dynamic)
+    p.output(relu(p, y, dynamic), f"{batch}x{height}x{width}")
+    return p
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("strategy", ["winograd2", "winograd4"])
+def test_winograd_at_every_size(tmp_path, strategy, target):
+    """The tolerance is the bound that docs/code-generation.md states."""
+    schedule = f"{strategy}, tile = [2, 16], task = [6, 32], unroll = 2"
+    model = winograd(1, 1, 1, schedule, {0, 1, 2}).compile(tmp_path, target=target)
+    assert strategy in model.kernels[-1].schedule
+    for height, width in [*itertools.product(range(1, 10), repeat=2), (33, 47)]:
+        winograd(height % 3, height, width, schedule, {0, 1, 2}).check(model, 5e-6)
+    for height, width in [(2, 3), (8, 13), (14, 7)]:
+        winograd(2, height, width, schedule).run(tmp_path, 5e-6, target=target)
+
+
+def test_winograd_is_chosen_only_where_it_pays_and_is_allowed(tmp_path):
+    def uses_winograd(channels, strides, **options):
+        p = Program()
+        x, w = p.input(p.random(1, channels, 30, 30)), p.constant(p.random(64, channels, 3, 3))
+        p.output(conv(p, x, w, strides=strides), "y")
+        return any("winograd" in k.schedule for k in p.run(tmp_path, 5e-6, **options).kernels)
+
+    assert uses_winograd(64, [1, 1])
+    assert not uses_winograd(64, [1, 1], winograd=False)
+    assert not uses_winograd(64, [2, 1])
+    assert not uses_winograd(2, [1, 1])

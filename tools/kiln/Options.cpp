@@ -103,6 +103,11 @@ constexpr Flag flags[] = {
      storeForCompiler<&CompileOptions::target>},
     {"--shape", "NAME=DIM,...", compiling,
      "An input's sizes; a name in place of a size stays dynamic", parseShape},
+    {"--no-winograd", "", compiling, "Compute every 3x3 convolution directly",
+     [](Options &options, StringRef) {
+       options.compile.winograd = false;
+       return true;
+     }},
     {"-O0", "", compiling, "Take the plain path: no fusion, packing or vectors",
      [](Options &options, StringRef) {
        options.compile.optimize = false;
@@ -160,7 +165,7 @@ Error finish(Options &options) {
     return createStringError("no model given");
   if (options.modelIsArtifact() &&
       (options.command == Command::Compile || !compile.optimize ||
-       compile.target != "native"))
+       !compile.winograd || compile.target != "native"))
     return createStringError(options.model +
                              " is already compiled; give its source to "
                              "compile it again");

@@ -14,8 +14,8 @@ def ToLinalgPass : Pass<"kiln-to-linalg"> {
 
     Transposes, static broadcasts and slices at static offsets are indexing maps.
     Other moves use `linalg.index` and `tensor.extract`, and so does a slice that
-    starts at 0 and stops early, which a map cannot express. A `kiln.pad` that is
-    marked `in_place`, and that a kernel returns, becomes `tensor.pad`.
+    starts at 0 and stops early, which a map cannot express. A `kiln.pad` by static
+    amounts that a kernel returns becomes `tensor.pad`.
   }];
   let options = [
     Option<"expandAttention", "expand-attention", "bool", "false",

@@ -32,6 +32,8 @@ struct CompileOptions {
   std::string target = "native";
   /// False is `-O0`, the plain path.
   bool optimize = true;
+  /// Whether 3x3 convolutions may use Winograd's algorithm.
+  bool winograd = true;
   /// New shapes for inputs, by name. Each dimension is a size or a symbol, and
   /// equal symbols are equal sizes.
   std::map<std::string, std::vector<std::string>> shapes;

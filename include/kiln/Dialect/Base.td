@@ -65,7 +65,8 @@ def Kiln_ReduceKind : Kiln_Enum<"ReduceKind", "reduction",
 def Kiln_ZeroRows : Kiln_Enum<"ZeroRows", "rows that attention sets to zero",
                               ["None", "Masked", "NaN"]>;
 def Kiln_Strategy : Kiln_Enum<"Strategy", "kind of loop nest",
-                              ["Map", "Contraction", "Attention"]>;
+                              ["Map", "Contraction", "Attention", "Winograd2",
+                               "Winograd4"]>;
 def Kiln_Side : Kiln_Enum<"Side", "side of a result", ["Rows", "Columns"]>;
 
 def Kiln_ShapedOpInterface : OpInterface<"ShapedOpInterface"> {

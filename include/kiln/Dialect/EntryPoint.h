@@ -21,6 +21,9 @@ SmallVector<func::FuncOp> getEntryPoints(ModuleOp module);
 /// The kernels of a model; none before fusion.
 SmallVector<func::FuncOp> getKernels(ModuleOp module);
 
+/// Erases the ops whose results nothing needs, and no more than that.
+void eraseDeadOps(func::FuncOp function);
+
 /// The `kiln.dims` name of a dimension; empty unless `tensor` is a function
 /// argument that gives one.
 StringRef getDimName(Value tensor, int64_t axis);

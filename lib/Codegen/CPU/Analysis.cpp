@@ -1,10 +1,11 @@
-// Follows indices through a kernel's linalg ops, to find its loops and strides.
+// Finds the loops of a kernel, and which kind of nest they form.
 
 #include "Analysis.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/Matchers.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/SmallBitVector.h"
 
@@ -20,33 +21,6 @@ Dim getTripCount(ArrayRef<Loop> loops) {
   return count;
 }
 
-Value skipSignCasts(Value value) {
-  while (auto cast = value.getDefiningOp<UnrealizedConversionCastOp>())
-    value = cast.getOperand(0);
-  return value;
-}
-
-static Value getYielded(linalg::GenericOp op) {
-  return skipSignCasts(op.getBody()->getTerminator()->getOperand(0));
-}
-
-Operation *getCombiner(linalg::GenericOp op) {
-  if (op.getNumResults() != 1)
-    return nullptr;
-  Value accumulator = op.getRegionOutputArgs().front();
-  while (accumulator.hasOneUse() &&
-         isa<UnrealizedConversionCastOp>(*accumulator.user_begin()))
-    accumulator = accumulator.user_begin()->getResult(0);
-  Operation *combiner = getYielded(op).getDefiningOp();
-  if (!accumulator.hasOneUse() || *accumulator.user_begin() != combiner ||
-      !isa<arith::AddFOp, arith::MulFOp, arith::MaximumFOp, arith::MinimumFOp,
-           arith::AddIOp, arith::MulIOp, arith::MaxSIOp, arith::MinSIOp,
-           arith::MaxUIOp, arith::MinUIOp, arith::AndIOp, arith::OrIOp>(
-          combiner))
-    return nullptr;
-  return combiner;
-}
-
 Type Contraction::getAccumulatorType() const {
   return getElementTypeOrSelf(op->getResult(0));
 }
@@ -54,109 +28,6 @@ Type Contraction::getAccumulatorType() const {
 Type Attention::getAccumulatorType() const {
   Type type = getElementTypeOrSelf(op->getResult(0));
   return type.isF64() ? type : Float32Type::get(type.getContext());
-}
-
-//===----------------------------------------------------------------------===//
-// Indices
-//===----------------------------------------------------------------------===//
-
-static Indices getLoopIndices(MLIRContext *context, unsigned count) {
-  return Indices(
-      AffineMap::getMultiDimIdentityMap(count, context).getResults());
-}
-
-static Indices apply(AffineMap map, ArrayRef<AffineExpr> loops) {
-  return llvm::map_to_vector(map.getResults(), [&](AffineExpr index) {
-    return index.replaceDims(loops);
-  });
-}
-
-/// The values of an op's loops at which `map` gives `indices`. A loop that the
-/// map leaves open is `open`.
-static Indices solve(AffineMap map, ArrayRef<AffineExpr> indices,
-                     AffineExpr open) {
-  Indices loops(map.getNumDims(), open);
-  for (auto [result, index] : llvm::zip_equal(map.getResults(), indices))
-    if (auto loop = dyn_cast<AffineDimExpr>(result))
-      loops[loop.getPosition()] = index;
-  return loops;
-}
-
-static bool dependsOn(ArrayRef<AffineExpr> indices, unsigned loop) {
-  return llvm::any_of(
-      indices, [&](AffineExpr index) { return index.isFunctionOfDim(loop); });
-}
-
-/// An index computed in a generic's body, as an expression of its loops.
-static AffineExpr getAffineIndex(Value index) {
-  MLIRContext *context = index.getContext();
-  if (std::optional<int64_t> constant = getConstantIntValue(index))
-    return getAffineConstantExpr(*constant, context);
-  Operation *op = index.getDefiningOp();
-  if (auto loop = dyn_cast_if_present<linalg::IndexOp>(op))
-    return getAffineDimExpr(loop.getDim(), context);
-  if (!isa_and_present<arith::AddIOp, arith::MulIOp>(op) ||
-      !getConstantIntValue(op->getOperand(1)))
-    return {};
-  AffineExpr lhs = getAffineIndex(op->getOperand(0));
-  AffineExpr rhs = getAffineIndex(op->getOperand(1));
-  return !lhs ? lhs : isa<arith::AddIOp>(op) ? lhs + rhs : lhs * rhs;
-}
-
-/// If `access` is to a mere copy of another tensor's elements, the access to
-/// that tensor.
-static std::optional<Access> lookThroughView(const Access &access) {
-  auto op = access.tensor.getDefiningOp<linalg::GenericOp>();
-  if (!op || op.getNumResults() != 1 ||
-      !op.getIndexingMapsArray().back().isIdentity())
-    return std::nullopt;
-  Value yielded = getYielded(op);
-  if (auto element = dyn_cast<BlockArgument>(yielded);
-      element && element.getOwner() == op.getBody()) {
-    OpOperand *source = op.getMatchingOpOperand(element);
-    return Access{source->get(),
-                  apply(op.getMatchingIndexingMap(source), access.indices)};
-  }
-  auto extract = yielded.getDefiningOp<tensor::ExtractOp>();
-  if (!extract)
-    return std::nullopt;
-  Access source{extract.getTensor(), {}};
-  for (Value index : extract.getIndices()) {
-    AffineExpr expr = getAffineIndex(index);
-    if (!expr)
-      return std::nullopt;
-    source.indices.push_back(expr.replaceDims(access.indices));
-  }
-  return source;
-}
-
-static Access skipViews(Access access) {
-  while (std::optional<Access> source = lookThroughView(access))
-    access = std::move(*source);
-  return access;
-}
-
-/// Adds `index * scale` to an address; fails unless `index` is linear.
-static bool accumulate(AffineExpr index, const Dim &scale,
-                       StridedAccess &address) {
-  if (auto constant = dyn_cast<AffineConstantExpr>(index)) {
-    address.offset = address.offset + scale * constant.getValue();
-    return true;
-  }
-  if (auto loop = dyn_cast<AffineDimExpr>(index)) {
-    Dim &stride = address.strides[loop.getPosition()];
-    stride = stride + scale;
-    return true;
-  }
-  auto binary = dyn_cast<AffineBinaryOpExpr>(index);
-  if (index.getKind() == AffineExprKind::Add)
-    return accumulate(binary.getLHS(), scale, address) &&
-           accumulate(binary.getRHS(), scale, address);
-  if (index.getKind() != AffineExprKind::Mul)
-    return false;
-  auto factor = dyn_cast<AffineConstantExpr>(binary.getRHS());
-  return factor &&
-         accumulate(binary.getLHS(), scale * factor.getValue(), address);
 }
 
 Shape KernelAnalysis::getStrides(Value tensor) {
@@ -407,6 +278,9 @@ std::optional<Contraction> KernelAnalysis::matchContraction() {
   if (!inputOfA || !inputOfB || inputOfA == inputOfB || !result)
     return std::nullopt;
   match.result = *result;
+  auto fill = op.getDpsInits()[0].getDefiningOp<linalg::FillOp>();
+  match.startsAtZero = fill && (matchPattern(fill.value(), m_AnyZeroFloat()) ||
+                                matchPattern(fill.value(), m_Zero()));
 
   Shape sizes = getLoopSizes(op);
   Loops parallel, depth;
@@ -466,6 +340,7 @@ std::optional<Contraction> KernelAnalysis::matchContraction() {
   for (const Loop &loop : parallel)
     (dependsOn(b.indices, loop.position) ? batch : rows).push_back(loop);
   match.batch = batch;
+  match.wholeRows = rows;
   match.rows = merge(rows, footprint);
 
   // The depth is walked in the order in which `a` lies in memory.
@@ -582,6 +457,11 @@ FailureOr<MapNest> KernelAnalysis::matchMap() {
   for (const Loop &loop : loops)
     (isInner(loop.position) ? nest.inner : nest.rows).push_back(loop);
   nest.columnsAreInner = nest.columns && isInner(nest.columns->position);
+  nest.transposes = nest.columns && !nest.rows.empty() &&
+                    llvm::any_of(footprint.strides, [&](const Shape &strides) {
+                      return strides[nest.rows.back().position] == 1 &&
+                             !strides[nest.columns->position].isAtMost(1);
+                    });
 
   Loops varying = nest.inner;
   if (nest.columnsAreInner)

@@ -4,28 +4,11 @@
 
 #pragma once
 
-#include "kiln/Dialect/Ops.h"
+#include "Access.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
-#include "mlir/Dialect/Linalg/IR/Linalg.h"
 
 namespace kiln::cpu {
-
-using Indices = SmallVector<AffineExpr>;
-
-/// The element of a tensor that belongs to each point of a loop nest.
-struct Access {
-  Value tensor;
-  Indices indices;
-  bool operator==(const Access &) const = default;
-};
-
-/// An access to a kernel's argument, at `offset + sum(loop * stride)`.
-struct StridedAccess {
-  Value buffer;
-  Dim offset;
-  Shape strides;
-};
 
 /// Loop `position` of a nest. It may also stand for the loops just outside it:
 /// where these continue every access, they stay at 0 and it runs on past its
@@ -49,6 +32,8 @@ struct MapNest {
   /// reductions have better use for them.
   std::optional<Loop> columns;
   bool columnsAreInner = false;
+  /// Whether some operand is contiguous along a row loop, and not the columns.
+  bool transposes = false;
   /// What to evaluate before the inner loops, in order.
   SmallVector<Access> hoisted;
   /// About how many scalar operations one element of the results costs.
@@ -70,14 +55,15 @@ struct Contraction {
   Access result;
   Loops batch, rows, depth;
   Loop columns;
-  /// The depth's loops before any were merged or dropped.
-  Loops wholeDepth;
+  /// The loops before any were merged. Only the rows omit those of size 1.
+  Loops wholeRows, wholeDepth;
   /// `a` has a column stride of 0, or of 1 as in a depthwise convolution. If
   /// `b` is packed, its column stride only holds from panel to panel.
   Factor a, b;
   unsigned operandOfB = 0;
   /// The columns in each panel of `b`, or 0 if it is not packed.
   int64_t panelWidth = 0;
+  bool startsAtZero = false;
 
   Type getAccumulatorType() const;
   bool isDepthwise() const { return a.memory.strides[columns.position] != 0; }
@@ -121,12 +107,5 @@ private:
   void traceResult(const Access &result, unsigned index, Footprint &footprint);
   static Loops merge(ArrayRef<Loop> loops, const Footprint &footprint);
 };
-
-/// `value` without the casts between unsigned and signless around it.
-Value skipSignCasts(Value value);
-
-/// The op that combines the one accumulator of `op` with a term, if there is
-/// one and terms may be combined in any order.
-Operation *getCombiner(linalg::GenericOp op);
 
 } // namespace kiln::cpu

@@ -1,6 +1,7 @@
 kiln_passes(kiln/Codegen/CPU CpuCodegen)
 
 kiln_library(KilnCodegenCPU
+  Access.cpp
   Analysis.cpp
   AttentionNest.cpp
   ContractionNest.cpp
@@ -12,5 +13,8 @@ kiln_library(KilnCodegenCPU
   PackOperands.cpp
   RegisterTile.cpp
   Schedules.cpp
+  Tasks.cpp
+  Winograd.cpp
+  WinogradNest.cpp
   LINK KilnCodegen
 )

@@ -9,9 +9,6 @@
 #include "Nests.h"
 #include "RegisterTile.h"
 
-#include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/IR/Matchers.h"
-
 namespace kiln::cpu {
 
 namespace {
@@ -23,7 +20,6 @@ public:
         type(c.getAccumulatorType()), width(b.getVectorWidth(type)),
         panelWidth(schedule.getTileColumns()),
         tilesPerTask(schedule.getTaskRows() / schedule.getTileRows()),
-        panelsPerTask(schedule.getTaskColumns() / panelWidth),
         rowTiles(getTripCount(c.rows), schedule.getTileRows()),
         position(op.getNumLoops()) {
     for (const Loop &loop : c.depth)
@@ -33,19 +29,12 @@ public:
   }
 
   Dim emit() {
-    EvenRuns tileRuns(rowTiles.count, tilesPerTask);
-    EvenRuns panelRuns(Dim::ceilDiv(c.columns.size, panelWidth), panelsPerTask);
-    Dim blocks = tileRuns.count * panelRuns.count;
+    TaskGrid grid(rowTiles.count, Dim::ceilDiv(c.columns.size, panelWidth),
+                  schedule);
     auto [batch, block] = c.batch.empty() ? std::pair<Dim, Dim>(0, b.task)
-                                          : b.divide(b.task, blocks);
+                                          : b.divide(b.task, grid.getCount());
     b.delinearize(batch, c.batch, position);
-    Dim tileRun, panelRun;
-    if (schedule.getSplit() == Side::Rows)
-      std::tie(tileRun, panelRun) = b.divide(block, panelRuns.count);
-    else
-      std::tie(panelRun, tileRun) = b.divide(block, tileRuns.count);
-    std::tie(firstTile, endTile) = tileRuns.get(b, tileRun);
-    std::tie(firstPanel, endPanel) = panelRuns.get(b, panelRun);
+    task = grid.locate(b, block);
     if (slices > 1)
       partialSums = b.allocateScratch(type, schedule.getTaskRows() *
                                                 schedule.getTaskColumns());
@@ -54,7 +43,7 @@ public:
       slice = index;
       emitBlock();
     });
-    return getTripCount(c.batch) * blocks;
+    return getTripCount(c.batch) * grid.getCount();
   }
 
 private:
@@ -91,13 +80,14 @@ private:
     Dim whole = Dim::floorDiv(c.columns.size, panelWidth);
     Dim left = c.columns.size - whole * panelWidth;
     if (whole != 0)
-      b.loop(firstPanel, left == 0 ? endPanel : Dim::min(endPanel, whole),
+      b.loop(task.firstPanel,
+             left == 0 ? task.endPanel : Dim::min(task.endPanel, whole),
              [&](const Dim &index) {
                body({index, SmallVector<LaneSet>(panelWidth / width, {width})});
              });
     if (left == 0)
       return;
-    b.when(b.isLess(whole, endPanel), [&] {
+    b.when(b.isLess(whole, task.endPanel), [&] {
       Panel last{b.pin(whole), {}};
       for (int64_t lane = 0; lane < left.getConstant().value_or(panelWidth);
            lane += width)
@@ -107,13 +97,14 @@ private:
   }
 
   void forEachTile(function_ref<void(const Tile &)> body) {
-    rowTiles.forEach(
-        b, firstTile, endTile, [&](const Dim &index, ArrayRef<Dim> rows) {
-          Tile tile{index, {}};
-          for (const Dim &row : rows)
-            b.delinearize(row, c.rows, tile.rows.emplace_back(position));
-          body(tile);
-        });
+    rowTiles.forEach(b, task.firstTile, task.endTile,
+                     [&](const Dim &index, ArrayRef<Dim> rows) {
+                       Tile tile{index, {}};
+                       for (const Dim &row : rows)
+                         b.delinearize(row, c.rows,
+                                       tile.rows.emplace_back(position));
+                       body(tile);
+                     });
   }
 
   void emitBlock() {
@@ -153,10 +144,10 @@ private:
     Dim following = locate(c.b, position, panel.index + 1, slice);
     if (slices == 1)
       return following;
-    return b.select(b.isLess(panel.index + 1, endPanel), following,
+    return b.select(b.isLess(panel.index + 1, task.endPanel), following,
                     b.select(b.isLess(slice + 1, slices),
-                             locate(c.b, position, firstPanel, slice + 1),
-                             locate(c.b, position, endPanel, 0)));
+                             locate(c.b, position, task.firstPanel, slice + 1),
+                             locate(c.b, position, task.endPanel, 0)));
   }
 
   Values multiply(const Tile &tile, const Panel &panel, ValueRange sums) {
@@ -179,21 +170,12 @@ private:
                   c.panelWidth ? LaneSet{width} : panel.vectors[vector]);
     };
 
-    // Each tile fetches its share of the next panel, so that the weights come
-    // from memory at an even pace.
-    Dim next, pace;
-    if (schedule.getPrefetch()) {
-      Dim tiles = endTile - firstTile, steps = 1;
-      for (const DepthLoop &loop : depth)
-        steps = steps * loop.count;
-      pace = b.divide(panelWidth + tiles - 1, tiles).first;
-      next = b.pin(locateNextPanel(panel) +
-                   (tile.index - firstTile) * steps * pace);
-    }
-    auto prefetch = [&](const Dim &steps) {
-      if (schedule.getPrefetch())
-        b.prefetch(b.getArgument(c.b.memory.buffer), next + steps * pace);
-    };
+    Dim steps = 1;
+    for (const DepthLoop &loop : depth)
+      steps = steps * loop.count;
+    Prefetcher prefetch(b, b.getArgument(c.b.memory.buffer),
+                        locateNextPanel(panel), steps, tile.index, task,
+                        schedule);
 
     RegisterTile registers{std::ssize(tile.rows), std::ssize(panel.vectors),
                            schedule.getUnroll(), c.isDepthwise()};
@@ -210,9 +192,10 @@ private:
             panel.index * panelWidth + static_cast<int64_t>(vector) * width, 1};
         ElementEmitter emitter(b, lanes);
         Value total = b.resize(*sum++, lanes.width);
-        if (Lanes start = emitter.read(init, point);
-            !matchPattern(start.value, m_AnyZeroFloat()))
-          total = b.vectorize(getCombiner(op), {start, total}, lanes)[0].value;
+        if (!c.startsAtZero)
+          total = b.vectorize(getCombiner(op),
+                              {emitter.read(init, point), total}, lanes)[0]
+                      .value;
         emitter.define(op.getResult(0), total);
         emitter.write(0, c.result, point);
       }
@@ -223,8 +206,8 @@ private:
     Values zeros(tile.rows.size() * panel.vectors.size(),
                  b.createSplat(type, 0, width));
     auto locateSum = [&](size_t index) -> Lanes {
-      Dim slot =
-          (panel.index - firstPanel) * tilesPerTask + tile.index - firstTile;
+      Dim slot = (panel.index - task.firstPanel) * tilesPerTask + tile.index -
+                 task.firstTile;
       return {slot * schedule.getTileRows() * panelWidth +
                   static_cast<int64_t>(index) * width,
               1};
@@ -252,7 +235,7 @@ private:
   linalg::GenericOp op;
   ScheduleAttr schedule;
   Type type;
-  int64_t width, panelWidth, tilesPerTask, panelsPerTask;
+  int64_t width, panelWidth, tilesPerTask;
   RowTiles rowTiles;
   /// The loops of one slice.
   SmallVector<DepthLoop> depth;
@@ -261,7 +244,8 @@ private:
 
   /// This task's batch; the other loops are at 0.
   Position position;
-  Dim firstTile, endTile, firstPanel, endPanel, slice;
+  TaskGrid::Block task;
+  Dim slice;
 };
 } // namespace
 

@@ -1,8 +1,10 @@
 // The default schedules. docs/code-generation.md explains the reasoning.
 
-#include "Analysis.h"
+#include "Launches.h"
 #include "Schedules.h"
+#include "Winograd.h"
 
+#include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Dialect/Constants.h"
 
 #include "mlir/IR/TypeUtilities.h"
@@ -101,8 +103,17 @@ static Tile chooseTile(const Dim &rowCount, int64_t vectors, bool isDepthwise,
   return best;
 }
 
+/// About how many elements of A each further row brings into the cache. The
+/// windows of a convolution overlap, so that is far less than their depth.
+static int64_t getRowPitch(const Contraction &c) {
+  int64_t depth = estimate(getTripCount(c.depth));
+  if (c.rows.empty() || c.depth.size() < 2)
+    return depth;
+  return 2 * estimate(c.a.memory.strides[c.rows.back().position]);
+}
+
 /// Null if the contraction is better run as a map.
-static ScheduleAttr chooseSchedule(const Contraction &c, bool hasConstantB,
+static ScheduleAttr chooseSchedule(const Contraction &c, bool isConstantB,
                                    const CpuTarget &target) {
   int64_t elementBytes = getByteWidth(c.getAccumulatorType());
   int64_t width = target.vectorBytes / elementBytes;
@@ -119,7 +130,7 @@ static ScheduleAttr chooseSchedule(const Contraction &c, bool hasConstantB,
   Choice choice{Strategy::Contraction, {tile.rows, panelWidth}, {}};
   choice.unroll = 4;
   // Packing at run time pays only for an operand that is read more than once.
-  choice.pack = hasConstantB || tiles > 1;
+  choice.pack = isConstantB || tiles > 1;
   if (!choice.pack && c.b.memory.strides[c.columns.position] != 1) {
     if (rows == 1)
       return {};
@@ -137,15 +148,13 @@ static ScheduleAttr chooseSchedule(const Contraction &c, bool hasConstantB,
   } else {
     // A block of rows stays in cache, and B streams past it.
     choice.outer = Side::Columns;
-    choice.split =
-        columns >= rows || !rowCount.isConstant() ? Side::Columns : Side::Rows;
     choice.prefetch = choice.pack && tiles > 1;
     int64_t slice =
         std::min(depth, 2 * target.l1Bytes / (panelWidth * elementBytes));
     if (slice < depth && tiles > 1)
       choice.depth = slice;
-    tilesPerTask = std::max<int64_t>(
-        target.l2Bytes * 13 / 16 / (slice * elementBytes * tile.rows), 1);
+    int64_t rowBytes = std::min(slice, getRowPitch(c)) * elementBytes;
+    tilesPerTask = ceilDiv(target.l2Bytes / 2, rowBytes * tile.rows);
     int64_t runs = ceilDiv(tiles, tilesPerTask);
     panelsPerTask =
         getItemsPerTask(panels, tileWork * ceilDiv(tiles, runs), batch * runs);
@@ -157,6 +166,70 @@ static ScheduleAttr chooseSchedule(const Contraction &c, bool hasConstantB,
   choice.task = {tilesPerTask * tile.rows,
                  std::min(panelsPerTask, panels) * panelWidth};
   return choice.get(c.op->getContext());
+}
+
+/// Null unless one of Winograd's algorithms is clearly faster.
+static ScheduleAttr chooseWinograd(const Contraction &c,
+                                   const CpuTarget &target) {
+  std::optional<Convolution3x3> conv = match3x3(c);
+  if (!conv)
+    return {};
+  constexpr int64_t kBytes = sizeof(float);
+  int64_t width = target.vectorBytes / kBytes;
+  int64_t channels = estimate(conv->channels.size);
+  int64_t columns = estimate(c.columns.size), vectors = ceilDiv(columns, width);
+  // Networks halve an image as they double its channels, and may run alone.
+  constexpr int64_t kTypicalSideByChannels = 4096;
+  auto getSide = [&](const Loop &side) {
+    return std::max<int64_t>(
+        side.size.getConstant().value_or(kTypicalSideByChannels / channels), 1);
+  };
+  int64_t images = getTripCount(conv->images).getConstant().value_or(1);
+  auto getBlocks = [&](int64_t size) {
+    return std::max<int64_t>(images, 1) * ceilDiv(getSide(conv->height), size) *
+           ceilDiv(getSide(conv->width), size);
+  };
+
+  constexpr double kMargin = 0.85, kMemoryBytesPerCycle = 5;
+  constexpr double kCyclesPerTransformedVector = 4, kStepsPerTile = 4;
+  double fewestCycles =
+      kMargin * getBlocks(1) * 9 * channels * vectors / target.fmaUnits;
+  ScheduleAttr best;
+  for (Strategy strategy : {Strategy::Winograd2, Strategy::Winograd4}) {
+    Winograd winograd = *Winograd::get(strategy);
+    int64_t points = winograd.getPoints() * winograd.getPoints();
+    int64_t blocks = getBlocks(winograd.getOutputs());
+    Tile tile = chooseTile(blocks, vectors, /*isDepthwise=*/false, target);
+    int64_t tiles = ceilDiv(blocks, tile.rows);
+    int64_t panels = ceilDiv(vectors, tile.vectors);
+
+    // Every task streams all its weights, so it takes as many blocks as the
+    // cache has room for; its inputs are transformed again by each task beside.
+    constexpr int64_t kMinTiles = 3, kMinTasks = 4;
+    int64_t tileBytes = tile.rows * points * channels * kBytes;
+    int64_t runs =
+        ceilDiv(tiles, std::max(target.l2Bytes / 2 / tileBytes, kMinTiles));
+    int64_t panelRuns = std::min(ceilDiv(kMinTasks, runs), panels);
+
+    double products = getStepCycles(tile, false, target) * points * tiles *
+                      panels * (channels + kStepsPerTile);
+    double weights =
+        1.0 * points * channels * columns * kBytes / kMemoryBytesPerCycle;
+    double transforms = kCyclesPerTransformedVector * points * blocks *
+                        (ceilDiv(channels, width) * panelRuns + vectors);
+    double cycles = std::max(products, weights) + transforms;
+    if (cycles >= fewestCycles)
+      continue;
+    fewestCycles = cycles;
+    Choice choice{strategy,
+                  {tile.rows, tile.vectors * width},
+                  {ceilDiv(tiles, runs) * tile.rows,
+                   ceilDiv(panels, panelRuns) * tile.vectors * width}};
+    choice.unroll = 4;
+    choice.pack = choice.prefetch = true;
+    best = choice.get(c.op->getContext());
+  }
+  return best;
 }
 
 static ScheduleAttr chooseSchedule(const Attention &attention,
@@ -183,9 +256,12 @@ static ScheduleAttr chooseSchedule(const Attention &attention,
   Choice choice{
       Strategy::Attention, {tile.rows, panelWidth}, {1, panels * panelWidth}};
   // A block's scores, with the queries and the output, fit the first cache.
-  int64_t tiles =
-      target.l1Bytes / 4 / (tile.rows * tile.vectors * target.vectorBytes);
-  choice.depth = std::max<int64_t>(tiles, 1) * tile.rows;
+  int64_t tiles = ceilDiv(target.l1Bytes / 4,
+                          tile.rows * tile.vectors * target.vectorBytes);
+  int64_t keyTiles = ceilDiv(estimate(value[2]), tile.rows);
+  if (value[2].isConstant())
+    tiles = ceilDiv(keyTiles, ceilDiv(keyTiles, tiles));
+  choice.depth = tiles * tile.rows;
   choice.unroll = 4;
   return choice.get(op.getContext());
 }
@@ -211,6 +287,14 @@ static ScheduleAttr chooseSchedule(const MapNest &nest,
   Choice choice{Strategy::Map, {1, width}, {}};
   choice.task = {getItemsPerTask(rows, vectors * vectorWork),
                  getItemsPerTask(vectors, vectorWork, rows) * width};
+  // A transpose reads a cache line for each lane, and the next rows need the
+  // rest of those lines.
+  constexpr int64_t kTransposedColumns = 128;
+  if (nest.transposes && !nest.columnsAreInner && columns > kTransposedColumns)
+    choice.task = {getItemsPerTask(rows,
+                                   kTransposedColumns / width * vectorWork,
+                                   columns / kTransposedColumns),
+                   kTransposedColumns};
   constexpr int64_t kShortBody = 16;
   choice.unroll = nest.work <= kShortBody || nest.columnsAreInner ? 2 : 1;
   return choice.get(analysis.kernel.getContext());
@@ -226,13 +310,13 @@ FailureOr<ScheduleAttr> selectSchedule(func::FuncOp kernel,
   if (failed(nest))
     return failure();
   if (std::optional<Contraction> contraction = analysis.matchContraction()) {
-    unsigned b =
-        cast<BlockArgument>(contraction->b.memory.buffer).getArgNumber();
-    bool hasConstantB = llvm::all_of(launches, [&](LaunchOp launch) {
-      return launch.getArguments()[b].getDefiningOp<ConstantOp>();
-    });
+    bool isConstant = hasConstantB(*contraction, launches);
+    auto root = kernel->getParentOp()->getParentOfType<ModuleOp>();
+    if (isConstant && !root->hasAttr(kNoWinogradAttr))
+      if (ScheduleAttr schedule = chooseWinograd(*contraction, target))
+        return schedule;
     if (ScheduleAttr schedule =
-            chooseSchedule(*contraction, hasConstantB, target))
+            chooseSchedule(*contraction, isConstant, target))
       return schedule;
   }
   return chooseSchedule(*nest, analysis, target);

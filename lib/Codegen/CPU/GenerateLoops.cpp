@@ -4,6 +4,7 @@
 #include "Launches.h"
 #include "Nests.h"
 #include "Schedules.h"
+#include "Winograd.h"
 
 #include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Dialect/EntryPoint.h"
@@ -21,12 +22,22 @@ namespace kiln {
 
 using namespace cpu;
 
+static bool hasItsWeights(KernelAnalysis &analysis, ScheduleAttr schedule) {
+  std::optional<Winograd> winograd = Winograd::get(schedule.getStrategy());
+  return !winograd || analysis.kernel.getArgumentTypes().back() ==
+                          winograd->getWeightType(*analysis.matchContraction(),
+                                                  schedule.getTileColumns());
+}
+
 static Dim emitNest(KernelBuilder &b, ScheduleAttr schedule) {
   switch (schedule.getStrategy()) {
   case Strategy::Map:
     return emitMap(b, *b.analysis.matchMap(), schedule);
   case Strategy::Contraction:
     return emitContraction(b, *b.analysis.matchContraction(), schedule);
+  case Strategy::Winograd2:
+  case Strategy::Winograd4:
+    return emitWinograd(b, *b.analysis.matchContraction(), schedule);
   case Strategy::Attention:
     return emitAttention(b, *b.analysis.matchAttention(), schedule);
   }
@@ -50,6 +61,20 @@ static Dim emitTasks(KernelBuilder &b, ScheduleAttr schedule) {
   return tasks + 1;
 }
 
+/// Stops passing what the loops do not read, such as weights that were packed.
+static void eraseUnusedOperands(const BufferKernel &kernel,
+                                ArrayRef<LaunchOp> launches) {
+  func::FuncOp function = kernel.function;
+  eraseDeadOps(function);
+  for (unsigned index : llvm::reverse(llvm::seq(kernel.operands.size()))) {
+    if (!kernel.operands[index].use_empty())
+      continue;
+    (void)function.eraseArgument(index);
+    for (LaunchOp launch : launches)
+      launch.getArgumentsMutable().erase(index);
+  }
+}
+
 namespace {
 struct GenerateLoopsPass : impl::GenerateLoopsPassBase<GenerateLoopsPass> {
   void runOnOperation() override {
@@ -59,15 +84,20 @@ struct GenerateLoopsPass : impl::GenerateLoopsPassBase<GenerateLoopsPass> {
     auto launches = findLaunches(getOperation());
     ShapeAnalysis shapes;
     for (func::FuncOp kernel : getKernels(getOperation())) {
-      if (failed(verifySchedule(kernel, *target)))
+      ArrayRef<LaunchOp> callers = launches[kernel.getNameAttr()];
+      if (failed(verifySchedule(kernel, callers, *target)))
         return signalPassFailure();
       auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
       KernelAnalysis analysis(kernel);
-      KernelBuilder b(analysis, createBufferKernel(kernel),
-                      target->vectorBytes);
+      if (!hasItsWeights(analysis, schedule)) {
+        kernel.emitError("kiln-pack-operands must transform the weights first");
+        return signalPassFailure();
+      }
+      BufferKernel buffers = createBufferKernel(kernel);
+      KernelBuilder b(analysis, buffers, target->vectorBytes);
       Dim tasks = emitTasks(b, schedule);
 
-      for (LaunchOp launch : launches[kernel.getNameAttr()]) {
+      for (LaunchOp launch : callers) {
         OpBuilder host(launch);
         auto getSize = [&](const Dim &size) {
           return getSizeAt(launch, size, shapes)
@@ -79,7 +109,10 @@ struct GenerateLoopsPass : impl::GenerateLoopsPassBase<GenerateLoopsPass> {
         launch->setAttr(ScheduleAttr::kName, schedule);
       }
       kernel.erase();
+      eraseUnusedOperands(buffers, callers);
     }
+    for (func::FuncOp entry : getEntryPoints(getOperation()))
+      eraseDeadOps(entry);
   }
 };
 } // namespace

@@ -14,8 +14,6 @@
 
 namespace kiln::cpu {
 
-constexpr int64_t kCacheLineBytes = 64;
-
 static Dim toDim(Value index) {
   std::optional<int64_t> constant = getConstantIntValue(index);
   return constant ? Dim(*constant) : Dim(DimSymbol{index});

@@ -15,6 +15,8 @@
 
 namespace kiln::cpu {
 
+constexpr int64_t kCacheLineBytes = 64;
+
 /// The lanes that an operation works on: the first `width`, less those that
 /// `mask` turns off.
 struct LaneSet {

@@ -2,9 +2,7 @@
 
 #pragma once
 
-#include "kiln/Dialect/Ops.h"
-
-#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "Analysis.h"
 
 namespace kiln::cpu {
 
@@ -16,6 +14,18 @@ findLaunches(ModuleOp module) {
     launches[launch.getKernel().getLeafReference()].push_back(launch);
   });
   return launches;
+}
+
+inline Value getOperandB(const Contraction &contraction, LaunchOp launch) {
+  auto argument = cast<BlockArgument>(contraction.b.memory.buffer);
+  return launch.getArguments()[argument.getArgNumber()];
+}
+
+inline bool hasConstantB(const Contraction &contraction,
+                         ArrayRef<LaunchOp> launches) {
+  return llvm::all_of(launches, [&](LaunchOp launch) {
+    return getOperandB(contraction, launch).getDefiningOp<ConstantOp>();
+  });
 }
 
 /// A size over a kernel's arguments, as one over the caller's symbols.

@@ -3,9 +3,7 @@
 
 #pragma once
 
-#include "KernelBuilder.h"
-
-#include "kiln/Dialect/Schedule.h"
+#include "Tasks.h"
 
 namespace kiln::cpu {
 
@@ -13,30 +11,13 @@ namespace kiln::cpu {
 Dim emitMap(KernelBuilder &b, const MapNest &nest, ScheduleAttr schedule);
 Dim emitContraction(KernelBuilder &b, const Contraction &contraction,
                     ScheduleAttr schedule);
+/// The kernel's last argument holds the transformed weights.
+Dim emitWinograd(KernelBuilder &b, const Contraction &contraction,
+                 ScheduleAttr schedule);
 Dim emitAttention(KernelBuilder &b, const Attention &attention,
                   ScheduleAttr schedule);
 
 /// Fills the border of a result that `pad` surrounds.
 void emitBorder(KernelBuilder &b, tensor::PadOp pad);
-
-/// Shares `items` out in runs of at most `limit` whose lengths differ by at
-/// most one.
-struct EvenRuns {
-  EvenRuns(const Dim &items, int64_t limit)
-      : items(items), count(Dim::ceilDiv(items, limit)) {}
-
-  /// Where run `index` begins and ends.
-  std::pair<Dim, Dim> get(KernelBuilder &b, const Dim &index) const {
-    if (count == 1)
-      return {0, items};
-    if (Dim length = Dim::floorDiv(items, count);
-        length.isConstant() && length * count == items)
-      return {index * length, (index + 1) * length};
-    return {b.divide(index * items, count).first,
-            b.divide((index + 1) * items, count).first};
-  }
-
-  Dim items, count;
-};
 
 } // namespace kiln::cpu

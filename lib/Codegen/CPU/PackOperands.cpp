@@ -7,6 +7,7 @@
 #include "Analysis.h"
 #include "Launches.h"
 #include "Schedules.h"
+#include "Winograd.h"
 
 #include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Codegen/KernelSignature.h"
@@ -154,10 +155,15 @@ static func::FuncOp createPackKernel(const Packing &packing,
   return kernel;
 }
 
+static Value appendArgument(func::FuncOp kernel, Type type) {
+  (void)kernel.insertArgument(kernel.getNumArguments(), type, {},
+                              kernel.getLoc());
+  return kernel.getArguments().back();
+}
+
 /// Has the contraction read a new last argument, the packed B.
 static void readPacked(func::FuncOp kernel, const Packing &packing) {
-  (void)kernel.insertArgument(kernel.getNumArguments(), packing.type, {},
-                              kernel.getLoc());
+  Value packed = appendArgument(kernel, packing.type);
   linalg::GenericOp op = packing.c.op;
   Builder builder(op);
   Indices indices = llvm::map_to_vector(packing.loops, [&](const Loop &loop) {
@@ -170,25 +176,23 @@ static void readPacked(func::FuncOp kernel, const Packing &packing) {
   maps[packing.c.operandOfB] =
       AffineMap::get(op.getNumLoops(), 0, indices, op.getContext());
   op.setIndexingMapsAttr(builder.getAffineMapArrayAttr(maps));
-  op.setOperand(packing.c.operandOfB, kernel.getArguments().back());
+  op.setOperand(packing.c.operandOfB, packed);
 }
 
-/// Removes the unpacked B, unless the kernel still needs it or its sizes.
-static void eraseIfUnused(BlockArgument argument, func::FuncOp kernel,
-                          ArrayRef<LaunchOp> launches) {
-  for (Operation &op :
-       llvm::make_early_inc_range(llvm::reverse(kernel.front())))
-    if (isOpTriviallyDead(&op))
-      op.erase();
-  if (!argument.use_empty() || !getTensorType(argument).hasStaticShape())
-    return;
-  unsigned index = argument.getArgNumber();
-  (void)kernel.eraseArgument(index);
+/// Gives the kernel a last argument with the transformed weights. Its linalg op
+/// stays as it is, since it still says what is computed.
+static void packForWinograd(func::FuncOp kernel, const Contraction &contraction,
+                            ScheduleAttr schedule,
+                            ArrayRef<LaunchOp> launches) {
+  Winograd winograd = *Winograd::get(schedule.getStrategy());
+  int64_t width = schedule.getTileColumns();
+  appendArgument(kernel, winograd.getWeightType(contraction, width));
   for (LaunchOp launch : launches) {
-    auto constant = launch.getArguments()[index].getDefiningOp<ConstantOp>();
-    launch.getArgumentsMutable().erase(index);
-    if (constant && constant.use_empty())
-      constant.erase();
+    OpBuilder builder(launch);
+    ElementsAttr weights = winograd.transformWeights(
+        contraction, *getConstantData(getOperandB(contraction, launch)), width);
+    launch.getArgumentsMutable().append(
+        ConstantOp::create(builder, launch.getLoc(), weights).getResult());
   }
 }
 
@@ -208,10 +212,15 @@ struct PackOperandsPass : impl::PackOperandsPassBase<PackOperandsPass> {
           KernelAnalysis(kernel).matchContraction();
       if (!contraction || contraction->panelWidth)
         continue;
-      Packing packing(*contraction, schedule.getTileColumns());
-      auto source = cast<BlockArgument>(contraction->b.memory.buffer);
       ArrayRef<LaunchOp> callers = launches[kernel.getNameAttr()];
+      if (Winograd::get(schedule.getStrategy())) {
+        if (failed(verifySchedule(kernel, callers, *target)))
+          return signalPassFailure();
+        packForWinograd(kernel, *contraction, schedule, callers);
+        continue;
+      }
 
+      Packing packing(*contraction, schedule.getTileColumns());
       func::FuncOp packKernel;
       auto getPackKernel = [&] {
         if (!packKernel) {
@@ -224,20 +233,19 @@ struct PackOperandsPass : impl::PackOperandsPassBase<PackOperandsPass> {
         return SymbolRefAttr::get(&getContext(), kKernelsModule,
                                   FlatSymbolRefAttr::get(packKernel));
       };
-      packAtLaunches(packing, source.getArgNumber(), callers, getPackKernel);
+      packAtLaunches(packing, callers, getPackKernel);
       readPacked(kernel, packing);
-      eraseIfUnused(source, kernel, callers);
     }
   }
 
-  static void packAtLaunches(const Packing &packing, unsigned argument,
+  static void packAtLaunches(const Packing &packing,
                              ArrayRef<LaunchOp> launches,
                              function_ref<SymbolRefAttr()> getPackKernel) {
     ShapeAnalysis shapes;
     DenseMap<Attribute, ElementsAttr> packedConstants;
     for (LaunchOp launch : launches) {
       ImplicitLocOpBuilder b(launch.getLoc(), launch);
-      Value source = launch.getArguments()[argument];
+      Value source = getOperandB(packing.c, launch);
       auto constant = source.getDefiningOp<ConstantOp>();
       if (constant && packing.type.hasStaticShape() &&
           packing.c.columns.size.isConstant()) {

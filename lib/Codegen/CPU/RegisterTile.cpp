@@ -1,4 +1,4 @@
-// Emits the multiply-adds of a register tile, and cuts rows into tiles.
+// Emits the multiply-adds of a register tile.
 
 #include "RegisterTile.h"
 
@@ -62,33 +62,6 @@ RegisterTile::accumulate(KernelBuilder &b, ValueRange accumulators,
                           });
   };
   return descend(descend, depth, 0, 0, 0, accumulators);
-}
-
-RowTiles::RowTiles(const Dim &rows, int64_t maxHeight)
-    : count(Dim::ceilDiv(rows, maxHeight)), rows(rows), height(maxHeight) {
-  if (std::optional<int64_t> total = rows.getConstant(); total && *total > 0)
-    height = llvm::divideCeilSigned(*total, *count.getConstant());
-  tallCount = Dim::max(rows - count * (height - 1), 0);
-}
-
-void RowTiles::forEach(
-    KernelBuilder &b, const Dim &begin, const Dim &end,
-    function_ref<void(const Dim &, ArrayRef<Dim>)> body) const {
-  Dim tall = b.pin(tallCount);
-  bool allAreTall = tallCount == count || height == 1;
-  b.loop(begin, allAreTall ? end : Dim::min(end, tall), [&](const Dim &tile) {
-    body(tile, llvm::map_to_vector<8>(llvm::seq(height), [&](int64_t row) {
-           return tile * height + row;
-         }));
-  });
-  if (allAreTall)
-    return;
-  b.loop(Dim::max(begin, tall), end, [&](const Dim &tile) {
-    body(tile, llvm::map_to_vector<8>(llvm::seq(height - 1), [&](int64_t i) {
-           Dim row = tall + tile * (height - 1) + i;
-           return rows.isConstant() ? row : b.pin(Dim::min(row, rows - 1));
-         }));
-  });
 }
 
 } // namespace kiln::cpu

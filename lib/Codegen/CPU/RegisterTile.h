@@ -33,23 +33,4 @@ struct RegisterTile {
                     function_ref<void(const Dim &)> eachRound = nullptr) const;
 };
 
-/// Cuts rows into tiles of two heights that differ by one, the taller first, so
-/// that there is no remainder to run at a fraction of the speed. Only when a
-/// dynamic count is too small for that do the last tiles repeat the last row.
-class RowTiles {
-public:
-  RowTiles(const Dim &rows, int64_t maxHeight);
-
-  /// Calls `body` for the tiles from `begin` to `end`, with each one's index
-  /// and rows. It is emitted once for each height.
-  void forEach(KernelBuilder &b, const Dim &begin, const Dim &end,
-               function_ref<void(const Dim &, ArrayRef<Dim>)> body) const;
-
-  Dim count;
-
-private:
-  Dim rows, tallCount;
-  int64_t height;
-};
-
 } // namespace kiln::cpu

@@ -3,6 +3,7 @@
 #include "Schedules.h"
 #include "Analysis.h"
 #include "Launches.h"
+#include "Winograd.h"
 
 #include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Dialect/Constants.h"
@@ -34,6 +35,7 @@ static LogicalResult verifyTile(ScheduleAttr schedule, Type accumulator,
 }
 
 LogicalResult cpu::verifySchedule(func::FuncOp kernel,
+                                  ArrayRef<LaunchOp> launches,
                                   const CpuTarget &target) {
   auto refuse = [&] {
     return emitError(kernel.getLoc(), "illegal schedule: ");
@@ -69,6 +71,11 @@ LogicalResult cpu::verifySchedule(func::FuncOp kernel,
     return refuse() << "the kernel is no sum of products of two operands";
   if (schedule.getTaskRows() % schedule.getTileRows() != 0)
     return refuse() << "a task's rows are not a multiple of the tile's";
+  if (Winograd::get(schedule.getStrategy()) &&
+      !(match3x3(*contraction) && hasConstantB(*contraction, launches) &&
+        schedule.getPack()))
+    return refuse() << "Winograd needs a dense 3x3 convolution of f32 with "
+                       "stride 1 and constant weights, and `pack = true`";
   if (contraction->panelWidth &&
       contraction->panelWidth != schedule.getTileColumns())
     return refuse() << "the operand is packed for tiles of "
@@ -102,8 +109,10 @@ struct VerifySchedulePass : impl::VerifySchedulePassBase<VerifySchedulePass> {
     FailureOr<CpuTarget> target = getTarget(getOperation());
     if (failed(target))
       return signalPassFailure();
+    auto launches = findLaunches(getOperation());
     for (func::FuncOp kernel : getKernels(getOperation()))
-      if (failed(verifySchedule(kernel, *target)))
+      if (failed(
+              verifySchedule(kernel, launches[kernel.getNameAttr()], *target)))
         signalPassFailure();
     markAllAnalysesPreserved();
   }

@@ -15,7 +15,8 @@ FailureOr<ScheduleAttr> selectSchedule(func::FuncOp kernel,
                                        const CpuTarget &target);
 
 /// Emits the reason if the kernel has no schedule that can be obeyed.
-LogicalResult verifySchedule(func::FuncOp kernel, const CpuTarget &target);
+LogicalResult verifySchedule(func::FuncOp kernel, ArrayRef<LaunchOp> launches,
+                             const CpuTarget &target);
 
 /// The registers of a tile: its accumulators, a row of B and an element of A.
 inline int64_t countRegisters(int64_t rows, int64_t vectors) {

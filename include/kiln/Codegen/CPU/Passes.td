@@ -21,7 +21,8 @@ def PackOperandsPass : Pass<"kiln-pack-operands", "::mlir::ModuleOp"> {
     Where a schedule says `pack`, the operand becomes `[batch..., panel,
     depth..., column]`, with the last panel padded with zeros. A constant is
     packed now, straight from whatever transposed or sliced form it has.
-    Anything else is packed by a kernel of its own.
+    Anything else is packed by a kernel of its own. For a Winograd schedule,
+    the weights are transformed as well.
   }];
   let dependentDialects = [
     "KilnDialect", "::mlir::linalg::LinalgDialect", "::mlir::scf::SCFDialect"

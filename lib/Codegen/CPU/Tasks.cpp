@@ -1,0 +1,99 @@
+// The index arithmetic from a task's number to its rows and columns.
+
+#include "Tasks.h"
+
+#include "kiln/Dialect/Constants.h"
+
+namespace kiln::cpu {
+
+std::pair<Dim, Dim> EvenRuns::get(KernelBuilder &b, const Dim &index) const {
+  if (count == 1)
+    return {0, items};
+  if (Dim length = Dim::floorDiv(items, count);
+      length.isConstant() && length * count == items)
+    return {index * length, (index + 1) * length};
+  return {b.divide(index * items, count).first,
+          b.divide((index + 1) * items, count).first};
+}
+
+RowTiles::RowTiles(const Dim &rows, int64_t maxHeight)
+    : count(Dim::ceilDiv(rows, maxHeight)), rows(rows), height(maxHeight) {
+  if (std::optional<int64_t> total = rows.getConstant(); total && *total > 0)
+    height = llvm::divideCeilSigned(*total, *count.getConstant());
+  tallCount = Dim::max(rows - count * (height - 1), 0);
+}
+
+void RowTiles::forEach(
+    KernelBuilder &b, const Dim &begin, const Dim &end,
+    function_ref<void(const Dim &, ArrayRef<Dim>)> body) const {
+  Dim tall = b.pin(tallCount);
+  bool allAreTall = tallCount == count || height == 1;
+  b.loop(begin, allAreTall ? end : Dim::min(end, tall), [&](const Dim &tile) {
+    body(tile, llvm::map_to_vector<8>(llvm::seq(height), [&](int64_t row) {
+           return tile * height + row;
+         }));
+  });
+  if (allAreTall)
+    return;
+  b.loop(Dim::max(begin, tall), end, [&](const Dim &tile) {
+    body(tile, llvm::map_to_vector<8>(llvm::seq(height - 1), [&](int64_t i) {
+           Dim row = tall + tile * (height - 1) + i;
+           return rows.isConstant() ? row : b.pin(Dim::min(row, rows - 1));
+         }));
+  });
+}
+
+Dim RowTiles::getFirstRow(const Dim &tile) const {
+  if (rows.isConstant() && tallCount == count)
+    return tile * height;
+  Dim row = Dim::min(tile, tallCount) + tile * (height - 1);
+  return rows.isConstant() ? row : Dim::min(row, rows);
+}
+
+TaskGrid::TaskGrid(const Dim &tiles, const Dim &panels, ScheduleAttr schedule)
+    : tileRuns(tiles, schedule.getTaskRows() / schedule.getTileRows()),
+      panelRuns(panels, schedule.getTaskColumns() / schedule.getTileColumns()),
+      schedule(schedule) {}
+
+TaskGrid::Block TaskGrid::locate(KernelBuilder &b, const Dim &task) const {
+  Dim tileRun, panelRun;
+  if (schedule.getSplit() == Side::Rows)
+    std::tie(tileRun, panelRun) = b.divide(task, panelRuns.count);
+  else
+    std::tie(panelRun, tileRun) = b.divide(task, tileRuns.count);
+  Block block;
+  std::tie(block.firstTile, block.endTile) = tileRuns.get(b, tileRun);
+  std::tie(block.firstPanel, block.endPanel) = panelRuns.get(b, panelRun);
+  // A dynamic count may well be short of what a task could take.
+  int64_t most = schedule.getTaskRows() / schedule.getTileRows();
+  block.typicalTiles =
+      std::max<int64_t>(Dim::floorDiv(tileRuns.items, tileRuns.count)
+                            .getConstant()
+                            .value_or(most > 4 ? most / 2 : most),
+                        1);
+  return block;
+}
+
+Prefetcher::Prefetcher(KernelBuilder &b, Buffer weights, const Dim &next,
+                       const Dim &steps, const Dim &tile,
+                       const TaskGrid::Block &task, ScheduleAttr schedule)
+    : b(b), weights(weights) {
+  if (!schedule.getPrefetch())
+    return;
+  int64_t columns = schedule.getTileColumns();
+  Dim tiles = task.endTile - task.firstTile;
+  pace = b.divide(columns + tiles - 1, tiles).first;
+  start = b.pin(next + (tile - task.firstTile) * steps * pace);
+  linesPerRound = llvm::divideCeilSigned(
+      llvm::divideCeilSigned(columns, task.typicalTiles) *
+          schedule.getUnroll() * getByteWidth(weights.elementType),
+      kCacheLineBytes);
+}
+
+void Prefetcher::operator()(const Dim &done) const {
+  int64_t line = kCacheLineBytes / getByteWidth(weights.elementType);
+  for (int64_t i : llvm::seq(linesPerRound))
+    b.prefetch(weights, start + done * pace + i * line);
+}
+
+} // namespace kiln::cpu

@@ -1,0 +1,84 @@
+// How a kernel's rows and columns are shared out among tasks and tiles.
+
+#pragma once
+
+#include "KernelBuilder.h"
+
+#include "kiln/Dialect/Schedule.h"
+
+namespace kiln::cpu {
+
+/// Shares `items` out in runs of at most `limit`, whose lengths differ by at
+/// most one.
+struct EvenRuns {
+  EvenRuns(const Dim &items, int64_t limit)
+      : items(items), count(Dim::ceilDiv(items, limit)) {}
+
+  /// Where run `index` begins and ends.
+  std::pair<Dim, Dim> get(KernelBuilder &b, const Dim &index) const;
+
+  Dim items, count;
+};
+
+/// Cuts rows into tiles of two heights that differ by one, the taller first, so
+/// that there is no remainder to run at a fraction of the speed. Only when a
+/// dynamic count is too small for that do the last tiles repeat the last row.
+class RowTiles {
+public:
+  RowTiles(const Dim &rows, int64_t maxHeight);
+
+  /// Calls `body` for the tiles from `begin` to `end`, with each one's index
+  /// and rows. It is emitted once for each height.
+  void forEach(KernelBuilder &b, const Dim &begin, const Dim &end,
+               function_ref<void(const Dim &, ArrayRef<Dim>)> body) const;
+  /// The number of rows, for the tile after the last.
+  Dim getFirstRow(const Dim &tile) const;
+
+  Dim count;
+
+private:
+  Dim rows, tallCount;
+  int64_t height;
+};
+
+/// Gives each task a block of row tiles by panels of columns.
+class TaskGrid {
+public:
+  struct Block {
+    Dim firstTile, endTile, firstPanel, endPanel;
+    /// The tiles that a block is expected to have.
+    int64_t typicalTiles = 1;
+  };
+
+  TaskGrid(const Dim &tiles, const Dim &panels, ScheduleAttr schedule);
+
+  Dim getCount() const { return tileRuns.count * panelRuns.count; }
+  Block locate(KernelBuilder &b, const Dim &task) const;
+
+private:
+  EvenRuns tileRuns, panelRuns;
+  ScheduleAttr schedule;
+};
+
+/// Fetches the next stretch of packed weights while the tiles of a task work on
+/// this one. Each tile takes its share, a little in each round of its depth
+/// loop, so that the weights come from memory at an even pace.
+class Prefetcher {
+public:
+  /// The stretch starts at `next` and has `steps` rows of a panel.
+  Prefetcher(KernelBuilder &b, Buffer weights, const Dim &next,
+             const Dim &steps, const Dim &tile, const TaskGrid::Block &task,
+             ScheduleAttr schedule);
+
+  /// Emits the prefetches of the round that follows `done` steps.
+  void operator()(const Dim &done) const;
+
+private:
+  KernelBuilder &b;
+  Buffer weights;
+  /// Where this tile's share starts, and the elements to fetch for each step.
+  Dim start, pace;
+  int64_t linesPerRound = 0;
+};
+
+} // namespace kiln::cpu

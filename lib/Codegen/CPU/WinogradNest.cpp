@@ -1,0 +1,269 @@
+// The loops of a 3x3 convolution by Winograd's algorithm.
+//
+// The rows of the schedule are blocks of outputs. A task transforms the inputs
+// of its blocks into scratch. Then, for each of its panels, it runs one small
+// matmul per point on the contraction engine, transforms the products back and
+// applies the epilogue. Nothing in the transformed domain leaves the caches.
+
+#include "ElementEmitter.h"
+#include "Nests.h"
+#include "RegisterTile.h"
+#include "Winograd.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+#include <cmath>
+
+namespace kiln::cpu {
+
+namespace {
+class WinogradNest {
+public:
+  WinogradNest(KernelBuilder &b, const Contraction &contraction,
+               ScheduleAttr schedule)
+      : b(b), c(contraction), conv(*match3x3(c)), schedule(schedule),
+        winograd(*Winograd::get(schedule.getStrategy())),
+        points(winograd.getPoints()), outputs(winograd.getOutputs()),
+        width(b.getVectorWidth(b.getF32Type())),
+        panelWidth(schedule.getTileColumns()), blocks(conv.images) {
+    for (const Loop &side : {conv.height, conv.width})
+      blocks.push_back({side.position, Dim::ceilDiv(side.size, outputs)});
+    // One cache line more keeps the points from falling into one cache set.
+    constexpr int64_t kSkew = 16;
+    inputPitch = schedule.getTaskRows() * conv.channels.size + kSkew;
+    productPitch = schedule.getTaskRows() * panelWidth + kSkew;
+  }
+
+  Dim emit() {
+    inputs = b.allocateScratch(b.getF32Type(), points * points * inputPitch);
+    products =
+        b.allocateScratch(b.getF32Type(), points * points * productPitch);
+    RowTiles tiles(getTripCount(blocks), schedule.getTileRows());
+    TaskGrid grid(tiles.count, Dim::ceilDiv(c.columns.size, panelWidth),
+                  schedule);
+    TaskGrid::Block task = grid.locate(b, b.task);
+    firstBlock = b.pin(tiles.getFirstRow(task.firstTile));
+    endBlock = b.pin(tiles.getFirstRow(task.endTile));
+
+    forEachBlock([&](const Dim &slot, const Position &corner) {
+      b.forEachVector(conv.channels.size, width, 1,
+                      [&](const Dim &channel, LaneSet lanes) {
+                        transformInput(slot, corner, channel, lanes);
+                      });
+    });
+    b.loop(task.firstPanel, task.endPanel, [&](const Dim &panel) {
+      b.loop(0, points * points, [&](const Dim &point) {
+        tiles.forEach(b, task.firstTile, task.endTile,
+                      [&](const Dim &tile, ArrayRef<Dim> rows) {
+                        multiply(panel, point, rows, tile, task);
+                      });
+      });
+      Dim first = panel * panelWidth, count = panelWidth;
+      if (c.columns.size.getStaticSize() % panelWidth != 0)
+        count = b.pin(Dim::min(c.columns.size - first, panelWidth));
+      forEachBlock([&](const Dim &slot, const Position &corner) {
+        b.forEachVector(count, width, 1, [&](const Dim &column, LaneSet lanes) {
+          Position at = corner;
+          at[c.columns.position] = {first + column, 1};
+          transformOutput(slot * panelWidth + column, at, lanes);
+        });
+      });
+    });
+    return grid.getCount();
+  }
+
+private:
+  /// Gives each block's place in scratch, and the position of its first output.
+  void forEachBlock(function_ref<void(const Dim &, const Position &)> body) {
+    b.loop(firstBlock, endBlock, [&](const Dim &block) {
+      Position corner(c.a.memory.strides.size());
+      b.delinearize(block, blocks, corner);
+      for (const Loop &side : {conv.height, conv.width})
+        corner[side.position].base = corner[side.position].base * outputs;
+      body(block - firstBlock, corner);
+    });
+  }
+
+  /// sum + factor * value, where a null sum is zero.
+  Value addScaled(Value sum, double factor, Value value) {
+    if (factor == 0)
+      return sum;
+    if (sum && std::abs(factor) == 1)
+      return factor > 0 ? b.make<arith::AddFOp>(sum, value)
+                        : b.make<arith::SubFOp>(sum, value);
+    if (factor == 1)
+      return value;
+    Value splat =
+        b.createSplat(b.getF32Type(), factor,
+                      cast<VectorType>(value.getType()).getDimSize(0));
+    return sum ? b.make<vector::FMAOp>(splat, value, sum)
+               : b.make<arith::MulFOp>(splat, value);
+  }
+
+  Values toPoints(ArrayRef<Value> x) {
+    // Sums every other term of a polynomial, from `highest` down, over the
+    // coefficient of that term.
+    auto sumTerms = [&](ArrayRef<double> polynomial, int64_t highest) {
+      Value sum;
+      for (int64_t i = highest; i >= 0; i -= 2)
+        sum = addScaled(sum, polynomial[i] / polynomial[highest], x[i]);
+      return sum;
+    };
+    Values result{sumTerms(winograd.getPolynomial(0), points - 2)};
+    // The points +a and -a differ only in the sign of their odd terms.
+    for (auto [pair, a] : llvm::enumerate(winograd.pairs)) {
+      SmallVector<double> polynomial = winograd.getPolynomial(1 + 2 * pair);
+      Value even = sumTerms(polynomial, points - 2);
+      Value odd = sumTerms(polynomial, points - 3);
+      result.append({addScaled(even, a, odd), addScaled(even, -a, odd)});
+    }
+    result.push_back(sumTerms(winograd.getPolynomial(points - 1), points - 1));
+    return result;
+  }
+
+  Values fromPoints(ArrayRef<Value> x) {
+    Values result(outputs);
+    result.front() = x.front();
+    result.back() = x.back();
+    for (auto [pair, a] : llvm::enumerate(winograd.pairs)) {
+      Value plus = x[1 + 2 * pair], minus = x[2 + 2 * pair];
+      std::array byParity{addScaled(plus, 1, minus),
+                          addScaled(plus, -1, minus)};
+      for (auto [i, sum] : llvm::enumerate(result))
+        sum = addScaled(sum, std::pow(a, i), byParity[i % 2]);
+    }
+    return result;
+  }
+
+  /// Applies a transform along both dimensions of a square that `get` reads.
+  void transform(Values (WinogradNest::*apply)(ArrayRef<Value>),
+                 function_ref<Value(int64_t, int64_t)> get,
+                 function_ref<void(int64_t, int64_t, Value)> put) {
+    auto rows = llvm::map_to_vector(llvm::seq(points), [&](int64_t i) {
+      return (this->*apply)(llvm::map_to_vector(
+          llvm::seq(points), [&](int64_t j) { return get(i, j); }));
+    });
+    for (int64_t j : llvm::seq(std::ssize(rows.front()))) {
+      Values column = (this->*apply)(
+          llvm::map_to_vector(rows, [&](const Values &row) { return row[j]; }));
+      for (auto [i, value] : llvm::enumerate(column))
+        put(i, j, value);
+    }
+  }
+
+  /// Whether step `i` of a block lies within `side`, even in the last block.
+  bool isAlwaysInside(const Loop &side, int64_t i) const {
+    std::optional<int64_t> size = side.size.getConstant();
+    return i <= (size ? (*size - 1) % outputs : 0);
+  }
+
+  void transformInput(const Dim &slot, const Position &corner,
+                      const Dim &channel, LaneSet lanes) {
+    const Shape &strides = c.a.memory.strides;
+    Dim start = c.a.memory.offset + channel;
+    for (const Loop &image : conv.images)
+      start = start + corner[image.position].base * strides[image.position];
+    // Past the edge any finite input will do, as its outputs are dropped.
+    auto getOffset = [&](const Loop &side, int64_t i) {
+      Dim index = corner[side.position].base + i;
+      if (!isAlwaysInside(side, i - 2))
+        index = Dim::min(index, side.size + 1);
+      return index * strides[side.position];
+    };
+    transform(
+        &WinogradNest::toPoints,
+        [&](int64_t i, int64_t j) {
+          return b.load(
+              b.getArgument(c.a.memory.buffer),
+              {start + getOffset(conv.height, i) + getOffset(conv.width, j), 1},
+              lanes);
+        },
+        [&](int64_t i, int64_t j, Value value) {
+          Dim point = (i * points + j) * inputPitch;
+          b.store(value, inputs,
+                  {point + slot * conv.channels.size + channel, 1}, lanes);
+        });
+  }
+
+  void multiply(const Dim &panel, const Dim &point, ArrayRef<Dim> rows,
+                const Dim &tile, const TaskGrid::Block &task) {
+    Buffer weights = b.getArgument(b.analysis.kernel.getArguments().back());
+    const Dim &channels = conv.channels.size;
+    Dim start =
+        b.pin((panel * points * points + point) * channels * panelWidth);
+    Prefetcher next(b, weights, start + channels * panelWidth, channels, tile,
+                    task, schedule);
+    RegisterTile registers{std::ssize(rows), panelWidth / width,
+                           schedule.getUnroll()};
+    Values sums = registers.accumulate(
+        b,
+        Values(registers.rows * registers.vectors,
+               b.createSplat(b.getF32Type(), 0, width)),
+        DepthLoop{channels, 1, panelWidth},
+        [&](int64_t i, int64_t, const Dim &offset) {
+          return b.load(inputs,
+                        point * inputPitch + (rows[i] - firstBlock) * channels +
+                            offset,
+                        {});
+        },
+        [&](int64_t vector, const Dim &offset) {
+          return b.load(weights, {start + offset + vector * width, 1}, {width});
+        },
+        next);
+    for (int64_t i : llvm::seq(std::ssize(sums))) {
+      Dim slot = rows[i / registers.vectors] - firstBlock;
+      b.store(sums[i], products,
+              {point * productPitch + slot * panelWidth +
+                   i % registers.vectors * width,
+               1},
+              {width});
+    }
+  }
+
+  void transformOutput(const Dim &offset, const Position &corner,
+                       LaneSet lanes) {
+    transform(
+        &WinogradNest::fromPoints,
+        [&](int64_t i, int64_t j) {
+          return b.load(products, {(i * points + j) * productPitch + offset, 1},
+                        lanes);
+        },
+        [&](int64_t i, int64_t j, Value value) {
+          Position at = corner;
+          auto moveInside = [&](const Loop &side, int64_t step) {
+            Dim &index = at[side.position].base;
+            index = index + step;
+            return isAlwaysInside(side, step) ? b.isLess(0, 1)
+                                              : b.isLess(index, side.size);
+          };
+          Value isRow = moveInside(conv.height, i);
+          b.when(b.make<arith::AndIOp>(isRow, moveInside(conv.width, j)), [&] {
+            ElementEmitter emitter(b, lanes);
+            emitter.define(c.op->getResult(0), value);
+            emitter.write(0, c.result, at);
+          });
+        });
+  }
+
+  KernelBuilder &b;
+  const Contraction &c;
+  Convolution3x3 conv;
+  ScheduleAttr schedule;
+  Winograd winograd;
+  int64_t points, outputs, width, panelWidth;
+  /// The loops over blocks of outputs.
+  Loops blocks;
+  /// [point][block][channel], and [point][block][column] for one panel.
+  Buffer inputs, products;
+  Dim inputPitch, productPitch;
+  Dim firstBlock, endBlock;
+};
+} // namespace
+
+Dim emitWinograd(KernelBuilder &b, const Contraction &contraction,
+                 ScheduleAttr schedule) {
+  return WinogradNest(b, contraction, schedule).emit();
+}
+
+} // namespace kiln::cpu
