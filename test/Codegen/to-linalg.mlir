@@ -97,15 +97,16 @@ module @kernels {
   // CHECK:         tensor.pad
   func.func @pad_in_place(%x: tensor<3xf32>) -> tensor<6xf32> {
     %0 = kiln.relu %x : tensor<3xf32>
-    %1 = kiln.pad %0 low [1] high [2] value(0.0 : f32) {in_place} : tensor<3xf32> -> tensor<6xf32>
+    %1 = kiln.pad %0 low [1] high [2] value(0.0 : f32) : tensor<3xf32> -> tensor<6xf32>
     return %1 : tensor<6xf32>
   }
 
-  // CHECK-LABEL: func @pad_without_producer
+  // CHECK-LABEL: func @pad_inside_kernel
   // CHECK-NOT:     tensor.pad
   // CHECK:         scf.if
-  func.func @pad_without_producer(%x: tensor<3xf32>) -> tensor<6xf32> {
-    %0 = kiln.pad %x low [1] high [2] value(0.0 : f32) {in_place} : tensor<3xf32> -> tensor<6xf32>
-    return %0 : tensor<6xf32>
+  func.func @pad_inside_kernel(%x: tensor<3xf32>) -> tensor<6xf32> {
+    %0 = kiln.pad %x low [1] high [2] value(0.0 : f32) : tensor<3xf32> -> tensor<6xf32>
+    %1 = kiln.exp %0 : tensor<6xf32>
+    return %1 : tensor<6xf32>
   }
 }

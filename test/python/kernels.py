@@ -16,7 +16,9 @@ def runnable_targets():
     if platform.machine() != "x86_64":
         return ["native"]
     flags = Path("/proc/cpuinfo").read_text().split()
-    return ["x86-64"] + [t for t, flag in [("avx2", "avx2"), ("avx512", "avx512vl")] if flag in flags]
+    return ["x86-64"] + [
+        t for t, flag in [("avx2", "avx2"), ("avx512", "avx512vl")] if flag in flags
+    ]
 
 
 def tensor(array, dynamic=()):

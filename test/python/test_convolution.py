@@ -13,7 +13,9 @@ SMALL = range(1, 9)
 def windows(x, window, strides, dilations, pads, value):
     """[N, C, position..., window...] of a padded image."""
     rank = len(window)
-    x = np.pad(x, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)], constant_values=value)
+    x = np.pad(
+        x, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)], constant_values=value
+    )
     spans = [(w - 1) * d + 1 for w, d in zip(window, dilations, strict=True)]
     view = np.lib.stride_tricks.sliding_window_view(x, spans, range(2, 2 + rank))
     return view[(..., *(slice(None, None, step) for step in [*strides, *dilations]))]
@@ -153,7 +155,7 @@ def test_winograd_is_chosen_only_where_it_pays_and_is_allowed(tmp_path):
     def uses_winograd(channels, strides, **options):
         p = Program()
         x, w = p.input(p.random(1, channels, 30, 30)), p.constant(p.random(64, channels, 3, 3))
-        p.output(conv(p, x, w, strides=strides), "y")
+        p.output(conv(p, x, w, strides=strides, pads=[1] * 4), "y")
         return any("winograd" in k.schedule for k in p.run(tmp_path, 5e-6, **options).kernels)
 
     assert uses_winograd(64, [1, 1])

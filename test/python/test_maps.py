@@ -12,7 +12,10 @@ SHAPES = [(1, 1, 1), (3, 1, 5), (2, 9, 1), (5, 7, 33), (2, 70, 3), (40, 3, 1000)
 
 def reductions(shape, dynamic):
     p = Program()
-    a, b = p.input(p.random(*shape), dynamic), p.input(p.random(*shape[1:]), {d - 1 for d in dynamic})
+    a, b = (
+        p.input(p.random(*shape), dynamic),
+        p.input(p.random(*shape[1:]), {d - 1 for d in dynamic}),
+    )
     for axes, kind in zip(AXES, itertools.cycle(["sum", "max", "mean", "min"])):
         scale = p.constant(np.float32([len(p.lines)]))
         x = p.op("mul {0}, {1}", [a, scale], a.data * scale.data, dynamic)
@@ -23,9 +26,15 @@ def reductions(shape, dynamic):
     for axes in AXES:
         x = a.data.astype(np.float64)
         for name, centred in [("rms", x), ("layer", x - x.mean(tuple(axes), keepdims=True))]:
-            data = np.float32(centred / np.sqrt((centred**2).mean(tuple(axes), keepdims=True) + 0.01))
-            y = p.op(f"{name}_norm {{0}} axes {axes} epsilon 0.01", [a], data, dynamic, same_type=True)
-            p.output(p.op("mul {0}, {1}", [y, b], y.data * b.data, dynamic), f"{name} {axes} {shape}")
+            data = np.float32(
+                centred / np.sqrt((centred**2).mean(tuple(axes), keepdims=True) + 0.01)
+            )
+            y = p.op(
+                f"{name}_norm {{0}} axes {axes} epsilon 0.01", [a], data, dynamic, same_type=True
+            )
+            p.output(
+                p.op("mul {0}, {1}", [y, b], y.data * b.data, dynamic), f"{name} {axes} {shape}"
+            )
     for axis in range(3):
         data = np.exp(a.data) / np.exp(a.data).sum(axis, keepdims=True)
         y = p.op(f"softmax {{0}} axis {axis}", [a], data, dynamic, same_type=True)
@@ -54,7 +63,9 @@ def movements(shape, dynamic, dtype):
         p.output(p.op("add {0}, {1}", [y, y], y.data + y.data, moved), f"transpose {order}")
     for axis in range(3):
         data = np.concatenate([a.data, b.data, a.data], axis)
-        p.output(p.op(f"concat {{0}}, {{1}}, {{2}} axis {axis}", [a, b, a], data, dynamic), "concat")
+        p.output(
+            p.op(f"concat {{0}}, {{1}}, {{2}} axis {axis}", [a, b, a], data, dynamic), "concat"
+        )
         indices = p.input(p.rng.integers(-shape[axis], shape[axis], 11))
         data = np.take(a.data, indices.data, axis)
         y = p.op(f"gather {{0}}, {{1}} axis {axis}", [a, indices], data, {*dynamic} - {axis})
