@@ -33,7 +33,7 @@ std::optional<Convolution3x3> match3x3(const Contraction &c) {
 std::optional<Winograd> Winograd::get(Strategy strategy) {
   if (strategy == Strategy::Winograd2)
     return Winograd{{1}};
-  // Points on both sides of 1 give a third of the error of the usual 1 and 2.
+  // Points on both sides of 1 give half the error of the usual 1 and 2.
   // These have few enough bits for all their products to be exact in f32.
   if (strategy == Strategy::Winograd4)
     return Winograd{{0.625, 1.5}};
