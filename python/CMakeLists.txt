@@ -14,7 +14,14 @@ target_link_libraries(_compiler PRIVATE KilnCompiler)
 
 # Links, so that an edit to the Python source needs no build.
 file(MAKE_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
-foreach(file __init__.py _compile.py _compiler.pyi _errors.py _model.py _runtime.pyi backend.py py.typed)
+foreach(file __init__.py _compile.py _compiler.pyi _errors.py _model.py _runtime.pyi _torch backend.py py.typed)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/kiln/${file}
        ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/${file} SYMBOLIC)
 endforeach()
+
+# The metadata through which torch.compile finds its backend with no `import kiln`.
+set(metadata ${CMAKE_CURRENT_BINARY_DIR}/kiln-${PROJECT_VERSION}.dist-info)
+file(STRINGS ${PROJECT_SOURCE_DIR}/pyproject.toml backend REGEX "^kiln = ")
+string(REPLACE "\"" "" backend "${backend}")
+file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: kiln\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${metadata}/entry_points.txt "[torch_dynamo_backends]\n${backend}\n")

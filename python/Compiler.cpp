@@ -8,13 +8,18 @@
 #include "llvm/Support/Error.h"
 
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 
 namespace nb = nanobind;
@@ -22,14 +27,21 @@ using namespace kiln;
 
 namespace {
 
+using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig>;
+
 /// Returns the descriptor of an anonymous file that holds the artifact.
-int compileModel(const nb::bytes &name,
-                 const std::optional<nb::bytes> &contents, std::string target,
-                 decltype(CompileOptions::shapes) shapes, bool optimize,
-                 bool winograd) {
+int compileModel(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
+                 const std::optional<std::string_view> &mlir,
+                 const std::map<std::string, Bytes> &weights,
+                 std::string target, decltype(CompileOptions::shapes) shapes,
+                 bool optimize, bool winograd) {
   ModelSource source{std::string(name.c_str(), name.size())};
-  if (contents)
-    source.onnxBytes = llvm::StringRef(contents->c_str(), contents->size());
+  if (onnx)
+    source.onnxBytes = llvm::StringRef(onnx->c_str(), onnx->size());
+  source.mlirText = mlir;
+  for (const auto &[key, bytes] : weights)
+    source.weights[key] = {reinterpret_cast<const char *>(bytes.data()),
+                           bytes.size()};
   CompileOptions options;
   options.target = std::move(target);
   options.shapes = std::move(shapes);
@@ -48,7 +60,8 @@ int compileModel(const nb::bytes &name,
 } // namespace
 
 NB_MODULE(_compiler, module) {
-  module.def("compile", compileModel, nb::arg("name"),
-             nb::arg("contents").none(), nb::kw_only(), nb::arg("target"),
-             nb::arg("shapes"), nb::arg("optimize"), nb::arg("winograd"));
+  module.def("compile", compileModel, nb::arg("name"), nb::arg("onnx").none(),
+             nb::arg("mlir").none(), nb::arg("weights"), nb::kw_only(),
+             nb::arg("target"), nb::arg("shapes"), nb::arg("optimize"),
+             nb::arg("winograd"));
 }

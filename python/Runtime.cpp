@@ -12,6 +12,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <dlfcn.h>
+
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -118,13 +120,53 @@ using OutputArray = nb::ndarray<nb::numpy>;
 /// A name, the value of a kiln_dtype, and an array of elements of that size.
 using Input = std::tuple<std::string, int, InputArray>;
 
+/// The OpenMP runtime of a library that is already loaded. GCC's, LLVM's and
+/// Intel's all have the GOMP entry point.
+class OpenMP {
+public:
+  explicit OpenMP(const std::string &path)
+      : library(dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD), dlclose) {
+    if (!library || !find("GOMP_parallel", parallel) ||
+        !find("omp_get_thread_num", getThread) ||
+        !find("omp_get_num_threads", getThreadCount))
+      raiseError((path + " has not loaded an OpenMP runtime").c_str());
+  }
+
+  /// A kiln_parallel_loop, whose `self` is one of these.
+  static void loop(void *self, int count, void (*body)(void *, int),
+                   void *work) {
+    const auto &openMP = *static_cast<const OpenMP *>(self);
+    // A team may have fewer threads than were asked for.
+    auto region = [&] {
+      for (int i = openMP.getThread(); i < count; i += openMP.getThreadCount())
+        body(work, i);
+    };
+    openMP.parallel([](void *r) { (*static_cast<decltype(region) *>(r))(); },
+                    &region, count, /*flags=*/0);
+  }
+
+private:
+  template <typename Function>
+  bool find(const char *name, Function *&function) {
+    function = reinterpret_cast<Function *>(dlsym(library.get(), name));
+    return function != nullptr;
+  }
+
+  std::unique_ptr<void, int (*)(void *)> library;
+  void (*parallel)(void (*)(void *), void *, unsigned, unsigned) = nullptr;
+  int (*getThread)() = nullptr;
+  int (*getThreadCount)() = nullptr;
+};
+
 class Context {
 public:
-  Context(const Model &model, int threads) : model(model) {
+  Context(const Model &model, int threads, OpenMP *openMP) : model(model) {
     kiln_context_options options{sizeof(options), threads};
     kiln_context *created = nullptr;
     check(kiln_context_create(model.handle.get(), &options, &created));
     handle.reset(created);
+    if (openMP)
+      check(kiln_context_set_parallel_loop(created, OpenMP::loop, openMP));
   }
 
   std::vector<OutputArray> run(const std::vector<Input> &inputs) {
@@ -201,7 +243,10 @@ NB_MODULE(_runtime, module) {
       .def("outputs", &Model::getOutputs)
       .def("kernels", &Model::getKernels)
       .def("file", &Model::getFile);
+  nb::class_<OpenMP>(module, "OpenMP").def(nb::init<const std::string &>());
   nb::class_<Context>(module, "Context")
-      .def(nb::init<const Model &, int>(), nb::keep_alive<1, 2>())
+      .def(nb::init<const Model &, int, OpenMP *>(), nb::arg("model"),
+           nb::arg("threads"), nb::arg("openmp").none(), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 4>())
       .def("run", &Context::run);
 }

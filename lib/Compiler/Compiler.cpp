@@ -97,6 +97,24 @@ static llvm::Error setInputShape(ModuleOp module, StringRef input,
       "', but the model's inputs are: " + llvm::join(names, ", "));
 }
 
+/// Fills in the constants that name one of `weights`. One of the wrong size is
+/// left for the verifier to report.
+static void attachWeights(ModuleOp module,
+                          const decltype(ModelSource::weights) &weights) {
+  module.walk([&](ConstantOp constant) {
+    auto resource =
+        dyn_cast_if_present<DenseResourceElementsAttr>(constant.getValueAttr());
+    if (!resource)
+      return;
+    auto found = weights.find(resource.getRawHandle().getKey().str());
+    auto type = dyn_cast<RankedTensorType>(resource.getType());
+    if (found != weights.end() && type && type.hasStaticShape() &&
+        std::ssize(found->second) == type.getNumElements() * getByteWidth(type))
+      constant.setValueAttr(getConstantAttr(
+          type, UnmanagedAsmResourceBlob::allocateInferAlign(found->second)));
+  });
+}
+
 namespace {
 class Compilation {
 public:
@@ -173,6 +191,9 @@ private:
           llvm::MemoryBuffer::getMemBuffer(*source.onnxBytes, source.path,
                                            /*RequiresNullTerminator=*/false),
           /*folder=*/"");
+    if (source.mlirText)
+      return loadMLIR(
+          llvm::MemoryBuffer::getMemBufferCopy(*source.mlirText, source.path));
     std::string extension = llvm::sys::path::extension(source.path).lower();
     bool isText = extension == ".mlir";
     auto file = llvm::MemoryBuffer::getFile(source.path, /*IsText=*/false,
@@ -203,8 +224,12 @@ private:
   LogicalResult loadMLIR(std::unique_ptr<llvm::MemoryBuffer> file) {
     auto sources = std::make_shared<llvm::SourceMgr>();
     sources->AddNewSourceBuffer(std::move(file), SMLoc());
-    module = parseSourceFile<ModuleOp>(sources, &context);
+    module = parseSourceFile<ModuleOp>(
+        sources, ParserConfig(&context, /*verifyAfterParse=*/false));
     if (!module)
+      return failure();
+    attachWeights(*module, source.weights);
+    if (failed(verify(*module)))
       return failure();
     auto done = (*module)->getAttrOfType<StringAttr>(kStageAttr);
     if (done && failed(resumeAfter(done)))

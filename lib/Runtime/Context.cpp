@@ -453,3 +453,12 @@ kiln_status kiln_context_set_launch_hook(kiln_context *context,
   context->interpreter.setLaunchHook(hook, userData);
   return KILN_OK;
 }
+
+kiln_status kiln_context_set_parallel_loop(kiln_context *context,
+                                           kiln_parallel_loop loop,
+                                           void *user_data) {
+  if (!context)
+    return refuse("the context is null");
+  context->interpreter.setParallelLoop(loop, user_data);
+  return KILN_OK;
+}

@@ -41,6 +41,10 @@ public:
 
   int getThreadCount() const { return pool.getThreadCount(); }
 
+  void setParallelLoop(kiln_parallel_loop loop, void *userData) {
+    pool.setParallelLoop(loop, userData);
+  }
+
   void setLaunchHook(kiln_launch_hook newHook, void *userData) {
     hook = newHook;
     hookData = userData;

@@ -154,19 +154,25 @@ public:
   }
 
   void run(const Job &newJob, int64_t first, uint32_t count) {
-    job = newJob;
-    firstTask = first;
-    active = std::min<size_t>(members.size(), count);
-    pending.store(count, std::memory_order_relaxed);
-    auto boundary = [&](uint64_t i) { return i * count / active; };
-    for (size_t i = 0; i < active; ++i)
-      members[i].share.assign(boundary(i), boundary(i + 1));
+    assign(newJob, first, count);
     wakeWorkers(active);
 
     uint32_t done = drain(members[0].share, 0);
     report(done + steal(0));
     members[0].waiter.waitUntil(
         [&] { return pending.load(std::memory_order_acquire) == 0; });
+  }
+
+  /// Runs a job with the calls of `loop` as the team's members.
+  void runOn(kiln_parallel_loop loop, void *loopData, const Job &newJob,
+             int64_t first, uint32_t count) {
+    assign(newJob, first, count);
+    auto body = [](void *work, int self) {
+      Team &team = *static_cast<Team *>(work);
+      team.drain(team.members[self].share, self);
+      team.steal(self);
+    };
+    loop(loopData, static_cast<int>(members.size()), body, this);
   }
 
 private:
@@ -193,6 +199,16 @@ private:
         team.report(done + team.steal(index));
     }
     return nullptr;
+  }
+
+  void assign(const Job &newJob, int64_t first, uint32_t count) {
+    job = newJob;
+    firstTask = first;
+    active = std::min<size_t>(members.size(), count);
+    pending.store(count, std::memory_order_relaxed);
+    auto boundary = [&](uint64_t i) { return i * count / active; };
+    for (size_t i = 0; i < active; ++i)
+      members[i].share.assign(boundary(i), boundary(i + 1));
   }
 
   void wakeWorkers(size_t end) {
@@ -251,16 +267,27 @@ kiln_status ThreadPool::run(const Job &job, int64_t tasks) {
 
   if (!team || team->isInherited()) {
     team = std::make_unique<Team>(threads);
-    if (int error = team->start()) {
+    if (int error = loop ? 0 : team->start()) {
       team.reset();
       return failSystemCall(concat("cannot start ", threads, " threads"),
                             error);
     }
   }
   // A share counts in 32 bits.
-  for (int64_t first = 0; first < tasks; first += UINT32_MAX)
-    team->run(job, first, std::min<int64_t>(tasks - first, UINT32_MAX));
+  for (int64_t first = 0; first < tasks; first += UINT32_MAX) {
+    uint32_t count = std::min<int64_t>(tasks - first, UINT32_MAX);
+    if (loop)
+      team->runOn(loop, loopData, job, first, count);
+    else
+      team->run(job, first, count);
+  }
   return KILN_OK;
+}
+
+void ThreadPool::setParallelLoop(kiln_parallel_loop newLoop, void *userData) {
+  team.reset();
+  loop = newLoop;
+  loopData = userData;
 }
 
 //===----------------------------------------------------------------------===//

@@ -9,5 +9,8 @@ from kiln._compile import compile
 from kiln._errors import Error
 from kiln._model import Kernel, Model, TensorInfo, load
 from kiln._runtime import VERSION as __version__  # noqa: N811
+from kiln._torch import register_backend as _register_backend
 
 __all__ = ["Error", "Kernel", "Model", "TensorInfo", "__version__", "compile", "load"]
+
+_register_backend()

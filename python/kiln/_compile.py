@@ -1,21 +1,77 @@
 """`kiln.compile`: from a model's source to a loaded artifact."""
 
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kiln._errors import Error
 from kiln._model import Model, StrPath, check_run_options
 
 if TYPE_CHECKING:
     import onnx
+    import torch
 
 Shapes = Mapping[str, Sequence[int | str]]
 
 
+class Source(NamedTuple):
+    """What the compiler reads: one of the two kinds of contents, or else the file `name`."""
+
+    name: str
+    onnx: bytes | None = None
+    mlir: str | None = None
+    weights: Mapping[str, NDArray[np.uint8]] = {}
+    """The elements of each `dense_resource` in `mlir`."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options that `kiln.compile` and the `torch.compile` backend share."""
+
+    target: str = "native"
+    device: str | None = None
+    threads: int | None = None
+    opt_level: int = 2
+    winograd: bool = True
+
+    def __post_init__(self) -> None:
+        check_run_options(self.device, self.threads, None)
+        if not isinstance(self.target, str):
+            raise Error(f"target must be a name such as 'avx2', not {self.target!r}")
+        if self.opt_level not in range(4):
+            raise Error(f"opt_level must be 0 (the plain path) to 3, not {self.opt_level!r}")
+
+    @contextmanager
+    def compile(self, source: Source, shapes: Shapes | None = None) -> Iterator[int]:
+        """Gives the descriptor of a file that holds the artifact."""
+        from kiln import _compiler  # Loads LLVM, which running a saved model never needs.
+
+        fd = _compiler.compile(
+            os.fsencode(source.name),
+            source.onnx,
+            source.mlir,
+            dict(source.weights),
+            target=self.target,
+            shapes={str(name): list(map(str, dims)) for name, dims in (shapes or {}).items()},
+            optimize=self.opt_level > 0,
+            winograd=bool(self.winograd),
+        )
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+
 def compile(
-    source: "StrPath | onnx.ModelProto",
+    source: "StrPath | onnx.ModelProto | torch.nn.Module | torch.export.ExportedProgram",
+    example_inputs: object = None,
     *,
     target: str = "native",
     device: str | None = None,
@@ -25,45 +81,46 @@ def compile(
     winograd: bool = True,
     entry: str | None = None,
 ) -> Model:
-    """Compiles an .onnx or .mlir file, or an `onnx.ModelProto`.
+    """Compiles an .onnx or .mlir file, an `onnx.ModelProto`, or a PyTorch module or program.
+
+    A module needs `example_inputs`: a tuple or dict of the arguments of its `forward`.
 
     `shapes` overrides the dimensions of inputs, as in `{"input_ids": ("batch", 128)}`: a name is a
     dynamic size, and equal names are equal sizes. `opt_level=0` takes the plain path, and
     `winograd=False` computes every 3x3 convolution directly. The other options are those of
     `kiln.load`.
     """
-    from kiln import _compiler  # Loads LLVM, which running a saved model never needs.
-
     check_run_options(device, threads, entry)
-    if not isinstance(target, str):
-        raise Error(f"target must be a name such as 'avx2', not {target!r}")
-    if opt_level not in range(4):
-        raise Error(f"opt_level must be 0 (the plain path) to 3, not {opt_level!r}")
-    name, contents = _read_source(source)
-    fd = _compiler.compile(
-        os.fsencode(name),
-        contents,
-        target=target,
-        shapes=_shapes_as_text(shapes or {}),
-        optimize=opt_level > 0,
-        winograd=bool(winograd),
-    )
-    try:
-        return Model(fd, name, threads, entry)
-    finally:
-        os.close(fd)
+    options = Options(target, device, threads, opt_level, winograd)
+    _check_shapes(shapes := shapes or {})
+    if _is_from_torch(source):
+        from kiln._torch.module import compile_module
+
+        return compile_module(source, example_inputs, shapes, options)
+    contents = _read_source(source)
+    if example_inputs is not None:
+        raise Error(f"{contents.name}: error: only a PyTorch module takes example_inputs")
+    with options.compile(contents, shapes) as fd:
+        return Model(fd, contents.name, threads, entry)
 
 
-def _read_source(source: object) -> tuple[str, bytes | None]:
-    """The model's name, and its contents unless the name is a path to them."""
+def _is_from_torch(source: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
+
+
+def _read_source(source: object) -> Source:
     if isinstance(source, str | os.PathLike):
-        return os.fspath(source), None
+        return Source(os.fspath(source))
     if getattr(getattr(source, "DESCRIPTOR", None), "full_name", None) == "onnx.ModelProto":
-        return "model.onnx", source.SerializeToString()  # type: ignore[attr-defined]
-    raise Error(f"cannot compile a {type(source).__name__}; give a path or an onnx.ModelProto")
+        return Source("model.onnx", onnx=source.SerializeToString())  # type: ignore[attr-defined]
+    raise Error(
+        f"cannot compile a {type(source).__name__}; "
+        "give a path, an onnx.ModelProto, a torch.nn.Module or an ExportedProgram"
+    )
 
 
-def _shapes_as_text(shapes: Shapes) -> dict[str, list[str]]:
+def _check_shapes(shapes: Shapes) -> None:
     if not isinstance(shapes, Mapping):
         raise Error(f"shapes must map input names to dimensions, not {shapes!r}")
     for name, dims in shapes.items():
@@ -71,4 +128,3 @@ def _shapes_as_text(shapes: Shapes) -> dict[str, list[str]]:
             isinstance(dim, Integral | str) for dim in dims
         ):
             raise Error(f"the shape of {name!r} must be a tuple of sizes and names, not {dims!r}")
-    return {str(name): [str(dim) for dim in dims] for name, dims in shapes.items()}

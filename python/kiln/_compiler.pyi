@@ -1,8 +1,13 @@
 """Types of the extension module that python/Compiler.cpp defines."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 def compile(
     name: bytes,
-    contents: bytes | None,
+    onnx: bytes | None,
+    mlir: str | None,
+    weights: dict[str, NDArray[np.uint8]],
     *,
     target: str,
     shapes: dict[str, list[str]],

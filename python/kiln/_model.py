@@ -2,7 +2,9 @@
 
 import os
 import secrets
+import sys
 from collections.abc import Mapping
+from functools import cached_property
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +16,10 @@ from kiln import _runtime
 from kiln._errors import Error
 
 StrPath = str | os.PathLike[str]
+Input = tuple[str, int, NDArray[Any]]
+"""A name, the code of an element type, and the elements."""
+Team = tuple[_runtime.OpenMP, int]
+"""Another library's threads, and how many it has."""
 
 _NUMPY_TYPES: dict[str, np.dtype[Any]] = {
     "bool": np.dtype(bool),
@@ -49,9 +55,17 @@ class Model:
         except Error as error:
             raise Error(f"{name}: error: {error}") from None
         self._threads = int(threads or 0)
-        self._idle_contexts: list[_runtime.Context] = []
-        self.inputs = [TensorInfo(n, _numpy_type(t), s) for n, t, s in self._model.inputs()]
-        self.outputs = [TensorInfo(n, _numpy_type(t), s) for n, t, s in self._model.outputs()]
+        self._idle_contexts: dict[Team | None, list[_runtime.Context]] = {}
+        self._input_names = [name for name, _, _ in self._model.inputs()]
+        self._output_types = [type for _, type, _ in self._model.outputs()]
+
+    @cached_property
+    def inputs(self) -> list[TensorInfo]:
+        return [TensorInfo(n, _numpy_type(t), s) for n, t, s in self._model.inputs()]
+
+    @cached_property
+    def outputs(self) -> list[TensorInfo]:
+        return [TensorInfo(n, _numpy_type(t), s) for n, t, s in self._model.outputs()]
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -65,17 +79,22 @@ class Model:
         arrays = self._run(inputs)
         return {info.name: array for info, array in zip(self.outputs, arrays, strict=True)}
 
-    def __call__(self, /, *positional: ArrayLike, **named: ArrayLike) -> Any:
-        """Returns the only output, or a tuple if there are several."""
-        if len(positional) > len(self.inputs):
-            names = [info.name for info in self.inputs]
-            raise Error(f"got {len(positional)} inputs, but the model takes {names}")
-        for info, value in zip(self.inputs, positional, strict=False):
-            if info.name in named:
-                raise Error(f"input '{info.name}' is given both by position and by name")
-            named[info.name] = value
-        arrays = self._run(named)
-        return arrays[0] if len(arrays) == 1 else tuple(arrays)
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        """Returns the only output, or a tuple of them: PyTorch's tensors if any input is one."""
+        if len(positional) > len(self._input_names):
+            raise Error(f"got {len(positional)} inputs, but the model takes {self._input_names}")
+        for name, value in zip(self._input_names, positional, strict=False):
+            if name in named:
+                raise Error(f"input '{name}' is given both by position and by name")
+            named[name] = value
+        torch = sys.modules.get("torch")
+        if torch and any(isinstance(value, torch.Tensor) for value in named.values()):
+            from kiln._torch import tensors
+
+            outputs = tensors.run(self, named)
+        else:
+            outputs = self._run(named)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def save(self, path: StrPath) -> None:
         """Writes the artifact. On failure, an existing file stays as it was."""
@@ -98,20 +117,26 @@ class Model:
         return f"<kiln.Model ({signature(self.inputs)}) -> ({signature(self.outputs)})>"
 
     def _run(self, inputs: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
-        tensors = [_as_input(name, value) for name, value in inputs.items()]
-        # A context serves one caller at a time, and `pop` and `append` are atomic.
-        try:
-            context = self._idle_contexts.pop()
-        except IndexError:
-            context = _runtime.Context(self._model, self._threads)
-        try:
-            arrays = context.run(tensors)
-        finally:
-            self._idle_contexts.append(context)
+        arrays = self._execute([as_input(name, value) for name, value in inputs.items()])
         return [
             array if array.dtype == info.dtype else array.view(info.dtype)
             for info, array in zip(self.outputs, arrays, strict=True)
         ]
+
+    def _execute(self, inputs: list[Input], team: Team | None = None) -> list[NDArray[Any]]:
+        """Runs on the threads of `team`, unless the model was given a number of its own."""
+        team = None if self._threads else team
+        # A context serves one caller at a time, and `pop` and `append` are atomic.
+        idle = self._idle_contexts.setdefault(team, [])
+        try:
+            context = idle.pop()
+        except IndexError:
+            openmp, threads = team or (None, self._threads)
+            context = _runtime.Context(self._model, threads, openmp)
+        try:
+            return context.run(inputs)
+        finally:
+            idle.append(context)
 
 
 def load(
@@ -156,7 +181,7 @@ def _numpy_type(name: str) -> np.dtype[Any]:
     return dtype
 
 
-def _as_input(name: str, value: ArrayLike) -> tuple[str, int, NDArray[Any]]:
+def as_input(name: str, value: ArrayLike) -> Input:
     """Copies `value` only if its memory is not dense, row-major, aligned and in native order."""
     try:
         array = np.asarray(value, order="C")

@@ -17,8 +17,7 @@
 using namespace kiln::runtime;
 
 /// Every task runs once per job, and sees what the job before it wrote.
-static void testEachTaskRunsOnce(int threads) {
-  ThreadPool pool(threads);
+static void testEachTaskRunsOnce(ThreadPool &pool) {
   for (int64_t tasks : {0, 1, 2, 3, 7, 64, 1001}) {
     std::vector<int> counts(tasks);
     void *buffer = counts.data();
@@ -92,6 +91,30 @@ static void testFork() {
   gatherAllThreads(*pool);
 }
 
+static void testBorrowedThreads() {
+  ThreadPool pool(3);
+  int loops = 0;
+  auto backwards = [](void *loops, int count, void (*body)(void *, int),
+                      void *work) {
+    ++*static_cast<int *>(loops);
+    while (count > 0)
+      body(work, --count);
+  };
+  pool.setParallelLoop(backwards, &loops);
+  testEachTaskRunsOnce(pool);
+  EXPECT(loops > 0);
+
+  auto together = [](void *, int count, void (*body)(void *, int), void *work) {
+    std::vector<std::jthread> threads(count);
+    for (int i = 0; i < count; ++i)
+      threads[i] = std::jthread(body, work, i);
+  };
+  pool.setParallelLoop(together, nullptr);
+  gatherAllThreads(pool);
+  pool.setParallelLoop(nullptr, nullptr);
+  gatherAllThreads(pool);
+}
+
 static void testAffinityLimitsThreads() {
   cpu_set_t one = {};
   CPU_SET(sched_getcpu(), &one);
@@ -105,8 +128,11 @@ int main(int argc, char **argv) {
   if (argc > 1)
     return 0;
 
-  for (int threads : {1, 2, 5})
-    testEachTaskRunsOnce(threads);
+  for (int threads : {1, 2, 5}) {
+    ThreadPool pool(threads);
+    testEachTaskRunsOnce(pool);
+  }
+  testBorrowedThreads();
   testSleepingWorkersWake();
   testStealing(0);
   testStealing(1);

@@ -17,11 +17,16 @@
 namespace kiln {
 
 struct ModelSource {
-  /// The path of a `.onnx` or `.mlir` file. With `onnxBytes`, only what
-  /// messages call the model.
+  /// The path of a `.onnx` or `.mlir` file. With `onnxBytes` or `mlirText`,
+  /// only what messages call the model.
   std::string path;
   /// A serialised ONNX model, which must outlive the compile.
   std::optional<llvm::StringRef> onnxBytes = std::nullopt;
+  /// What a `.mlir` file would hold.
+  std::optional<llvm::StringRef> mlirText = std::nullopt;
+  /// The elements of each `dense_resource<NAME>` that the text leaves out. They
+  /// are read in place, so they must not change during the compile.
+  std::map<std::string, llvm::ArrayRef<char>> weights = {};
 };
 
 struct CompileOptions {

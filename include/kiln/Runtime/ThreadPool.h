@@ -45,11 +45,16 @@ public:
   /// Runs tasks 0 to `tasks - 1`. Fails only if workers cannot be started.
   kiln_status run(const Job &job, int64_t tasks);
 
+  /// Borrows the threads of `loop` in place of workers, unless it is null.
+  void setParallelLoop(kiln_parallel_loop newLoop, void *userData);
+
 private:
   class Team;
 
   int threads;
   std::unique_ptr<Team> team;
+  kiln_parallel_loop loop = nullptr;
+  void *loopData = nullptr;
 };
 
 /// The whole CPUs that the tightest cgroup (v1 or v2) quota on this process

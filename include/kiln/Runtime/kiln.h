@@ -230,6 +230,18 @@ KILN_API kiln_status kiln_context_set_launch_hook(kiln_context *context,
                                                   kiln_launch_hook hook,
                                                   void *user_data);
 
+/// Calls `body(work, i)` once for each `i` from 0 to `count - 1`, on any
+/// threads and in any order, and returns when every call has.
+typedef void (*kiln_parallel_loop)(void *user_data, int count,
+                                   void (*body)(void *work, int i), void *work);
+
+/// Runs launches through `loop`, so that the context borrows the threads of its
+/// host program and starts none. `count` is always kiln_context_threads(). A
+/// null `loop` returns to the context's own threads.
+KILN_API kiln_status kiln_context_set_parallel_loop(kiln_context *context,
+                                                    kiln_parallel_loop loop,
+                                                    void *user_data);
+
 #ifdef __cplusplus
 }
 #endif

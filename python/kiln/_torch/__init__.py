@@ -1,0 +1,16 @@
+"""The PyTorch front end. None of its modules is imported until PyTorch is used.
+
+`importer` turns an FX graph into the kiln dialect, with `ops` for the operators and `builder` for
+the text. `module` serves `kiln.compile` and `backend` serves `torch.compile`.
+"""
+
+import sys
+
+
+def register_backend() -> None:
+    """Dynamo reads the package's entry point by itself, unless it looked before Kiln was in reach."""
+    if registry := sys.modules.get("torch._dynamo.backends.registry"):
+        from importlib.metadata import EntryPoint
+
+        entry = EntryPoint("kiln", f"{__name__}.backend:compile_graph", "torch_dynamo_backends")
+        registry._BACKENDS.setdefault("kiln", entry)

@@ -1,0 +1,336 @@
+"""Traces a module, or takes an `ExportedProgram`, into a functional graph of known operators."""
+
+import inspect
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental import _config as shape_config
+from torch.utils import _pytree as pytree
+
+from kiln._compile import Shapes
+from kiln._errors import Error
+from kiln._torch import nodes
+from kiln._torch.decompositions import decompositions
+from kiln._torch.structure import Structure
+from kiln._torch.types import SYMBOLIC, Scalar, expression
+
+
+@dataclass
+class Trace:
+    """A program, and how its flat inputs and outputs relate to the call of the module."""
+
+    name: str
+    program: ExportedProgram
+    arguments: dict[str, Structure]
+    input_names: list[str]
+    results: Structure
+    output_names: list[str]
+    dims: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    guards: list[tuple[Scalar, str]] = field(default_factory=list)
+    """What tracing assumed about sizes, each with its error message."""
+
+    def inputs(self) -> dict[str, torch.fx.Node]:
+        specs = self.program.graph_signature.input_specs
+        placeholders = self.program.graph.find_nodes(op="placeholder")
+        given = [
+            node
+            for node, spec in zip(placeholders, specs, strict=True)
+            if spec.kind == InputKind.USER_INPUT and _is_traced(node)
+        ]
+        return dict(zip(self.input_names, given, strict=True))
+
+    def results_of_kind(self, *kinds: OutputKind) -> list[tuple[Any, Any]]:
+        """The target and the value of each of the graph's results of these kinds."""
+        specs, values = self.program.graph_signature.output_specs, _results(self.program)
+        pairs = zip(specs, values, strict=True)
+        return [(spec.target, value) for spec, value in pairs if spec.kind in kinds]
+
+    def state(self, target: str) -> Any:
+        """A parameter, buffer or other constant."""
+        return self.program.state_dict.get(target, self.program.constants.get(target))
+
+
+def trace_module(module: torch.nn.Module, examples: object, shapes: Shapes) -> Trace:
+    name = type(module).__name__
+    args, kwargs = _split_examples(name, examples)
+    inputs: dict[str, torch.Tensor] = {}
+    named = _name_arguments(name, module, args, kwargs)
+    arguments = {key: Structure(value, inputs, key) for key, value in named.items()}
+    _check_shapes(name, shapes, inputs)
+    root = _Root(module, arguments, len(args))
+    dynamic = [
+        {axis: Dim.DYNAMIC for axis, dim in enumerate(shapes.get(key, ())) if isinstance(dim, str)}
+        for key in inputs
+    ]
+    with _tracing(name):
+        tensors = _fit(inputs, shapes, _trace_sizes(inputs, shapes))
+        program = torch.export.export(root, (tensors,), dynamic_shapes=(dynamic,), strict=False)
+        program = program.run_decompositions(decompositions())
+        results, output_names = root.traced[-1]
+        trace = Trace(name, program, arguments, list(inputs), results, output_names, shapes)
+        symbols = _symbol_names(trace)
+        guards = _admit_small_sizes(trace, root, inputs, symbols)
+    trace.guards = [(guard, _guard_message(guard, symbols)) for guard in guards]
+    return trace
+
+
+def trace_program(program: ExportedProgram) -> Trace:
+    name = "ExportedProgram"
+    with _tracing(name):
+        program = program.run_decompositions(decompositions())
+    signature = program.graph_signature
+    placeholders = zip(
+        program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True
+    )
+    given = [node for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
+    args, kwargs = pytree.tree_unflatten(map(nodes.example, given), program.call_spec.in_spec)
+    call = program.module_call_graph[0].signature
+    names = [key for key in call.forward_arg_names or () if key not in kwargs]
+    names += [f"input{position}" for position in range(len(names), len(args))]
+    inputs: dict[str, Any] = {}
+    named = dict(zip(names, args, strict=False)) | kwargs
+    arguments = {key: Structure(value, inputs, key) for key, value in named.items()}
+
+    returned = [
+        nodes.example(value) if isinstance(value, torch.fx.Node) else value
+        for value, spec in zip(_results(program), signature.output_specs, strict=True)
+        if spec.kind == OutputKind.USER_OUTPUT
+    ]
+    results, outputs = _flatten_results(pytree.tree_unflatten(returned, program.call_spec.out_spec))
+    trace = Trace(name, program, arguments, list(inputs), results, list(outputs))
+    symbols = _symbol_names(trace)
+    for guard in _guards(trace, symbols):
+        # By PyTorch's convention, a program traced for sizes from 2 also serves 0 and 1.
+        is_small = (symbol <= 1 for symbol in guard.free_symbols)
+        admitted = guard if _is_upper_bound(guard) else sympy.Or(guard, *is_small)
+        trace.guards.append((admitted, _guard_message(guard, symbols)))
+    return trace
+
+
+class _Root(torch.nn.Module):
+    """Calls the user's module with a flat list of tensors, and returns one."""
+
+    def __init__(
+        self, module: torch.nn.Module, arguments: dict[str, Structure], positional: int
+    ) -> None:
+        super().__init__()
+        self.add_module(nodes.ROOT, module)
+        # `torch.export` restores attributes after tracing, so this list lives in a closure.
+        traced: list[tuple[Structure, list[str]]] = []
+
+        def call(tensors: list[torch.Tensor]) -> list[Any]:
+            leaves = iter(tensors)
+            values = [(key, structure.build(leaves)) for key, structure in arguments.items()]
+            args = (value for _, value in values[:positional])
+            structure, outputs = _flatten_results(module(*args, **dict(values[positional:])))
+            traced.append((structure, list(outputs)))
+            return list(outputs.values())
+
+        self._call, self._traced = call, lambda: traced
+
+    @property
+    def traced(self) -> list[tuple[Structure, list[str]]]:
+        return self._traced()
+
+    def forward(self, tensors: list[torch.Tensor]) -> list[Any]:
+        return self._call(tensors)
+
+
+@contextmanager
+def _tracing(name: str) -> Iterator[None]:
+    """Sizes stay symbolic even where they might be 0 or 1."""
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            shape_config.patch(backed_size_oblivious=True),
+            warnings.catch_warnings(action="ignore", category=FutureWarning),
+        ):
+            yield
+    except Exception as error:
+        reason = str(error).strip().split("\n\n")[0]
+        raise Error(f"{name}: error: torch.export cannot trace it: {reason}") from error
+
+
+def _is_traced(node: Any) -> bool:
+    return isinstance(node, torch.fx.Node) and isinstance(
+        nodes.example(node), (torch.Tensor, *SYMBOLIC)
+    )
+
+
+def _results(program: ExportedProgram) -> Sequence[Any]:
+    return tuple(program.graph.output_node().args[0])
+
+
+def _flatten_results(value: Any) -> tuple[Structure, dict[str, Any]]:
+    leaves: dict[str, Any] = {}
+    structure = Structure(value, leaves)
+    return structure, {
+        key if key and not key[0].isdigit() else f"output{key}": leaf
+        for key, leaf in leaves.items()
+    }
+
+
+# Example inputs
+
+
+def _split_examples(name: str, examples: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(examples, Mapping):
+        return (), dict(examples)
+    if isinstance(examples, tuple | list):
+        return tuple(examples), {}
+    if isinstance(examples, torch.Tensor):
+        return (examples,), {}
+    raise Error(f"{name}: error: a module needs example_inputs, as a tuple or a dict of tensors")
+
+
+def _name_arguments(
+    name: str, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """The arguments in the order of the parameters of `forward`."""
+    signature = inspect.signature(module.forward)
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise Error(f"{name}: error: example_inputs do not fit forward: {error}") from None
+    named: dict[str, Any] = {}
+    for key, value in bound.arguments.items():
+        kind = signature.parameters[key].kind
+        if kind == inspect.Parameter.VAR_POSITIONAL:
+            named |= {f"{key}{position}": item for position, item in enumerate(value)}
+        else:
+            named |= value if kind == inspect.Parameter.VAR_KEYWORD else {key: value}
+    return named
+
+
+def _check_shapes(name: str, shapes: Shapes, inputs: Mapping[str, torch.Tensor]) -> None:
+    for key, dims in shapes.items():
+        if key not in inputs:
+            raise Error(
+                f"{name}: error: a shape is given for '{key}', "
+                f"but the model's inputs are: {', '.join(inputs)}"
+            )
+        if len(dims) != inputs[key].dim():
+            raise Error(
+                f"{name}: error: input '{key}' has {inputs[key].dim()} dimensions, "
+                f"but the given shape has {len(dims)}"
+            )
+
+
+def _trace_sizes(inputs: Mapping[str, torch.Tensor], shapes: Shapes) -> dict[str, int]:
+    """A size for each name. One of 0 or 1 would broadcast, and so tell nothing about others."""
+    sizes: dict[str, int] = {}
+    for key, dims in shapes.items():
+        for dim, size in zip(dims, inputs[key].shape, strict=True):
+            if isinstance(dim, str):
+                sizes.setdefault(dim, max(size, 2))
+    return sizes
+
+
+def _fit(
+    inputs: Mapping[str, torch.Tensor], shapes: Shapes, sizes: Mapping[str, int]
+) -> list[torch.Tensor]:
+    """Dense copies of the examples, cut or repeated to `shapes`."""
+    tensors = []
+    for key, example in inputs.items():
+        tensor = example.detach().clone(memory_format=torch.contiguous_format)
+        shape = [
+            sizes[dim] if isinstance(dim, str) else dim for dim in shapes.get(key, tensor.shape)
+        ]
+        if tensor.numel() == 0:
+            tensor = tensor.new_zeros(shape)
+        for axis, size in enumerate(shape):
+            if size != tensor.shape[axis]:
+                tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+        tensors.append(tensor)
+    return tensors
+
+
+# What tracing assumed about sizes
+
+
+def _symbol_names(trace: Trace) -> dict[sympy.Symbol, str]:
+    names: dict[sympy.Symbol, str] = {}
+    for key, node in trace.inputs().items():
+        example = nodes.example(node)
+        is_tensor = isinstance(example, torch.Tensor)
+        for axis, size in enumerate(map(expression, example.shape if is_tensor else [example])):
+            for symbol in sympy.sympify(size).free_symbols:
+                is_named = key in trace.dims and size == symbol
+                names.setdefault(symbol, str(trace.dims[key][axis] if is_named else symbol))
+    return names
+
+
+def _guards(trace: Trace, symbols: Mapping[sympy.Symbol, str]) -> list[Scalar]:
+    if not symbols:
+        return []
+    sizes = pytree.tree_leaves(
+        [getattr(v, "shape", v) for v in map(nodes.example, trace.inputs().values())]
+    )
+    sizes = [size for item in sizes for size in (item if isinstance(item, torch.Size) else [item])]
+    environment = next(size.node.shape_env for size in sizes if isinstance(size, SYMBOLIC))
+    guards = [environment.replace(guard.expr) for guard in environment.guards]
+    for symbol, limits in trace.program.range_constraints.items():
+        guards += [symbol >= limits.lower] if limits.lower.is_Integer else []
+        guards += [symbol <= limits.upper] if limits.upper.is_Integer else []
+    return [g for g in dict.fromkeys(guards) if g.free_symbols and g.free_symbols <= set(symbols)]
+
+
+def _is_upper_bound(guard: Scalar) -> bool:
+    return bool(guard.subs(dict.fromkeys(guard.free_symbols, 1)))
+
+
+def _admit_small_sizes(
+    trace: Trace, root: _Root, inputs: Mapping[str, torch.Tensor], symbols: Mapping[Any, str]
+) -> list[Scalar]:
+    """The guards, less those cases of a size of 0 or 1 in which the graph is right after all.
+
+    Library code often branches on such a size only to take a short cut. Running the graph beside
+    the module tells that from a branch that changes the result.
+    """
+    guards, sizes = _guards(trace, symbols), _trace_sizes(inputs, trace.dims)
+    cases = [{dim: small} for dim in sizes for small in (0, 1)] + [dict.fromkeys(sizes, 1)]
+    admitted = {guard: [guard] for guard in guards}
+    for case in cases:
+        values = {symbol: (sizes | case)[dim] for symbol, dim in symbols.items()}
+        broken = [guard for guard in guards if not _holds(guard, values)]
+        if broken and _agrees(trace, root, _fit(inputs, trace.dims, sizes | case)):
+            pinned = (sympy.Eq(symbol, case[dim]) for symbol, dim in symbols.items() if dim in case)
+            is_case = sympy.And(*pinned)
+            for guard in broken:
+                admitted[guard].append(is_case)
+    return [sympy.Or(*choices) for choices in admitted.values()]
+
+
+def _holds(guard: Scalar, values: Mapping[Any, int]) -> bool:
+    try:
+        return bool(guard.xreplace({key: sympy.Integer(value) for key, value in values.items()}))
+    except (ZeroDivisionError, AssertionError):
+        return False
+
+
+def _agrees(trace: Trace, root: _Root, tensors: list[torch.Tensor]) -> bool:
+    signature = trace.program.graph_signature
+    if any(spec.kind != OutputKind.USER_OUTPUT for spec in signature.output_specs):
+        return False  # Running it would change the module or its inputs.
+    state = [trace.state(s.target) for s in signature.input_specs if s.kind != InputKind.USER_INPUT]
+    try:
+        traced = list(trace.program.graph_module(*state, *tensors))
+        torch.testing.assert_close(traced, root(tensors), rtol=1e-4, atol=1e-4, equal_nan=True)
+    except Exception:
+        return False
+    return True
+
+
+def _guard_message(guard: Scalar, symbols: Mapping[Any, str]) -> str:
+    names = {str(symbol): name for symbol, name in symbols.items()}
+    text = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(guard))
+    return f"the module was traced only for sizes where {text}".replace("{", "(").replace("}", ")")

@@ -1,0 +1,232 @@
+"""Turns the nodes of a functional ATen graph into one function of the kiln dialect."""
+
+import inspect
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch.fx import Node
+from torch.utils._sympy.functions import FloorDiv
+
+from kiln._compile import Source
+from kiln._errors import Error
+from kiln._torch import nodes, ops
+from kiln._torch.builder import Tensor
+from kiln._torch.lowering import LOWERINGS, Context, Lowering
+from kiln._torch.types import (
+    SYMBOLIC,
+    Scalar,
+    Size,
+    TensorType,
+    UnsupportedError,
+    expression,
+    is_static,
+    type_of,
+)
+
+__all__ = ["LOWERINGS", "Importer", "Refusal", "refuse"]
+
+
+class Refusal(NamedTuple):
+    node: Node
+    reason: str
+
+
+def refuse(name: str, refusals: Sequence[Refusal], total: int) -> Error:
+    places = [nodes.describe(refusal.node) for refusal in refusals]
+    width = max(map(len, places))
+    lines = (f"  {place:{width}}  {r.reason}" for place, r in zip(places, refusals, strict=True))
+    heading = f"{name}: error: {len(refusals)} of {total} nodes cannot be compiled"
+    return Error("\n".join([heading, *lines]))
+
+
+class Importer:
+    """Takes inputs and weights, then nodes in order, then outputs.
+
+    A node that cannot be lowered joins `refusals`, and importing goes on to find the others.
+    """
+
+    def __init__(self) -> None:
+        self.refusals: list[Refusal] = []
+        self._g = Context()
+        self._values: dict[Node, Any] = {}
+        self._derived_sizes: list[tuple[str, Tensor, int]] = []
+
+    def add_input(
+        self, node: Node, name: str, dims: Sequence[str] = (), order: Sequence[int] = ()
+    ) -> None:
+        """`dims` names the dimensions, and `order` is that in which the caller passes the axes."""
+        g, example = self._g, nodes.example(node)
+        try:
+            type = type_of(example)
+        except UnsupportedError as error:
+            self._refuse(node, f"input '{name}': {error}")
+            return
+        order = order or range(type.rank)
+        shape = tuple(type.shape[axis] for axis in order)
+        dims = dims or [str(size) if isinstance(size, sympy.Symbol) else "" for size in shape]
+        argument = g.argument(name, TensorType(shape, type.dtype), dims)
+        if isinstance(example, SYMBOLIC):
+            g.sizes.bind_value(expression(example), argument)
+        for axis, size in enumerate(shape):
+            if isinstance(size, sympy.Symbol) and not g.sizes.knows(size):
+                g.sizes.bind_dimension(size, argument, axis)
+            elif not is_static(size):
+                self._derived_sizes.append((name, argument, axis))
+        self._values[node] = g.transpose(argument, map(order.index, range(type.rank)))
+
+    def add_weight(self, node: Node, tensor: torch.Tensor) -> None:
+        try:
+            type_of(tensor)
+            self._values[node] = self._g.weight(tensor)
+        except UnsupportedError as error:
+            self._refuse(node, str(error))
+
+    def check_inputs(self) -> None:
+        """Checks the sizes that follow from others, such as `2 * half`."""
+        sizes = self._g.sizes
+        for name, argument, axis in self._derived_sizes:
+            actual, size = sympy.Dummy(integer=True), argument.shape[axis]
+            sizes.bind_dimension(actual, argument, axis)
+            for symbol in size.free_symbols:
+                if not sizes.knows(symbol):
+                    sizes.define(
+                        symbol, FloorDiv(actual - size.subs(symbol, 0), size.coeff(symbol))
+                    )
+            message = f"dimension {axis} of input '{name}' must be {{0}}, not {{1}}"
+            sizes.require(sympy.Eq(actual, size), message, size, actual)
+
+    def require(self, condition: Scalar, message: str) -> None:
+        self._g.sizes.require(condition, message)
+
+    def add_nodes(self, graph_nodes: Iterable[Node]) -> None:
+        for node in graph_nodes:
+            if node.op == "get_attr":
+                value = operator.attrgetter(node.target)(node.graph.owning_module)
+                if isinstance(value, torch.Tensor):
+                    self.add_weight(node, value)
+            elif node.op == "call_function" and not nodes.is_size_arithmetic(node):
+                self._g.node, self._g.location = node, nodes.describe(node)
+                try:
+                    self._values[node] = self._conform(self._lower(node), nodes.example(node))
+                except UnsupportedError as error:
+                    self._refuse(node, f"{_operator_name(node)}: {error}")
+        self._g.location = ""
+
+    def output(self, node: Node, order: Sequence[int] = ()) -> Tensor:
+        """The value of `node`, with its axes in `order`. A number becomes a tensor of rank 0."""
+        value = self._argument(node)
+        if not isinstance(value, Tensor):
+            return self._g.scalar(value, type_of(nodes.example(node)).dtype)
+        return self._g.transpose(value, order)
+
+    def finish(self, name: str, outputs: Mapping[str, Tensor]) -> Source:
+        return Source(name, mlir=self._g.finish(outputs), weights=self._g.weights)
+
+    def _lower(self, node: Node) -> Any:
+        if node.target is operator.getitem:
+            return self._values[node.args[0]][node.args[1]]
+        if node.target is torch.ops.aten.as_strided.default:
+            return self._lower_as_strided(node)
+        if node.target not in LOWERINGS:
+            raise UnsupportedError(_why_missing(node.target))
+        for value in torch.utils._pytree.tree_leaves(nodes.example(node)):
+            if isinstance(value, torch.Tensor):
+                type_of(value)
+        lowering = LOWERINGS[node.target]
+        positional, named = [], {}
+        for position, formal in enumerate(node.target._schema.arguments):
+            is_positional = position < len(node.args)
+            given = node.args[position] if is_positional else node.kwargs.get(formal.name)
+            value = formal.default_value if given is None else self._argument(given)
+            if not formal.kwarg_only:
+                positional.append(value)
+            elif formal.name in _parameters(lowering):
+                named[formal.name] = value
+        return lowering(self._g, *positional, **named)
+
+    def _lower_as_strided(self, node: Node) -> Tensor:
+        """The one operator that sees memory, which is laid out as its base was when traced."""
+        base, result = nodes.view_base(node), nodes.example(node)
+        memory = nodes.example(base)
+        if not nodes.is_dense(memory) or memory.dtype != result.dtype:
+            raise UnsupportedError("the memory that it reads is not one dense tensor")
+        storage = self._g.transpose(self._argument(base), nodes.memory_order(memory))
+        shape, strides = (list(map(expression, sizes)) for sizes in (result.shape, result.stride()))
+        offset = expression(result.storage_offset())
+        if nodes.is_dense(result) and type_of(result).count == storage.count:
+            order = nodes.memory_order(result)
+            dense = self._g.reshape(storage, (shape[axis] for axis in order))
+            return self._g.transpose(dense, map(order.index, range(len(order))))
+        return ops.indexing.read_strided(self._g, storage, shape, strides, offset)
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._argument(item) for item in value]
+        if not isinstance(value, Node):
+            return expression(value)
+        example = nodes.example(value)
+        if isinstance(example, (*SYMBOLIC, int, float)):
+            return expression(example)
+        if isinstance(example, torch.Tensor):
+            type_of(example)
+        return self._values[value]
+
+    def _conform(self, value: Any, example: Any) -> Any:
+        """Gives `value` the type that PyTorch traced, and learns any new sizes from it."""
+        if isinstance(example, tuple | list):
+            return [self._conform(*pair) for pair in zip(value, example, strict=True)]
+        if not isinstance(value, Tensor):
+            return value
+        g, type = self._g, type_of(example)
+        value = g.cast(value, type.dtype)
+        if value.text != type.text:
+            return g.reshape(value, type.shape)
+        for axis, size in enumerate(type.shape):
+            if _is_opaque(size):
+                g.sizes.bind_dimension(size, value, axis)
+        return Tensor(type.shape, type.dtype, value.name, g)
+
+    def _refuse(self, node: Node, reason: str) -> None:
+        self.refusals.append(Refusal(node, reason))
+        self._values[node] = self._stand_in(nodes.example(node))
+
+    def _stand_in(self, example: Any) -> Any:
+        """Lets later nodes be checked. The text is of no use once a node is refused."""
+        if isinstance(example, tuple | list):
+            return [self._stand_in(item) for item in example]
+        if isinstance(example, SYMBOLIC):
+            for symbol in example.node.expr.free_symbols:
+                self._g.sizes.bind_value(symbol, self._g.scalar(0, torch.int64))
+        if not isinstance(example, torch.Tensor):
+            return None
+        value = Tensor(tuple(map(expression, example.shape)), example.dtype, "%refused", self._g)
+        for size in value.shape:
+            for symbol in sympy.sympify(size).free_symbols:
+                self._g.sizes.define(symbol, 0)
+        return value
+
+
+def _is_opaque(size: Size) -> bool:
+    """Whether a size is best read from a tensor, as the compiler may spell it differently."""
+    return not is_static(size) and (size.is_Symbol or not size.is_polynomial())
+
+
+@cache
+def _parameters(lowering: Lowering) -> frozenset[str]:
+    return frozenset(inspect.signature(lowering).parameters)
+
+
+def _operator_name(node: Node) -> str:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return str(node.target).removesuffix(".default")
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def _why_missing(target: Any) -> str:
+    if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
+        return "random numbers are not supported; for dropout, call .eval() on the module"
+    return "this operator is not supported"

@@ -1,0 +1,53 @@
+"""What a lowering is: a function from one ATen call to ops of the kiln dialect.
+
+It takes a `Context` and then the operator's positional arguments, with defaults filled in. Of the
+keyword-only arguments it is given those that it names. Tensors arrive as `Tensor`s and symbolic
+numbers as SymPy expressions. The importer casts and reshapes what it returns to the type that
+PyTorch traced, so a lowering need not handle `dtype` or `keepdim`.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from kiln._torch.builder import Builder
+from kiln._torch.types import TensorType, type_of
+
+Lowering = Callable[..., Any]
+F = TypeVar("F", bound=Lowering)
+
+LOWERINGS: dict[Any, Lowering] = {}
+
+
+class Context(Builder):
+    """A builder that knows the node being lowered."""
+
+    node: torch.fx.Node
+
+    @property
+    def result(self) -> TensorType:
+        """The traced type of the node's result, or of its first."""
+        example = self.node.meta["val"]
+        return type_of(example[0] if isinstance(example, tuple | list) else example)
+
+    def is_used(self, result: int) -> bool:
+        return any(
+            user.target is not operator.getitem or (user.args[1] == result and user.users)
+            for user in self.node.users
+        )
+
+
+def lowers(*names: str) -> Callable[[F], F]:
+    """Registers a lowering for operators such as `relu`, `add.Tensor` and `prims::iota`."""
+
+    def register(lowering: F) -> F:
+        for name in names:
+            namespace, _, qualified = name.rpartition("::")
+            packet, _, overload = qualified.partition(".")
+            overloads = getattr(getattr(torch.ops, namespace or "aten"), packet)
+            LOWERINGS[getattr(overloads, overload or "default")] = lowering
+        return lowering
+
+    return register

@@ -1,0 +1,236 @@
+"""`kiln.compile` for a PyTorch module or `ExportedProgram`, and the model that it returns."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+
+from kiln._compile import Options, Shapes, Source
+from kiln._errors import Error
+from kiln._model import Model, StrPath, TensorInfo
+from kiln._torch import nodes, tensors
+from kiln._torch.export import Trace, trace_module, trace_program
+from kiln._torch.importer import Importer, refuse
+from kiln._torch.types import SYMBOLIC, UnsupportedError, expression
+
+_STATE_CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+
+def compile_module(source: Any, examples: object, shapes: Shapes, options: Options) -> Model:
+    if not isinstance(source, ExportedProgram):
+        return TorchModel(trace_module(source, examples, shapes), options)
+    if shapes:
+        raise Error(
+            "an ExportedProgram has its shapes already; give dynamic_shapes to torch.export"
+        )
+    return TorchModel(trace_program(source), options)
+
+
+class TorchModel(Model):
+    """Is called as the module is, and does what an artifact alone cannot.
+
+    The artifact is a pure function. A buffer that the module changes is one more input and output
+    of it, and a changed input one more output.
+    """
+
+    def __init__(self, trace: Trace, options: Options) -> None:
+        self._arguments, self._results = trace.arguments, trace.results
+        self._leaf_names = trace.input_names
+        inputs = trace.inputs()
+        returned = trace.results_of_kind(OutputKind.USER_OUTPUT)
+        traced = [value for _, value in returned if _is_computed(value)]
+        outputs = dict(zip(trace.output_names, traced, strict=True))
+
+        by_placeholder = {node.name: name for name, node in inputs.items()}
+        changed = {
+            by_placeholder[target]: value
+            for target, value in trace.results_of_kind(OutputKind.USER_INPUT_MUTATION)
+        }
+        state = dict(trace.results_of_kind(*_STATE_CHANGES))
+        self._state = {_state_name(key): trace.state(key).detach().clone() for key in state}
+        changed |= {_state_name(key): value for key, value in state.items()}
+        self._changed = list(changed)
+        self._numbers = [not isinstance(nodes.example(n), torch.Tensor) for n in outputs.values()]
+        self._aliases = _find_aliases(inputs, changed, list(outputs.values()))
+        self._sizes = {
+            expression(size): (name, axis)
+            for name, node in inputs.items()
+            for axis, size in enumerate(getattr(nodes.example(node), "shape", ()))
+            if isinstance(size, torch.SymInt)
+        }
+
+        results = outputs | {f"{name}'": value for name, value in changed.items()}
+        with options.compile(_import(trace, state, results)) as fd:
+            super().__init__(fd, trace.name, options.threads, None)
+        self._output_count = len(outputs)
+
+    @cached_property
+    def inputs(self) -> list[TensorInfo]:
+        return super().inputs[: len(self._leaf_names)]
+
+    @cached_property
+    def outputs(self) -> list[TensorInfo]:
+        return super().outputs[: self._output_count]
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        """Takes tensors or NumPy arrays, and returns the same kind in the module's structure."""
+        inputs = self._bind(positional, named)
+        if inputs and not any(isinstance(value, torch.Tensor) for value in inputs.values()):
+            return self._results.build(iter(self._run(inputs)))
+        return self._results.build(iter(self._run_tensors(inputs)))
+
+    def save(self, path: StrPath) -> None:
+        if self._changed:
+            names = ", ".join(f"'{name}'" for name in self._changed)
+            raise Error(f"the model changes {names} in place, which a saved model cannot do")
+        super().save(path)
+
+    def _bind(self, positional: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
+        takes = f"the model takes {', '.join(self._arguments) or 'no arguments'}"
+        if len(positional) > len(self._arguments):
+            raise Error(f"got {len(positional)} arguments, but {takes}")
+        for name, value in zip(self._arguments, positional, strict=False):
+            if name in named:
+                raise Error(f"input '{name}' is given both by position and by name")
+            named[name] = value
+        if unknown := [name for name in named if name not in self._arguments]:
+            raise Error(f"there is no input '{unknown[0]}'; {takes}")
+        leaves = []
+        for name, structure in self._arguments.items():
+            if name not in named and not structure.is_constant:
+                raise Error(f"input '{name}' is missing")
+            if (matched := structure.match(named[name]) if name in named else []) is None:
+                raise Error(f"input '{name}' differs from its example in more than its tensors")
+            leaves += matched
+        return dict(zip(self._leaf_names, leaves, strict=True))
+
+    def _run(self, inputs: Mapping[str, Any]) -> list[Any]:
+        if not self._changed:
+            return super()._run(inputs)
+        shared = {
+            name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+            for name, value in inputs.items()
+        }
+        return [np.asarray(result) for result in self._run_tensors(shared)]
+
+    def _run_tensors(self, inputs: Mapping[str, Any]) -> list[Any]:
+        inputs = {**inputs, **self._state}
+        for name in self._changed:
+            _check_changeable(name, inputs)
+        results = tensors.run(self, inputs)
+        outputs = results[: self._output_count]
+        for name, value in zip(self._changed, results[self._output_count :], strict=True):
+            inputs[name].copy_(value)
+        for position, (base, steps) in self._aliases.items():
+            tensor = inputs[base] if isinstance(base, str) else outputs[base]
+            sizes = {size: inputs[name].shape[axis] for size, (name, axis) in self._sizes.items()}
+            if isinstance(view := _replay(steps, tensor, sizes), torch.Tensor):
+                outputs[position] = view
+        return [
+            x.item() if is_number else x
+            for x, is_number in zip(outputs, self._numbers, strict=True)
+        ]
+
+
+def _is_computed(value: Any) -> bool:
+    return isinstance(value, Node) and isinstance(nodes.example(value), (torch.Tensor, *SYMBOLIC))
+
+
+def _state_name(target: str) -> str:
+    return f"self.{target.removeprefix(nodes.ROOT + '.')}"
+
+
+def _import(trace: Trace, state: Mapping[str, Node], results: Mapping[str, Node]) -> Source:
+    importer, graph = Importer(), trace.program.graph
+    for name, node in trace.inputs().items():
+        dims = [dim if isinstance(dim, str) else "" for dim in trace.dims.get(name, ())]
+        importer.add_input(node, name, dims)
+    specs = trace.program.graph_signature.input_specs
+    for node, spec in zip(graph.find_nodes(op="placeholder"), specs, strict=True):
+        if spec.kind == InputKind.USER_INPUT:
+            continue
+        if spec.target in state:
+            importer.add_input(node, _state_name(spec.target))
+        elif node.users and isinstance(nodes.example(node), torch.Tensor):
+            importer.add_weight(node, trace.state(spec.target))
+    try:
+        if not importer.refusals:
+            importer.check_inputs()
+            for guard, message in trace.guards:
+                importer.require(guard, message)
+        importer.add_nodes(graph.nodes)
+        if importer.refusals:
+            total = sum(node.op == "call_function" for node in graph.nodes)
+            raise refuse(trace.name, importer.refusals, total)
+        return importer.finish(trace.name, {k: importer.output(v) for k, v in results.items()})
+    except UnsupportedError as error:
+        raise Error(f"{trace.name}: error: {error}") from None
+
+
+def _check_changeable(name: str, inputs: Mapping[str, Any]) -> None:
+    tensor = inputs.get(name)
+    if not isinstance(tensor, torch.Tensor):
+        raise Error(f"the model changes input '{name}' in place, so it must be a tensor")
+    for other, value in inputs.items():
+        if other != name and isinstance(value, torch.Tensor) and _overlap(tensor, value):
+            raise Error(f"the model changes input '{name}' in place, but it overlaps '{other}'")
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def end(x: torch.Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return int(x.data_ptr() + (last + 1) * x.element_size())
+
+    return bool(a.numel() and b.numel() and a.data_ptr() < end(b) and b.data_ptr() < end(a))
+
+
+# Outputs that share memory with an input or with each other
+
+Step = tuple[Any, tuple[Any, ...], dict[str, Any]]
+
+
+def _find_aliases(
+    inputs: Mapping[str, Node], changed: Mapping[str, Node], outputs: Sequence[Node]
+) -> dict[int, tuple[str | int, list[Step]]]:
+    """For each output that is a view: its base, by input name or output position, and the views."""
+    bases: dict[Node, str | int] = {node: outputs.index(node) for node in outputs}
+    bases |= {node: name for name, node in (*inputs.items(), *changed.items())}
+    aliases = {}
+    for position, node in enumerate(outputs):
+        steps: list[Step] = []
+        while bases.get(node, position) == position and nodes.is_view(node):
+            steps.insert(0, _as_step(node))
+            node = node.args[0]
+        # What `as_strided` reads depends on a layout that the inputs need not have again.
+        is_portable = all(view is not torch.ops.aten.as_strided.default for view, _, _ in steps)
+        if bases.get(node, position) != position and is_portable:
+            aliases[position] = (bases[node], steps)
+    # A view of another output comes after that output's own step.
+    return dict(sorted(aliases.items(), key=lambda item: outputs[item[0]]))
+
+
+def _as_step(node: Node) -> Step:
+    return node.target, *torch.fx.map_arg(
+        (node.args[1:], node.kwargs), lambda size: expression(nodes.example(size))
+    )
+
+
+def _replay(steps: Sequence[Step], base: Any, sizes: Mapping[Any, int]) -> torch.Tensor | None:
+    """None where eager would copy too, as in reshaping a strided input."""
+
+    def evaluate(value: Any) -> Any:
+        return expression(value.subs(sizes)) if isinstance(value, sympy.Basic) else value
+
+    try:
+        for view, *arguments in steps:
+            args, kwargs = torch.fx.node.map_aggregate(arguments, evaluate)
+            base = view(base, *args, **kwargs)
+    except RuntimeError:
+        return None
+    return base

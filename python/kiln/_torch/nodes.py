@@ -1,0 +1,81 @@
+"""What an FX node says about itself: its traced value, its layout and its place in the source."""
+
+import operator
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from kiln._torch.types import SYMBOLIC
+
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+
+ROOT = "kiln_root"
+"""The attribute under which `kiln.compile` holds the user's module while it is traced."""
+
+
+def example(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_size_arithmetic(node: Node) -> bool:
+    """Such a node needs no lowering, as its SymPy expression says all."""
+    if node.op != "call_function" or not isinstance(example(node), (*SYMBOLIC, int, float)):
+        return False
+    if isinstance(node.target, torch._ops.OpOverload):
+        return bool(node.target.name().startswith("aten::sym_"))
+    return node.target is not operator.getitem
+
+
+def is_view(node: Node) -> bool:
+    """Whether the node's result shares the memory of its first operand."""
+    if node.target is operator.getitem:
+        return is_view(node.args[0])
+    return isinstance(node.target, torch._ops.OpOverload) and bool(node.target.is_view)
+
+
+def view_base(node: Node) -> Node:
+    while is_view(node):
+        node = node.args[0]
+    return node
+
+
+def memory_order(tensor: Any) -> list[int]:
+    """The axes of a traced value from the outermost in memory to the innermost."""
+    if not isinstance(tensor, torch.Tensor):
+        return []
+    order = list(range(tensor.dim()))
+    sizes, strides = (list(map(_hint, values)) for values in (tensor.shape, tensor.stride()))
+    if not all(strides) or not all(sizes):
+        return order
+    # Dimensions of size 1 have arbitrary strides, and stay where they are.
+    moved = iter(sorted((a for a in order if sizes[a] != 1), key=lambda axis: -strides[axis]))
+    return [axis if sizes[axis] == 1 else next(moved) for axis in order]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements fill the start of the storage, in any order."""
+    expected = 1
+    for axis in reversed(memory_order(tensor)):
+        if (size := _hint(tensor.shape[axis])) != 1 and _hint(tensor.stride(axis)) != expected:
+            return False
+        expected *= size
+    return _hint(tensor.storage_offset()) == 0
+
+
+def describe(node: Node) -> str:
+    """The module that ran the node and its line, as in `encoder.fc (model.py:12)`."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    line = f"{Path(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    # Dynamo starts a path with a variable, as in L['self'].encoder.fc.
+    path = re.sub(rf"^([LG]\['\w+'\]|{ROOT})\.?", "", paths[-1]) if paths else ""
+    return f"{path} ({line})" if path and line else path or line or str(node.name)
+
+
+def _hint(size: Any) -> int:
+    """The size in the example that was traced, or 0 if it depends on data."""
+    return int((size.node.hint or 0) if isinstance(size, torch.SymInt) else size)

@@ -1,0 +1,212 @@
+"""Reads and writes at computed indices. An index out of range is an error when the model runs."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from kiln._torch.builder import Tensor
+from kiln._torch.lowering import Context, lowers
+from kiln._torch.types import Scalar, Shape, Size, UnsupportedError, product, replace
+
+Indices = Sequence[Tensor | None]
+
+_COMBINERS = {"sum": "sum", "prod": "prod", "amax": "max", "amin": "min", "mean": "sum"}
+
+
+def _refuse_negative(g: Context, indices: Tensor, extent: Size) -> Tensor:
+    """Kiln counts a negative index from the end, which most ATen operators do not."""
+    least = g.sizes.read(g.reduce("min", indices, range(indices.rank)))
+    message = "index {0} is out of range for a dimension of size {1}"
+    g.sizes.require(least >= 0, message, least, extent)
+    return indices
+
+
+def _checked(g: Context, indices: Tensor, extent: Size) -> Tensor:
+    """Counts `indices` from the front, and checks them before they are combined with others."""
+    return g.gather(g.iota(extent), indices, 0)
+
+
+def _flat_positions(g: Context, shape: Shape, axis: int, indices: Tensor) -> Tensor:
+    """Row-major positions in `shape`: `indices` along `axis`, and their own along the others."""
+    flat = indices * product(shape[axis + 1 :])
+    for other, size in enumerate(indices.shape):
+        if other != axis and size != 1:
+            flat = flat + g.positions(indices.shape, other) * product(shape[other + 1 :])
+    return flat
+
+
+def take_along(g: Context, x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """`indices` must be in range."""
+    return g.gather(g.reshape(x, [x.count]), _flat_positions(g, x.shape, axis, indices), 0)
+
+
+def _along(g: Context, x: Tensor, dim: int, indices: Tensor) -> tuple[Tensor, int, Tensor]:
+    """The operands of `gather` and `scatter`, with at least one dimension, and checked."""
+    x, indices = (g.reshape(t, t.shape or (1,)) for t in (x, indices))
+    extent = x.shape[dim]
+    return x, x.axis(dim), _checked(g, _refuse_negative(g, indices, extent), extent)
+
+
+@lowers("embedding")
+def _embedding(g: Context, table: Tensor, indices: Tensor, *_: object) -> Tensor:
+    return _index_select(g, table, 0, indices)
+
+
+@lowers("index_select")
+def _index_select(g: Context, x: Tensor, dim: int, indices: Tensor) -> Tensor:
+    x = g.reshape(x, x.shape or (1,))
+    return g.gather(x, _refuse_negative(g, indices, x.shape[dim]), x.axis(dim))
+
+
+@lowers("gather")
+def _gather(g: Context, x: Tensor, dim: int, indices: Tensor) -> Tensor:
+    if indices.count == 0:
+        return g.full(g.result.shape, 0, x.dtype)
+    return take_along(g, *_along(g, x, dim, indices))
+
+
+def _scatter(
+    how: str | None,
+    g: Context,
+    x: Tensor,
+    dim: int,
+    indices: Tensor,
+    source: Scalar,
+    include_self: bool = True,
+) -> Tensor:
+    if indices.count == 0:
+        return x
+    x, axis, indices = _along(g, x, dim, indices)
+    updates = g.scalar(source, x.dtype)
+    for other in range(updates.rank):
+        updates = g.slice(updates, other, 0, indices.shape[other])
+    flat, positions = g.reshape(x, [x.count]), _flat_positions(g, x.shape, axis, indices)
+    if not include_self:
+        # Any of an element's own updates is neutral for `amax` and `amin`.
+        neutral = {"sum": 0, "mean": 0, "prod": 1}.get(how or "", updates)
+        flat = g.scatter(flat, positions, g.scalar(neutral, x.dtype), 0)
+    result = g.scatter(flat, positions, updates, 0, how and _COMBINERS[how])
+    if how != "mean":
+        return result
+    if not x.is_float:
+        raise UnsupportedError("the mean of integers is not supported")
+    counts = g.full(flat.shape, include_self, x.dtype)
+    return result / g.binary("max", g.scatter(counts, positions, g.scalar(1, x.dtype), 0, "sum"), 1)
+
+
+lowers("scatter.src", "scatter.value")(partial(_scatter, None))
+lowers("scatter_add")(partial(_scatter, "sum"))
+
+
+@lowers("scatter_reduce.two", "scatter.reduce", "scatter.value_reduce")
+def _scatter_reduce(
+    g: Context,
+    x: Tensor,
+    dim: int,
+    indices: Tensor,
+    source: Scalar,
+    reduce: str,
+    include_self: bool = True,
+) -> Tensor:
+    how = {"add": "sum", "multiply": "prod"}.get(reduce, reduce)
+    return _scatter(how, g, x, dim, indices, source, include_self)
+
+
+def _coordinates(g: Context, mask: Tensor) -> list[Tensor]:
+    """For each dimension, where the true elements are."""
+    flat = g.reshape(mask.to(torch.bool), [mask.count])
+    count = g.sizes.read(g.reduce("sum", flat.to(torch.int64), [0]))
+    positions = g.argsort(flat, 0, count, descending=True)
+    return [
+        g.binary("rem", positions / product(mask.shape[axis + 1 :]), size)
+        for axis, size in enumerate(mask.shape)
+    ]
+
+
+@lowers("nonzero")
+def _nonzero(g: Context, x: Tensor) -> Tensor:
+    if not x.rank:
+        raise UnsupportedError("a tensor of rank 0 is not supported")
+    return g.concat([g.reshape(c, (*c.shape, 1)) for c in _coordinates(g, x)], 1)
+
+
+def _is_mask(index: Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+def _by_axis(g: Context, indices: Indices) -> dict[int, Tensor]:
+    """The integer indices of `x[indices]`, for the axes that have them."""
+    listed: list[Tensor | None] = []
+    for index in indices:
+        listed += _coordinates(g, index) if index and _is_mask(index) else [index]
+    return {axis: index for axis, index in enumerate(listed) if index}
+
+
+def _merge_axes(
+    g: Context, x: Tensor, indices: dict[int, Tensor]
+) -> tuple[Tensor, int, Tensor, list[int]]:
+    """Makes the indexed axes one, where NumPy's rules put the result's.
+
+    Returns the new tensor, that axis, the indices along it and the order of the old axes.
+    """
+    axes = list(indices)
+    others = [axis for axis in range(x.rank) if axis not in indices]
+    place = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    order = [*others[:place], *axes, *others[place:]]
+    if len(axes) == 1:
+        return x, place, indices[place], order
+    flat = _checked(g, indices[axes[0]], x.shape[axes[0]])
+    for axis in axes[1:]:
+        flat = flat * x.shape[axis] + _checked(g, indices[axis], x.shape[axis])
+    shape = [x.shape[axis] for axis in others]
+    shape.insert(place, product(x.shape[axis] for axis in axes))
+    return g.reshape(g.transpose(x, order), shape), place, flat, order
+
+
+def _is_grid(indices: dict[int, Tensor]) -> bool:
+    """Whether neighbouring axes are indexed independently, as in `x[rows[:, None], columns]`."""
+    axes = list(indices)
+    varying = [
+        axis - index.rank
+        for index in indices.values()
+        for axis, size in enumerate(index.shape)
+        if size != 1
+    ]
+    return axes[-1] - axes[0] < len(axes) and varying == sorted(set(varying))
+
+
+@lowers("index.Tensor", "_unsafe_index.Tensor")
+def _index(g: Context, x: Tensor, listed: Indices) -> Tensor:
+    indices = _by_axis(g, listed)
+    if len(indices) > 1 and _is_grid(indices):
+        for axis, index in indices.items():
+            x = g.gather(x, g.reshape(index, [index.count]), axis)
+        return x
+    x, axis, flat, _ = _merge_axes(g, x, indices)
+    return g.gather(x, flat, axis)
+
+
+@lowers("index_put", "_unsafe_index_put")
+def _index_put(g: Context, x: Tensor, listed: Indices, values: Tensor, accumulate: bool) -> Tensor:
+    given = [(axis, index) for axis, index in enumerate(listed) if index]
+    if len(given) == 1 and _is_mask(given[0][1]) and values.count == 1 and not accumulate:
+        axis, mask = given[0]
+        mask = g.reshape(mask.to(torch.bool), (*mask.shape, *[1] * (x.rank - axis - mask.rank)))
+        return g.select(mask, g.reshape(values.to(x.dtype), ()), x)
+    merged, axis, flat, order = _merge_axes(g, x, _by_axis(g, listed))
+    rank = len(replace(merged.shape, axis, *flat.shape))
+    values = g.reshape(values, values.shape[max(values.rank - rank, 0) :])
+    result = g.scatter(merged, flat, values, axis, "sum" if accumulate else None)
+    result = g.reshape(result, (x.shape[old] for old in order))
+    return g.transpose(result, map(order.index, range(x.rank)))
+
+
+def read_strided(
+    g: Context, memory: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size
+) -> Tensor:
+    """`as_strided`, given the tensor's whole storage in order."""
+    positions = g.scalar(offset, torch.int64)
+    for axis, stride in enumerate(strides):
+        positions = positions + g.positions(tuple(shape), axis) * stride
+    return g.gather(g.reshape(memory, [memory.count]), positions, 0)

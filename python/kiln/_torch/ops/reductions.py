@@ -1,0 +1,107 @@
+"""Reductions, running reductions and sorting."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from kiln._torch.builder import Tensor
+from kiln._torch.lowering import Context, lowers
+from kiln._torch.ops.elementwise import is_nan
+from kiln._torch.ops.indexing import take_along
+from kiln._torch.types import Scalar, Size, compute_dtype, product
+
+Dims = Sequence[int] | int | None
+
+
+def _axes(x: Tensor, dims: Dims) -> list[int]:
+    """No dimension means all of them."""
+    dims = [dims] if isinstance(dims, int) else dims
+    return [x.axis(dim) for dim in dims] if dims and x.rank else list(range(x.rank))
+
+
+def _in_result_type(g: Context, x: Tensor) -> Tensor:
+    return x.to(g.result.dtype).to(compute_dtype(g.result.dtype))
+
+
+def _reduce(kind: str, g: Context, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    return g.reduce(kind, _in_result_type(g, x), _axes(x, dims))
+
+
+lowers("sum", "sum.dim_IntList")(partial(_reduce, "sum"))
+lowers("mean", "mean.dim")(partial(_reduce, "mean"))
+lowers("prod", "prod.dim_int")(partial(_reduce, "prod"))
+lowers("max", "amax")(partial(_reduce, "max"))
+lowers("min", "amin")(partial(_reduce, "min"))
+
+
+def _logical(kind: str, g: Context, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    return g.reduce(kind, x.to(torch.bool), [] if dims == [] else _axes(x, dims))
+
+
+lowers("any", "any.dim", "any.dims")(partial(_logical, "max"))
+lowers("all", "all.dim", "all.dims")(partial(_logical, "min"))
+
+
+@lowers("var_mean.correction")
+def _variance_and_mean(
+    g: Context, x: Tensor, dims: Dims, *, correction: Scalar
+) -> tuple[Tensor, Tensor]:
+    x, axes = _in_result_type(g, x), _axes(x, dims)
+    mean = g.reduce("mean", x, axes)
+    squares = (x - mean) * (x - mean)
+    if correction == 0:
+        return g.reduce("mean", squares, axes), mean
+    count = g.scalar(product(x.shape[axis] for axis in axes), x.dtype)
+    freedom = g.unary("relu", count - (1 if correction is None else correction))
+    return g.reduce("sum", squares, axes) / freedom, mean
+
+
+@lowers("var.correction")
+def _variance(g: Context, x: Tensor, dims: Dims, *, correction: Scalar) -> Tensor:
+    return _variance_and_mean(g, x, dims, correction=correction)[0]
+
+
+def _extreme(
+    kind: str, g: Context, x: Tensor, dim: int | None, keepdim: bool
+) -> tuple[Tensor, Tensor]:
+    """The greatest or least element, and its first position. NaN beats every number."""
+    if dim is None or not x.rank:
+        x, dim = g.reshape(x, [x.count]), 0
+    axis = x.axis(dim)
+    g.sizes.require(x.shape[axis] > 0, f"an empty dimension has no {kind}imum")
+    best = g.reduce(kind, x, [axis])
+    is_best = g.compare("eq", x, best) | is_nan(g, x)
+    candidates = g.select(is_best, g.positions(x.shape, axis), x.shape[axis])
+    return best, g.reduce("min", candidates, [axis])
+
+
+def _position(kind: str, g: Context, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    return _extreme(kind, g, x, dim, keepdim)[1]
+
+
+for _kind in ("max", "min"):
+    lowers(f"{_kind}.dim")(partial(_extreme, _kind))
+    lowers(f"arg{_kind}")(partial(_position, _kind))
+
+
+def _scan(kind: str, g: Context, x: Tensor, dim: int) -> Tensor:
+    return g.unary(f"scan {kind}", _in_result_type(g, x), f"axis {x.axis(dim)}") if x.rank else x
+
+
+lowers("cumsum")(partial(_scan, "sum"))
+lowers("cumprod")(partial(_scan, "prod"))
+
+
+@lowers("topk")
+def _top(
+    g: Context, x: Tensor, count: Size, dim: int, largest: bool, *_: object
+) -> tuple[Tensor, Tensor]:
+    x = g.reshape(x, x.shape or (1,))
+    positions = g.argsort(x, x.axis(dim), count, largest)
+    return take_along(g, x, x.axis(dim), positions), positions
+
+
+@lowers("sort", "sort.stable")
+def _sort(g: Context, x: Tensor, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
+    return _top(g, x, (x.shape or (1,))[dim], dim, descending)

@@ -1,0 +1,194 @@
+"""Computes PyTorch's symbolic numbers when the model runs.
+
+Integer arithmetic becomes `arith` on index values, which the compiler can reason about. Anything
+else, such as a square root of a size, is computed on tensors of rank 0.
+"""
+
+from collections.abc import Iterable
+from functools import reduce
+from typing import TYPE_CHECKING, Any
+
+import sympy
+import torch
+from torch.utils._sympy.functions import FloorDiv
+
+from kiln._torch.types import Scalar, Size, UnsupportedError, expression, is_static, quote
+from kiln._torch.types import scalar_dtype as dtype_of
+
+if TYPE_CHECKING:
+    from kiln._torch.builder import Builder, Tensor
+
+_INDEX_OPS = {
+    "Add": "addi",
+    "Mul": "muli",
+    "FloorDiv": "floordivsi",
+    "CleanDiv": "floordivsi",
+    "Min": "minsi",
+    "Max": "maxsi",
+}
+_FLOAT_OPS = {
+    "Add": "add",
+    "Mul": "mul",
+    "IntTrueDiv": "div",
+    "FloatTrueDiv": "div",
+    "Pow": "pow",
+    "FloatPow": "pow",
+    "PowByNatural": "pow",
+    "Min": "min",
+    "Max": "max",
+}
+_FLOAT_FUNCTIONS = {
+    "FloorToInt": "math floor",
+    "floor": "math floor",
+    "CeilToInt": "math ceil",
+    "ceiling": "math ceil",
+    "RoundToInt": "math round",
+    "Abs": "abs",
+    **{f"OpaqueUnaryFn_{name}": name for name in ("sqrt", "exp", "log", "tanh")},
+    **{f"OpaqueUnaryFn_{name}": f"math {name}" for name in ("sin", "cos", "tan")},
+}
+_RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+
+
+class Sizes:
+    def __init__(self, builder: "Builder") -> None:
+        self._builder = builder
+        self._dimensions: dict[Size, tuple[Tensor, int]] = {}
+        self._tensors: dict[Scalar, Tensor] = {}
+        self._indices: dict[Size, str] = {}
+
+    def knows(self, size: Size) -> bool:
+        return size in self._dimensions or size in self._tensors or size in self._indices
+
+    def define(self, symbol: Size, size: Size) -> None:
+        if not self.knows(symbol):
+            self._indices[symbol] = self.index(size)
+
+    def bind_dimension(self, size: Size, tensor: "Tensor", axis: int) -> None:
+        if not is_static(size) and not self.knows(size):
+            self._dimensions[size] = (tensor, axis)
+
+    def bind_value(self, number: Scalar, tensor: "Tensor") -> None:
+        """Makes `number` stand for the only element of `tensor`."""
+        self._tensors.setdefault(number, self._builder.reshape(tensor, ()))
+
+    def read(self, tensor: "Tensor") -> Size:
+        """A new symbol for the only element of an integer tensor."""
+        symbol = sympy.Dummy(integer=True)
+        self.bind_value(symbol, tensor)
+        return symbol
+
+    def mixed(self, sizes: Iterable[Size]) -> str:
+        """Spells a list of constants and index values."""
+        items = (str(s) if is_static(s) else self.index(s) for s in map(expression, sizes))
+        return f"[{', '.join(items)}]"
+
+    def index(self, size: Size) -> str:
+        size = expression(size)
+        if size not in self._indices:
+            self._indices[size] = self._compute_index(size)
+        return self._indices[size]
+
+    def tensor(self, number: Scalar, dtype: torch.dtype) -> "Tensor":
+        """The value of a symbolic number, with rank 0."""
+        g = self._builder
+        if number in self._tensors:
+            return g.cast(self._tensors[number], dtype)
+        if dtype_of(number) == torch.float64:
+            return g.cast(self._compute_float(number), dtype)
+        if dtype_of(number) == torch.bool:
+            number = sympy.Piecewise((1, number), (0, True))
+        vector = g.make(f"sizes {self.mixed([number])} : ", (1,), torch.int64)
+        return g.cast(g.reshape(vector, ()), dtype)
+
+    def require(self, condition: Scalar, message: str, *values: Size) -> None:
+        """Ends the run unless `condition` holds. In `message`, `{0}` is the first of `values`."""
+        if expression(condition) is not True:
+            operands = f" [{', '.join(map(self.index, values))}]" if values else ""
+            self._builder.write(
+                f"kiln.assert {self._condition(condition)}, {quote(message)}{operands}"
+            )
+
+    def _compute_index(self, size: Size) -> str:
+        g = self._builder
+        if is_static(size):
+            return g.define(f"arith.constant {size} : index")
+        if size in self._dimensions:
+            tensor, axis = self._dimensions[size]
+            return g.define(f"tensor.dim {tensor.name}, {self.index(axis)} : {tensor.text}")
+        name, operands = type(size).__name__, size.args
+        if name in ("Pow", "PowByNatural") and operands[1].is_Integer and operands[1] > 0:
+            name, operands = "Mul", [operands[0]] * int(operands[1])
+        if name in _INDEX_OPS and all(operand.is_integer for operand in operands):
+            return self._fold(_INDEX_OPS[name], map(self.index, operands), "index")
+        if name in ("Mod", "PythonMod"):
+            return self.index(operands[0] - FloorDiv(*operands) * operands[1])
+        if name == "Piecewise":
+            (chosen, condition), *rest = operands
+            choices = f"{self.index(chosen)}, {self.index(sympy.Piecewise(*rest))}"
+            return g.define(f"arith.select {self._condition(condition)}, {choices} : index")
+        if (quotient := _as_quotient(size)) is not None:
+            return self.index(quotient)
+        value = g.cast(self._tensors.get(size) or self._compute_float(size), torch.int64)
+        extracted = g.define(f"tensor.extract {value.name}[] : {value.text}")
+        return g.define(f"arith.index_cast {extracted} : i64 to index")
+
+    def _compute_float(self, number: Scalar) -> "Tensor":
+        g, name = self._builder, type(number).__name__
+        if number.is_Symbol:
+            raise UnsupportedError(f"the number {number} cannot be derived from the inputs")
+        if name not in (*_FLOAT_OPS, *_FLOAT_FUNCTIONS, "ToFloat", "TruncToInt"):
+            raise UnsupportedError(f"the size expression {number} is not supported")
+        operands = [g.scalar(operand, torch.float64) for operand in number.args]
+        if name in _FLOAT_OPS:
+            return reduce(lambda a, b: g.binary(_FLOAT_OPS[name], a, b), operands)
+        if name in _FLOAT_FUNCTIONS:
+            return g.unary(_FLOAT_FUNCTIONS[name], operands[0])
+        return g.cast(operands[0], torch.int64) if name == "TruncToInt" else operands[0]
+
+    def _condition(self, condition: Scalar) -> str:
+        g = self._builder
+        if isinstance(constant := expression(condition), bool):
+            return g.define(f"arith.constant {str(constant).lower()}")
+        if isinstance(condition, sympy.And | sympy.Or):
+            op = "andi" if isinstance(condition, sympy.And) else "ori"
+            return self._fold(op, map(self._condition, condition.args), "i1")
+        if isinstance(condition, sympy.Not):
+            return self._fold("xori", map(self._condition, [condition.args[0], True]), "i1")
+        if not isinstance(condition, sympy.Rel):
+            raise UnsupportedError(f"the condition {condition} is not supported")
+        relation = _RELATIONS[condition.rel_op]
+        if not all(side.is_integer for side in condition.args):
+            sides = (g.scalar(side, torch.float64) for side in condition.args)
+            return self._condition(self.read(g.compare(relation, *sides)) > 0)
+        predicate = relation if relation in ("eq", "ne") else f"s{relation}"
+        return self._fold(f"cmpi {predicate},", map(self.index, condition.args), "index")
+
+    def _fold(self, op: str, values: Iterable[str], type_text: str) -> str:
+        define = self._builder.define
+        return reduce(lambda a, b: define(f"arith.{op} {a}, {b} : {type_text}"), values)
+
+
+def _as_quotient(size: Size) -> Size | None:
+    """A rounded multiple of sizes, such as `int(0.5 * height)`, as an integer division."""
+    name = type(size).__name__
+    if name not in ("FloorToInt", "floor", "CeilToInt", "ceiling", "TruncToInt"):
+        return None
+    top, bottom = sympy.fraction(sympy.together(_as_rational(size.args[0])))
+    if not (top.is_integer and bottom.is_integer) or (
+        name == "TruncToInt" and not (top * bottom).is_nonnegative
+    ):
+        return None
+    return -FloorDiv(-top, bottom) if name in ("CeilToInt", "ceiling") else FloorDiv(top, bottom)
+
+
+def _as_rational(number: Any) -> Any:
+    """Removes the floats from `number` wherever their arithmetic is exact."""
+    name = type(number).__name__
+    if number.is_Float and sympy.Rational(number).q <= 2**16:
+        return sympy.Rational(number)
+    if name in ("Add", "Mul"):
+        return number.func(*map(_as_rational, number.args))
+    if name == "IntTrueDiv":
+        return number.args[0] / number.args[1]
+    return number.args[0] if name == "ToFloat" else number

@@ -1,0 +1,127 @@
+"""Tensor types and literals, as PyTorch has them and as MLIR spells them."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+Size = Any
+"""An `int`, or a SymPy expression over the sizes that are known only when the model runs."""
+Shape = tuple[Size, ...]
+Scalar = Any
+"""A Python number or bool, or a SymPy expression."""
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_ELEMENTS = {
+    torch.bool: "i1",
+    torch.bfloat16: "bf16",
+    **{getattr(torch, f"float{bits}"): f"f{bits}" for bits in (16, 32, 64)},
+    **{getattr(torch, f"int{bits}"): f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"ui{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+class UnsupportedError(Exception):
+    """Why the current node cannot be compiled."""
+
+
+@dataclass(frozen=True, eq=False)
+class TensorType:
+    shape: Shape
+    dtype: torch.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def count(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return bool(self.dtype.is_floating_point)
+
+    @property
+    def text(self) -> str:
+        sizes = "".join(f"{size}x" if is_static(size) else "?x" for size in self.shape)
+        return f"tensor<{sizes}{element(self.dtype)}>"
+
+
+def type_of(example: Any) -> TensorType:
+    """The type of a traced value. A number travels as a tensor of rank 0."""
+    if not isinstance(example, torch.Tensor):
+        return TensorType((), scalar_dtype(expression(example)))
+    if example.device.type != "cpu" or example.layout != torch.strided or example.is_nested:
+        raise UnsupportedError("only dense tensors on the CPU are supported")
+    element(example.dtype)
+    return TensorType(tuple(map(expression, example.shape)), example.dtype)
+
+
+def element(dtype: torch.dtype) -> str:
+    if dtype not in _ELEMENTS:
+        raise UnsupportedError(f"elements of type {dtype} are not supported")
+    return _ELEMENTS[dtype]
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    """PyTorch does arithmetic on 16-bit floats in 32 bits, and rounds once."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def expression(value: Any) -> Scalar:
+    """A Python number if `value` is constant, and otherwise its SymPy expression."""
+    if isinstance(value, SYMBOLIC):
+        value = value.node.expr
+    if isinstance(value, sympy.Integer):
+        return int(value)
+    if isinstance(value, sympy.Number):
+        return float(value)
+    return bool(value) if value is sympy.true or value is sympy.false else value
+
+
+def scalar_dtype(value: Scalar) -> torch.dtype:
+    if not isinstance(value, sympy.Expr | int | float) or isinstance(value, bool):
+        return torch.bool
+    is_integer = value.is_integer if isinstance(value, sympy.Expr) else isinstance(value, int)
+    return torch.int64 if is_integer else torch.float64
+
+
+def is_static(size: Size) -> bool:
+    return isinstance(size, int)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return expression(math.prod(sizes))
+
+
+def replace(shape: Iterable[Size], axis: int, *sizes: Size) -> Shape:
+    """`shape` with `sizes` in the place of dimension `axis`."""
+    old = tuple(shape)
+    return (*old[:axis], *sizes, *old[axis + 1 :])
+
+
+def literal(value: Scalar, dtype: torch.dtype) -> str:
+    if isinstance(value, complex):
+        raise UnsupportedError("complex numbers are not supported")
+    if dtype == torch.bool:
+        return "true" if value else "false"
+    if not dtype.is_floating_point:
+        limits = torch.iinfo(dtype)
+        return str((int(value) - limits.min) % 2**limits.bits + limits.min)
+    if math.isfinite(value):
+        return f"{float(value):.17e}"
+    # MLIR spells infinities and NaNs by their bits.
+    limits = torch.finfo(dtype)
+    sign, fraction = 1 << limits.bits - 1, int(1 / limits.eps)
+    bits = sign - 1 if math.isnan(value) else sign - fraction + (sign if value < 0 else 0)
+    return f"0x{bits:X}"
+
+
+def quote(text: str) -> str:
+    escaped = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in text.encode())
+    return f'"{"".join(escaped)}"'
