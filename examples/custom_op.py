@@ -41,7 +41,7 @@ def main() -> None:
 
     conv = nn.Conv2d(16, 32, 3, stride=2, padding=1, bias=False)
     image = torch.randn(32, 16, 28, 28)
-    candidates = {
+    candidates: dict[str, Callable[[], Tensor]] = {
         "example::conv_relu": lambda: torch.ops.example.conv_relu(image, conv.weight),
         "nn.Conv2d + ReLU": lambda: conv(image).relu(),
     }

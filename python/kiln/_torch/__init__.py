@@ -8,7 +8,7 @@ import sys
 
 
 def register_backend() -> None:
-    """Dynamo reads the package's entry point by itself, unless it looked before Kiln was in reach."""
+    """Dynamo reads the package's entry point by itself, unless it has looked already."""
     if registry := sys.modules.get("torch._dynamo.backends.registry"):
         from importlib.metadata import EntryPoint
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 
-from kiln._torch.importer import LOWERINGS
+from kiln._torch.ops import LOWERINGS
 
 # These are outside PyTorch's default set, which keeps every "core" operator.
 _EXTRA = """

@@ -65,19 +65,19 @@ def trace_module(module: torch.nn.Module, examples: object, shapes: Shapes) -> T
     named = _name_arguments(name, module, args, kwargs)
     arguments = {key: Structure(value, inputs, key) for key, value in named.items()}
     _check_shapes(name, shapes, inputs)
-    root = _Root(module, arguments, len(args))
+    call = _FlatCall(module, arguments, len(args))
     dynamic = [
         {axis: Dim.DYNAMIC for axis, dim in enumerate(shapes.get(key, ())) if isinstance(dim, str)}
         for key in inputs
     ]
     with _tracing(name):
         tensors = _fit(inputs, shapes, _trace_sizes(inputs, shapes))
-        program = torch.export.export(root, (tensors,), dynamic_shapes=(dynamic,), strict=False)
+        program = torch.export.export(_Root(call), (tensors,), dynamic_shapes=(dynamic,))
         program = program.run_decompositions(decompositions())
-        results, output_names = root.traced[-1]
+        results, output_names = call.results, call.output_names
         trace = Trace(name, program, arguments, list(inputs), results, output_names, shapes)
         symbols = _symbol_names(trace)
-        guards = _admit_small_sizes(trace, root, inputs, symbols)
+        guards = _admit_small_sizes(trace, call, inputs, symbols)
     trace.guards = [(guard, _guard_message(guard, symbols)) for guard in guards]
     return trace
 
@@ -115,33 +115,36 @@ def trace_program(program: ExportedProgram) -> Trace:
     return trace
 
 
-class _Root(torch.nn.Module):
+@dataclass
+class _FlatCall:
     """Calls the user's module with a flat list of tensors, and returns one."""
 
-    def __init__(
-        self, module: torch.nn.Module, arguments: dict[str, Structure], positional: int
-    ) -> None:
+    module: torch.nn.Module
+    arguments: dict[str, Structure]
+    positional: int
+    results: Structure = field(init=False)
+    output_names: list[str] = field(init=False)
+
+    def __call__(self, tensors: list[torch.Tensor]) -> list[Any]:
+        leaves = iter(tensors)
+        values = [(key, structure.build(leaves)) for key, structure in self.arguments.items()]
+        args = (value for _, value in values[: self.positional])
+        returned = self.module(*args, **dict(values[self.positional :]))
+        self.results, outputs = _flatten_results(returned)
+        self.output_names = list(outputs)
+        return list(outputs.values())
+
+
+class _Root(torch.nn.Module):
+    """What is exported. It keeps no notes itself, as `torch.export` would undo them."""
+
+    def __init__(self, call: _FlatCall) -> None:
         super().__init__()
-        self.add_module(nodes.ROOT, module)
-        # `torch.export` restores attributes after tracing, so this list lives in a closure.
-        traced: list[tuple[Structure, list[str]]] = []
-
-        def call(tensors: list[torch.Tensor]) -> list[Any]:
-            leaves = iter(tensors)
-            values = [(key, structure.build(leaves)) for key, structure in arguments.items()]
-            args = (value for _, value in values[:positional])
-            structure, outputs = _flatten_results(module(*args, **dict(values[positional:])))
-            traced.append((structure, list(outputs)))
-            return list(outputs.values())
-
-        self._call, self._traced = call, lambda: traced
-
-    @property
-    def traced(self) -> list[tuple[Structure, list[str]]]:
-        return self._traced()
+        self.add_module(nodes.ROOT, call.module)
+        self.call = call
 
     def forward(self, tensors: list[torch.Tensor]) -> list[Any]:
-        return self._call(tensors)
+        return self.call(tensors)
 
 
 @contextmanager
@@ -289,7 +292,7 @@ def _is_upper_bound(guard: Scalar) -> bool:
 
 
 def _admit_small_sizes(
-    trace: Trace, root: _Root, inputs: Mapping[str, torch.Tensor], symbols: Mapping[Any, str]
+    trace: Trace, call: _FlatCall, inputs: Mapping[str, torch.Tensor], symbols: Mapping[Any, str]
 ) -> list[Scalar]:
     """The guards, less those cases of a size of 0 or 1 in which the graph is right after all.
 
@@ -302,7 +305,7 @@ def _admit_small_sizes(
     for case in cases:
         values = {symbol: (sizes | case)[dim] for symbol, dim in symbols.items()}
         broken = [guard for guard in guards if not _holds(guard, values)]
-        if broken and _agrees(trace, root, _fit(inputs, trace.dims, sizes | case)):
+        if broken and _agrees(trace, call, _fit(inputs, trace.dims, sizes | case)):
             pinned = (sympy.Eq(symbol, case[dim]) for symbol, dim in symbols.items() if dim in case)
             is_case = sympy.And(*pinned)
             for guard in broken:
@@ -317,14 +320,14 @@ def _holds(guard: Scalar, values: Mapping[Any, int]) -> bool:
         return False
 
 
-def _agrees(trace: Trace, root: _Root, tensors: list[torch.Tensor]) -> bool:
+def _agrees(trace: Trace, call: _FlatCall, tensors: list[torch.Tensor]) -> bool:
     signature = trace.program.graph_signature
     if any(spec.kind != OutputKind.USER_OUTPUT for spec in signature.output_specs):
         return False  # Running it would change the module or its inputs.
     state = [trace.state(s.target) for s in signature.input_specs if s.kind != InputKind.USER_INPUT]
     try:
         traced = list(trace.program.graph_module(*state, *tensors))
-        torch.testing.assert_close(traced, root(tensors), rtol=1e-4, atol=1e-4, equal_nan=True)
+        torch.testing.assert_close(traced, call(tensors), rtol=1e-4, atol=1e-4, equal_nan=True)
     except Exception:
         return False
     return True

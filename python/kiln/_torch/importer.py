@@ -13,9 +13,10 @@ from torch.utils._sympy.functions import FloorDiv
 
 from kiln._compile import Source
 from kiln._errors import Error
-from kiln._torch import nodes, ops
+from kiln._torch import nodes
 from kiln._torch.builder import Tensor
-from kiln._torch.lowering import LOWERINGS, Context, Lowering
+from kiln._torch.lowering import Context, Lowering
+from kiln._torch.ops import LOWERINGS
 from kiln._torch.types import (
     SYMBOLIC,
     Scalar,
@@ -26,8 +27,6 @@ from kiln._torch.types import (
     is_static,
     type_of,
 )
-
-__all__ = ["LOWERINGS", "Importer", "Refusal", "refuse"]
 
 
 class Refusal(NamedTuple):
@@ -52,7 +51,7 @@ class Importer:
     def __init__(self) -> None:
         self.refusals: list[Refusal] = []
         self._g = Context()
-        self._values: dict[Node, Any] = {}
+        self._values = self._g.values
         self._derived_sizes: list[tuple[str, Tensor, int]] = []
 
     def add_input(
@@ -129,8 +128,6 @@ class Importer:
     def _lower(self, node: Node) -> Any:
         if node.target is operator.getitem:
             return self._values[node.args[0]][node.args[1]]
-        if node.target is torch.ops.aten.as_strided.default:
-            return self._lower_as_strided(node)
         if node.target not in LOWERINGS:
             raise UnsupportedError(_why_missing(node.target))
         for value in torch.utils._pytree.tree_leaves(nodes.example(node)):
@@ -147,21 +144,6 @@ class Importer:
             elif formal.name in _parameters(lowering):
                 named[formal.name] = value
         return lowering(self._g, *positional, **named)
-
-    def _lower_as_strided(self, node: Node) -> Tensor:
-        """The one operator that sees memory, which is laid out as its base was when traced."""
-        base, result = nodes.view_base(node), nodes.example(node)
-        memory = nodes.example(base)
-        if not nodes.is_dense(memory) or memory.dtype != result.dtype:
-            raise UnsupportedError("the memory that it reads is not one dense tensor")
-        storage = self._g.transpose(self._argument(base), nodes.memory_order(memory))
-        shape, strides = (list(map(expression, sizes)) for sizes in (result.shape, result.stride()))
-        offset = expression(result.storage_offset())
-        if nodes.is_dense(result) and type_of(result).count == storage.count:
-            order = nodes.memory_order(result)
-            dense = self._g.reshape(storage, (shape[axis] for axis in order))
-            return self._g.transpose(dense, map(order.index, range(len(order))))
-        return ops.indexing.read_strided(self._g, storage, shape, strides, offset)
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, list | tuple):

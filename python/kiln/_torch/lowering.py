@@ -22,9 +22,13 @@ LOWERINGS: dict[Any, Lowering] = {}
 
 
 class Context(Builder):
-    """A builder that knows the node being lowered."""
+    """A builder that knows the node being lowered, and the values of those before it."""
 
     node: torch.fx.Node
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[torch.fx.Node, Any] = {}
 
     @property
     def result(self) -> TensorType:

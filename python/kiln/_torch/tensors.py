@@ -18,7 +18,7 @@ def run(model: Model, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
     """Copies an input only if it is not dense and row-major, and never an output."""
     given = [_as_input(name, value) for name, value in inputs.items()]
     openmp = _openmp()
-    arrays = model._execute(given, openmp and (openmp, torch.get_num_threads()))
+    arrays = model._execute(given, (openmp, torch.get_num_threads()) if openmp else None)
     return [
         torch.from_numpy(array).view(torch.bfloat16) if type == "bf16" else torch.from_numpy(array)
         for array, type in zip(arrays, model._output_types, strict=True)

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from kiln._torch import nodes
 from kiln._torch.builder import Tensor
 from kiln._torch.lowering import Context, lowers
 from kiln._torch.types import Scalar, Shape, Size, UnsupportedError, product, replace
@@ -29,7 +30,7 @@ def _checked(g: Context, indices: Tensor, extent: Size) -> Tensor:
 
 def _flat_positions(g: Context, shape: Shape, axis: int, indices: Tensor) -> Tensor:
     """Row-major positions in `shape`: `indices` along `axis`, and their own along the others."""
-    flat = indices * product(shape[axis + 1 :])
+    flat: Tensor = indices * product(shape[axis + 1 :])
     for other, size in enumerate(indices.shape):
         if other != axis and size != 1:
             flat = flat + g.positions(indices.shape, other) * product(shape[other + 1 :])
@@ -202,11 +203,42 @@ def _index_put(g: Context, x: Tensor, listed: Indices, values: Tensor, accumulat
     return g.transpose(result, map(order.index, range(x.rank)))
 
 
-def read_strided(
-    g: Context, memory: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size
-) -> Tensor:
-    """`as_strided`, given the tensor's whole storage in order."""
+# The operators that see memory, which is laid out as it was when traced
+
+
+def _to_memory(g: Context, x: Tensor, example: torch.Tensor) -> Tensor:
+    if not nodes.is_dense(example) or x.dtype != g.result.dtype:
+        raise UnsupportedError("the memory that it reads is not one dense tensor")
+    return g.reshape(g.transpose(x, nodes.memory_order(example)), [x.count])
+
+
+def _from_memory(g: Context, memory: Tensor, example: torch.Tensor) -> Tensor:
+    order = nodes.memory_order(example)
+    dense = g.reshape(memory, (example.shape[axis] for axis in order))
+    return g.transpose(dense, map(order.index, range(len(order))))
+
+
+def _strided_positions(g: Context, shape: Shape, strides: Sequence[Size], offset: Size) -> Tensor:
     positions = g.scalar(offset, torch.int64)
     for axis, stride in enumerate(strides):
-        positions = positions + g.positions(tuple(shape), axis) * stride
-    return g.gather(g.reshape(memory, [memory.count]), positions, 0)
+        positions = positions + g.positions(shape, axis) * stride
+    return positions
+
+
+@lowers("as_strided")
+def _as_strided(g: Context, view: Tensor, *_: object) -> Tensor:
+    base, result = nodes.view_base(g.node), nodes.example(g.node)
+    memory = _to_memory(g, g.values[base], nodes.example(base))
+    if nodes.is_dense(result) and g.result.count == memory.count:
+        return _from_memory(g, memory, result)
+    positions = _strided_positions(g, g.result.shape, result.stride(), result.storage_offset())
+    return g.gather(memory, positions, 0)
+
+
+@lowers("as_strided_scatter")
+def _as_strided_scatter(
+    g: Context, x: Tensor, source: Tensor, shape: Shape, strides: Shape, offset: Size | None
+) -> Tensor:
+    example = nodes.example(g.node.args[0])
+    positions = _strided_positions(g, source.shape, strides, offset or 0)
+    return _from_memory(g, g.scatter(_to_memory(g, x, example), positions, source, 0), example)

@@ -77,7 +77,8 @@ def _arange(g: Context, start: Scalar, end: Scalar, step: Scalar) -> Tensor:
     values = g.iota(*g.result.shape)
     if (start, step) == (0, 1):
         return values
-    return values.to(torch.float64 if g.result.is_float else torch.int64) * step + start
+    values = values.to(torch.float64 if g.result.is_float else torch.int64)
+    return values * g.scalar(step, values.dtype) + g.scalar(start, values.dtype)
 
 
 @lowers("prims::iota")

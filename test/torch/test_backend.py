@@ -1,0 +1,152 @@
+"""The `torch.compile` backend: registration, live weights, eager fallback and threads."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch_support import assert_same, build
+
+import kiln
+
+ROOT = Path(__file__).parents[2]
+PACKAGE = str(Path(kiln.__file__).parents[1])
+
+
+def run_python(*arguments, path=PACKAGE):
+    environment = os.environ | {"PYTHONPATH": path}
+    command = [sys.executable, *arguments]
+    return subprocess.check_output(command, env=environment, cwd=ROOT, text=True)
+
+
+USE = "assert torch.compile(lambda x: x * 2, backend='kiln')(torch.ones(1)) == 2"
+
+
+def test_found_by_entry_point():
+    run_python("-c", f"import torch; {USE}")
+
+
+def test_found_when_imported_after_dynamo_has_looked():
+    looked = "import sys, torch; assert 'kiln' not in torch.compiler.list_backends()"
+    run_python("-c", f"{looked}; sys.path.append({PACKAGE!r}); import kiln; {USE}", path="")
+
+
+def test_importing_kiln_does_not_import_torch():
+    run_python("-c", "import sys, kiln; assert 'torch' not in sys.modules")
+
+
+def test_follows_changes_to_weights():
+    def network():
+        return nn.Sequential(nn.Conv1d(3, 4, 2), nn.BatchNorm1d(4), nn.Linear(5, 20)).eval()
+
+    module, x = network(), torch.randn(2, 3, 6)
+    model = build("torch.compile", module, (x,))
+    changes = [
+        lambda: module[2].weight.mul_(2),
+        lambda: module[0].weight.data.add_(1),
+        lambda: setattr(module[2].weight, "data", torch.randn(20, 5)),
+        lambda: module[1].running_mean.add_(1),
+        lambda: module.load_state_dict(network().state_dict()),
+    ]
+    with torch.no_grad():
+        model(x)
+        for change in changes:
+            change()
+            assert_same(model(x), module(x))
+
+
+def test_outputs_have_the_strides_of_eager():
+    def layouts(x):
+        return x.relu(), nn.functional.max_pool2d(x, 2), (x + 1).mT, x.sum(0).expand(2, 3, 4, 6)
+
+    x = torch.randn(2, 3, 4, 6).to(memory_format=torch.channels_last)
+    assert_same(build("torch.compile", layouts, ())(x), layouts(x), check_stride=True)
+
+
+def test_overlapping_inputs_change_in_place():
+    def step(a, b):
+        a.add_(1)
+        return a * b
+
+    x = torch.randn(6)
+    y = x.clone()
+    assert_same((build("torch.compile", step, ())(x[:4], x[2:]), x), (step(y[:4], y[2:]), y))
+
+
+def test_dynamic_sizes_and_numbers():
+    def function(x, count, scale):
+        return x[:count].flatten() * scale + x.shape[0], x.shape[1] // 2
+
+    model = build("torch.compile", function, (), dynamic=True)
+    for size, count, scale in [((5, 4), 3, 0.5), ((9, 7), 2, 1.5), ((1, 7), 4, 2.5)]:
+        x = torch.randn(size)
+        assert_same(model(x, count, scale), function(x, count, scale))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_missing_operator_runs_in_eager_with_one_warning(dynamic):
+    def function(x):
+        y = x.exp().T
+        z = torch.lgamma(y[1:]).view(-1, 1) + y.sum()
+        return torch.lgamma(z).cos() * x.shape[0], y
+
+    model = torch.compile(function, backend="kiln", dynamic=dynamic)
+    x = torch.rand(2, 1).expand(2, 2).contiguous()[:, :2].T.contiguous().T
+    with pytest.warns(UserWarning, match=r"test_backend.py:\d+.*aten.lgamma") as caught:
+        results = [model(x), model(x)]
+    assert sum("kiln" in str(warning.message) for warning in caught) == 1
+    assert_same(results, [function(x)] * 2)
+
+
+def test_complex_numbers_run_in_eager():
+    def function(x):
+        return torch.fft.rfft(x * 2).abs() + 1
+
+    x = torch.randn(3, 8)
+    with pytest.warns(UserWarning, match="runs in eager"):
+        assert_same(torch.compile(function, backend="kiln")(x), function(x))
+
+
+def test_gradients_run_in_eager_unless_strict():
+    module, x = nn.Linear(3, 1), torch.randn(2, 3)
+    with pytest.warns(UserWarning, match=r"torch\.inference_mode\(\)"):
+        torch.compile(module, backend="kiln")(x).sum().backward()
+    assert_same(module.weight.grad, x.sum(0, keepdim=True))
+
+    strict = torch.compile(module, backend="kiln", options={"strict": True})
+    with pytest.raises(kiln.Error, match="needs gradients"):
+        strict(x)
+    with torch.inference_mode():
+        assert_same(strict(x), module(x))
+
+
+@pytest.mark.parametrize("options", [{"fast": True}, {"threads": 0}, {"target": "z80"}])
+def test_bad_options(options):
+    with pytest.raises(kiln.Error, match=f"{next(iter(options))}|z80"):
+        torch.compile(lambda x: x + 1, backend="kiln", options=options)(torch.ones(1))
+
+
+def test_borrows_the_threads_of_pytorch():
+    def count_threads():
+        return len(list(Path("/proc/self/task").iterdir()))
+
+    module, x = nn.Linear(256, 256).requires_grad_(False), torch.randn(512, 256)
+    shared, own = kiln.compile(module, (x,)), kiln.compile(module, (x,), threads=3)
+    original = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        expected = module(x).relu().sub(module(x).neg().relu())
+        before = count_threads()
+        assert_same(shared(x), expected)
+        assert count_threads() <= before
+        assert_same(own(x), expected)
+        assert count_threads() > before
+    finally:
+        torch.set_num_threads(original)
+
+
+def test_custom_operator_example():
+    assert "nn.Conv2d" in run_python("examples/custom_op.py", "--runs=1")
