@@ -5,7 +5,9 @@ usage: ./dev COMMAND [ARGUMENTS]
   demo                   compile and run a small digit classifier
   build [TARGET...]      build into build/
   test [PYTEST-ARG...]   run the lit and pytest suites; with arguments, pytest alone
-  test --models          check published models against ONNX Runtime (downloads them)
+  test --torch           test the PyTorch front end (installs PyTorch)
+  test --all             both of the above
+  test --models          check published models against their frameworks (downloads them)
   bench [ARG...]         time Kiln beside ONNX Runtime and PyTorch; see ./dev bench --help
   lint [PATH...]         run clang-format, clang-tidy, ruff and mypy
   format [PATH...]       reformat the sources in place, and regenerate the reference pages
@@ -42,8 +44,7 @@ def dispatch(command: list[str]) -> int:
             return 0
         case ["test", *arguments]:
             build()
-            pytest_arguments = [argument for argument in arguments if argument != "--models"]
-            return 0 if run_tests("--models" in arguments, pytest_arguments) else 1
+            return 0 if run_tests(arguments) else 1
         case ["bench", *arguments]:
             build()
             become_python(install.torch_python(), "-m", "bench", *arguments)

@@ -9,22 +9,32 @@ from scripts import install
 from scripts.shell import BUILD, JOBS, announce, succeeds
 
 
-def run_tests(models: bool, pytest_arguments: list[str]) -> bool:
+
+def run_tests(arguments: list[str]) -> bool:
+    flags = {"--all", "--torch", "--models"} & set(arguments)
+    options = [argument for argument in arguments if argument not in flags]
     counts: Counter[str] = Counter()
-    if models:
-        python, suite = install.torch_python(), "--override-ini=testpaths=test/models"
-    else:
-        python, suite = install.light_python(), f"--numprocesses={JOBS}"
-    if not models and not pytest_arguments:
-        announce("lit")
-        lit = (install.LLVM / "bin/lit", "-sv", f"-j{JOBS}", BUILD / "test")
-        counts += _run_suite(*lit, "--xunit-xml-output")
-    announce("pytest")
-    counts += _run_suite(python, "-m", "pytest", "-q", suite, *pytest_arguments, "--junitxml")
+    if "--all" in flags or not flags:
+        if not options:
+            announce("lit")
+            lit = (install.LLVM / "bin/lit", "-sv", f"-j{JOBS}", BUILD / "test")
+            counts += _run_suite(*lit, "--xunit-xml-output")
+        parallel = f"--numprocesses={JOBS}"
+        counts += _run_pytest(install.light_python(), "test/python", parallel, *options)
+    if flags & {"--all", "--torch"}:
+        counts += _run_pytest(install.torch_python(), "test/torch", *options)
+    if "--models" in flags:
+        counts += _run_pytest(install.torch_python(), "test/models", *options)
 
     skipped = f", {counts['skipped']} skipped" if counts["skipped"] else ""
     print(f"{counts['passed']} passed, {counts['failed']} failed{skipped}")
     return not counts["failed"]
+
+
+def _run_pytest(python: Path, folder: str, *options: str) -> Counter[str]:
+    announce(f"pytest {folder}")
+    default = f"--override-ini=testpaths={folder}"
+    return _run_suite(python, "-m", "pytest", "-q", default, *options, "--junitxml")
 
 
 def _run_suite(*command: str | Path) -> Counter[str]:

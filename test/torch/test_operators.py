@@ -12,15 +12,15 @@ SPECIAL = [-math.inf, -2.5, -1.0, -0.5, -0.0, 0.0, 0.3, 0.5, 1.0, 1.5, 7.0, math
 
 
 def test_functions_of_one_float():
-    names = """abs acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 expm1 floor frac isfinite
-        isinf isnan log log10 log1p log2 logical_not nan_to_num neg reciprocal relu round rsqrt
-        sigmoid sign sin sinh sqrt square tan tanh trunc"""
+    names = """abs acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 expm1 floor frac
+        isfinite isinf isnan log log10 log1p log2 logical_not nan_to_num neg reciprocal relu round
+        rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc"""
     check(lambda x: {n: getattr(torch, n)(x) for n in names.split()}, torch.tensor(SPECIAL))
 
 
 def test_activations():
-    names = """celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish
-        relu6 selu silu softplus softshrink softsign tanhshrink"""
+    names = """celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid
+        mish relu6 selu silu softplus softshrink softsign tanhshrink"""
 
     def cases(x):
         results = {name: getattr(fn, name)(x) for name in names.split()}

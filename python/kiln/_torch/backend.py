@@ -7,6 +7,7 @@ rest run in eager.
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from functools import cache, partial
 from typing import Any
 
@@ -58,7 +59,7 @@ def compile_graph(
 
 
 def _read_options(options: dict[str, Any], mode: str | None) -> tuple[bool, Options]:
-    known = ("strict", "target", "device", "threads", "opt_level")
+    known = ["strict", *(field.name for field in fields(Options))]
     if mode is not None:
         raise Error(f"the kiln backend has no mode {mode!r}; use options")
     if unknown := [name for name in options if name not in known]:
