@@ -1,6 +1,7 @@
 // Imports the operators that compute each element on its own.
 
 #include "Operators.h"
+#include "kiln/Dialect/Constants.h"
 
 #include <limits>
 
@@ -153,9 +154,10 @@ static void importCast(Node &node, GraphBuilder &) {
 static void importBitCast(Node &node, GraphBuilder &b) {
   Tensor x = node.getInput(0);
   Type from = x.getElementType(), to = node.getElementType("to");
-  b.require(from == to || (from.isInteger() &&
-                           to.isInteger(from.getIntOrFloatBitWidth())),
-            "only integers of one width are supported");
+  b.require(getByteWidth(from) == getByteWidth(to),
+            "the types differ in width");
+  b.require(from == to || (from.isInteger() && to.isInteger()),
+            "floats are not supported");
   node.setOutput(x.cast(to));
 }
 

@@ -14,12 +14,14 @@ static void importMatMul(Node &node, GraphBuilder &) {
 Tensor multiplyMatrices(Node &node) {
   Tensor lhs = node.getInput(0), rhs = node.getInput(1);
   GraphBuilder &b = lhs.getBuilder();
-  b.require(lhs.getRank() == 2 && rhs.getRank() == 2,
-            "A and B must be matrices");
+  int64_t rank = lhs.getRank();
+  b.require(rhs.getRank() == 2, "B must be a matrix");
+  if (node.getFlag("transA") && rank > 1)
+    lhs = lhs.moveAxis(rank - 1, rank - 2);
   Type type = lhs.getElementType();
   double alpha = node.getFloat("alpha", 1), beta = node.getFloat("beta", 1);
-  Tensor result = matmul(node.getFlag("transA") ? lhs.transpose({1, 0}) : lhs,
-                         node.getFlag("transB") ? rhs.transpose({1, 0}) : rhs);
+  Tensor result =
+      matmul(lhs, node.getFlag("transB") ? rhs.transpose({1, 0}) : rhs);
   // Integers are scaled as real numbers, and rounded once at the end.
   bool isScaled = alpha != 1 || beta != 1;
   auto scale = [&](Tensor x, double factor) {

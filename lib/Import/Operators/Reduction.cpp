@@ -11,11 +11,9 @@ using Axes = ArrayRef<int64_t>;
 
 template <ReduceKind Kind>
 static Tensor reducePlainly(Tensor x, Axes axes) {
-  Type type = x.getElementType();
-  return x.isBool() ? x.cast(x.getBuilder().ops.getI8Type())
-                          .reduce(Kind, axes)
-                          .cast(type)
-                    : x.reduce(Kind, axes);
+  if (x.isBool())
+    x = x.cast(x.getBuilder().ops.getIntegerType(8, /*isSigned=*/false));
+  return x.reduce(Kind, axes);
 }
 
 static Tensor reduceMean(Tensor x, Axes axes) {
@@ -108,8 +106,12 @@ static Tensor softmax(Tensor x, int64_t axis) {
 
 static Tensor logSoftmax(Tensor x, int64_t axis) {
   Tensor shifted = x.widen() - x.reduce(Max, axis).widen();
-  return (shifted - reduceLogSum(shifted.apply<ExpOp>(), axis))
-      .cast(x.getElementType());
+  // The maximum's own term, 1, stays out of the sum, where it would round away
+  // the small terms that give a near-certain class its log-probability.
+  Tensor isPeak = isEqual(shifted, 0);
+  Tensor rest = where(isPeak, 0, shifted.apply<ExpOp>()).reduce(Sum, axis) +
+                (isPeak.cast(shifted.getElementType()).reduce(Sum, axis) - 1);
+  return (shifted - math(MathKind::Log1p, rest)).cast(x.getElementType());
 }
 
 static Tensor hardmax(Tensor x, int64_t axis) {
