@@ -35,7 +35,8 @@ def fused(op, *operands, **attributes):
 
 # fmt: off
 OLD_OPSETS = [
-    case("BatchNormalization", CUBE, *(abs(floats(4, 5)) + i for i in range(4)), spatial=0, opset=7),
+    case("BatchNormalization", CUBE, *(abs(floats(4, 5)) + i for i in range(4)), spatial=0,
+         opset=7),
     case("Clip", CUBE, min=-0.5, opset=7),
     case("Hardmax", CUBE, opset=11),
     case("LogSoftmax", CUBE, opset=11),
@@ -153,7 +154,9 @@ def test_operator(op, operands, attributes, dynamic, opt_level):
 
 @pytest.mark.parametrize("opt_level", OPT_LEVELS)
 def test_sizes_that_are_one_at_run_time_broadcast(opt_level):
-    model = parse("g (float[a, 3] x, float[b, c] y) => (float[?, 3] z) { s = Add(x, y) z = Mul(s, x) }")
+    model = parse(
+        "g (float[a, 3] x, float[b, c] y) => (float[?, 3] z) { s = Add(x, y) z = Mul(s, x) }"
+    )
     shapes = [(4, 4, 3), (1, 4, 1), (4, 1, 3), (0, 1, 3), (1, 0, 1)]
     feeds = [{"x": floats(a, 3), "y": floats(b, c)} for a, b, c in shapes]
     assert_matches_reference(model, feeds, opt_level)

@@ -1,0 +1,124 @@
+"""Runs the node tests of the onnx package through `kiln.backend`.
+
+Each must pass unless the tables below expect a refusal, and then it must be refused. A run takes
+every few tests; KILN_ALL_NODE_TESTS=1 takes them all.
+"""
+
+import os
+import warnings
+from fnmatch import fnmatch
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
+from onnx_support import OPT_LEVELS, run_reference
+
+import kiln.backend
+
+REFUSED_OPERATORS = {
+    "control flow": "If Loop Scan GRU LSTM RNN LinearAttention FlexAttention",
+    "writes by index": "Scatter ScatterElements ScatterND MaxUnpool",
+    "scans and sorts": "CumProd CumSum LogCumSumExp TopK Unique",
+    "sizes found by a search": "Compress NonMaxSuppression NonZero",
+    "random": "Bernoulli RandomUniformLike",
+    "signals": "BlackmanWindow HammingWindow HannWindow MelWeightMatrix DFT STFT",
+    "regions of images": "DeformConv RoiAlign ImageDecoder",
+    "sequences": "SequenceConstruct SequenceEmpty SplitToSequence Optional OptionalGetElement "
+    "OptionalHasElement",
+    "training": "Adagrad Adam Momentum",
+    "classical models": "ArrayFeatureExtractor Binarizer LabelEncoder TfIdfVectorizer TreeEnsemble",
+    "others": "Det DequantizePacked GroupedMatMul Pack Unpack",
+}
+REFUSED_TESTS = {
+    "opset 1": "not_2d not_3d not_4d",
+    "random": "training_dropout training_dropout_mask training_dropout_default "
+    "training_dropout_default_mask",
+    "bits of floats": "bitcast_2d_float32_to_int32 bitcast_float32_to_int32 "
+    "bitcast_float64_to_int64 bitcast_int32_to_float32 bitcast_int64_to_float64 "
+    "bitcast_scalar_float32_to_int32",
+}
+# The outputs stored with these tests are not what their graphs compute, so another implementation
+# supplies them.
+RECOMPUTED = {
+    # Divides by the overhang of ceil_mode too, which is not padding.
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": run_reference,
+    # Rounds to 16 bits within the softmax.
+    "test_attention_4d_causal_fp16_expanded": run_reference,
+    # Expects log1p's accuracy from a graph that takes the log of a sum.
+    "test_logsoftmax_small_log_probability_*_expanded*": (
+        lambda model, feed: ReferenceEvaluator(model).run(None, feed)
+    ),
+}
+# These must miss their tolerance when optimised: GELU far below 0 keeps only the absolute accuracy
+# of the erf polynomial (docs/numerics.md).
+INEXACT = {
+    f"test_geglu{variant}{suffix}"
+    for variant in ("", "_approximate_none", "_float16")
+    for suffix in ("", "_expanded")
+}
+TYPE_NAMES = "DOUBLE FLOAT FLOAT16 BFLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
+TYPES = {getattr(TensorProto, name) for name in TYPE_NAMES.split()}
+
+
+def is_known_refusal(case):
+    graph = case.model.graph
+    operators = " ".join(REFUSED_OPERATORS.values()).split()
+    return (
+        case.name.removeprefix("test_") in " ".join(REFUSED_TESTS.values()).split()
+        or any(node.op_type in operators for node in graph.node)
+        or any(x.type.tensor_type.elem_type not in TYPES for x in [*graph.input, *graph.output])
+    )
+
+
+def to_array(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def check(case, opt_level):
+    prepared = kiln.backend.prepare(case.model, opt_level=opt_level, threads=1)
+    for inputs, outputs in case.data_sets:
+        feed = {x.name: to_array(y) for x, y in zip(case.model.graph.input, inputs, strict=True)}
+        for pattern, run in RECOMPUTED.items():
+            if fnmatch(case.name, pattern):
+                outputs = run(case.model, feed)
+        results = prepared.run(feed)
+        for actual, expected in zip(results, map(to_array, outputs), strict=True):
+            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+            if actual.dtype.kind in "biu":
+                np.testing.assert_array_equal(actual, expected)
+                continue
+            # ONNX's own runner allows bfloat16 two units in the last place.
+            rtol = max(case.rtol, 2**-6) if actual.dtype.name == "bfloat16" else case.rtol
+            np.testing.assert_allclose(
+                actual.astype(float), expected.astype(float), rtol, case.atol
+            )
+
+
+def find_fault(case, opt_level):
+    is_inexact = opt_level > 0 and case.name in INEXACT
+    try:
+        check(case, opt_level)
+    except kiln.Error as error:
+        is_clear = "not supported" in str(error) or "are supported" in str(error)
+        return None if is_clear and is_known_refusal(case) else str(error)
+    except AssertionError as error:
+        return None if is_inexact else f"wrong result: {error}"
+    return "passes, but a table lists it" if is_inexact or is_known_refusal(case) else None
+
+
+def test_nodes():
+    # Making the cases takes long, so this is one test and only one worker does it.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+    assert len(cases) > 2000
+    stride = 1 if os.environ.get("KILN_ALL_NODE_TESTS") else 4
+    faults = [
+        f"{case.name} at -O{opt_level}: {fault}"
+        for first, opt_level in enumerate(OPT_LEVELS)
+        for case in cases[first % stride :: stride]
+        if (fault := find_fault(case, opt_level))
+    ]
+    assert not faults, "\n".join(faults)
