@@ -1,5 +1,6 @@
 """Runs clang-tidy in parallel, skipping each file that passed before with the same inputs.
 
+Most of a file's time goes to MLIR's headers, so files with the same flags are read as one.
 Passes are recorded outside the checkout, so that every clone shares them.
 """
 
@@ -7,12 +8,17 @@ import hashlib
 import json
 import os
 import re
+import shlex
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from subprocess import CompletedProcess
+from tempfile import NamedTemporaryFile
 
 from scripts.shell import BUILD, JOBS, ROOT, capture
 
 TIDY = "clang-tidy-22"
+BATCH = 8
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kiln" / "clang-tidy"
 
 
@@ -23,20 +29,47 @@ def clang_tidy(files: list[Path]) -> bool:
     setup = capture(TIDY, "--version").stdout + (ROOT / ".clang-tidy").read_text()
     CACHE.mkdir(parents=True, exist_ok=True)
 
-    def check(file: Path) -> bool:
-        record = CACHE / _fingerprint(file, commands[file], setup)
-        if record.exists():
-            return True
-        result = capture(TIDY, "--quiet", "-p", BUILD, file)
+    records = {f: CACHE / _fingerprint(f, commands[f], setup) for f in files if f in commands}
+    batches: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+    for file, record in records.items():
+        if not record.exists():
+            batches[_flags(commands[file])].append(file)
+
+    def check(flags: tuple[str, ...], batch: list[Path]) -> bool:
+        result = _run_together(flags, batch)
+        # Files whose private names clash cannot be read as one.
+        if len(batch) > 1 and "[clang-diagnostic-error]" in result.stdout:
+            halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+            return all([check(flags, half) for half in halves])  # noqa: C419
         if result.returncode:
             print(result.stdout or result.stderr, flush=True)
             return False
-        record.touch()
+        for file in batch:
+            records[file].touch()
         return True
 
+    work = [
+        (flags, batch[start : start + BATCH])
+        for flags, batch in batches.items()
+        for start in range(0, len(batch), BATCH)
+    ]
     with ThreadPoolExecutor(JOBS) as pool:
-        failed = [not passed for passed in pool.map(check, filter(commands.__contains__, files))]
-    return not any(failed)
+        return all(list(pool.map(lambda item: check(*item), work)))
+
+
+def _flags(command: str) -> tuple[str, ...]:
+    """The compiler and its options, without the `-o OBJECT -c SOURCE` at the end."""
+    words = shlex.split(command)
+    return tuple(words[: words.index("-o")])
+
+
+def _run_together(flags: tuple[str, ...], files: list[Path]) -> CompletedProcess[str]:
+    options = ["--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
+    with NamedTemporaryFile("w", suffix=files[0].suffix, dir=BUILD) as unit:
+        unit.writelines(f'#include "{f}" // NOLINT(bugprone-suspicious-include)\n' for f in files)
+        unit.flush()
+        source = files[0] if len(files) == 1 else unit.name
+        return capture(TIDY, *options, source, "--", *flags[1:])
 
 
 def _fingerprint(file: Path, command: str, setup: str) -> str:

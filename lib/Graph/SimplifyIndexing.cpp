@@ -261,7 +261,7 @@ static LogicalResult gatherBySlice(GraphRewriter &rewriter, GatherOp op) {
   auto [least, greatest] = *range;
   auto axis = static_cast<int64_t>(op.getAxis());
   Shape input = rewriter.shapes.getShape(op.getInput());
-  Dim size = input[axis];
+  const Dim &size = input[axis];
   if (!Dim(0).isAtMost(least) && !greatest.isAtMost(-1))
     return rewriter.notifyMatchFailure(op, "indices may differ in sign");
   if (size.isAtMost(greatest) || least.isAtMost(-size - 1))
