@@ -20,6 +20,7 @@
 #include "llvm/Target/TargetMachine.h"
 
 #include <mutex>
+#include <tuple>
 
 LLD_HAS_DRIVER(elf)
 
@@ -251,7 +252,7 @@ static llvm::Expected<std::string> link(ArrayRef<std::string> objects) {
           llvm::sys::fs::createUniqueDirectory("kiln", folder))
     return llvm::createStringError("no temporary folder: " + error.message());
   llvm::scope_exit cleanUp(
-      [&] { (void)llvm::sys::fs::remove_directories(folder); });
+      [&] { std::ignore = llvm::sys::fs::remove_directories(folder); });
   auto getPath = [&](const Twine &name) { return (folder + "/" + name).str(); };
 
   SmallVector<std::string> inputs;
