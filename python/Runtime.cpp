@@ -13,7 +13,9 @@
 #include <nanobind/stl/vector.h>
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -158,6 +160,19 @@ private:
   int (*getThreadCount)() = nullptr;
 };
 
+/// With NumPy's own 16-byte alignment, vector stores would straddle cache
+/// lines. A large output gets huge pages, as a tile's rows each lie on another
+/// page.
+void *allocateOutput(size_t bytes) {
+  constexpr size_t line = 64, hugePage = 2 << 20;
+  size_t alignment = bytes < hugePage ? line : hugePage;
+  size_t size = (std::max(bytes, line) + alignment - 1) / alignment * alignment;
+  void *data = std::aligned_alloc(alignment, size);
+  if (data && alignment == hugePage)
+    madvise(data, size, MADV_HUGEPAGE);
+  return data;
+}
+
 class Context {
 public:
   Context(const Model &model, int threads, OpenMP *openMP) : model(model) {
@@ -208,9 +223,7 @@ private:
     kiln_tensor tensor{};
     size_t bytes = 0;
     check(kiln_context_get_output(handle.get(), index, &tensor, &bytes));
-    // With NumPy's own 16-byte alignment, vector stores straddle cache lines.
-    constexpr size_t line = 64;
-    void *data = std::aligned_alloc(line, (bytes / line + 1) * line);
+    void *data = allocateOutput(bytes);
     if (!data)
       raiseError("the outputs do not fit in memory");
     nb::capsule owner(data, [](void *data) noexcept { std::free(data); });
