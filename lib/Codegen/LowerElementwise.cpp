@@ -152,12 +152,13 @@ static Value computeGelu(LinalgBuilder &b, Value x, bool approximate) {
     constexpr double slope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
     Value square = b.make<arith::MulFOp>(x, x);
     Value factor = offset(scale(square, 0.044715 * slope), slope);
-    step = b.make<math::TanhOp>(b.make<arith::MulFOp>(x, factor));
+    step = offset(b.make<math::TanhOp>(b.make<arith::MulFOp>(x, factor)), 1);
   } else {
-    step = b.make<math::ErfOp>(scale(x, std::numbers::sqrt2 / 2));
+    // 1 + erf(x) would cancel below 0.
+    step = b.make<math::ErfcOp>(scale(x, -std::numbers::sqrt2 / 2),
+                                arith::FastMathFlags::afn);
   }
-  Value half = scale(x, 0.5);
-  return b.make<arith::MulFOp>(half, offset(step, 1));
+  return b.make<arith::MulFOp>(scale(x, 0.5), step);
 }
 
 static Value computeSigmoid(LinalgBuilder &b, Value x) {

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from numbers import Integral
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from kiln._errors import Error
 from kiln._model import Model, StrPath, check_run_options
+from kiln._specialise import SpecialisingModel, find_deciding_inputs
 
 if TYPE_CHECKING:
     import onnx
@@ -100,8 +102,21 @@ def compile(
     contents = _read_source(source)
     if example_inputs is not None:
         raise Error(f"{contents.name}: error: only a PyTorch module takes example_inputs")
-    with options.compile(contents, shapes) as fd:
-        return Model(fd, contents.name, threads, entry)
+
+    def build(contents: Source) -> Model:
+        with options.compile(contents, shapes) as fd:
+            return Model(fd, contents.name, threads, entry)
+
+    try:
+        return build(contents)
+    except Error as error:
+        deciding = find_deciding_inputs(error)
+        if not deciding or not find_spec("onnx"):
+            raise
+    import onnx
+
+    proto = onnx.load_from_string(contents.onnx) if contents.onnx else onnx.load(contents.name)
+    return SpecialisingModel(proto, deciding, lambda data: build(Source(contents.name, data)))
 
 
 def _is_from_torch(source: object) -> bool:

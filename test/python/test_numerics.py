@@ -40,6 +40,15 @@ def test_relative_error(target):
 
 
 @targets
+def test_gelu_does_not_cancel_below_zero(target):
+    x = np.float32([*np.linspace(-12, 12, 200_001), -1e30, 1e30, np.inf, np.nan])
+    [actual] = apply_ops({"x": x}, {"gelu %x": x}, target=target).values()
+    exact = x / 2.0 * np.vectorize(math.erfc)(x.astype(np.float64) / -math.sqrt(2))
+    np.testing.assert_allclose(actual, exact, 5e-7, 2e-7)
+    np.testing.assert_allclose(actual, exact, 5e-4, 2e-8)
+
+
+@targets
 def test_exact_values(target):
     x = np.array([-np.inf, -1e30, -200, 0, 200, 1e30, np.inf, np.nan], np.float32)
     results = evaluate(x, target)

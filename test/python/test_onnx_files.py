@@ -1,6 +1,7 @@
 """Checks how ONNX files are read: their weights, their inputs, and what is wrong with them."""
 
 import contextlib
+import itertools
 import random
 
 import numpy as np
@@ -132,7 +133,6 @@ def test_damaged_bytes_never_crash(tmp_path):
         ("y = Exp(i)", "input 1 must hold floats, not i64"),
         ("y = Cast<to = 8>(x)", "element type string is not supported"),
         ("y = Identity(i)", "output 'y' is declared as f32 but computed as i64"),
-        ("y = Unsqueeze(x, i)", "axes must be known when compiling, but depends on input 'i'"),
         ("y = Swish(x)", "Swish needs opset 24, but the model uses 21"),
         ("y = local.Again(x)", "the function calls itself"),
     ],
@@ -170,3 +170,24 @@ def test_backend_follows_an_input_that_decides_an_axis():
     for axis in (0, 1, 0):
         outputs = prepared.run([WEIGHT, np.array([axis])])
         np.testing.assert_allclose(outputs["y0"], WEIGHT.sum(axis), atol=1e-5)
+
+
+def test_an_input_that_decides_an_axis_is_fixed_at_first_use(tmp_path):
+    text = """<ir_version: 10, opset_import: ["" : 21]>
+        g (float[n, 3] x, int64[1] axis, int64[1] other) => (float[a, b, c] y) {
+            grown = Unsqueeze(x, axis)
+            y = ReduceSum(grown, other)
+        }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "axes.onnx")
+    model = kiln.compile(tmp_path / "axes.onnx")
+    assert [info.name for info in model.inputs] == ["x", "axis", "other"]
+    for rows, axis, other in itertools.product([1, 4], range(3), range(3)):
+        x = np.arange(rows * 3, dtype=np.float32).reshape(rows, 3)
+        expected = np.expand_dims(x, axis).sum(other, keepdims=True)
+        np.testing.assert_array_equal(model(x, [axis], other=[other]), expected, strict=True)
+    with pytest.raises(kiln.Error, match="input 'axis' is missing"):
+        model.run({"x": x, "other": [0]})
+    with pytest.raises(kiln.Error, match="input 'axis' must be int64, not float64"):
+        model(x, [0.0], [0])
+    with pytest.raises(kiln.Error, match="for each value of input 'axis'"):
+        model.save(tmp_path / "axes.kiln")

@@ -51,13 +51,6 @@ RECOMPUTED = {
         lambda model, feed: ReferenceEvaluator(model).run(None, feed)
     ),
 }
-# These must miss their tolerance when optimised: GELU far below 0 keeps only the absolute accuracy
-# of the erf polynomial (docs/numerics.md).
-INEXACT = {
-    f"test_geglu{variant}{suffix}"
-    for variant in ("", "_approximate_none", "_float16")
-    for suffix in ("", "_expanded")
-}
 TYPE_NAMES = "DOUBLE FLOAT FLOAT16 BFLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
 TYPES = {getattr(TensorProto, name) for name in TYPE_NAMES.split()}
 
@@ -97,15 +90,14 @@ def check(case, opt_level):
 
 
 def find_fault(case, opt_level):
-    is_inexact = opt_level > 0 and case.name in INEXACT
     try:
         check(case, opt_level)
     except kiln.Error as error:
         is_clear = "not supported" in str(error) or "are supported" in str(error)
         return None if is_clear and is_known_refusal(case) else str(error)
     except AssertionError as error:
-        return None if is_inexact else f"wrong result: {error}"
-    return "passes, but a table lists it" if is_inexact or is_known_refusal(case) else None
+        return f"wrong result: {error}"
+    return "passes, but a table lists it" if is_known_refusal(case) else None
 
 
 def test_nodes():

@@ -1,6 +1,6 @@
-// Branch-free f32 exp, erf and tanh. Each set of coefficients minimises the
-// greatest relative error over its interval, with the constant term held exact.
-// docs/numerics.md states the errors that result.
+// Branch-free f32 exp, erf, erfc and tanh. Unless it says otherwise, each set
+// of coefficients minimises the greatest relative error over its interval, with
+// the constant term held exact. docs/numerics.md states the errors that result.
 
 #include "Arithmetic.h"
 
@@ -31,7 +31,13 @@ constexpr float kErfDenominator[] = {
     1.0F,          0.48614973F,    0.10566885F,    0.012960864F,
     0.0008865363F, 2.3421982e-05F, -1.2465233e-07F};
 
-/// tanh(x) / x, likewise.
+/// log(erfc(x)) / x for x >= 0, fitted for the least absolute error of erfc. It
+/// falls without bound, as the exact function does.
+constexpr float kLogErfc[] = {
+    -1.12838471F,    -0.636526374F,    -0.103284554F,   0.0204220303F,
+    -0.00151425838F, -0.000436343659F, 0.000129093518F, -1.04452647e-05F};
+
+/// tanh(x) / x, as for erf.
 constexpr float kTanhLimit = 8.75F;
 constexpr float kTanhNumerator[] = {1.0F, 0.13400027F, 0.0035181297F,
                                     2.0979858e-05F, 1.3870437e-08F};
@@ -55,6 +61,14 @@ public:
     Value n = make<arith::SubFOp>(shifted, shifter);
     Value power = toReal(make<arith::ShLIOp>(toWord(shifted), word(23)));
     return make<arith::MulFOp>(evaluate(kTwiceExp, subtractLn2(x, n)), power);
+  }
+
+  Value erfc(Value x) {
+    Value size = make<math::AbsFOp>(x);
+    Value tail = exp(make<arith::MulFOp>(evaluate(kLogErfc, size), size));
+    return make<arith::SelectOp>(
+        make<arith::CmpFOp>(arith::CmpFPredicate::OLT, x, real(0)),
+        make<arith::SubFOp>(real(2), tail), tail);
   }
 
   /// An odd function that rises to 1. The quotient stops changing at `limit`,
@@ -108,6 +122,8 @@ struct ApproximateMathPass
     Value x = op->getOperand(0);
     if (isa<math::ExpOp>(op))
       return approximator.exp(x);
+    if (isa<math::ErfcOp>(op))
+      return approximator.erfc(x);
     if (isa<math::ErfOp>(op))
       return approximator.sigmoidal(x, kErfLimit, kErfNumerator,
                                     kErfDenominator);
@@ -121,7 +137,11 @@ struct ApproximateMathPass
       return signalPassFailure();
     IRRewriter rewriter(&getContext());
     getOperation()->walk([&](Operation *op) {
-      if (isa<math::ExpOp, math::ErfOp, math::TanhOp>(op) &&
+      // The tail of erfc is accurate enough for GELU, but not for every use.
+      auto erfc = dyn_cast<math::ErfcOp>(op);
+      bool isLoose = erfc && bitEnumContainsAll(erfc.getFastmath(),
+                                                arith::FastMathFlags::afn);
+      if ((isLoose || isa<math::ExpOp, math::ErfOp, math::TanhOp>(op)) &&
           getElementTypeOrSelf(op->getResult(0)).isF32())
         rewriter.replaceOp(op, approximate(op, target->hasFma));
     });

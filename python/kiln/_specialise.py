@@ -1,0 +1,101 @@
+"""ONNX models in which the value of an input decides a rank or an axis."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kiln._errors import Error
+from kiln._model import Input, Kernel, Model, StrPath, Team, TensorInfo
+
+if TYPE_CHECKING:
+    import onnx
+
+_NEEDS_VALUE = re.compile(r"must be known when compiling, but depends on input '(.*)';")
+_BUILDS_KEPT = 8
+
+
+def find_deciding_inputs(error: Error) -> list[str]:
+    """The inputs whose values the compiler asks for, or none if it has any other complaint."""
+    lines = str(error).splitlines()
+    found = [_NEEDS_VALUE.search(line) for line in lines[1:] or lines]
+    return sorted({match[1] for match in found if match}) if all(found) else []
+
+
+class SpecialisingModel(Model):
+    """Compiles when it runs, with those inputs as constants, and keeps the latest few builds."""
+
+    def __init__(
+        self, source: "onnx.ModelProto", deciding: list[str], compile: Callable[[bytes], Model]
+    ) -> None:
+        weights = {tensor.name for tensor in source.graph.initializer}
+        self.inputs = [_describe(v) for v in source.graph.input if v.name not in weights]
+        self._input_names = [info.name for info in self.inputs]
+        self._latest: Model | None = None
+        self._deciding = deciding
+        # Protobuf merges messages that are joined, so a build needs no copy of the parsed model.
+        contents = source.SerializeToString()
+        self._build = functools.lru_cache(_BUILDS_KEPT)(lambda extra: compile(contents + extra))
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return self._latest_build().outputs
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return self._latest_build().kernels
+
+    def _latest_build(self) -> Model:
+        if self._latest is None:
+            raise Error(f"the model depends on the value of '{self._deciding[0]}'; run it first")
+        return self._latest
+
+    def save(self, path: StrPath) -> None:
+        raise Error(
+            f"cannot save a model that is compiled anew for each value of input "
+            f"'{self._deciding[0]}'; make that input an initializer"
+        )
+
+    def _execute(self, inputs: list[Input], team: Team | None = None) -> list[NDArray[Any]]:
+        deciding = self._deciding
+        # Fixing one input can uncover a later node that needs another.
+        while True:
+            constants = self._as_initializers(deciding, inputs)
+            try:
+                model = self._build(constants)
+                break
+            except Error as error:
+                more = [name for name in find_deciding_inputs(error) if name not in deciding]
+                if not more:
+                    raise
+                deciding = self._deciding = [*deciding, *more]
+        self._latest, self._output_types = model, model._output_types
+        return model._execute([given for given in inputs if given[0] not in deciding], team)
+
+    def _as_initializers(self, names: list[str], inputs: list[Input]) -> bytes:
+        import onnx
+
+        arrays = {name: array for name, _, array in inputs}
+        extra = onnx.ModelProto()
+        for name, dtype, _ in (info for info in self.inputs if info.name in names):
+            if name not in arrays:
+                raise Error(f"input '{name}' is missing")
+            if arrays[name].dtype != dtype:
+                raise Error(f"input '{name}' must be {dtype}, not {arrays[name].dtype}")
+            extra.graph.initializer.append(onnx.numpy_helper.from_array(arrays[name], name))
+        return bytes(extra.SerializeToString())
+
+
+def _describe(value: "onnx.ValueInfoProto") -> TensorInfo:
+    import onnx
+
+    tensor = value.type.tensor_type
+    shape = tuple(
+        dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None
+        for dim in tensor.shape.dim
+    )
+    dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    return TensorInfo(value.name, dtype, shape)
