@@ -3,6 +3,7 @@
 
 #include "kiln/Codegen/Passes.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Program.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Affine/Utils.h"
@@ -68,7 +69,8 @@ static bool isScalarArithmetic(Operation *op) {
 
 /// Why `op` cannot be compiled, or nothing.
 static StringRef findObstacle(Operation *op) {
-  bool isInBody = !isa<func::FuncOp>(op->getParentOp());
+  Operation *parent = op->getParentOp();
+  bool isInBody = !isa<func::FuncOp>(parent) && !isControlFlow(parent);
   bool makesTensor =
       llvm::any_of(op->getResultTypes(), llvm::IsaPred<ShapedType>);
   if (isa<tensor::DimOp, tensor::ExtractOp>(op) ||
@@ -85,6 +87,15 @@ static StringRef findObstacle(Operation *op) {
     return makesTensor
                ? "is not supported on tensors; use a kiln op or linalg.generic"
                : "";
+  if (isControlFlow(op)) {
+    auto isCarried = llvm::IsaPred<RankedTensorType, IndexType>;
+    return llvm::all_of(op->getResultTypes(), isCarried) &&
+                   llvm::all_of(op->getRegion(0).getArgumentTypes(), isCarried)
+               ? ""
+               : "can only carry tensors and index values";
+  }
+  if (isa<scf::ForOp>(op))
+    return "is not supported; use scf.while";
   if (isa<ShapedOpInterface, ConstantOp, AssertOp, tensor::EmptyOp,
           linalg::FillOp, linalg::GenericOp>(op))
     return {};
@@ -369,8 +380,9 @@ struct NormalizePass : impl::NormalizePassBase<NormalizePass> {
         failed(checkEachOp(entry, checkTypes)))
       return failure();
     Normalizer normalizer(&getContext());
-    for (Operation &op : llvm::make_early_inc_range(entry.getOps()))
-      normalizer.rewrite(&op);
+    for (Block *block : getProgramBlocks(entry))
+      for (Operation &op : llvm::make_early_inc_range(*block))
+        normalizer.rewrite(&op);
     return checkEachOp(entry, checkSupported);
   }
 

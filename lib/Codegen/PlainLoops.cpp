@@ -3,7 +3,7 @@
 
 #include "kiln/Codegen/KernelSignature.h"
 #include "kiln/Codegen/Passes.h"
-#include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Program.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -189,7 +189,7 @@ private:
 
 struct PlainLoopsPass : impl::PlainLoopsPassBase<PlainLoopsPass> {
   void runOnOperation() override {
-    for (func::FuncOp kernel : getKernels(getOperation())) {
+    for (func::FuncOp kernel : getLinalgKernels(getOperation())) {
       FailureOr<Operation *> root = findRoot(kernel);
       if (failed(root))
         return signalPassFailure();

@@ -5,6 +5,7 @@
 #include "LinalgBuilder.h"
 
 #include "kiln/Codegen/Passes.h"
+#include "kiln/Dialect/Program.h"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -245,21 +246,22 @@ struct ToLinalgPass : impl::ToLinalgPassBase<ToLinalgPass> {
       return dim.getSource().getDefiningOp() && dim.getConstantIndex()
                  ? b.materialize(b.getDim(dim.getResult()))
                  : Value();
-    if (!isa<ShapedOpInterface>(op) || isa<ReshapeOp>(op) ||
+    if (!isa<ShapedOpInterface>(op) || isa<ReshapeOp, AppendOp>(op) ||
+        op->hasTrait<Sequential>() ||
         (isa<AttentionOp>(op) && !expandAttention))
       return {};
     return lowerOp(b, op);
   }
 
-  void lowerFunction(func::FuncOp function) {
+  void lowerBlock(Block &block) {
     ShapeAnalysis shapes;
-    IRRewriter rewriter(function.getContext(), &shapes);
-    for (Operation &op : llvm::make_early_inc_range(function.getOps()))
+    IRRewriter rewriter(&getContext(), &shapes);
+    for (Operation &op : llvm::make_early_inc_range(block))
       if (Value replacement = getReplacement(&op, shapes))
         rewriter.replaceOp(&op, replacement);
 
     // A kernel holds no data, so it computes the splats that it still needs.
-    for (auto op : llvm::make_early_inc_range(function.getOps<ConstantOp>())) {
+    for (auto op : llvm::make_early_inc_range(block.getOps<ConstantOp>())) {
       auto splat = dyn_cast<SplatElementsAttr>(op.getValue());
       LinalgBuilder b(op, shapes);
       if (op.use_empty())
@@ -271,7 +273,8 @@ struct ToLinalgPass : impl::ToLinalgPassBase<ToLinalgPass> {
 
   void runOnOperation() override {
     getOperation()->walk<WalkOrder::PreOrder>([&](func::FuncOp function) {
-      lowerFunction(function);
+      for (Block *block : getProgramBlocks(function))
+        lowerBlock(*block);
       return WalkResult::skip();
     });
   }

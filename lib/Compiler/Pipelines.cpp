@@ -63,6 +63,7 @@ static void buildOptimizedStage(OpPassManager &manager, Stage stage) {
     manager.addPass(createVerifySchedulePass());
     manager.addPass(createPackOperandsPass());
     manager.addPass(createGenerateLoopsPass());
+    manager.addPass(createSequentialLoopsPass());
     manager.addPass(createCSEPass());
     break;
   case Stage::Host:
@@ -95,6 +96,7 @@ static void buildPlainStage(OpPassManager &manager, Stage stage) {
     break;
   case Stage::Loops:
     manager.addPass(createPlainLoopsPass());
+    manager.addPass(createSequentialLoopsPass({.vectorize = false}));
     break;
   case Stage::Host:
     manager.addPass(createPlanMemoryPass());

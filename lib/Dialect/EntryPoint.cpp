@@ -1,7 +1,11 @@
-// Reads entry points, kernels and the model's own names from the IR.
+// Reads entry points, their blocks, kernels and the model's own names from the
+// IR.
 
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Ops.h"
+#include "kiln/Dialect/Program.h"
 
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/IR/Iterators.h"
 #include "mlir/Interfaces/SideEffectInterfaces.h"
 #include "llvm/ADT/SetVector.h"
@@ -25,6 +29,34 @@ void eraseDeadOps(func::FuncOp function) {
     if (isOpTriviallyDead(op))
       op->erase();
   });
+}
+
+Operation *getSequentialOp(func::FuncOp kernel) {
+  for (Operation &op : kernel.getOps())
+    if (op.hasTrait<Sequential>())
+      return &op;
+  return nullptr;
+}
+
+SmallVector<func::FuncOp> getLinalgKernels(ModuleOp module) {
+  return llvm::filter_to_vector(getKernels(module),
+                                std::not_fn(getSequentialOp));
+}
+
+bool isControlFlow(Operation *op) {
+  return isa<scf::IfOp, scf::WhileOp>(op) &&
+         (isa<func::FuncOp>(op->getParentOp()) ||
+          isControlFlow(op->getParentOp()));
+}
+
+SmallVector<Block *> getProgramBlocks(func::FuncOp function) {
+  auto blocks = llvm::to_vector(llvm::make_pointer_range(function.getBody()));
+  for (size_t i = 0; i < blocks.size(); ++i)
+    for (Operation &op : *blocks[i])
+      if (isControlFlow(&op))
+        for (Region &region : op.getRegions())
+          llvm::append_range(blocks, llvm::make_pointer_range(region));
+  return blocks;
 }
 
 StringRef getDimName(Value tensor, int64_t axis) {

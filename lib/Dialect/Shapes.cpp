@@ -6,6 +6,7 @@
 #include "kiln/Dialect/Ops.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Interfaces/DestinationStyleOpInterface.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -31,12 +32,15 @@ Dim ShapeAnalysis::getIndex(OpFoldResult index) {
 }
 
 void ShapeAnalysis::notifyOperationErased(Operation *op) {
+  // A loop's arguments are symbols too.
+  bool definesSymbol = isa<scf::WhileOp>(op);
   for (Value result : op->getResults()) {
     cache.erase(result);
-    if (symbols.contains(result)) {
-      cache.clear();
-      symbols.clear();
-    }
+    definesSymbol |= symbols.contains(result);
+  }
+  if (definesSymbol) {
+    cache.clear();
+    symbols.clear();
   }
 }
 

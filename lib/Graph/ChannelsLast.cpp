@@ -164,9 +164,10 @@ namespace {
 class LayoutPlan {
 public:
   explicit LayoutPlan(func::FuncOp function) {
-    for (Operation &op : function.getOps())
-      if (mustMove(&op))
-        getNode(&op);
+    function.walk([&](Operation *op) {
+      if (mustMove(op))
+        getNode(op);
+    });
     while (!pending.empty())
       connect(pending.pop_back_val());
     cut.solve();
@@ -309,10 +310,11 @@ struct ChannelsLastPass : impl::ChannelsLastPassBase<ChannelsLastPass> {
       cleanUp(function);
       LayoutPlan plan(function);
       GraphRewriter rewriter(getOperation());
-      auto ops = llvm::filter_to_vector(
-          llvm::make_pointer_range(function.getOps()), [&](Operation *op) {
-            return plan.moves(op) || isa<TransposeOp>(op);
-          });
+      SmallVector<Operation *> ops;
+      function.walk([&](Operation *op) {
+        if (plan.moves(op) || isa<TransposeOp>(op))
+          ops.push_back(op);
+      });
       for (Operation *op : ops) {
         rewriter.setInsertionPoint(op);
         if (auto transpose = dyn_cast<TransposeOp>(op))

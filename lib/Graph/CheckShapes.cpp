@@ -60,11 +60,11 @@ static Value findWorstIndex(OpBuilder &builder, Location loc, Value indices) {
   return arith::SelectOp::create(builder, loc, leastIsWorse, least, greatest);
 }
 
-static void checkIndices(OpBuilder &builder, GatherOp gather,
-                         ShapeAnalysis &shapes) {
-  Location loc = gather.getLoc();
-  Dim size = shapes.getDim(gather.getInput(), gather.getAxis());
-  if (auto indices = getConstantData(gather.getIndices())) {
+template <typename Op>
+static void checkIndices(OpBuilder &builder, Op op, ShapeAnalysis &shapes) {
+  Location loc = op.getLoc();
+  Dim size = shapes.getDim(op.getInput(), op.getAxis());
+  if (auto indices = getConstantData(op.getIndices())) {
     for (int64_t index : getExtremes(*indices))
       if (!Dim(index < 0 ? -1 - index : index).isAtMost(size - 1))
         assertInRange(builder, loc,
@@ -72,11 +72,11 @@ static void checkIndices(OpBuilder &builder, GatherOp gather,
                       size);
     return;
   }
-  Dim count = Dim::product(shapes.getShape(gather.getIndices()));
+  Dim count = Dim::product(shapes.getShape(op.getIndices()));
   Value isEmpty = builder.createOrFold<arith::CmpIOp>(
       loc, arith::CmpIPredicate::eq, count.materializeValue(builder, loc),
       arith::ConstantIndexOp::create(builder, loc, 0));
-  assertInRange(builder, loc, findWorstIndex(builder, loc, gather.getIndices()),
+  assertInRange(builder, loc, findWorstIndex(builder, loc, op.getIndices()),
                 size, isEmpty);
 }
 
@@ -102,6 +102,8 @@ struct CheckShapesPass : impl::CheckShapesPassBase<CheckShapesPass> {
       }
       if (auto gather = dyn_cast<GatherOp>(op.getOperation()))
         checkIndices(builder, gather, shapes);
+      if (auto scatter = dyn_cast<ScatterOp>(op.getOperation()))
+        checkIndices(builder, scatter, shapes);
     });
   }
 };

@@ -2,6 +2,7 @@
 // of constant subgraphs. Each can reveal another, so one walk does all three.
 
 #include "GraphRewriter.h"
+#include "kiln/Dialect/Program.h"
 #include "kiln/Graph/Passes.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -145,6 +146,10 @@ static void absorbConstants(Operation *op) {
         absorbSizes(slice);
         slice.setStaticOffsets(absorbConstants(slice.getStaticOffsets(),
                                                slice.getOffsetsMutable()));
+      })
+      .Case([](ArgsortOp sort) {
+        sort.setStaticFirst(
+            absorbConstants(sort.getStaticFirst(), sort.getFirstMutable()));
       })
       .Case([](PadOp pad) {
         pad.setStaticLow(
@@ -326,34 +331,36 @@ private:
 
 static LogicalResult propagate(GraphRewriter &rewriter, func::FuncOp function,
                                bool foldsTensors) {
-  Block &body = function.front();
   TypeRefiner types(rewriter, function);
   TensorFolder tensors(rewriter);
-  for (Operation &op : llvm::make_early_inc_range(body)) {
+  auto visit = [&](Operation &op) {
     rewriter.setInsertionPoint(&op);
     normalizeIndices(rewriter, &op);
-    LogicalResult fits =
-        llvm::TypeSwitch<Operation *, LogicalResult>(&op)
-            .Case([&](ShapedOpInterface shaped) {
-              LogicalResult result = types.refine(shaped);
-              if (succeeded(result) && foldsTensors)
-                tensors.visit(shaped);
-              return result;
-            })
-            .Case<linalg::LinalgOp, tensor::EmptyOp, tensor::CastOp>(
-                [&](auto other) { return types.refine(other); })
-            .Case([&](AssertOp check) {
-              if (matchPattern(check.getCondition(), m_One()))
-                rewriter.eraseOp(check);
-              return success();
-            })
-            .Default([&](Operation *other) {
-              foldScalar(rewriter, other);
-              return success();
-            });
-    if (failed(fits))
-      return failure();
-  }
+    return llvm::TypeSwitch<Operation *, LogicalResult>(&op)
+        .Case([&](ShapedOpInterface shaped) {
+          LogicalResult result = types.refine(shaped);
+          if (succeeded(result) && foldsTensors)
+            tensors.visit(shaped);
+          return result;
+        })
+        .Case<linalg::LinalgOp, tensor::EmptyOp, tensor::CastOp>(
+            [&](auto other) { return types.refine(other); })
+        .Case([&](AssertOp check) {
+          if (matchPattern(check.getCondition(), m_One()))
+            rewriter.eraseOp(check);
+          return success();
+        })
+        .Default([&](Operation *other) {
+          foldScalar(rewriter, other);
+          return success();
+        });
+  };
+  // Control flow keeps its types, so a block cannot affect those around it.
+  for (Block *block : getProgramBlocks(function))
+    for (Operation &op : llvm::make_early_inc_range(*block))
+      if (failed(visit(op)))
+        return failure();
+  Block &body = function.front();
   function.setType(rewriter.getFunctionType(
       body.getArgumentTypes(), body.getTerminator()->getOperandTypes()));
   return success();

@@ -5,6 +5,7 @@
 
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Program.h"
 #include "kiln/Dialect/Schedule.h"
 #include "kiln/Graph/Passes.h"
 
@@ -212,8 +213,9 @@ struct FusePass : impl::FusePassBase<FusePass> {
       }
       eraseDeadOps(entry);
       ShapeAnalysis shapes;
-      for (const FusionGroup &group : findFusionGroups(entry.front(), fuse))
-        replaceWithLaunch(group, kernels, shapes);
+      for (Block *block : getProgramBlocks(entry))
+        for (const FusionGroup &group : findFusionGroups(*block, fuse))
+          replaceWithLaunch(group, kernels, shapes);
       eraseDeadOps(entry);
     }
   }

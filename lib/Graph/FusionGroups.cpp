@@ -53,7 +53,7 @@ static bool isFree(Operation *op) {
 
 static bool needsKernel(Operation *op) {
   return isInit(op) || isa<linalg::LinalgOp>(op) ||
-         (isa<ShapedOpInterface>(op) && !isa<ReshapeOp>(op));
+         (isa<ShapedOpInterface>(op) && !isa<ReshapeOp, AppendOp>(op));
 }
 
 /// Whether the user reads some element of this operand for several results.
@@ -165,10 +165,12 @@ private:
 
   /// Adds `op` to the groups of its users, if they all take it.
   bool joinUsers(Operation *op) {
+    if (op->hasTrait<Sequential>())
+      return false;
     llvm::SmallMapVector<size_t, Admits, 2> readers;
     for (OpOperand &use : op->getUses()) {
       auto owners = groupsOf.find(use.getOwner());
-      if (owners == groupsOf.end())
+      if (owners == groupsOf.end() || use.getOwner()->hasTrait<Sequential>())
         return false;
       for (size_t index : owners->second)
         readers[index] =

@@ -2,6 +2,7 @@
 
 #include "GraphRewriter.h"
 #include "kiln/Dialect/Evaluate.h"
+#include "kiln/Dialect/Program.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/Dominance.h"
@@ -129,8 +130,10 @@ static bool isConstant(Value value) {
 bool isTransposedWeight(Operation *op) {
   return isa<TransposeOp>(op) && isConstant(op->getOperand(0)) &&
          countStoredElements(op->getOperand(0)) > kSmallConstant &&
-         !op->use_empty() && llvm::all_of(op->getUses(), [](OpOperand &use) {
-           return isa<MatmulOp>(use.getOwner()) && use.getOperandNumber() == 1;
+         !op->use_empty() && llvm::all_of(op->getUses(), [&](OpOperand &use) {
+           return isa<MatmulOp>(use.getOwner()) &&
+                  use.getOperandNumber() == 1 &&
+                  use.getOwner()->getBlock() == op->getBlock();
          });
 }
 
@@ -213,8 +216,9 @@ Location fuseLocations(Operation *first, Operation *second) {
 }
 
 void cleanUp(func::FuncOp function) {
-  for (Block &block : function.getBody())
-    for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
+  SmallVector<Block *> blocks = getProgramBlocks(function);
+  for (Block *block : llvm::reverse(blocks))
+    for (Operation &op : llvm::make_early_inc_range(llvm::reverse(*block)))
       if (isOpTriviallyDead(&op))
         op.erase();
   IRRewriter rewriter(function.getContext());

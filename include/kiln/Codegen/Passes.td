@@ -6,8 +6,9 @@ include "mlir/Pass/PassBase.td"
 def ToLinalgPass : Pass<"kiln-to-linalg"> {
   let summary = "Lowers kiln ops to linalg.generic";
   let description = [{
-    Lowers every tensor op but `kiln.constant` and `kiln.reshape`, in kernels and
-    entry points alike, and fuses nothing. Each generic has one result, and
+    Lowers every tensor op but `kiln.constant`, `kiln.reshape`, `kiln.append` and
+    the sequential ops (scatter, scan and argsort), in kernels and entry points
+    alike, and fuses nothing. Each generic has one result, and
     writes to a `tensor.empty` or, if it reduces, to a `linalg.fill` of one.
     Splat constants become scalars in the body. `tensor.dim` is only taken of
     function arguments.

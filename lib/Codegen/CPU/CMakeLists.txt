@@ -13,6 +13,7 @@ kiln_library(KilnCodegenCPU
   PackOperands.cpp
   RegisterTile.cpp
   Schedules.cpp
+  SequentialLoops.cpp
   Tasks.cpp
   Winograd.cpp
   WinogradNest.cpp

@@ -7,7 +7,7 @@
 #include "Winograd.h"
 
 #include "kiln/Codegen/CPU/Passes.h"
-#include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Program.h"
 #include "kiln/Target/CpuTarget.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -83,7 +83,7 @@ struct GenerateLoopsPass : impl::GenerateLoopsPassBase<GenerateLoopsPass> {
       return signalPassFailure();
     auto launches = findLaunches(getOperation());
     ShapeAnalysis shapes;
-    for (func::FuncOp kernel : getKernels(getOperation())) {
+    for (func::FuncOp kernel : getLinalgKernels(getOperation())) {
       ArrayRef<LaunchOp> callers = launches[kernel.getNameAttr()];
       if (failed(verifySchedule(kernel, callers, *target)))
         return signalPassFailure();
@@ -98,14 +98,7 @@ struct GenerateLoopsPass : impl::GenerateLoopsPassBase<GenerateLoopsPass> {
       Dim tasks = emitTasks(b, schedule);
 
       for (LaunchOp launch : callers) {
-        OpBuilder host(launch);
-        auto getSize = [&](const Dim &size) {
-          return getSizeAt(launch, size, shapes)
-              .materializeValue(host, launch.getLoc());
-        };
-        launch.getTasksMutable().assign(getSize(tasks));
-        if (b.scratchBytes != 0)
-          launch.getScratchMutable().assign(getSize(b.scratchBytes));
+        setTasks(launch, tasks, b.scratchBytes, shapes);
         launch->setAttr(ScheduleAttr::kName, schedule);
       }
       kernel.erase();

@@ -38,4 +38,17 @@ inline Dim getSizeAt(LaunchOp launch, const Dim &size, ShapeAnalysis &shapes) {
   });
 }
 
+/// Gives `launch` its tasks and scratch, which are sizes of its kernel.
+inline void setTasks(LaunchOp launch, const Dim &tasks, const Dim &scratchBytes,
+                     ShapeAnalysis &shapes) {
+  OpBuilder host(launch);
+  auto getSize = [&](const Dim &size) {
+    return getSizeAt(launch, size, shapes)
+        .materializeValue(host, launch.getLoc());
+  };
+  launch.getTasksMutable().assign(getSize(tasks));
+  if (scratchBytes != 0)
+    launch.getScratchMutable().assign(getSize(scratchBytes));
+}
+
 } // namespace kiln::cpu

@@ -12,7 +12,7 @@
 #include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Codegen/KernelSignature.h"
 #include "kiln/Dialect/Constants.h"
-#include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Program.h"
 
 #include "mlir/Dialect/Affine/Utils.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -204,7 +204,7 @@ struct PackOperandsPass : impl::PackOperandsPassBase<PackOperandsPass> {
       return signalPassFailure();
     auto launches = findLaunches(getOperation());
     SymbolTableCollection tables;
-    for (func::FuncOp kernel : getKernels(getOperation())) {
+    for (func::FuncOp kernel : getLinalgKernels(getOperation())) {
       auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
       if (!schedule || !schedule.getPack())
         continue;

@@ -7,7 +7,7 @@
 
 #include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Dialect/Constants.h"
-#include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Program.h"
 
 namespace kiln {
 #define GEN_PASS_DEF_SELECTSCHEDULEPASS
@@ -91,7 +91,7 @@ struct SelectSchedulePass : impl::SelectSchedulePassBase<SelectSchedulePass> {
     if (failed(target))
       return signalPassFailure();
     auto launches = findLaunches(getOperation());
-    for (func::FuncOp kernel : getKernels(getOperation())) {
+    for (func::FuncOp kernel : getLinalgKernels(getOperation())) {
       if (kernel->hasAttr(ScheduleAttr::kName))
         continue;
       FailureOr<ScheduleAttr> schedule =
@@ -110,7 +110,7 @@ struct VerifySchedulePass : impl::VerifySchedulePassBase<VerifySchedulePass> {
     if (failed(target))
       return signalPassFailure();
     auto launches = findLaunches(getOperation());
-    for (func::FuncOp kernel : getKernels(getOperation()))
+    for (func::FuncOp kernel : getLinalgKernels(getOperation()))
       if (failed(
               verifySchedule(kernel, launches[kernel.getNameAttr()], *target)))
         signalPassFailure();

@@ -41,3 +41,21 @@ def GenerateLoopsPass : Pass<"kiln-generate-loops", "::mlir::ModuleOp"> {
     "::mlir::vector::VectorDialect"
   ];
 }
+
+def SequentialLoopsPass : Pass<"kiln-sequential-loops", "::mlir::ModuleOp"> {
+  let summary = "Turns each scatter, scan and sort into one task's loops";
+  let description = [{
+    Replaces each kernel that is one `kiln.scatter`, `kiln.scan` or
+    `kiln.argsort` by a function on buffers, and gives its launches their tasks
+    and scratch. These kernels have no linalg form and no schedule. Tasks share
+    out the independent rows, and a sort is a heap of the elements that it keeps.
+  }];
+  let options = [
+    Option<"vectorize", "vectorize", "bool", "true",
+           "Use vectors where elements are contiguous">
+  ];
+  let dependentDialects = [
+    "::mlir::affine::AffineDialect", "::mlir::memref::MemRefDialect",
+    "::mlir::scf::SCFDialect", "::mlir::vector::VectorDialect"
+  ];
+}

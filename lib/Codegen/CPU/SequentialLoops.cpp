@@ -1,0 +1,322 @@
+// Turns each kernel that is one sequential op into loops on buffers.
+//
+// Every such op works along one axis, so its tensors are seen as
+// [outer, axis, inner]. Tasks share out the parts that are independent, and
+// vectors run along `inner`.
+
+#include "KernelBuilder.h"
+#include "Launches.h"
+
+#include "kiln/Codegen/CPU/Passes.h"
+#include "kiln/Dialect/Program.h"
+#include "kiln/Target/CpuTarget.h"
+
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/MathExtras.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_SEQUENTIALLOOPSPASS
+#include "kiln/Codegen/CPU/Passes.h.inc"
+
+using namespace cpu;
+using enum arith::CmpIPredicate;
+
+/// A task with fewer elements costs more to hand out than it saves.
+constexpr int64_t kTaskElements = 1 << 14;
+
+static vector::CombiningKind getCombiningKind(ReduceKind kind, Type type) {
+  using enum vector::CombiningKind;
+  if (kind != ReduceKind::Max && kind != ReduceKind::Min)
+    return kind == ReduceKind::Prod ? MUL : ADD;
+  bool isMax = kind == ReduceKind::Max;
+  if (isa<FloatType>(type))
+    return isMax ? MAXIMUMF : MINIMUMF;
+  if (type.isUnsignedInteger())
+    return isMax ? MAXUI : MINUI;
+  return isMax ? MAXSI : MINSI;
+}
+
+static Value createInteger(KernelBuilder &b, int64_t value) {
+  return b.make<arith::ConstantOp>(b.getI64IntegerAttr(value));
+}
+
+/// A 64-bit integer whose signed order is that in which `element` is sorted.
+static Value createSortKey(KernelBuilder &b, Value element, Type type) {
+  Type i64 = b.getI64Type();
+  unsigned width = type.getIntOrFloatBitWidth();
+  if (type.isUnsignedInteger(64))
+    return b.make<arith::XOrIOp>(element, createInteger(b, INT64_MIN));
+  if (type.isUnsignedInteger() || width == 1)
+    return b.make<arith::ExtUIOp>(i64, element);
+  auto floatType = dyn_cast<FloatType>(type);
+  if (floatType)
+    element = b.make<arith::BitcastOp>(b.getIntegerType(width), element);
+  Value bits = width == 64 ? element : b.make<arith::ExtSIOp>(i64, element);
+  if (!floatType)
+    return bits;
+
+  APInt infinity =
+      APFloat::getInf(floatType.getFloatSemantics()).bitcastToAPInt();
+  Value zero = createInteger(b, 0);
+  Value nan = createInteger(b, infinity.getSExtValue() + 1);
+  Value magnitude =
+      b.make<arith::AndIOp>(bits, createInteger(b, llvm::maxIntN(width)));
+  Value number = b.make<arith::SelectOp>(b.make<arith::CmpIOp>(slt, bits, zero),
+                                         b.make<arith::SubIOp>(zero, magnitude),
+                                         magnitude);
+  return b.make<arith::SelectOp>(b.make<arith::CmpIOp>(sge, magnitude, nan),
+                                 nan, number);
+}
+
+namespace {
+/// A binary heap in scratch, with its greatest entry on top. No two entries
+/// have the same position, so sorting by key and then position is stable.
+class Heap {
+public:
+  struct Entry {
+    Value key, position;
+  };
+
+  Heap(KernelBuilder &b, const Dim &capacity)
+      : b(b), keys(b.allocateScratch(b.getI64Type(), capacity)),
+        positions(b.allocateScratch(b.getI64Type(), capacity)) {}
+
+  Entry get(const Dim &at) {
+    return {b.load(keys, at, {}), b.load(positions, at, {})};
+  }
+
+  void set(const Dim &at, Entry entry) {
+    b.store(entry.key, keys, at, {});
+    b.store(entry.position, positions, at, {});
+  }
+
+  Value isLess(Entry lhs, Entry rhs) {
+    return b.make<arith::SelectOp>(
+        b.make<arith::CmpIOp>(eq, lhs.key, rhs.key),
+        b.make<arith::CmpIOp>(slt, lhs.position, rhs.position),
+        b.make<arith::CmpIOp>(slt, lhs.key, rhs.key));
+  }
+
+  /// Puts `entry` at `start`, or below it in the first `size` entries while a
+  /// child is greater.
+  void sink(Entry entry, const Dim &start, const Dim &size) {
+    auto findChild = [&](OpBuilder &nested, Location, ValueRange hole) {
+      OpBuilder::InsertionGuard guard(b);
+      b.setInsertionPointToStart(nested.getBlock());
+      Dim first = Lanes(hole[0]).base * 2 + 1;
+      Dim left = b.pin(Dim::min(first, size - 1));
+      Dim right = b.pin(Dim::min(first + 1, size - 1));
+      Dim child = b.select(isLess(get(left), get(right)), right, left);
+      Value rises = b.make<arith::AndIOp>(b.isLess(first, size),
+                                          isLess(entry, get(child)));
+      scf::ConditionOp::create(b, rises, Values{hole[0], b.materialize(child)});
+    };
+    auto raiseChild = [&](OpBuilder &nested, Location, ValueRange places) {
+      OpBuilder::InsertionGuard guard(b);
+      b.setInsertionPointToStart(nested.getBlock());
+      set(Lanes(places[0]).base, get(Lanes(places[1]).base));
+      scf::YieldOp::create(b, places[1]);
+    };
+    SmallVector<Type> types(2, b.getIndexType());
+    auto descent = scf::WhileOp::create(b, types, b.materialize(start),
+                                        findChild, raiseChild);
+    set(Lanes(descent.getResult(0)).base, entry);
+  }
+
+private:
+  KernelBuilder &b;
+  Buffer keys, positions;
+};
+
+/// Emits the body of one task. Each `emit` returns the number of tasks.
+class SequentialEmitter {
+public:
+  SequentialEmitter(KernelBuilder &b, Value tensor, int64_t axis,
+                    bool vectorize)
+      : b(b), input(b.getArgument(tensor)), result(b.getResult(0)),
+        width(vectorize ? b.getVectorWidth(input.elementType) : 1) {
+    Shape shape = b.analysis.getShape(tensor);
+    outer = Dim::product(ArrayRef(shape).take_front(axis));
+    length = shape[axis];
+    inner = Dim::product(ArrayRef(shape).drop_front(axis + 1));
+  }
+
+  Dim emit(ScatterOp op) {
+    Buffer indices = b.getArgument(op.getIndices());
+    Buffer updates = b.getArgument(op.getUpdates());
+    Dim count = Dim::product(b.analysis.getShape(op.getIndices()));
+    return forEachPart(outer, (length + count) * inner, [&](const Dim &part) {
+      Dim first = part * length * inner;
+      forEachElement(length * inner, [&](const Lanes &i, LaneSet lanes) {
+        Lanes at = b.add(first, i, lanes);
+        b.store(b.load(input, at, lanes), result, at, lanes);
+      });
+      b.loop(0, count, [&](const Dim &update) {
+        Dim from = b.pin((part * count + update) * inner);
+        Dim to = b.pin(first + loadIndex(indices, update) * inner);
+        forEachElement(inner, [&](const Lanes &i, LaneSet lanes) {
+          Lanes at = b.add(to, i, lanes);
+          Value value = b.load(updates, b.add(from, i, lanes), lanes);
+          if (std::optional<ReduceKind> kind = op.getCombine())
+            value = combine(*kind, b.load(result, at, lanes), value);
+          b.store(value, result, at, lanes);
+        });
+      });
+    });
+  }
+
+  Dim emit(ScanOp op) {
+    Type stored = getStorageType(input.elementType);
+    Type wide = stored.isF16() || stored.isBF16() ? b.getF32Type() : stored;
+    return forEachPart(outer, length * inner, [&](const Dim &part) {
+      forEachElement(inner, [&](const Lanes &column, LaneSet lanes) {
+        auto getAddress = [&](const Dim &i) {
+          return b.add((part * length + i) * inner, column, lanes);
+        };
+        Value first = b.load(input, getAddress(0), lanes);
+        b.store(first, result, getAddress(0), lanes);
+        b.loop(1, length, 1, convert<arith::ExtFOp>(first, wide),
+               [&](const Dim &i, ValueRange before) {
+                 Value next = b.load(input, getAddress(i), lanes);
+                 Value total = combine(op.getKind(), before[0],
+                                       convert<arith::ExtFOp>(next, wide));
+                 b.store(convert<arith::TruncFOp>(total, stored), result,
+                         getAddress(i), lanes);
+                 return Values{total};
+               });
+      });
+    });
+  }
+
+  /// Keeps the best `count` elements so far in a heap, and then empties it from
+  /// the back: O(length * log(count)).
+  Dim emit(ArgsortOp op) {
+    Dim count = b.analysis.getDim(op, op.getAxis());
+    Heap heap(b, count);
+    return forEachPart(outer * inner, length, [&](const Dim &part) {
+      std::pair<Dim, Dim> line = b.divide(part, inner);
+      auto getAddress = [&](const Dim &i, const Dim &size) {
+        return (line.first * size + i) * inner + line.second;
+      };
+      auto read = [&](const Dim &i) -> Heap::Entry {
+        Value key = createSortKey(b, b.load(input, getAddress(i, length), {}),
+                                  input.elementType);
+        if (op.getDescending())
+          key = b.make<arith::XOrIOp>(key, createInteger(b, -1));
+        return {key,
+                b.make<arith::IndexCastOp>(b.getI64Type(), b.materialize(i))};
+      };
+      b.loop(0, count, [&](const Dim &i) {
+        Dim at = b.pin(count - 1 - i);
+        Heap::Entry entry = read(at);
+        heap.set(at, entry);
+        heap.sink(entry, at, count);
+      });
+      b.loop(count, length, [&](const Dim &i) {
+        Heap::Entry entry = read(i);
+        b.when(heap.isLess(entry, heap.get(0)),
+               [&] { heap.sink(entry, 0, count); });
+      });
+      b.loop(0, count, [&](const Dim &i) {
+        Dim last = b.pin(count - 1 - i);
+        b.store(heap.get(0).position, result, getAddress(last, count), {});
+        b.when(b.isLess(0, last), [&] { heap.sink(heap.get(last), 0, last); });
+      });
+    });
+  }
+
+private:
+  /// Runs this task's share of `parts`, and returns the number of tasks.
+  Dim forEachPart(const Dim &parts, const Dim &elementsEach,
+                  function_ref<void(const Dim &)> body) {
+    Dim share = Dim::ceilDiv(kTaskElements, Dim::max(elementsEach, 1));
+    if (parts.isAtMost(share) || parts == 1) {
+      b.loop(0, parts, body);
+      return 1;
+    }
+    Dim first = b.pin(b.task * share);
+    b.loop(first, Dim::min(first + share, parts), body);
+    return Dim::ceilDiv(parts, share);
+  }
+
+  void forEachElement(const Dim &count,
+                      function_ref<void(const Lanes &, LaneSet)> body) {
+    if (width == 1 || count == 1)
+      return b.loop(0, count, [&](const Dim &i) { body(i, {}); });
+    b.forEachVector(count, width, /*unroll=*/1,
+                    [&](const Dim &i, LaneSet lanes) { body({i, 1}, lanes); });
+  }
+
+  /// The host rejects an index that is out of range; the clamp keeps the kernel
+  /// within its buffer even so.
+  Dim loadIndex(Buffer indices, const Dim &at) {
+    Value element = b.load(indices, at, {});
+    Dim index =
+        Lanes(b.make<arith::IndexCastOp>(b.getIndexType(), element)).base;
+    index = b.select(b.isLess(index, 0), index + length, index);
+    return Dim::max(Dim::min(index, length - 1), 0);
+  }
+
+  Value combine(ReduceKind kind, Value lhs, Value rhs) {
+    return vector::makeArithReduction(
+        b, b.getLoc(), getCombiningKind(kind, input.elementType), lhs, rhs);
+  }
+
+  template <typename Op>
+  Value convert(Value value, Type elementType) {
+    if (getElementTypeOrSelf(value) == elementType)
+      return value;
+    auto vector = dyn_cast<VectorType>(value.getType());
+    return b.make<Op>(vector ? vector.clone(elementType) : elementType, value);
+  }
+
+  KernelBuilder &b;
+  Buffer input, result;
+  int64_t width;
+  Dim outer, length, inner;
+};
+
+struct SequentialLoopsPass
+    : impl::SequentialLoopsPassBase<SequentialLoopsPass> {
+  using Base::Base;
+
+  Dim emitTasks(KernelBuilder &b, Operation *op) {
+    if (llvm::is_contained(b.analysis.getShape(op->getResult(0)), 0))
+      return 0;
+    return llvm::TypeSwitch<Operation *, Dim>(op)
+        .Case<ScatterOp, ScanOp, ArgsortOp>([&](auto known) {
+          return SequentialEmitter(b, known.getInput(), known.getAxis(),
+                                   vectorize)
+              .emit(known);
+        });
+  }
+
+  void runOnOperation() override {
+    FailureOr<CpuTarget> target = getTarget(getOperation());
+    if (failed(target))
+      return signalPassFailure();
+    auto launches = findLaunches(getOperation());
+    ShapeAnalysis shapes;
+    for (func::FuncOp kernel : getKernels(getOperation())) {
+      Operation *op = getSequentialOp(kernel);
+      if (!op)
+        continue;
+      KernelAnalysis analysis(kernel);
+      KernelBuilder b(analysis, createBufferKernel(kernel),
+                      target->vectorBytes);
+      Dim tasks = emitTasks(b, op);
+      for (LaunchOp launch : launches[kernel.getNameAttr()])
+        setTasks(launch, tasks, b.scratchBytes, shapes);
+      kernel.erase();
+    }
+  }
+};
+} // namespace
+
+} // namespace kiln
