@@ -7,10 +7,13 @@
 #include "kiln/Dialect/EntryPoint.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/MathExtras.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 #include <map>
+#include <utility>
 
 namespace kiln::host {
 
@@ -69,6 +72,9 @@ public:
 
 private:
   LogicalResult translate(Operation *op);
+  LogicalResult translate(Block &block);
+  LogicalResult translate(scf::IfOp op);
+  LogicalResult translate(scf::WhileOp op);
   LogicalResult translateArithmetic(Operation *op);
   LogicalResult translate(InputOp op);
   template <typename Op>
@@ -100,6 +106,14 @@ private:
     return section->back().a;
   }
 
+  /// Appends a jump, for `land` to aim at the instruction that comes next then.
+  size_t jump(Opcode opcode, Register condition = 0) {
+    section->push_back({opcode, 0, condition});
+    return section->size() - 1;
+  }
+  void land(size_t jump) { (*section)[jump].a = section->size(); }
+  void assign(ValueRange targets, ValueRange sources);
+
   void define(Value value, Register reg) { registers[value] = reg; }
   Register defineNew(Value value) { return registers[value] = addRegister(); }
   Register get(Value value) const { return registers.at(value); }
@@ -121,6 +135,8 @@ private:
   /// The address of each offset into a buffer that has been asked for.
   DenseMap<std::pair<Register, Register>, Register> views;
   DenseMap<Value, StringRef> dimNames;
+  /// The innermost op that could not be translated.
+  Operation *refused = nullptr;
 };
 
 } // namespace
@@ -272,7 +288,8 @@ void Translator::translate(ViewOp op) {
 
 void Translator::translate(SlotOp op) {
   entry.slotCount = std::max<uint64_t>(entry.slotCount, op.getNumber() + 1);
-  define(op, emit(Opcode::Reserve, op.getNumber(), get(op.getBytes())));
+  define(op, emit(op.getKeep() ? Opcode::Extend : Opcode::Reserve,
+                  op.getNumber(), get(op.getBytes())));
 }
 
 void Translator::translate(AssertOp op) {
@@ -318,9 +335,63 @@ void Translator::translate(LaunchOp op) {
                             .schedule = op.getSchedule().value_or("").str()});
 }
 
+/// The order is free, since no block hands on the registers that it writes.
+void Translator::assign(ValueRange targets, ValueRange sources) {
+  for (auto [target, source] : llvm::zip_equal(targets, sources)) {
+    Register to = registers.contains(target) ? get(target) : defineNew(target);
+    section->push_back({Opcode::Move, to, get(source)});
+  }
+}
+
+LogicalResult Translator::translate(Block &block) {
+  // The addresses that a block computes do not exist where it has not run.
+  llvm::SaveAndRestore outerViews(views);
+  for (Operation &op : block)
+    if (!op.hasTrait<OpTrait::IsTerminator>() && failed(translate(&op))) {
+      refused = refused ? refused : &op;
+      return failure();
+    }
+  return success();
+}
+
+LogicalResult Translator::translate(scf::IfOp op) {
+  size_t pending = jump(Opcode::JumpIfZero, get(op.getCondition()));
+  if (failed(translate(*op.thenBlock())))
+    return failure();
+  assign(op.getResults(), op.thenYield().getOperands());
+  if (Block *otherwise = op.elseBlock()) {
+    land(std::exchange(pending, jump(Opcode::Jump)));
+    if (failed(translate(*otherwise)))
+      return failure();
+    assign(op.getResults(), op.elseYield().getOperands());
+  }
+  land(pending);
+  return success();
+}
+
+LogicalResult Translator::translate(scf::WhileOp op) {
+  assign(op.getBeforeArguments(), op.getInits());
+  auto start = static_cast<uint32_t>(section->size());
+  if (failed(translate(*op.getBeforeBody())))
+    return failure();
+  assign(op.getResults(), op.getConditionOp().getArgs());
+  size_t exit =
+      jump(Opcode::JumpIfZero, get(op.getConditionOp().getCondition()));
+  for (auto [argument, result] :
+       llvm::zip_equal(op.getAfterArguments(), op.getResults()))
+    define(argument, get(result));
+  if (failed(translate(*op.getAfterBody())))
+    return failure();
+  assign(op.getBeforeArguments(), op.getYieldOp().getOperands());
+  section->push_back({Opcode::Jump, start});
+  land(exit);
+  return success();
+}
+
 LogicalResult Translator::translate(Operation *op) {
   return llvm::TypeSwitch<Operation *, LogicalResult>(op)
-      .Case([&](InputOp input) { return translate(input); })
+      .Case<InputOp, scf::IfOp, scf::WhileOp>(
+          [&](auto known) { return translate(known); })
       .Case(
           [&](OutputOp output) { return addOutput(output, defineNew(output)); })
       .Case([&](PublishOp output) {
@@ -352,9 +423,8 @@ static llvm::Error explainRefusal(Operation *op) {
 
 llvm::Expected<runtime::Entry> Translator::run(EntryOp op) {
   entry.name = op.getSymName();
-  for (Operation &nested : *op.getBody())
-    if (failed(translate(&nested)))
-      return explainRefusal(&nested);
+  if (failed(translate(*op.getBody())))
+    return explainRefusal(refused);
   return std::move(entry);
 }
 

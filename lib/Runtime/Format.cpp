@@ -222,6 +222,7 @@ struct EntryValidator {
     case Opcode::Copy:
       return mayTouchData && isValid(a) && isValid(b) && isValid(c);
     case Opcode::Reserve:
+    case Opcode::Extend:
       return mayTouchData && isValid(a) && b < entry.slotCount && isValid(c);
     case Opcode::Launch:
       return mayTouchData && a < entry.launches.size();

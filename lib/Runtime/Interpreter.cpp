@@ -144,6 +144,10 @@ kiln_status Interpreter::execute(Frame &frame,
       status = frame.slots[b].reserve(r[c], "a tensor sized by the input data");
       r[a] = toRegister(frame.slots[b].data());
       break;
+    case Opcode::Extend:
+      status = frame.slots[b].extend(r[c], "the outputs of a loop");
+      r[a] = toRegister(frame.slots[b].data());
+      break;
     case Opcode::Launch:
       status = launch(frame, a);
       break;

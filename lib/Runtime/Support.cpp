@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdint>
@@ -99,6 +100,18 @@ kiln_status Memory::grow(size_t bytes, const char *purpose) {
     return fail(KILN_OUT_OF_MEMORY, "out of memory: cannot allocate ", bytes,
                 " bytes for ", purpose);
   adviseHugePages();
+  return KILN_OK;
+}
+
+kiln_status Memory::extend(size_t bytes, const char *purpose) {
+  if (bytes <= capacity)
+    return KILN_OK;
+  Memory larger;
+  if (kiln_status status = larger.grow(std::max(bytes, 2 * capacity), purpose))
+    return status;
+  std::copy_n(start, capacity, larger.start);
+  std::swap(start, larger.start);
+  std::swap(capacity, larger.capacity);
   return KILN_OK;
 }
 

@@ -58,6 +58,10 @@ public:
     return bytes <= capacity ? KILN_OK : grow(bytes, purpose);
   }
 
+  /// Makes room for `bytes` and keeps the contents. Growing at least doubles
+  /// the room, so that appending takes linear time in all.
+  kiln_status extend(size_t bytes, const char *purpose);
+
   /// Replaces the contents with a read-only view of a file's first `bytes`.
   kiln_status mapFile(int fd, size_t bytes);
 

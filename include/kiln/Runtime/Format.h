@@ -53,6 +53,7 @@ enum class Opcode : uint8_t {
   Copy,         ///< copy c bytes from address b to address a
   Reserve,      ///< a = the address of slot #b, grown to hold c bytes
   Launch,       ///< run launches[#a] to completion
+  Extend,       ///< like Reserve, but the slot keeps its contents
 };
 
 struct Instruction {

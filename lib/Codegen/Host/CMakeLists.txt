@@ -10,6 +10,7 @@ kiln_passes(kiln/Codegen/Host Host)
 kiln_library(KilnHost
   Ops.cpp
   Placement.cpp
+  PlanControlFlow.cpp
   PlanMemory.cpp
   ProgramBuilder.cpp
   LINK KilnDialect

@@ -2,7 +2,7 @@
 // memory: the caller's, a part of the arena, or a slot.
 
 #include "Placement.h"
-#include "ProgramBuilder.h"
+#include "Planner.h"
 #include "kiln/Codegen/Host/Passes.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
@@ -11,9 +11,7 @@
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
-#include "mlir/IR/IRMapping.h"
 #include "mlir/IR/Matchers.h"
-#include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/MathExtras.h"
@@ -24,6 +22,10 @@ namespace kiln {
 #define GEN_PASS_DEF_PLANMEMORYPASS
 #include "kiln/Codegen/Host/Passes.h.inc"
 
+using host::Allocation;
+using host::Buffer;
+using host::Planner;
+
 /// Above any address space, and low enough that no sum of sizes overflows.
 constexpr int64_t kMaxBufferBytes = int64_t{1} << 46;
 
@@ -31,70 +33,8 @@ constexpr int64_t kMaxBufferBytes = int64_t{1} << 46;
 /// dimension is taken for a batch, if it has others.
 constexpr int64_t kTypicalBatch = 2, kTypicalLength = 128;
 
-namespace {
-
-/// What a tensor has become.
-struct Buffer {
-  Value address;
-  /// Of every dimension, static ones too.
-  SmallVector<Value> sizes;
-};
-
-/// Memory that the program must provide. Until it is placed, a `host.slot`
-/// stands for it, and those that need no slot are then replaced.
-struct Allocation {
-  host::SlotOp slot;
-  int64_t first, last;
-  /// Set if it is an output that a kernel writes for the caller.
-  Value callerBuffer = nullptr;
-};
-
-class Planner {
-public:
-  Planner(func::FuncOp function, host::EntryOp entry)
-      : function(function), program(entry) {}
-
-  LogicalResult run();
-
-private:
-  LogicalResult addInputs();
-  LogicalResult convert(Operation *op);
-  void convert(ConstantOp op);
-  void convert(ReshapeOp op);
-  void convert(AssertOp op);
-  void convert(tensor::CastOp op);
-  void convert(LaunchOp op);
-  LogicalResult convert(tensor::DimOp op);
-  LogicalResult convert(tensor::ExtractOp op);
-  void addOutput(OpOperand &returned);
-  void placeInSlots(ArrayRef<Allocation> members);
-  void placeInArena(ArrayRef<Allocation> members);
-
-  Value lookup(Value scalar) const { return scalars.lookup(scalar); }
-  SmallVector<Value> lookup(ValueRange values) const {
-    return llvm::map_to_vector(values, [&](Value v) { return lookup(v); });
-  }
-  Buffer use(Value tensor);
-  Value allocate(Location loc, Value bytes);
-  SmallVector<Value> getAllSizes(Value tensor, ValueRange dynamicSizes);
-  Value getBytes(Value tensor);
-  Value alignBytes(Location loc, Value bytes);
-  void require(Location loc, arith::CmpIPredicate predicate, Value lhs,
-               Value rhs, StringRef message);
-
-  func::FuncOp function;
-  host::ProgramBuilder program;
-  IRMapping scalars;
-  DenseMap<Value, Buffer> buffers;
-  /// By address, in order of `first`.
-  llvm::MapVector<Value, Allocation> allocations;
-  /// The position, in the function, of the op that is being converted.
-  int64_t step = 0;
-};
-
-} // namespace
-
-static SmallVector<Value> getDynamicSizes(Value tensor, const Buffer &buffer) {
+SmallVector<Value> Planner::getDynamicSizes(Value tensor,
+                                            const Buffer &buffer) {
   SmallVector<Value> sizes;
   for (auto [axis, size] : llvm::enumerate(buffer.sizes))
     if (getTensorType(tensor).isDynamicDim(axis))
@@ -128,17 +68,27 @@ Value Planner::getBytes(Value tensor) {
 /// The buffer of `tensor`, which must now live until this step.
 Buffer Planner::use(Value tensor) {
   const Buffer &buffer = buffers.at(tensor);
-  if (auto *found = allocations.find(buffer.address);
-      found != allocations.end())
-    found->second.last = step;
+  if (buffer.allocation)
+    allocations[*buffer.allocation].last = step;
   return buffer;
 }
 
-Value Planner::allocate(Location loc, Value bytes) {
+size_t Planner::addAllocation(bool isHome) {
+  allocations.push_back({step, step, isHome});
+  return allocations.size() - 1;
+}
+
+Value Planner::reserve(Location loc, size_t allocation, Value bytes,
+                       bool keep) {
   OpBuilder builder = program.atRun();
-  auto slot = host::SlotOp::create(builder, loc, /*number=*/0, bytes);
-  allocations.insert({slot, {slot, step, step}});
-  return slot;
+  allocations[allocation].last = step;
+  return allocations[allocation].slots.emplace_back(
+      host::SlotOp::create(builder, loc, /*number=*/0, bytes, keep));
+}
+
+bool Planner::needsSlot(const Allocation &allocation) const {
+  return allocation.isHome ||
+         program.dependsOnData(host::SlotOp(allocation.slots[0]).getBytes());
 }
 
 void Planner::require(Location loc, arith::CmpIPredicate predicate, Value lhs,
@@ -195,7 +145,8 @@ void Planner::convert(ConstantOp op) {
 }
 
 void Planner::convert(ReshapeOp op) {
-  Buffer result{buffers.at(op.getInput()).address, {}};
+  Buffer result = buffers.at(op.getInput());
+  result.sizes.clear();
   for (OpFoldResult size : op.getMixedSizes())
     result.sizes.push_back(isa<Value>(size)
                                ? lookup(cast<Value>(size))
@@ -216,7 +167,7 @@ void Planner::convert(tensor::CastOp op) {
   buffers[op] = std::move(result);
 }
 
-void Planner::convert(AssertOp op) {
+void Planner::convert(kiln::AssertOp op) {
   SmallVector<Value> operands = lookup(op.getOperands());
   if (matchPattern(operands[0], m_One()))
     return;
@@ -267,7 +218,7 @@ static StringAttr getScheduleText(LaunchOp op) {
   return StringAttr::get(op.getContext(), text);
 }
 
-void Planner::convert(LaunchOp op) {
+void Planner::convert(kiln::LaunchOp op) {
   Location loc = op.getLoc();
   SmallVector<Value> addresses, sizes;
   for (Value argument : op.getArguments()) {
@@ -288,7 +239,10 @@ void Planner::convert(LaunchOp op) {
     buffers[result].sizes = getAllSizes(result, remaining);
     remaining = remaining.drop_front(getTensorType(result).getNumDynamicDims());
     Value bytes = getBytes(result);
-    addresses.push_back(buffers[result].address = allocate(loc, bytes));
+    size_t allocation = addAllocation();
+    addresses.push_back(reserve(loc, allocation, bytes));
+    buffers[result].address = addresses.back();
+    buffers[result].allocation = allocation;
     largest = largest == zero
                   ? bytes
                   : program.compute<arith::MaxSIOp>(loc, largest, bytes);
@@ -317,10 +271,9 @@ void Planner::addOutput(OpOperand &returned) {
 
   // A kernel can write the output itself if both need the same kind of memory.
   // The caller only reads slots, so outputs may share one.
-  auto *source = allocations.find(buffer.address);
-  bool isDirect =
-      source != allocations.end() && !source->second.callerBuffer &&
-      program.dependsOnData(source->second.slot.getBytes()) == isInSlot;
+  std::optional<size_t> source = buffer.allocation;
+  bool isDirect = source && !allocations[*source].callerBuffer &&
+                  needsSlot(allocations[*source]) == isInSlot;
 
   OpBuilder prepare = program.atPrepare(), run = program.atRun();
   Value target = buffer.address;
@@ -328,12 +281,12 @@ void Planner::addOutput(OpOperand &returned) {
     target = host::OutputOp::create(prepare, loc, position, name, sizes,
                                     getTensorType(tensor));
   else if (!isDirect)
-    target = allocate(loc, getBytes(tensor));
+    target = reserve(loc, addAllocation(), getBytes(tensor));
 
   if (!isDirect)
     host::CopyOp::create(run, loc, buffer.address, target, getBytes(tensor));
   else if (!isInSlot)
-    source->second.callerBuffer = target;
+    allocations[*source].callerBuffer = target;
   if (isInSlot)
     host::PublishOp::create(run, loc, position, name, target, sizes,
                             getTensorType(tensor));
@@ -354,12 +307,12 @@ LogicalResult Planner::convert(Operation *op) {
       return failure();
 
   return llvm::TypeSwitch<Operation *, LogicalResult>(op)
-      .Case<ConstantOp, ReshapeOp, AssertOp, LaunchOp, tensor::CastOp>(
-          [&](auto known) {
-            convert(known);
-            return success();
-          })
-      .Case<tensor::DimOp, tensor::ExtractOp>(
+      .Case<ConstantOp, ReshapeOp, AppendOp, kiln::AssertOp, kiln::LaunchOp,
+            tensor::CastOp>([&](auto known) {
+        convert(known);
+        return success();
+      })
+      .Case<tensor::DimOp, tensor::ExtractOp, scf::IfOp, scf::WhileOp>(
           [&](auto known) { return convert(known); })
       .Case([&](func::ReturnOp) {
         for (OpOperand &returned : op->getOpOperands())
@@ -378,13 +331,23 @@ LogicalResult Planner::convert(Operation *op) {
       });
 }
 
+LogicalResult Planner::convert(llvm::iterator_range<Block::iterator> ops) {
+  for (Operation &op : ops) {
+    if (failed(convert(&op)))
+      return failure();
+    ++step;
+  }
+  return success();
+}
+
 void Planner::placeInSlots(ArrayRef<Allocation> members) {
   auto lifetimes = llvm::map_to_vector(members, [](const Allocation &member) {
     return host::Lifetime{member.first, member.last, /*bytes=*/1};
   });
   for (auto [member, number] :
        llvm::zip_equal(members, host::assignSlots(lifetimes)))
-    host::SlotOp(member.slot).setNumber(number);
+    for (host::SlotOp slot : member.slots)
+      slot.setNumber(number);
 }
 
 Value Planner::alignBytes(Location loc, Value bytes) {
@@ -401,8 +364,9 @@ Value Planner::alignBytes(Location loc, Value bytes) {
 void Planner::placeInArena(ArrayRef<Allocation> members) {
   SmallVector<Value> sizes;
   SmallVector<host::Lifetime> lifetimes;
-  for (Allocation member : members) {
-    sizes.push_back(alignBytes(member.slot.getLoc(), member.slot.getBytes()));
+  for (const Allocation &member : members) {
+    host::SlotOp slot = member.slots[0];
+    sizes.push_back(alignBytes(slot.getLoc(), slot.getBytes()));
     int64_t typical = program.getTypicalValue(sizes.back()).value_or(0);
     lifetimes.push_back({member.first, member.last,
                          std::clamp<int64_t>(typical, 1, kMaxBufferBytes)});
@@ -416,7 +380,7 @@ void Planner::placeInArena(ArrayRef<Allocation> members) {
   };
   SmallVector<Value> ends(members.size());
   for (const host::Stacked &stacked : host::stackBuffers(lifetimes)) {
-    host::SlotOp slot = members[stacked.buffer].slot;
+    host::SlotOp slot = members[stacked.buffer].slots[0];
     Value offset = zero;
     for (unsigned lower : stacked.below)
       offset = getMax(offset, ends[lower]);
@@ -442,22 +406,16 @@ LogicalResult Planner::run() {
     for (Type type : types)
       if (failed(checkTensorType(function.getLoc(), type)))
         return failure();
-  if (failed(addInputs()))
+  if (failed(addInputs()) || failed(convert(function.front())))
     return failure();
-  for (Operation &op : function.front()) {
-    if (failed(convert(&op)))
-      return failure();
-    ++step;
-  }
 
   SmallVector<Allocation> inSlots, inArena;
-  for (auto [address, allocation] : allocations.takeVector()) {
+  for (Allocation &allocation : allocations) {
     if (allocation.callerBuffer) {
-      address.replaceAllUsesWith(allocation.callerBuffer);
-      allocation.slot.erase();
+      allocation.slots[0].replaceAllUsesWith(allocation.callerBuffer);
+      allocation.slots[0].erase();
     } else {
-      bool isInSlot = program.dependsOnData(allocation.slot.getBytes());
-      (isInSlot ? inSlots : inArena).push_back(allocation);
+      (needsSlot(allocation) ? inSlots : inArena).push_back(allocation);
     }
   }
   placeInSlots(inSlots);

@@ -3,7 +3,9 @@
 #include "ProgramBuilder.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/IR/Iterators.h"
 #include "mlir/IR/OwningOpRef.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 namespace kiln::host {
 
@@ -22,13 +24,24 @@ bool ProgramBuilder::SameComputation::isEqual(Operation *a, Operation *b) {
                        a, b, OperationEquivalence::IgnoreLocations);
 }
 
-ProgramBuilder::ProgramBuilder(EntryOp entry) {
-  auto builder = OpBuilder::atBlockEnd(&entry.getBodyRegion().emplaceBlock());
+ProgramBuilder::ProgramBuilder(EntryOp entry)
+    : current(&entry.getBodyRegion().emplaceBlock()) {
+  OpBuilder builder = atRun();
   IntegerAttr zero = builder.getIndexAttr(0);
   Value bytes = arith::ConstantOp::create(builder, entry.getLoc(), zero);
   constants[zero] = bytes;
   typicalValues[bytes] = zero;
   arena = ArenaOp::create(builder, entry.getLoc(), bytes);
+}
+
+LogicalResult ProgramBuilder::buildNested(Block *block,
+                                          function_ref<LogicalResult()> build) {
+  llvm::SaveAndRestore outer(current, block);
+  LogicalResult result = build();
+  for (Operation &op : *block)
+    if (op.getNumRegions() == 0)
+      computations.erase(&op);
+  return result;
 }
 
 bool ProgramBuilder::dependsOnData(ValueRange values) const {
@@ -66,7 +79,7 @@ Value ProgramBuilder::add(Operation *op) {
     return (*equal)->getResult(0);
 
   after(op->getOperands()).insert(owner.release());
-  if (dependsOnData(op->getOperands()))
+  if (mustWait(op->getOperands()))
     markDependsOnData(op->getResult(0));
   else
     inferTypicalValue(op);
@@ -99,10 +112,10 @@ void ProgramBuilder::setTypicalValue(Value size, int64_t value) {
 }
 
 void ProgramBuilder::finish() {
-  for (Operation &op :
-       llvm::make_early_inc_range(llvm::reverse(*arena->getBlock())))
-    if (isOpTriviallyDead(&op))
-      op.erase();
+  current->walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
+    if (isOpTriviallyDead(op))
+      op->erase();
+  });
 }
 
 } // namespace kiln::host

@@ -21,12 +21,16 @@ public:
   ArenaOp getArena() const { return arena; }
   /// Appends to the section that depends on shapes alone.
   OpBuilder atPrepare() const { return OpBuilder(arena); }
-  /// Appends to the section that runs every time.
-  OpBuilder atRun() const { return OpBuilder::atBlockEnd(arena->getBlock()); }
+  /// Appends to the section that runs every time, or to a block nested in it.
+  OpBuilder atRun() const { return OpBuilder::atBlockEnd(current); }
   /// Appends to the first section in which all of `values` are known.
   OpBuilder after(ValueRange values) const {
-    return dependsOnData(values) ? atRun() : atPrepare();
+    return mustWait(values) ? atRun() : atPrepare();
   }
+
+  /// Has `build` append to `block`, the body of a branch or loop. Nothing moves
+  /// out of it, since any computation may fail.
+  LogicalResult buildNested(Block *block, function_ref<LogicalResult()> build);
 
   bool dependsOnData(ValueRange values) const;
   void markDependsOnData(Value value) { fromData.insert(value); }
@@ -56,10 +60,14 @@ private:
     static bool isEqual(Operation *a, Operation *b);
   };
 
+  bool mustWait(ValueRange operands) const {
+    return current != arena->getBlock() || dependsOnData(operands);
+  }
   Value getConstant(IntegerAttr value);
   void inferTypicalValue(Operation *op);
 
   ArenaOp arena;
+  Block *current;
   DenseSet<Value> fromData;
   DenseMap<Attribute, Value> constants;
   DenseSet<Operation *, SameComputation> computations;

@@ -43,7 +43,7 @@ def Host_EntryOp : Host_Op<"entry", [
   let description = [{
     The body has two sections. The first ends at `host.arena`, depends on the
     shapes of the inputs alone, and runs only when those change. The second
-    runs every time.
+    runs every time, and may hold `scf.if` and `scf.while`.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name);
   let regions = (region SizedRegion<1>:$bodyRegion);
@@ -153,11 +153,11 @@ def Host_SlotOp : Host_Op<"slot", [Host_TouchesData]> {
   let summary = "Memory for a tensor whose size depends on data";
   let description = [{
     Grows the context's slot `number` to hold `bytes`. Whatever buffer the slot
-    held before is gone.
+    held before is gone, unless `keep` asks for its bytes to start the new one.
   }];
-  let arguments = (ins Host_Count:$number, Index:$bytes);
+  let arguments = (ins Host_Count:$number, Index:$bytes, UnitAttr:$keep);
   let results = (outs Host_Buffer:$buffer);
-  let assemblyFormat = "$number `bytes` `(` $bytes `)` attr-dict";
+  let assemblyFormat = "$number `bytes` `(` $bytes `)` (`keep` $keep^)? attr-dict";
 }
 
 def Host_AssertOp : Host_Op<"assert"> {

@@ -14,7 +14,10 @@ def PlanMemoryPass : Pass<"kiln-plan-memory", "::mlir::ModuleOp"> {
       order in which they are stacked is chosen here, once, and offsets follow
       from it for any shape.
     - A tensor whose size depends on `tensor.extract` gets a growable slot.
-    - Whatever depends on the shapes of the inputs alone moves to the front.
+    - So does each result of an `scf.if` and each tensor that an `scf.while`
+      carries, which is copied there. `kiln.append` extends such a slot in place.
+    - Whatever depends on the shapes of the inputs alone moves to the front,
+      unless it is inside a branch or loop.
   }];
   let dependentDialects = ["host::HostDialect"];
 }
