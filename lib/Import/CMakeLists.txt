@@ -27,14 +27,17 @@ kiln_library(KilnImport
   Sizes.cpp
   Tensor.cpp
   Operators/Attention.cpp
+  Operators/ControlFlow.cpp
   Operators/Elementwise.cpp
   Operators/Indexing.cpp
   Operators/Matrix.cpp
   Operators/Microsoft.cpp
   Operators/Normalization.cpp
   Operators/Quantization.cpp
+  Operators/Recurrent.cpp
   Operators/Reduction.cpp
   Operators/Resampling.cpp
+  Operators/Sequential.cpp
   Operators/Shape.cpp
   Operators/Window.cpp
   LINK KilnDialect protobuf::libprotobuf-lite

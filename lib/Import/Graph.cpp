@@ -12,7 +12,8 @@ namespace kiln::onnx {
 
 using llvm::formatv;
 
-/// Functions that call each other twice over can describe endless work.
+/// Functions that call each other twice over can describe endless work, and so
+/// can nested loops, whose bodies may be imported more than once.
 constexpr int64_t kMaxNodes = 4'000'000;
 constexpr size_t kMaxCallDepth = 100;
 
@@ -83,6 +84,8 @@ SmallVector<Tensor> GraphImporter::importGraph(const proto::GraphProto &graph,
   return outputs;
 }
 
+bool GraphImporter::hasRoom() const { return nodeCount < kMaxNodes; }
+
 const Operator *GraphImporter::findOperator(const Node &node) {
   std::string name = getQualifiedName(node.getDomain(), node.getOpType());
   const Operator *entry = operators.lookup(name);
@@ -133,8 +136,7 @@ void GraphImporter::inlineFunction(const proto::FunctionProto &function,
                                    Node &call) {
   if (!builder.require(!llvm::is_contained(callStack, &function),
                        "the function calls itself") ||
-      !builder.require(callStack.size() < kMaxCallDepth &&
-                           nodeCount < kMaxNodes,
+      !builder.require(callStack.size() < kMaxCallDepth && hasRoom(),
                        "the model's functions expand too far") ||
       !builder.require(std::ssize(call.inputs) <= function.input_size() &&
                            std::ssize(call.outputs) <= function.output_size(),

@@ -53,6 +53,9 @@ public:
   /// Lists every node so far that cannot be compiled.
   llvm::Error getFailures() const;
 
+  /// Whether the work so far is within what any real model takes.
+  bool hasRoom() const;
+
   ModelFile &file;
   GraphBuilder &builder;
 
@@ -111,6 +114,7 @@ public:
   StringRef getChoice(StringRef attribute, ArrayRef<StringRef> choices);
   Ints getInts(StringRef attribute, ArrayRef<int64_t> fallback = {});
   SmallVector<float> getFloats(StringRef attribute);
+  SmallVector<StringRef> getStrings(StringRef attribute);
   Tensor getTensor(StringRef attribute);
   /// An attribute that holds a `TensorProto.DataType`.
   Type getElementType(StringRef attribute, Type fallback = {});
@@ -118,6 +122,8 @@ public:
   int64_t getAxis(std::optional<int64_t> fallback, int64_t rank);
   /// A list that is an attribute before `opset`, and input `index` from then.
   Tensor getList(StringRef attribute, int64_t opset, size_t index);
+  /// A graph attribute; null after a failure.
+  const proto::GraphProto *getGraph(StringRef attribute);
   /// Builds the ops of a graph attribute at the insertion point.
   SmallVector<Tensor> importSubgraph(StringRef attribute,
                                      ArrayRef<Tensor> arguments);

@@ -174,6 +174,12 @@ SmallVector<float> Node::getFloats(StringRef attribute) {
   return found ? llvm::to_vector(found->floats()) : SmallVector<float>();
 }
 
+SmallVector<StringRef> Node::getStrings(StringRef attribute) {
+  const auto *found = read(attribute, AttributeProto::STRINGS, false);
+  return found ? llvm::to_vector_of<StringRef>(found->strings())
+               : SmallVector<StringRef>();
+}
+
 Tensor Node::getTensor(StringRef attribute) {
   const auto *found = read(attribute, AttributeProto::TENSOR, true);
   if (!found)
@@ -210,18 +216,25 @@ Tensor Node::getList(StringRef attribute, int64_t opset, size_t index) {
   return builder.getSizes(llvm::to_vector_of<Dim>(getInts(attribute)));
 }
 
+const proto::GraphProto *Node::getGraph(StringRef attribute) {
+  const auto *found = read(attribute, AttributeProto::GRAPH, true);
+  return found ? &found->g() : nullptr;
+}
+
 SmallVector<Tensor> Node::importSubgraph(StringRef attribute,
                                          ArrayRef<Tensor> arguments) {
-  const auto *found = read(attribute, AttributeProto::GRAPH, true);
-  if (!found ||
+  const proto::GraphProto *graph = getGraph(attribute);
+  if (!graph ||
+      !builder.require(importer.hasRoom(),
+                       "the model's loops are nested too deeply") ||
       !builder.require(
-          found->g().input_size() == std::ssize(arguments),
+          graph->input_size() == std::ssize(arguments),
           formatv("{0} must have {1} inputs", attribute, arguments.size())))
     return {};
   Scope inner{.parent = &scope, .caller = scope.caller, .opsets = scope.opsets};
-  for (auto [input, argument] : llvm::zip_equal(found->g().input(), arguments))
+  for (auto [input, argument] : llvm::zip_equal(graph->input(), arguments))
     inner.names[input.name()] = {argument.getValue()};
-  SmallVector<Tensor> results = importer.importGraph(found->g(), inner);
+  SmallVector<Tensor> results = importer.importGraph(*graph, inner);
   builder.require(llvm::all_of(results, [](Tensor t) { return t.getValue(); }),
                   attribute + " cannot be compiled");
   return results;

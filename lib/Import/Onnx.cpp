@@ -6,6 +6,7 @@
 #include "kiln/Import/onnx.pb.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
 #include "llvm/ADT/StringExtras.h"
@@ -198,7 +199,7 @@ static Error importModel(ModelFile &file, const ImportOptions &options,
 OwningOpRef<ModuleOp> importOnnx(std::unique_ptr<llvm::MemoryBuffer> model,
                                  MLIRContext *context,
                                  const ImportOptions &options) {
-  context->loadDialect<KilnDialect, func::FuncDialect>();
+  context->loadDialect<KilnDialect, func::FuncDialect, scf::SCFDialect>();
   Location loc = UnknownLoc::get(context);
   OwningOpRef<ModuleOp> module = ModuleOp::create(loc);
   onnx::ModelFile file(std::move(model), options.folder, context);

@@ -32,6 +32,9 @@ Family getNormalizationOperators();
 Family getResamplingOperators();
 Family getAttentionOperators();
 Family getQuantizationOperators();
+Family getSequentialOperators();
+Family getControlFlowOperators();
+Family getRecurrentOperators();
 Family getMicrosoftOperators();
 
 inline SmallVector<Family> getFamilies() {
@@ -40,13 +43,19 @@ inline SmallVector<Family> getFamilies() {
           getMatrixOperators(),        getWindowOperators(),
           getNormalizationOperators(), getResamplingOperators(),
           getAttentionOperators(),     getQuantizationOperators(),
-          getMicrosoftOperators()};
+          getSequentialOperators(),    getControlFlowOperators(),
+          getRecurrentOperators(),     getMicrosoftOperators()};
 }
 
 // Decompositions that more than one family uses.
 
 /// Replaces each position along `axis` by the one that `indices` holds there.
 Tensor gatherElements(Tensor x, Tensor indices, int64_t axis);
+/// Where in the flattened `x` the elements that `gatherElements` takes lie.
+Tensor getElementOffsets(Tensor x, Tensor indices, int64_t axis);
+/// `x` with the axes that tuples of `indices` address merged into its first,
+/// and the position of each tuple's slice along that axis.
+std::pair<Tensor, Tensor> locateSlices(Tensor x, Tensor indices, int64_t batch);
 /// Mirrors `positions` at both ends of a dimension until they lie within it.
 Tensor reflect(Tensor positions, const Dim &size, bool repeatsEdge);
 /// The first of `positions` at which `x` equals `extreme` along `axes`, or the

@@ -6,6 +6,7 @@
 
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 #include <utility>
 
@@ -50,6 +51,20 @@ void GraphBuilder::check(const Dim &lhs, ShapeConstraint::Relation relation,
     return;
   for (const ShapeConstraint &constraint : context.getConstraints())
     emitCheck(ops, loc, constraint);
+}
+
+void GraphBuilder::buildIn(Block *block, function_ref<void()> build) {
+  OpBuilder::InsertionGuard guard(ops);
+  // What holds where the block runs need not hold after it.
+  llvm::SaveAndRestore known(dimensions);
+  ops.setInsertionPointToEnd(block);
+  build();
+}
+
+void GraphBuilder::discard(Operation *op) {
+  op->dropAllReferences();
+  op->remove();
+  discarded.emplace_back(op);
 }
 
 Value GraphBuilder::unwrap(Tensor tensor) {

@@ -15,6 +15,7 @@
 #include "kiln/Dialect/Ops.h"
 
 #include "mlir/IR/Diagnostics.h"
+#include "mlir/IR/OwningOpRef.h"
 
 #include <optional>
 #include <string>
@@ -152,6 +153,11 @@ public:
   void check(const Dim &lhs, ShapeConstraint::Relation relation, const Dim &rhs,
              const Twine &message);
 
+  /// Has `build` append to `block`, the body of a branch or loop.
+  void buildIn(Block *block, function_ref<void()> build);
+  /// Takes an op whose results are unused out of the graph.
+  void discard(Operation *op);
+
   /// Builds any op. `args` are those of `tryCreate`, with tensors for values.
   template <typename Op, typename... Args>
   Tensor create(const Args &...args) {
@@ -230,6 +236,8 @@ private:
   DenseMap<std::pair<Value, Block *>, Shape> earlierReads;
   SmallVector<Dim> dimensions;
   SmallVector<Choice, 0> choices;
+  /// Kept alive, since the tables above may hold their values.
+  SmallVector<OwningOpRef<Operation *>, 0> discarded;
 };
 
 template <typename Op, typename... Args>

@@ -114,7 +114,7 @@ static Tensor getOwnOffsets(ArrayRef<Dim> shape, int64_t axis, Tensor indices,
   return (b.getIota(count) * stride).alignTo(axis, rank);
 }
 
-Tensor gatherElements(Tensor x, Tensor indices, int64_t axis) {
+Tensor getElementOffsets(Tensor x, Tensor indices, int64_t axis) {
   int64_t rank = x.getRank();
   if (!x.getBuilder().require(indices.getRank() == rank && axis < rank,
                               "the data and the indices differ in rank"))
@@ -123,7 +123,11 @@ Tensor gatherElements(Tensor x, Tensor indices, int64_t axis) {
   for (int64_t other : llvm::seq(rank))
     if (other != axis)
       offsets = offsets + getOwnOffsets(x.getShape(), other, indices, rank);
-  return x.flatten().gather(offsets, 0);
+  return offsets;
+}
+
+Tensor gatherElements(Tensor x, Tensor indices, int64_t axis) {
+  return x.flatten().gather(getElementOffsets(x, indices, axis), 0);
 }
 
 static void importGatherElements(Node &node, GraphBuilder &) {
@@ -132,15 +136,16 @@ static void importGatherElements(Node &node, GraphBuilder &) {
   node.setOutput(gatherElements(x, node.getInput(1), axis));
 }
 
-static void importGatherND(Node &node, GraphBuilder &b) {
-  Tensor x = node.getInput(0), indices = node.getInput(1);
-  int64_t batch = node.getInt("batch_dims", 0), last = indices.getRank() - 1;
+std::pair<Tensor, Tensor> locateSlices(Tensor x, Tensor indices,
+                                       int64_t batch) {
+  GraphBuilder &b = x.getBuilder();
+  int64_t last = indices.getRank() - 1;
   int64_t depth = indices.getDim(-1).getConstant().value_or(-1);
   if (!b.require(batch >= 0 && batch <= last, "batch_dims is out of range") ||
       !b.require(depth >= 0 && depth <= x.getRank() - batch,
                  "the last dimension of the indices must be known when "
                  "compiling, and fit the data's rank"))
-    return;
+    return {b, b};
   // Offsets count whole slices, so they come from the leading dimensions alone.
   Shape leading = x.getShape();
   leading.truncate(batch + depth);
@@ -150,7 +155,13 @@ static void importGatherND(Node &node, GraphBuilder &b) {
     offsets = offsets + getOwnOffsets(leading, axis, indices, last);
   for (int64_t i : llvm::seq(depth))
     offsets = offsets + toOffsets(leading, batch + i, indices.at(last, i));
-  node.setOutput(x.merge(0, batch + depth).gather(offsets, 0));
+  return {x.merge(0, batch + depth), offsets};
+}
+
+static void importGatherND(Node &node, GraphBuilder &) {
+  auto [slices, offsets] = locateSlices(node.getInput(0), node.getInput(1),
+                                        node.getInt("batch_dims", 0));
+  node.setOutput(slices.gather(offsets, 0));
 }
 
 static void importOneHot(Node &node, GraphBuilder &b) {
