@@ -94,11 +94,19 @@ static void importScatterElements(Node &node, GraphBuilder &) {
                      .reshape(x.getShape()));
 }
 
-static void importScatterND(Node &node, GraphBuilder &) {
-  Tensor x = node.getInput(0);
-  auto [slices, offsets] = locateSlices(x, node.getInput(1), /*batch=*/0);
-  node.setOutput(scatterAndReduce(node, slices, offsets, node.getInput(2))
-                     .reshape(x.getShape()));
+static void importScatterND(Node &node, GraphBuilder &b) {
+  Tensor x = node.getInput(0), indices = node.getInput(1);
+  Tensor updates = node.getInput(2);
+  // The ranks give the length of a tuple even where the indices' shape does
+  // not.
+  int64_t last = indices.getRank() - 1;
+  Dim depth = x.getRank() + last - updates.getRank();
+  b.check(indices.getDim(last), Equal, depth,
+          "the indices are tuples of {0}, but the updates need {1}");
+  auto [slices, offsets] =
+      locateSlices(x, indices.reshape(last, 1, depth), /*batch=*/0);
+  node.setOutput(
+      scatterAndReduce(node, slices, offsets, updates).reshape(x.getShape()));
 }
 
 static void importTensorScatter(Node &node, GraphBuilder &b) {
