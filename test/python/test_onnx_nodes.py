@@ -18,10 +18,8 @@ from onnx_support import OPT_LEVELS, run_reference
 import kiln.backend
 
 REFUSED_OPERATORS = {
-    "control flow": "If Loop Scan GRU LSTM RNN LinearAttention FlexAttention",
-    "writes by index": "Scatter ScatterElements ScatterND MaxUnpool",
-    "scans and sorts": "CumProd CumSum LogCumSumExp TopK Unique",
-    "sizes found by a search": "Compress NonMaxSuppression NonZero",
+    "attention variants": "LinearAttention FlexAttention",
+    "scans and searches": "LogCumSumExp NonMaxSuppression",
     "random": "Bernoulli RandomUniformLike",
     "signals": "BlackmanWindow HammingWindow HannWindow MelWeightMatrix DFT STFT",
     "regions of images": "DeformConv RoiAlign ImageDecoder",
