@@ -318,7 +318,7 @@ Expected<ElementsAttr> ModelFile::read(const TensorProto &tensor) {
     return fromList(type, bytes->data);
   auto release = [owner = bytes->owner](void *, size_t, size_t) {};
   return getConstantAttr(
-      type, AsmResourceBlob(ArrayRef(bytes->data.data(), length),
+      type, AsmResourceBlob(ArrayRef(bytes->data.begin(), bytes->data.end()),
                             /*dataAlignment=*/1, std::move(release),
                             /*dataIsMutable=*/false));
 }

@@ -300,7 +300,7 @@ static void importGridSample(Node &node, GraphBuilder &b) {
     Tensor point =
         alignsCorners ? unit / 2 * (size - 1) : (unit * size - 1) / 2;
     Tensor first = count == 1 ? math(MathKind::Round, point)
-                              : floor(point) - (count / 2 - 1);
+                              : floor(point) - (filter.getRadius() - 1);
     SmallVector<Tap> refined;
     for (int64_t step : llvm::seq(count)) {
       Tensor position = first + step, index = toIndex(position);
