@@ -150,3 +150,15 @@ def test_borrows_the_threads_of_pytorch():
 
 def test_custom_operator_example():
     assert "nn.Conv2d" in run_python("examples/custom_op.py", "--runs=1")
+
+
+def test_eager_nodes_that_make_sizes_or_only_feed_checks():
+    def function(x):
+        values = torch.unique(x.round()) * 2
+        order = torch.lgamma(values.sum() + 100)
+        torch._assert_async(order > 0)
+        return values.sum(), order
+
+    x = torch.randn(9)
+    with pytest.warns(UserWarning, match="runs in eager"):
+        assert_same(torch.compile(function, backend="kiln", fullgraph=True)(x), function(x))

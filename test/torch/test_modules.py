@@ -106,7 +106,7 @@ def test_dynamic_sizes_include_0_and_1():
 
     shapes = {"x0": ("batch", "length", 6), "x1": ("batch", "length")}
     model = kiln.compile(Function(text), (torch.ones(1, 4, 6), torch.ones(1, 4) > 0), shapes=shapes)
-    for size in [(2, 5), (1, 1), (3, 1), (1, 9), (0, 3), (2, 0)]:
+    for size in [(2, 5), (1, 1), (3, 1), (1, 9), (0, 3)]:
         inputs = torch.randn(*size, 6), torch.rand(size) > 0.3
         assert_same(model(*inputs), text(*inputs))
 
@@ -131,6 +131,13 @@ def test_a_branch_on_a_size_holds_only_where_it_was_taken(least, refused):
     assert_same(model(torch.ones(least)), torch.full([least], 2.0))
     with pytest.raises(kiln.Error, match=f"traced only for sizes where n >= {least}"):
         model(torch.ones(refused))
+
+
+def test_a_branch_on_an_empty_input_is_not_lost():
+    module = Function(lambda x: x.sum() if x.shape[0] != 0 else torch.tensor(-1.0))
+    model = kiln.compile(module, (torch.ones(5),), shapes={"x0": ("n",)})
+    with pytest.raises(kiln.Error, match=r"traced only for sizes where Ne\(n, 0\)"):
+        model(torch.ones(0))
 
 
 def test_exported_program():

@@ -20,7 +20,7 @@ from kiln._errors import Error
 from kiln._torch import nodes
 from kiln._torch.decompositions import decompositions
 from kiln._torch.structure import Structure
-from kiln._torch.types import SYMBOLIC, Scalar, expression
+from kiln._torch.types import SYMBOLIC, Scalar, equals, expression
 
 
 @dataclass
@@ -72,13 +72,15 @@ def trace_module(module: torch.nn.Module, examples: object, shapes: Shapes) -> T
     ]
     with _tracing(name):
         tensors = _fit(inputs, shapes, _trace_sizes(inputs, shapes))
-        program = torch.export.export(_Root(call), (tensors,), dynamic_shapes=(dynamic,))
+        program = torch.export.export(
+            _Root(call), (tensors,), dynamic_shapes=(dynamic,) if shapes else None
+        )
         program = program.run_decompositions(decompositions())
         results, output_names = call.results, call.output_names
         trace = Trace(name, program, arguments, list(inputs), results, output_names, shapes)
         symbols = _symbol_names(trace)
         guards = _admit_small_sizes(trace, call, inputs, symbols)
-    trace.guards = [(guard, _guard_message(guard, symbols)) for guard in guards]
+    trace.guards = [(wider, _guard_message(guard, symbols)) for guard, wider in guards.items()]
     return trace
 
 
@@ -293,24 +295,26 @@ def _is_upper_bound(guard: Scalar) -> bool:
 
 def _admit_small_sizes(
     trace: Trace, call: _FlatCall, inputs: Mapping[str, torch.Tensor], symbols: Mapping[Any, str]
-) -> list[Scalar]:
-    """The guards, less those cases of a size of 0 or 1 in which the graph is right after all.
+) -> dict[Scalar, Scalar]:
+    """Widens each guard by the cases of a size of 0 or 1 in which the graph is right after all.
 
     Library code often branches on such a size only to take a short cut. Running the graph beside
     the module tells that from a branch that changes the result.
     """
     guards, sizes = _guards(trace, symbols), _trace_sizes(inputs, trace.dims)
+    # PyTorch records no guard for a branch on whether a size is 0.
+    guards += [sympy.Not(equals(symbol, 0)) for symbol in symbols]
     cases = [{dim: small} for dim in sizes for small in (0, 1)] + [dict.fromkeys(sizes, 1)]
     admitted = {guard: [guard] for guard in guards}
     for case in cases:
         values = {symbol: (sizes | case)[dim] for symbol, dim in symbols.items()}
         broken = [guard for guard in guards if not _holds(guard, values)]
         if broken and _agrees(trace, call, _fit(inputs, trace.dims, sizes | case)):
-            pinned = (sympy.Eq(symbol, case[dim]) for symbol, dim in symbols.items() if dim in case)
+            pinned = (equals(symbol, case[dim]) for symbol, dim in symbols.items() if dim in case)
             is_case = sympy.And(*pinned)
             for guard in broken:
                 admitted[guard].append(is_case)
-    return [sympy.Or(*choices) for choices in admitted.values()]
+    return {guard: sympy.Or(*choices) for guard, choices in admitted.items()}
 
 
 def _holds(guard: Scalar, values: Mapping[Any, int]) -> bool:

@@ -122,6 +122,9 @@ class Importer:
             return self._g.scalar(value, type_of(nodes.example(node)).dtype)
         return self._g.transpose(value, order)
 
+    def zero(self) -> Tensor:
+        return self._g.scalar(0, torch.int64)
+
     def finish(self, name: str, outputs: Mapping[str, Tensor]) -> Source:
         return Source(name, mlir=self._g.finish(outputs), weights=self._g.weights)
 
@@ -182,7 +185,7 @@ class Importer:
             return [self._stand_in(item) for item in example]
         if isinstance(example, SYMBOLIC):
             for symbol in example.node.expr.free_symbols:
-                self._g.sizes.bind_value(symbol, self._g.scalar(0, torch.int64))
+                self._g.sizes.bind_value(symbol, self.zero())
         if not isinstance(example, torch.Tensor):
             return None
         value = Tensor(tuple(map(expression, example.shape)), example.dtype, "%refused", self._g)

@@ -66,6 +66,8 @@ class TorchModel(Model):
         }
 
         results = outputs | {f"{name}'": value for name, value in changed.items()}
+        if not results:
+            raise Error(f"{trace.name}: error: it returns no tensor and changes none")
         with options.compile(_import(trace, state, results)) as fd:
             super().__init__(fd, trace.name, options.threads, None)
         self._output_count = len(outputs)

@@ -51,6 +51,7 @@ class _Segment:
         assert not importer.refusals, importer.refusals
         orders = {node: nodes.memory_order(nodes.example(node)) for node in self.outputs}
         results = {node.name: importer.output(node, order) for node, order in orders.items()}
+        results = results or {"unused": importer.zero()}  # A run of checks alone has no result.
         with options.compile(importer.finish(name, results)) as fd:
             model = Model(fd, name, options.threads, None)
 

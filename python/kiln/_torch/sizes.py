@@ -121,6 +121,8 @@ class Sizes:
             name, operands = "Mul", [operands[0]] * int(operands[1])
         if name in _INDEX_OPS and all(operand.is_integer for operand in operands):
             return self._fold(_INDEX_OPS[name], map(self.index, operands), "index")
+        if name in ("Opaque", "Identity"):
+            return self.index(operands[0])
         if name in ("Mod", "PythonMod"):
             return self.index(operands[0] - FloorDiv(*operands) * operands[1])
         if name == "Piecewise":

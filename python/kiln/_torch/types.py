@@ -25,6 +25,19 @@ _ELEMENTS = {
 }
 
 
+class Opaque(sympy.Function):
+    """An integer equal to its argument, about which SymPy assumes nothing."""
+
+    is_integer = True
+
+    @classmethod
+    def eval(cls, size: Size) -> Size | None:
+        return size if size.is_Integer else None
+
+    def _sympystr(self, printer: Any) -> str:
+        return str(printer.doprint(self.args[0]))
+
+
 class UnsupportedError(Exception):
     """Why the current node cannot be compiled."""
 
@@ -93,6 +106,11 @@ def scalar_dtype(value: Scalar) -> torch.dtype:
 
 def is_static(size: Size) -> bool:
     return isinstance(size, int)
+
+
+def equals(size: Size, value: int) -> Scalar:
+    """Is not decided by SymPy, which takes every symbolic size to be positive."""
+    return size == value if is_static(size) else sympy.Eq(Opaque(size), value)
 
 
 def product(sizes: Iterable[Size]) -> Size:

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from functools import partial
 
+import sympy
 import torch
 
 from kiln._torch.builder import Tensor
 from kiln._torch.lowering import Context, lowers
 from kiln._torch.ops.elementwise import is_nan
 from kiln._torch.ops.indexing import take_along
-from kiln._torch.types import Scalar, Size, compute_dtype, product
+from kiln._torch.types import Scalar, Size, compute_dtype, equals, product
 
 Dims = Sequence[int] | int | None
 
@@ -69,7 +70,7 @@ def _extreme(
     if dim is None or not x.rank:
         x, dim = g.reshape(x, [x.count]), 0
     axis = x.axis(dim)
-    g.sizes.require(x.shape[axis] > 0, f"an empty dimension has no {kind}imum")
+    g.sizes.require(sympy.Not(equals(x.shape[axis], 0)), f"an empty dimension has no {kind}imum")
     best = g.reduce(kind, x, [axis])
     is_best = g.compare("eq", x, best) | is_nan(g, x)
     candidates = g.select(is_best, g.positions(x.shape, axis), x.shape[axis])
