@@ -23,8 +23,13 @@ constexpr int64_t kMaxTaskWork = 192 << 10;
 /// Enough tasks for a few each on a typical machine.
 constexpr int64_t kWantedTasks = 32;
 
+/// A size with a large known factor is most often a batch of one.
 static int64_t estimate(const Dim &size) {
-  return std::max<int64_t>(size.getConstant().value_or(kTypicalSize), 1);
+  constexpr int64_t kLargeFactor = 32;
+  int64_t least = size.substitute([](DimSymbol) { return 1; }).getStaticSize();
+  return size.isConstant() || least >= kLargeFactor
+             ? std::max<int64_t>(least, 1)
+             : kTypicalSize;
 }
 
 static int64_t ceilDiv(int64_t lhs, int64_t rhs) {
@@ -148,7 +153,7 @@ static ScheduleAttr chooseSchedule(const Contraction &c, bool isConstantB,
   } else {
     // A block of rows stays in cache, and B streams past it.
     choice.outer = Side::Columns;
-    choice.prefetch = choice.pack && tiles > 1;
+    choice.prefetch = choice.pack && (tiles > 1 || !rowCount.isConstant());
     int64_t slice =
         std::min(depth, 2 * target.l1Bytes / (panelWidth * elementBytes));
     if (slice < depth && tiles > 1)

@@ -64,13 +64,8 @@ TaskGrid::Block TaskGrid::locate(KernelBuilder &b, const Dim &task) const {
   Block block;
   std::tie(block.firstTile, block.endTile) = tileRuns.get(b, tileRun);
   std::tie(block.firstPanel, block.endPanel) = panelRuns.get(b, panelRun);
-  // A dynamic count may well be short of what a task could take.
-  int64_t most = schedule.getTaskRows() / schedule.getTileRows();
-  block.typicalTiles =
-      std::max<int64_t>(Dim::floorDiv(tileRuns.items, tileRuns.count)
-                            .getConstant()
-                            .value_or(most > 4 ? most / 2 : most),
-                        1);
+  Dim fewest = Dim::floorDiv(tileRuns.items, tileRuns.count);
+  block.fewestTiles = std::max<int64_t>(fewest.getConstant().value_or(1), 1);
   return block;
 }
 
@@ -85,8 +80,8 @@ Prefetcher::Prefetcher(KernelBuilder &b, Buffer weights, const Dim &next,
   pace = b.divide(columns + tiles - 1, tiles).first;
   start = b.pin(next + (tile - task.firstTile) * steps * pace);
   linesPerRound = llvm::divideCeilSigned(
-      llvm::divideCeilSigned(columns, task.typicalTiles) *
-          schedule.getUnroll() * getByteWidth(weights.elementType),
+      llvm::divideCeilSigned(columns, task.fewestTiles) * schedule.getUnroll() *
+          getByteWidth(weights.elementType),
       kCacheLineBytes);
 }
 

@@ -46,8 +46,8 @@ class TaskGrid {
 public:
   struct Block {
     Dim firstTile, endTile, firstPanel, endPanel;
-    /// The tiles that a block is expected to have.
-    int64_t typicalTiles = 1;
+    /// The fewest tiles that any block may have.
+    int64_t fewestTiles = 1;
   };
 
   TaskGrid(const Dim &tiles, const Dim &panels, ScheduleAttr schedule);
