@@ -8,6 +8,7 @@ usage: ./dev COMMAND [ARGUMENTS]
   test --torch           test the PyTorch front end (installs PyTorch)
   test --all             both of the above
   test --models          check published models against their frameworks (downloads them)
+  fuzz SEED [COUNT]      check random graphs against -O0 and ONNX Runtime; see ./dev fuzz --help
   bench [ARG...]         time Kiln beside ONNX Runtime and PyTorch; see ./dev bench --help
   lint [PATH...]         run clang-format, clang-tidy, ruff and mypy
   format [PATH...]       reformat the sources in place, and regenerate the reference pages
@@ -45,6 +46,10 @@ def dispatch(command: list[str]) -> int:
         case ["test", *arguments]:
             build()
             return 0 if run_tests(arguments) else 1
+        case ["fuzz", *arguments]:
+            build()
+            os.environ["PYTHONPATH"] = str(BUILD.parent / "test/python")
+            become_python(install.light_python(), "-m", "random_graphs", *arguments)
         case ["bench", *arguments]:
             build()
             become_python(install.torch_python(), "-m", "bench", *arguments)

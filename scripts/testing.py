@@ -9,7 +9,6 @@ from scripts import install
 from scripts.shell import BUILD, JOBS, announce, succeeds
 
 
-
 def run_tests(arguments: list[str]) -> bool:
     flags = {"--all", "--torch", "--models"} & set(arguments)
     options = [argument for argument in arguments if argument not in flags]

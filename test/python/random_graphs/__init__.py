@@ -1,0 +1,1 @@
+"""Seeded random ONNX graphs, and the check that every way of running one agrees."""
