@@ -9,5 +9,7 @@ set_source_files_properties(ArtifactWriter.cpp PROPERTIES
 kiln_library(KilnCompiler
   Compiler.cpp
   Pipelines.cpp
+  Probe.cpp
+  Reproducer.cpp
   LINK KilnArtifactWriter KilnCodegenCPU KilnGraph KilnImport
 )

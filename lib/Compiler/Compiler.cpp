@@ -2,6 +2,8 @@
 // through, writes the result, and words any error for the user.
 
 #include "kiln/Compiler/Compiler.h"
+#include "Probe.h"
+#include "Reproducer.h"
 #include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Codegen/ObjectCode.h"
 #include "kiln/Compiler/ArtifactWriter.h"
@@ -18,6 +20,7 @@
 #include "mlir/Parser/Parser.h"
 #include "mlir/Support/Timing.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/CrashRecoveryContext.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FileUtilities.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -131,14 +134,47 @@ public:
     timing = timer.getRootScope();
   }
 
-  llvm::Error run(raw_ostream &os) {
-    if (succeeded(chooseLastStage()) && succeeded(load()) &&
-        succeeded(chooseTarget()) && succeeded(runStages()) &&
-        succeeded(write(os)))
-      return llvm::Error::success();
-    if (errors.empty())
-      fail() << "the compiler failed and gave no reason";
+  LogicalResult run(raw_ostream &os) {
+    bool isDone = false;
+    hasCrashed = !llvm::CrashRecoveryContext().RunSafely([&] {
+      isDone = succeeded(chooseLastStage()) && succeeded(load()) &&
+               succeeded(probe()) && succeeded(chooseTarget()) &&
+               succeeded(runStages()) && succeeded(write(os));
+    });
+    return success(isDone);
+  }
+
+  llvm::Expected<std::vector<NodeTensor>> listTensors() {
+    if (failed(load()) || failed(probe()))
+      return getErrors();
+    return std::move(probed);
+  }
+
+  llvm::Error getErrors() const {
     return llvm::createStringError(llvm::join(errors, "\n"));
+  }
+
+  /// After a crash the state is unknown, so this object must not be destroyed.
+  bool crashed() const { return hasCrashed; }
+  bool failedInternally() const {
+    return hasCrashed || errors.empty() || !internalError.empty();
+  }
+
+  /// Repeats a compile that failed internally, to find where.
+  llvm::Error diagnose() {
+    context.disableMultithreading();
+    reproducer = std::make_unique<Reproducer>();
+    std::string message = source.path + ": error: internal failure";
+    if (succeeded(run(llvm::nulls())))
+      return llvm::createStringError(message + " that did not happen again");
+    message += " in " + reproducer->getCulprit().str() + ": ";
+    if (hasCrashed)
+      message += "it crashed";
+    else
+      message += internalError.empty() ? "it gave no reason" : internalError;
+    return llvm::createStringError(
+        message + "\nThis is a bug in Kiln; please report it. " +
+        reproducer->save());
   }
 
 private:
@@ -158,7 +194,10 @@ private:
     os << ": error: ";
     if (SmallVector<StringRef> nodes = getNodeNames(loc); !nodes.empty())
       os << llvm::join(nodes, ", ") << ": ";
-    os << StringRef(diagnostic.str()).rtrim();
+    std::string text = StringRef(diagnostic.str()).rtrim().str();
+    os << text;
+    if (isLoaded && internalError.empty() && speaksOfIR(text))
+      internalError = StringRef(text).split('\n').first;
     if (!llvm::is_contained(errors, message))
       errors.push_back(std::move(message));
   }
@@ -210,7 +249,7 @@ private:
 
   LogicalResult loadOnnx(std::unique_ptr<llvm::MemoryBuffer> file,
                          StringRef folder) {
-    ImportOptions importOptions{folder.str(), {}};
+    ImportOptions importOptions{folder.str(), {}, options.probe.has_value()};
     importOptions.shapes.insert(options.shapes.begin(), options.shapes.end());
     module = importOnnx(std::move(file), &context, importOptions);
     if (!module)
@@ -257,11 +296,26 @@ private:
     if (*done > last)
       return fail() << "the model is already past the '" << getStageName(last)
                     << "' stage";
+    for (func::FuncOp kernel : getKernels(*module))
+      if (kernel.isExternal())
+        return emitError(kernel.getLoc(), "kernel '")
+               << kernel.getName() << "' has no body";
     next = getNext(*done);
     if ((*module)->hasAttr(kPlainAttr))
       optimize = false;
     else if (*done > Stage::Import && !optimize)
       return fail() << "the model is partly optimised, so -O0 is too late";
+    return success();
+  }
+
+  LogicalResult probe() {
+    isLoaded = true;
+    if (!options.probe)
+      return success();
+    if (next > Stage::Graph)
+      return fail() << "the model is past the 'import' stage, so its nodes "
+                       "are gone";
+    probed = applyProbe(*module, *options.probe);
     return success();
   }
 
@@ -293,6 +347,8 @@ private:
     manager.enableVerifier(stage == Stage::Import ||
                            isSwitchedOn("KILN_VERIFY"));
     manager.enableTiming(scope);
+    if (reproducer)
+      reproducer->watch(manager);
     buildStage(manager, stage, optimize);
     if (failed(manager.run(*module)))
       return failure();
@@ -341,6 +397,8 @@ private:
       writeMLIR(os);
       return success();
     }
+    if (reproducer)
+      reproducer->enter("the generation of machine code", *module);
     auto kernels = module->lookupSymbol<ModuleOp>(kKernelsModule);
     if (!kernels)
       return fail() << "there is no module @" << kKernelsModule;
@@ -357,16 +415,41 @@ private:
   CpuTarget target;
   Stage next = Stage::Import, last = Stage::LLVM;
   std::vector<std::string> errors;
+  /// The first error that is the compiler's fault and not the model's.
+  std::string internalError;
+  bool isLoaded = false, hasCrashed = false;
+  std::vector<NodeTensor> probed;
   DefaultTimingManager timer;
   TimingScope timing;
   MLIRContext context;
   OwningOpRef<ModuleOp> module;
+  std::unique_ptr<Reproducer> reproducer;
+};
+
+struct DeleteUnlessCrashed {
+  void operator()(Compilation *compilation) const {
+    if (!compilation->crashed())
+      delete compilation;
+  }
 };
 } // namespace
 
 llvm::Error compile(const ModelSource &source, const CompileOptions &options,
                     raw_ostream &os) {
-  return Compilation(source, options).run(os);
+  using Owner = std::unique_ptr<Compilation, DeleteUnlessCrashed>;
+  Owner compilation(new Compilation(source, options));
+  if (succeeded(compilation->run(os)))
+    return llvm::Error::success();
+  if (!compilation->failedInternally())
+    return compilation->getErrors();
+  // Watching each pass is slow, so only a second attempt does it.
+  compilation.reset(new Compilation(source, options));
+  return compilation->diagnose();
+}
+
+llvm::Expected<std::vector<NodeTensor>>
+listTensors(const ModelSource &source, const CompileOptions &options) {
+  return Compilation(source, options).listTensors();
 }
 
 static llvm::Error checkWrite(StringRef path, std::error_code error) {

@@ -104,7 +104,7 @@ struct RecognizePass : impl::RecognizePassBase<RecognizePass> {
         GreedyRewriteConfig().setUseTopDownTraversal().setListener(&shapes);
     if (failed(applyPatternsGreedily(getOperation(), std::move(patterns),
                                      config))) {
-      getOperation().emitError("recognition of layers did not converge");
+      getOperation().emitOpError("has layers whose recognition never ends");
       signalPassFailure();
     }
   }

@@ -140,6 +140,28 @@ static Error addResults(func::FuncOp main, const proto::GraphProto &graph,
   return Error::success();
 }
 
+static void exposeTensors(func::FuncOp main, const proto::GraphProto &graph,
+                          const Scope &scope) {
+  Builder builder(main);
+  Operation *terminator = main.front().getTerminator();
+  SmallVector<DictionaryAttr> attributes;
+  main.getAllResultAttrs(attributes);
+  for (const proto::NodeProto &node : graph.node())
+    for (const std::string &name : node.output()) {
+      const Scope::Binding *binding = scope.lookup(name);
+      if (!binding || !binding->value)
+        continue;
+      terminator->insertOperands(terminator->getNumOperands(), binding->value);
+      StringRef nodeName = node.name().empty() ? name : node.name();
+      attributes.push_back(builder.getDictionaryAttr(
+          {NamedAttribute(kNameAttr, builder.getStringAttr(name)),
+           NamedAttribute(kNodeAttr, builder.getStringAttr(nodeName))}));
+    }
+  main.setType(builder.getFunctionType(main.getArgumentTypes(),
+                                       terminator->getOperandTypes()));
+  main.setAllResultAttrs(attributes);
+}
+
 /// Drops the tensors that only ever held sizes, and repeated size arithmetic.
 static void removeLeftovers(func::FuncOp main) {
   SmallVector<Operation *> ops;
@@ -190,6 +212,8 @@ static Error importModel(ModelFile &file, const ImportOptions &options,
     return error;
   if (Error error = addResults(main, graph, outputs, builder.ops))
     return error;
+  if (options.exposesTensors)
+    exposeTensors(main, graph, scope);
   removeLeftovers(main);
   return Error::success();
 }

@@ -11,6 +11,7 @@
 #include "llvm/Support/Format.h"
 #include "llvm/Support/raw_ostream.h"
 
+#include <cmath>
 #include <optional>
 #include <utility>
 
@@ -31,6 +32,9 @@ constexpr CommandInfo commands[] = {
      "kiln compile net.onnx -o net.kiln --shape image=batch,3,224,224"},
     {Command::Run, "run", "Run a model once and summarise its outputs",
      "kiln run net.kiln --input image=cat.npy --output scores.npz"},
+    {Command::Check, "check",
+     "Compare a model's outputs with -O0 or with your own",
+     "kiln check net.onnx --input in.npz --expect out.npz --rtol 1e-3"},
     {Command::Bench, "bench", "Measure a model's latency",
      "kiln bench net.onnx --threads 2"},
     {Command::Inspect, "inspect", "List a model's inputs, outputs and kernels",
@@ -40,7 +44,8 @@ constexpr CommandInfo commands[] = {
 constexpr unsigned bit(Command command) {
   return 1U << static_cast<unsigned>(command);
 }
-constexpr unsigned running = bit(Command::Run) | bit(Command::Bench);
+constexpr unsigned running =
+    bit(Command::Run) | bit(Command::Check) | bit(Command::Bench);
 constexpr unsigned loading = running | bit(Command::Inspect);
 constexpr unsigned compiling = loading | bit(Command::Compile);
 
@@ -64,6 +69,13 @@ template <std::string CompileOptions::*Field>
 bool storeForCompiler(Options &options, StringRef value) {
   options.compile.*Field = value;
   return true;
+}
+
+template <std::optional<double> Options::*Field>
+bool storeTolerance(Options &options, StringRef value) {
+  double &tolerance = (options.*Field).emplace();
+  return to_float(value, tolerance) && std::isfinite(tolerance) &&
+         tolerance >= 0;
 }
 
 bool parseEmit(Options &options, StringRef value) {
@@ -121,6 +133,15 @@ constexpr Flag flags[] = {
      }},
     {"--output", "FILE.npz", bit(Command::Run), "Save the outputs",
      store<&Options::output>},
+    {"--expect", "FILE.npz", bit(Command::Check),
+     "The right outputs, by name (default: those of -O0)",
+     store<&Options::expect>},
+    {"--rtol", "R", bit(Command::Check),
+     "Relative tolerance (default: 1e-4, more for 16 bits)",
+     storeTolerance<&Options::rtol>},
+    {"--atol", "A", bit(Command::Check),
+     "Absolute tolerance (default: R times the largest value)",
+     storeTolerance<&Options::atol>},
     {"--entry", "NAME", loading, "The entry point, if the model has several",
      store<&Options::entry>},
     {"--threads", "N", running, "1 or more (default: the CPUs available)",
@@ -169,6 +190,9 @@ Error finish(Options &options) {
     return createStringError(options.model +
                              " is already compiled; give its source to "
                              "compile it again");
+  if (options.command == Command::Check && options.expect.empty() &&
+      (options.modelIsArtifact() || !compile.optimize))
+    return createStringError("check needs --expect for a .kiln file or -O0");
   if (!compile.stopAfter.empty()) {
     if (compile.emit != CompileOptions::Emit::Kiln &&
         compile.emit != CompileOptions::Emit::MLIR)

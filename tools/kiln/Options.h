@@ -9,12 +9,13 @@
 #include "llvm/Support/Error.h"
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 namespace kiln::cli {
 
-enum class Command : uint8_t { None, Compile, Run, Bench, Inspect };
+enum class Command : uint8_t { None, Compile, Run, Check, Bench, Inspect };
 
 struct Options {
   Command command = Command::None;
@@ -27,6 +28,9 @@ struct Options {
   /// Each is NAME=FILE.npy, FILE.npy or FILE.npz.
   std::vector<std::string> inputs;
   std::string entry;
+  /// The reference of `check`; without it, `-O0` is.
+  std::string expect;
+  std::optional<double> rtol, atol;
   int threads = 0;
   bool json = false;
 

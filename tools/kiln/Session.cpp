@@ -181,7 +181,10 @@ Error Session::makeRandomInputs() {
 Error Session::prepare() {
   if (Error error = options.inputs.empty() ? makeRandomInputs() : readInputs())
     return error;
+  return prepare(inputs);
+}
 
+Error Session::prepare(ArrayRef<Tensor> given) {
   kiln_context_options settings{sizeof(settings), options.threads};
   kiln_context *created = nullptr;
   if (Error error =
@@ -190,7 +193,7 @@ Error Session::prepare() {
   context.reset(created);
 
   SmallVector<kiln_tensor> views;
-  for (const Tensor &input : inputs)
+  for (const Tensor &input : given)
     views.push_back({input.name.c_str(), input.dtype, input.dims.size(),
                      input.dims.data(), input.data()});
   if (Error error = check(kiln_context_set_inputs(context.get(), entry,

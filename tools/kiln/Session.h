@@ -25,10 +25,16 @@ public:
 
   const kiln_model &getModel() const { return *model; }
   size_t getEntry() const { return entry; }
+  const kiln_entry_info &getInfo() const {
+    return *kiln_model_get_entry(model.get(), entry);
+  }
+  llvm::ArrayRef<Tensor> getInputs() const { return inputs; }
   int getThreads() const { return kiln_context_threads(context.get()); }
 
   /// Reads or makes up the inputs, and allocates outputs to match.
   llvm::Error prepare();
+  /// The same for inputs that the caller keeps alive.
+  llvm::Error prepare(llvm::ArrayRef<Tensor> given);
   llvm::Error run();
   /// Ends the session's runs.
   llvm::Expected<std::vector<Tensor>> takeOutputs();
@@ -41,9 +47,6 @@ private:
   llvm::Error makeRandomInputs();
   llvm::Error allocateOutputs();
   llvm::Error check(kiln_status status) const;
-  const kiln_entry_info &getInfo() const {
-    return *kiln_model_get_entry(model.get(), entry);
-  }
 
   const Options &options;
   std::unique_ptr<kiln_model, void (*)(kiln_model *)> model{nullptr,

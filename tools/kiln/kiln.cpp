@@ -1,5 +1,7 @@
-// The `kiln` command: compile, run, bench and inspect, as text or as JSON.
+// The `kiln` command: its subcommands, which print text or JSON.
 
+#include "Check.h"
+#include "Json.h"
 #include "Options.h"
 #include "Session.h"
 #include "Tensor.h"
@@ -9,6 +11,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/CrashRecoveryContext.h"
 #include "llvm/Support/Format.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/InitLLVM.h"
@@ -27,20 +30,6 @@ using namespace kiln;
 using namespace kiln::cli;
 
 namespace {
-
-/// Names come from the model's file, so they may be any bytes.
-json::Value jsonText(StringRef text) {
-  return json::isUTF8(text) ? text.str() : json::fixUTF8(text);
-}
-
-/// JSON has no NaN or infinity.
-json::Value jsonNumber(double value) {
-  return std::isfinite(value) ? json::Value(value) : nullptr;
-}
-
-void printJson(json::Object object) {
-  outs() << formatv("{0:2}\n", json::Value(std::move(object)));
-}
 
 //===----------------------------------------------------------------------===//
 // run
@@ -254,6 +243,8 @@ Error execute(const Options &options) {
   }
   if (Error error = session->prepare())
     return error;
+  if (options.command == Command::Check)
+    return check(*session, options);
   return options.command == Command::Run ? runOnce(*session, options)
                                          : bench(*session, options);
 }
@@ -266,6 +257,7 @@ int main(int argc, char **argv) {
   InitLLVM llvm(argc, argv);
   setBugReportMsg(
       "Kiln crashed. Please report it, with the model if you can.\n");
+  CrashRecoveryContext::Enable();
 
   Expected<Options> options =
       parseOptions(SmallVector<StringRef>(argv + 1, argv + argc));

@@ -29,6 +29,23 @@ struct ModelSource {
   std::map<std::string, llvm::ArrayRef<char>> weights = {};
 };
 
+/// Replaces the outputs of an entry point with tensors that one of them depends
+/// on. The model must not be past the `import` stage.
+struct Probe {
+  std::string entry;
+  /// The position of that output.
+  size_t output = 0;
+  /// A position in `listTensors`. The model ends there, and its outputs are the
+  /// tensors that the rest would read. Without it, they are all the tensors.
+  std::optional<size_t> last;
+};
+
+struct NodeTensor {
+  /// The node that computes the tensor.
+  std::string node;
+  std::string tensor;
+};
+
 struct CompileOptions {
   enum class Emit : uint8_t { Kiln, MLIR, LLVM, Asm };
 
@@ -46,6 +63,7 @@ struct CompileOptions {
   /// One of `getStageNames()`: writes the MLIR after that stage, whatever
   /// `emit` is. Without it, `Emit::MLIR` stops after `loops`.
   std::string stopAfter;
+  std::optional<Probe> probe;
 };
 
 /// The stages, in order.
@@ -53,8 +71,15 @@ llvm::ArrayRef<llvm::StringRef> getStageNames();
 
 /// Compiles `source` into `os`. The message of an error is ready to print: it
 /// starts with the file, as in "FILE:3:5: error: ", and has no final newline.
+/// An internal failure names its pass and leaves a reproducer. That covers a
+/// crash only if the program has enabled `llvm::CrashRecoveryContext`.
 llvm::Error compile(const ModelSource &source, const CompileOptions &options,
                     llvm::raw_ostream &os);
+
+/// The tensors behind the output that `options.probe` gives, in the order of
+/// the model's nodes.
+llvm::Expected<std::vector<NodeTensor>>
+listTensors(const ModelSource &source, const CompileOptions &options);
 
 /// Compiles into an anonymous file for the runtime to map, and returns its
 /// descriptor. The caller closes it.

@@ -13,6 +13,9 @@
 
 namespace kiln {
 
+/// On a result that `ImportOptions::exposesTensors` added: its node's name.
+constexpr llvm::StringLiteral kNodeAttr = "onnx.node";
+
 struct ImportOptions {
   /// The folder that holds the model's external weight files. If it is empty,
   /// a model that has any is refused.
@@ -20,6 +23,8 @@ struct ImportOptions {
   /// Replaces the dimensions that the model declares for an input. Each entry
   /// is a size, such as "3", or the name of a symbol, such as "batch".
   llvm::StringMap<std::vector<std::string>> shapes;
+  /// Adds a result for each output of each node in the main graph.
+  bool exposesTensors = false;
 };
 
 /// Builds a module whose one entry point, `@main`, computes the model. Weights

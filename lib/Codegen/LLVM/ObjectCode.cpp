@@ -15,6 +15,7 @@
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Object/ObjectFile.h"
 #include "llvm/Passes/PassBuilder.h"
+#include "llvm/Support/CrashRecoveryContext.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Target/TargetMachine.h"
@@ -283,7 +284,14 @@ FailureOr<std::string> createSharedObject(ModuleOp kernels,
   context->loadDialect<LLVM::LLVMDialect>();
   if (failed(failableParallelForEachN(
           context, 0, partitions.size(), [&](size_t i) {
-            return compileObject(partitions[i], loc, target, objects[i]);
+            // Recovery from a crash covers only the thread that asks for it.
+            LogicalResult result = failure();
+            if (!llvm::CrashRecoveryContext().RunSafely([&] {
+                  result =
+                      compileObject(partitions[i], loc, target, objects[i]);
+                }))
+              emitError(loc, "failed to compile a kernel: LLVM crashed");
+            return result;
           })))
     return failure();
 
