@@ -71,7 +71,7 @@ def test_only_a_known_condition_may_decide_a_rank(opt_level):
     for x in (floats(1, 3), floats(2, 3)):
         compiled = kiln.compile(parse(SQUEEZE_IF_ONE.format(len(x))), opt_level=opt_level)
         np.testing.assert_array_equal(compiled(x), x.squeeze(), strict=True)
-    with pytest.raises(kiln.Error, match="If: output 1 is f32 of rank 1 on one path and f32 of"):
+    with pytest.raises(kiln.Error, match="branches that differ in rank must be known"):
         kiln.compile(parse(SQUEEZE_IF_ONE.format("n")), opt_level=opt_level)
 
 

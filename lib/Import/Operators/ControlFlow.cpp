@@ -115,6 +115,12 @@ static void importIf(Node &node, GraphBuilder &b) {
   if (!b.require(results[0].size() == results[1].size(),
                  "the branches differ in their number of outputs"))
     return;
+  auto getRank = std::mem_fn(&Tensor::getRank);
+  // This fails, and names the input whose value would settle the rank.
+  if (!llvm::equal(llvm::map_range(results[0], getRank),
+                   llvm::map_range(results[1], getRank)))
+    b.readInt(node.getInput(0),
+              "the condition of branches that differ in rank");
   auto outlines = llvm::to_vector_of<Outline, 0>(results[0]);
   for (auto [i, outline] : llvm::enumerate(outlines))
     outline.meet(results[1][i], "output " + Twine(i + 1));

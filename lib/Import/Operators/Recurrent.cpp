@@ -133,7 +133,10 @@ public:
         isBatchFirst(node.getFlag("layout")),
         activations(readActivations(node, b, defaultActivations, directions)) {
     b.require(x.getRank() == 3, "X must have rank 3");
-    x = (isBatchFirst ? x.moveAxis(0, 1) : x).widen();
+    // The weights have the better claim to a static size, which packing needs.
+    x = getShaped(node, 0, "X",
+                  {x.getDim(0), x.getDim(1), node.getInput(1).getDim(-1)});
+    x = isBatchFirst ? x.moveAxis(0, 1) : x;
     steps = x.getDim(0);
     batch = x.getDim(1);
     b.noteDimensions(steps);
