@@ -123,7 +123,7 @@ void GraphImporter::importNode(const proto::NodeProto &source, Scope &scope) {
                     "its output '" + name + "' is already defined");
 
   std::optional<std::string> reason = builder.takeFailure();
-  if (reason)
+  if (reason && !reason->empty())
     failures.push_back({node.name, entry || function
                                        ? source.op_type() + ": " + *reason
                                        : *reason});

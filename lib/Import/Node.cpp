@@ -235,8 +235,9 @@ SmallVector<Tensor> Node::importSubgraph(StringRef attribute,
   for (auto [input, argument] : llvm::zip_equal(graph->input(), arguments))
     inner.names[input.name()] = {argument.getValue()};
   SmallVector<Tensor> results = importer.importGraph(*graph, inner);
+  // The node that failed has reported why.
   builder.require(llvm::all_of(results, [](Tensor t) { return t.getValue(); }),
-                  attribute + " cannot be compiled");
+                  "");
   return results;
 }
 

@@ -75,6 +75,15 @@ def test_only_a_known_condition_may_decide_a_rank(opt_level):
         kiln.compile(parse(SQUEEZE_IF_ONE.format("n")), opt_level=opt_level)
 
 
+def test_only_the_node_at_fault_is_blamed(opt_level):
+    model = parse("""g (bool c, float[3, 3] x) => (float[] y) {
+        y = If(c) <then_branch = a () => (float[] p) { p = Neg(x) },
+                   else_branch = b () => (float[] q) { q = Unknown(x) }>
+    }""")
+    with pytest.raises(kiln.Error, match=r"1 of 3 nodes cannot be compiled\n  q  Unknown is not"):
+        kiln.compile(model, opt_level=opt_level)
+
+
 def test_layers_in_a_branch(opt_level):
     model = parse("""g (bool c, float[n, 8, 9, 9] x) => (float[n, 8, 9, 9] y) {
         t = Conv<pads = [1, 1, 1, 1]>(x, w)
