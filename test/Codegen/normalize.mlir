@@ -99,3 +99,17 @@ func.func @affine_index(%x: tensor<3xi64>) -> tensor<3xi64> {
   } -> tensor<3xi64>
   return %0 : tensor<3xi64>
 }
+
+// -----
+
+func.func @carries_a_float(%x: tensor<2xf32>, %c: tensor<i1>) -> tensor<2xf32> {
+  %holds = tensor.extract %c[] : tensor<i1>
+  %one = arith.constant 1.0 : f32
+  // expected-error @+1 {{'scf.if' can only carry tensors and index values}}
+  %scale = scf.if %holds -> f32 {
+    scf.yield %one : f32
+  } else {
+    scf.yield %one : f32
+  }
+  return %x : tensor<2xf32>
+}

@@ -157,3 +157,18 @@ def test_scatter_along_an_inner_axis(tmp_path, opt_level):
     np.testing.assert_array_equal(model(x, at, updates), expected)
     with pytest.raises(kiln.Error, match="index 50 is out of range"):
         model(x, i32([0, 0, 50, 0]), updates)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.uint8])
+def test_narrow_rows_of_any_width(dtype, opt_level):
+    x, updates = (integers(0, 9, rows, 37).astype(dtype) for rows in (3, 2))
+    operands = [Fed(x), i64([[2], [2]]), Fed(updates)]
+    model, feed = single_node("ScatterND", operands, reduction="add", dynamic=True)
+    expected = x.copy()
+    expected[2] += updates[0] + updates[1]
+    result = kiln.compile(model, opt_level=opt_level).run(feed)["y0"]
+    np.testing.assert_array_equal(result, expected, strict=True)
+
+    model, feed = single_node("CumSum", [Fed(x), i64(0)], dynamic=True)
+    result = kiln.compile(model, opt_level=opt_level).run(feed)["y0"]
+    np.testing.assert_array_equal(result, np.cumsum(x.astype(f32), 0).astype(dtype), strict=True)
