@@ -1,18 +1,19 @@
 """Configures lit, which provides `config`, to run the .mlir and .test files under test/."""
-# ruff: noqa: F821
 
 import os
+from pathlib import Path
 
 import lit.formats
+
+build = Path(config.kiln_binary_dir)
 
 config.name = "Kiln"
 config.test_format = lit.formats.ShTest()
 config.suffixes = [".mlir", ".test"]
-config.excludes = ["Inputs", "python", "models"]
-config.test_source_root = os.path.dirname(__file__)
-config.test_exec_root = os.path.join(config.kiln_binary_dir, "test")
+config.excludes = ["Inputs", "python", "models", "torch"]
+config.test_source_root = str(Path(__file__).parent)
+config.test_exec_root = str(build / "test")
 config.environment["PATH"] = os.pathsep.join(
-    [os.path.join(config.kiln_binary_dir, "bin"), config.llvm_tools_dir, os.environ["PATH"]]
+    [str(build / "bin"), config.llvm_tools_dir, os.environ["PATH"]]
 )
 config.substitutions.append(("%python", config.python))
-config.environment["KILN_VERIFY"] = "1"

@@ -456,9 +456,9 @@ kiln_status kiln_context_set_launch_hook(kiln_context *context,
 
 kiln_status kiln_context_set_parallel_loop(kiln_context *context,
                                            kiln_parallel_loop loop,
-                                           void *user_data) {
+                                           void *userData) {
   if (!context)
     return refuse("the context is null");
-  context->interpreter.setParallelLoop(loop, user_data);
+  context->interpreter.setParallelLoop(loop, userData);
   return KILN_OK;
 }
