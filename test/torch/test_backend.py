@@ -78,7 +78,7 @@ def test_overlapping_inputs_change_in_place():
 
 def test_dynamic_sizes_and_numbers():
     def function(x, count, scale):
-        return x[:count].flatten() * scale + x.shape[0], x.shape[1] // 2
+        return x[:count].flatten() * (1 / scale) + x.shape[0], x.shape[1] // 2
 
     model = build("torch.compile", function, (), dynamic=True)
     for size, count, scale in [((5, 4), 3, 0.5), ((9, 7), 2, 1.5), ((1, 7), 4, 2.5)]:

@@ -165,7 +165,7 @@ def _divisor(g: Context, value: Scalar) -> Tensor:
     return y
 
 
-@lowers("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
+@lowers("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode", "true_divide.Tensor")
 def _divide(g: Context, x: Scalar, y: Scalar, *, rounding_mode: str | None = None) -> Tensor:
     a, b = operand(g, x), _divisor(g, y)
     if rounding_mode != "floor":
