@@ -33,7 +33,7 @@ TEXT = {
     "MPNet": WORDS,
     "ModernBert": WORDS | {"num_hidden_layers": 2, "local_attention": 4},
     "Llama": GROUPED,
-    "Gemma2": GROUPED | {"sliding_window": 4},
+    "Gemma2": GROUPED | {"sliding_window": 4, "use_cache": False},
     "Bloom": {"vocab_size": 100, "hidden_size": 32, "n_layer": 1, "n_head": 4},
     "Bart": SEQ2SEQ | {"vocab_size": 100},
 }
@@ -51,7 +51,7 @@ VISION = {
     "Beit": PATCHES | {"use_relative_position_bias": True},
     "CLIPVision": PATCHES,
     "Segformer": STAGES | {"num_encoder_blocks": 2, "num_attention_heads": [1, 2]},
-    "MobileViT": {"hidden_sizes": [8, 8, 8], "neck_hidden_sizes": [8] * 7, "expand_ratio": 1},
+    "MobileViT": {"hidden_sizes": [8, 8, 8], "neck_hidden_sizes": [8] * 7, "expand_ratio": 1.0},
     "PoolFormer": STAGES | {"num_encoder_blocks": 2},
 }
 
