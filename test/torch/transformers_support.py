@@ -40,6 +40,7 @@ def tensors_of(result):
     return tuple(leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor))
 
 
+@torch.no_grad()  # With gradients, PyTorch fails to export T5's attention.
 def through_onnx(model, example, shapes, path):
     dims = {name: torch.export.Dim(name) for shape in shapes.values() for name in shape}
     dynamic = tuple({i: dims[dim] for i, dim in enumerate(shapes.get(key, ()))} for key in example)
