@@ -16,4 +16,5 @@ config.test_exec_root = str(build / "test")
 config.environment["PATH"] = os.pathsep.join(
     [str(build / "bin"), config.llvm_tools_dir, os.environ["PATH"]]
 )
+config.environment["KILN_VERIFY"] = "1"
 config.substitutions.append(("%python", config.python))
