@@ -32,14 +32,14 @@ def with_noise(graph, model, trial):
         nodes.append(helper.make_node(kind, inputs, [name], **attributes))
         return name
 
-    def disturb(name, dtype):
+    def disturb(name, dtype, keep_wide=False):
         level = NOISE[dtype]
         x = add("Cast", name, to=onnx.TensorProto.DOUBLE)
         seed = float(trial * 10_000 + len(nodes))
         noise = add("RandomUniformLike", x, low=-level, high=level, seed=seed)
         # The cap keeps an infinite mask from turning into NaN.
         size = add("Min", add("Add", add("Abs", x), "one"), "cap")
-        to = helper.np_dtype_to_tensor_dtype(dtype)
+        to = helper.np_dtype_to_tensor_dtype(F64 if keep_wide else dtype)
         return add("Cast", add("Add", x, add("Mul", size, noise)), to=to)
 
     for name, value in (("one", 1), ("cap", 1e30)):
@@ -52,7 +52,10 @@ def with_noise(graph, model, trial):
         inputs = list(node.input)
         # One operand is enough, and the others may be exponents or bounds.
         if graph.values[inputs[0]].dtype in NOISE:
-            inputs[0] = disturb(inputs[0], graph.values[inputs[0]].dtype)
+            # The reference sums in order, and drifts on a long sum. Summing these copies in f64
+            # makes that error of its own part of the measurement.
+            is_sum = node.op_type in ("ReduceSum", "ReduceMean")
+            inputs[0] = disturb(inputs[0], graph.values[inputs[0]].dtype, is_sum)
         computed = add(node.op_type, *inputs)
         nodes[-1].attribute.extend(node.attribute)
         nodes.append(helper.make_node("Identity", [disturb(computed, result.dtype)], node.output))
