@@ -155,6 +155,7 @@ private:
         llvm::map_to_vector<8>(tile.rows, [&](const Position &row) {
           return locate(c.a, row, panel.index, slice);
         });
+    startsOfA = b.pinAll(startsOfA);
     auto loadA = [&](int64_t row, int64_t vector, const Dim &offset) {
       Dim address = startsOfA[row] + offset + vector * width;
       return load(c.a, {address, c.isDepthwise() ? 1 : 0},
@@ -179,7 +180,9 @@ private:
 
     RegisterTile registers{std::ssize(tile.rows), std::ssize(panel.vectors),
                            schedule.getUnroll(), c.isDepthwise()};
-    return registers.accumulate(b, sums, depth, loadA, loadB, prefetch);
+    return prefetch.run([&](Prefetcher::EachRound eachRound) {
+      return registers.accumulate(b, sums, depth, loadA, loadB, eachRound);
+    });
   }
 
   void emitEpilogue(const Tile &tile, const Panel &panel, ValueRange sums) {

@@ -69,6 +69,14 @@ Dim KernelBuilder::pin(const Dim &index) {
   return index.isConstant() ? index : toDim(materialize(index));
 }
 
+SmallVector<Dim, 8> KernelBuilder::pinAll(ArrayRef<Dim> addresses) {
+  Dim first = pin(addresses.front());
+  return llvm::map_to_vector<8>(addresses, [&](const Dim &address) {
+    Dim distance = address - addresses.front();
+    return distance.isConstant() ? first + distance : pin(address);
+  });
+}
+
 std::pair<Dim, Dim> KernelBuilder::divide(const Dim &index,
                                           const Dim &divisor) {
   // An empty loop has no index to split.

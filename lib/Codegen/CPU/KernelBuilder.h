@@ -63,6 +63,9 @@ public:
   Value materialize(const Dim &index);
   /// Computes `index` here, once, and returns it as a symbol.
   Dim pin(const Dim &index);
+  /// Pins the addresses that a loop is about to advance, so that it keeps one
+  /// register for each, or one for all that lie a constant apart.
+  SmallVector<Dim, 8> pinAll(ArrayRef<Dim> addresses);
   /// The quotient and remainder of two indices that are not negative.
   std::pair<Dim, Dim> divide(const Dim &index, const Dim &divisor);
   /// Splits a flat index among `loops`, and stores each part by position.

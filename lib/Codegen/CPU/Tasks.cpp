@@ -64,31 +64,42 @@ TaskGrid::Block TaskGrid::locate(KernelBuilder &b, const Dim &task) const {
   Block block;
   std::tie(block.firstTile, block.endTile) = tileRuns.get(b, tileRun);
   std::tie(block.firstPanel, block.endPanel) = panelRuns.get(b, panelRun);
-  Dim fewest = Dim::floorDiv(tileRuns.items, tileRuns.count);
-  block.fewestTiles = std::max<int64_t>(fewest.getConstant().value_or(1), 1);
+  block.fewestTiles =
+      Dim::floorDiv(tileRuns.items, tileRuns.count).getConstant();
   return block;
 }
 
 Prefetcher::Prefetcher(KernelBuilder &b, Buffer weights, const Dim &next,
                        const Dim &steps, const Dim &tile,
                        const TaskGrid::Block &task, ScheduleAttr schedule)
-    : b(b), weights(weights) {
+    : b(b), weights(weights), task(task), schedule(schedule) {
   if (!schedule.getPrefetch())
     return;
   int64_t columns = schedule.getTileColumns();
   Dim tiles = task.endTile - task.firstTile;
   pace = b.divide(columns + tiles - 1, tiles).first;
   start = b.pin(next + (tile - task.firstTile) * steps * pace);
-  linesPerRound = llvm::divideCeilSigned(
-      llvm::divideCeilSigned(columns, task.fewestTiles) * schedule.getUnroll() *
-          getByteWidth(weights.elementType),
-      kCacheLineBytes);
 }
 
-void Prefetcher::operator()(const Dim &done) const {
-  int64_t line = kCacheLineBytes / getByteWidth(weights.elementType);
-  for (int64_t i : llvm::seq(linesPerRound))
-    b.prefetch(weights, start + done * pace + i * line);
+Values Prefetcher::run(function_ref<Values(EachRound)> emitDepth) const {
+  if (!schedule.getPrefetch())
+    return emitDepth(nullptr);
+  auto emitFor = [&](int64_t tiles) {
+    int64_t line = kCacheLineBytes / getByteWidth(weights.elementType);
+    int64_t share = llvm::divideCeilSigned(schedule.getTileColumns(), tiles) *
+                    schedule.getUnroll();
+    return emitDepth([&](const Dim &done) {
+      for (int64_t offset = 0; offset < share; offset += line)
+        b.prefetch(weights, start + done * pace + offset);
+    });
+  };
+  if (task.fewestTiles)
+    return emitFor(std::max<int64_t>(*task.fewestTiles, 1));
+  // Few tiles must each fetch many lines, which would only hold up more tiles.
+  constexpr int64_t kFewTiles = 4;
+  return b.branch(
+      b.isLess(task.endTile - task.firstTile, kFewTiles),
+      [&] { return emitFor(1); }, [&] { return emitFor(kFewTiles); });
 }
 
 } // namespace kiln::cpu

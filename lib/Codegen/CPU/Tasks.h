@@ -46,8 +46,8 @@ class TaskGrid {
 public:
   struct Block {
     Dim firstTile, endTile, firstPanel, endPanel;
-    /// The fewest tiles that any block may have.
-    int64_t fewestTiles = 1;
+    /// The fewest tiles that any block has, if that is known.
+    std::optional<int64_t> fewestTiles;
   };
 
   TaskGrid(const Dim &tiles, const Dim &panels, ScheduleAttr schedule);
@@ -70,15 +70,18 @@ public:
              const Dim &steps, const Dim &tile, const TaskGrid::Block &task,
              ScheduleAttr schedule);
 
-  /// Emits the prefetches of the round that follows `done` steps.
-  void operator()(const Dim &done) const;
+  /// Emits the prefetches of the round that follows some number of steps.
+  using EachRound = function_ref<void(const Dim &)>;
+  /// Has `emitDepth` emit the depth loops, and returns their results.
+  Values run(function_ref<Values(EachRound)> emitDepth) const;
 
 private:
   KernelBuilder &b;
   Buffer weights;
+  const TaskGrid::Block &task;
+  ScheduleAttr schedule;
   /// Where this tile's share starts, and the elements to fetch for each step.
   Dim start, pace;
-  int64_t linesPerRound = 0;
 };
 
 } // namespace kiln::cpu

@@ -192,25 +192,28 @@ private:
     const Dim &channels = conv.channels.size;
     Dim start =
         b.pin((panel * points * points + point) * channels * panelWidth);
+    auto startsOfA = b.pinAll(llvm::map_to_vector<8>(rows, [&](const Dim &row) {
+      return point * inputPitch + (row - firstBlock) * channels;
+    }));
     Prefetcher next(b, weights, start + channels * panelWidth, channels, tile,
                     task, schedule);
     RegisterTile registers{std::ssize(rows), panelWidth / width,
                            schedule.getUnroll()};
-    Values sums = registers.accumulate(
-        b,
-        Values(registers.rows * registers.vectors,
-               b.createSplat(b.getF32Type(), 0, width)),
-        DepthLoop{channels, 1, panelWidth},
-        [&](int64_t i, int64_t, const Dim &offset) {
-          return b.load(inputs,
-                        point * inputPitch + (rows[i] - firstBlock) * channels +
-                            offset,
-                        {});
-        },
-        [&](int64_t vector, const Dim &offset) {
-          return b.load(weights, {start + offset + vector * width, 1}, {width});
-        },
-        next);
+    Values sums = next.run([&](Prefetcher::EachRound eachRound) {
+      return registers.accumulate(
+          b,
+          Values(registers.rows * registers.vectors,
+                 b.createSplat(b.getF32Type(), 0, width)),
+          DepthLoop{channels, 1, panelWidth},
+          [&](int64_t i, int64_t, const Dim &offset) {
+            return b.load(inputs, startsOfA[i] + offset, {});
+          },
+          [&](int64_t vector, const Dim &offset) {
+            return b.load(weights, {start + offset + vector * width, 1},
+                          {width});
+          },
+          eachRound);
+    });
     for (int64_t i : llvm::seq(std::ssize(sums))) {
       Dim slot = rows[i / registers.vectors] - firstBlock;
       b.store(sums[i], products,

@@ -32,7 +32,9 @@ namespace kiln {
 constexpr llvm::StringLiteral kPipeline =
     "function(sroa,early-cse<memssa>,instcombine<no-verify-fixpoint>,"
     "simplifycfg,loop-mssa(loop-rotate,licm),early-cse<memssa>,"
-    "instcombine<no-verify-fixpoint>,simplifycfg),always-inline";
+    "instcombine<no-verify-fixpoint>,simplifycfg,"
+    // instcombine splits addresses, and leaves their invariant parts in loops.
+    "early-cse,loop-mssa(licm)),always-inline";
 
 /// Kernels are dealt into at most this many objects, whatever the machine.
 constexpr size_t kMaxObjects = 16;
