@@ -191,3 +191,13 @@ def test_an_input_that_decides_an_axis_is_fixed_at_first_use(tmp_path):
         model(x, [0.0], [0])
     with pytest.raises(kiln.Error, match="for each value of input 'axis'"):
         model.save(tmp_path / "axes.kiln")
+
+
+def test_a_fed_size_may_stand_beside_a_size_of_zero():
+    text = """<ir_version: 10, opset_import: ["" : 21]>
+        g (float[0, n] x, int64[1] size) => (float[0, m] y) <int64[1] zero = {0}> {
+            shape = Concat<axis = 0>(zero, size)
+            y = Reshape<allowzero = 1>(x, shape)
+        }"""
+    model = kiln.compile(onnx.parser.parse_model(text))
+    assert model(np.empty((0, 2), np.float32), [5]).shape == (0, 5)

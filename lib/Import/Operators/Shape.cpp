@@ -131,7 +131,7 @@ static void importReshape(Node &node, GraphBuilder &b) {
     return;
   // Where the quotient remains, the divisor may be 0 when the model runs.
   Dim total = Dim::product(input), rest = Dim::floorDiv(total, others);
-  if (rest * others != total)
+  if (others == 0 || rest * others != total)
     rest = Dim::floorDiv(total, Dim::max(others, 1));
   for (Dim &size : sizes)
     size = replace(size, -1, rest);
