@@ -17,4 +17,5 @@ config.environment["PATH"] = os.pathsep.join(
     [str(build / "bin"), config.llvm_tools_dir, os.environ["PATH"]]
 )
 config.environment["KILN_VERIFY"] = "1"
+config.environment["KILN_CACHE_DIR"] = str(build / "test/cache")
 config.substitutions.append(("%python", config.python))

@@ -8,6 +8,7 @@ set_source_files_properties(ArtifactWriter.cpp PROPERTIES
 
 kiln_library(KilnCompiler
   Compiler.cpp
+  Files.cpp
   Pipelines.cpp
   Probe.cpp
   Reproducer.cpp

@@ -7,6 +7,7 @@
 #include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Codegen/ObjectCode.h"
 #include "kiln/Compiler/ArtifactWriter.h"
+#include "kiln/Compiler/Files.h"
 #include "kiln/Compiler/Pipelines.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
@@ -21,8 +22,6 @@
 #include "mlir/Support/Timing.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CrashRecoveryContext.h"
-#include "llvm/Support/FileSystem.h"
-#include "llvm/Support/FileUtilities.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/SourceMgr.h"
@@ -452,61 +451,27 @@ listTensors(const ModelSource &source, const CompileOptions &options) {
   return Compilation(source, options).listTensors();
 }
 
-static llvm::Error checkWrite(StringRef path, std::error_code error) {
-  if (!error)
-    return llvm::Error::success();
-  return llvm::createStringError(
-      path + ": error: cannot write the output: " + error.message());
-}
-
-/// Compiles into `os`, which messages call `name`.
-static llvm::Error compileAndFlush(const ModelSource &source,
-                                   const CompileOptions &options,
-                                   llvm::raw_fd_ostream &os, StringRef name) {
-  llvm::Error result = compile(source, options, os);
-  os.flush();
-  std::error_code error = os.error();
-  os.clear_error();
-  return result ? std::move(result) : checkWrite(name, error);
-}
-
 llvm::Expected<int> compileToMemoryFile(const ModelSource &source,
                                         const CompileOptions &options) {
   int fd = memfd_create("kiln", MFD_CLOEXEC);
   if (fd < 0)
-    return checkWrite(source.path, llvm::errnoAsErrorCode());
+    return llvm::createStringError(source.path +
+                                   ": error: cannot write the output: " +
+                                   llvm::errnoAsErrorCode().message());
   llvm::raw_fd_ostream os(fd, /*shouldClose=*/false);
-  if (llvm::Error error = compileAndFlush(source, options, os, source.path)) {
+  if (llvm::Error error = writeAndFlush(os, source.path, [&](raw_ostream &) {
+        return compile(source, options, os);
+      })) {
     close(fd);
     return std::move(error);
   }
   return fd;
 }
 
-/// Compiles into `file`, which messages call `name`.
-static llvm::Error compileInto(const ModelSource &source,
-                               const CompileOptions &options, StringRef file,
-                               StringRef name) {
-  std::error_code error;
-  llvm::raw_fd_ostream os(file, error);
-  return error ? checkWrite(name, error)
-               : compileAndFlush(source, options, os, name);
-}
-
 llvm::Error compileToFile(const ModelSource &source,
                           const CompileOptions &options, StringRef path) {
-  namespace fs = llvm::sys::fs;
-  // A device or pipe must be written to, not replaced.
-  if (path == "-" || (fs::exists(path) && !fs::is_regular_file(path)))
-    return compileInto(source, options, path, path);
-
-  SmallString<128> suffix, temporary;
-  fs::createUniquePath(".%%%%%%%%%%%%.tmp", suffix, /*MakeAbsolute=*/false);
-  (path + suffix).toVector(temporary);
-  llvm::FileRemover remover(temporary);
-  if (llvm::Error error = compileInto(source, options, temporary, path))
-    return error;
-  return checkWrite(path, fs::rename(temporary, path));
+  return writeFileAtomically(
+      path, [&](raw_ostream &os) { return compile(source, options, os); });
 }
 
 } // namespace kiln

@@ -1,0 +1,33 @@
+// Where the compiler keeps files between runs, and how it writes a file that
+// another process may be reading.
+
+#pragma once
+
+#include "llvm/ADT/STLFunctionalExtras.h"
+#include "llvm/ADT/StringRef.h"
+#include "llvm/Support/Error.h"
+#include "llvm/Support/raw_ostream.h"
+
+#include <optional>
+#include <string>
+
+namespace kiln {
+
+/// The folder `name` in Kiln's cache, which is `$KILN_CACHE_DIR`, or else
+/// `kiln` in `$XDG_CACHE_HOME` or `~/.cache`. It is not created here. There is
+/// none for a user with no home.
+std::optional<std::string> getCacheFolder(llvm::StringRef name);
+
+using FileWriter = llvm::function_ref<llvm::Error(llvm::raw_fd_ostream &)>;
+
+/// Creates or replaces `path` with what `write` produces. Readers see the old
+/// file or all of the new one, and a failure leaves the old one. A device, a
+/// pipe or "-" is written to directly. An error from `write` is returned as it
+/// is; any other starts with "PATH: error: ".
+llvm::Error writeFileAtomically(llvm::StringRef path, FileWriter write);
+
+/// Runs `write` and flushes `os`, which messages call `name`.
+llvm::Error writeAndFlush(llvm::raw_fd_ostream &os, llvm::StringRef name,
+                          FileWriter write);
+
+} // namespace kiln
