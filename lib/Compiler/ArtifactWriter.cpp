@@ -3,11 +3,11 @@
 #include "kiln/Compiler/ArtifactWriter.h"
 #include "Bytecode.h"
 #include "kiln/Dialect/Constants.h"
-#include "kiln/Runtime/CpuFeatures.h"
 #include "kiln/Runtime/Format.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/xxhash.h"
+#include "llvm/TargetParser/Triple.h"
 
 #include <map>
 
@@ -72,29 +72,17 @@ private:
 
 } // namespace
 
-static llvm::Error checkFeatures(const CompiledCode &code) {
-  std::vector<std::string_view> known =
-      runtime::getCheckableFeatures(code.arch);
-  for (const std::string &feature : code.features)
-    if (!llvm::is_contained(known, feature))
-      return llvm::createStringError("the runtime cannot check for the " +
-                                     code.arch + " feature '" + feature + "'");
-  return llvm::Error::success();
-}
-
-llvm::Error writeArtifact(ModuleOp planned, const CompiledCode &code,
-                          llvm::raw_ostream &os) {
-  if (llvm::Error error = checkFeatures(code))
-    return error;
-  runtime::Metadata metadata;
-  metadata.compilerVersion = KILN_VERSION;
-  runtime::Variant &variant = metadata.variants.emplace_back();
-  variant.arch = code.arch;
-  variant.cpu = code.cpu;
-  variant.features = code.features;
+static llvm::Expected<runtime::Variant> describe(const CompiledCode &code,
+                                                 WeightPool &weights) {
+  const CpuTarget &target = code.target;
+  runtime::Variant variant;
+  variant.target = target.name == "native" ? target.cpu : target.name;
+  variant.arch = llvm::Triple(target.triple).getArchName();
+  variant.cpu = target.cpu;
+  for (StringRef feature : target.getFeatureNames())
+    variant.features.push_back(feature.str());
   variant.codeBytes = code.sharedObject.size();
 
-  WeightPool weights;
   DenseMap<StringAttr, uint32_t> kernels;
   auto getWeight = [&](ElementsAttr value) { return weights.add(value); };
   auto getKernel = [&](StringAttr name) {
@@ -103,6 +91,7 @@ llvm::Error writeArtifact(ModuleOp planned, const CompiledCode &code,
       variant.kernels.push_back(name.str());
     return found->second;
   };
+  ModuleOp planned = code.planned;
   for (host::EntryOp op : planned.getOps<host::EntryOp>()) {
     llvm::Expected<runtime::Entry> entry =
         host::translateToBytecode(op, {getKernel, getWeight});
@@ -112,11 +101,31 @@ llvm::Error writeArtifact(ModuleOp planned, const CompiledCode &code,
   }
   if (variant.entries.empty())
     return llvm::createStringError("the model has no entry point");
+  return variant;
+}
 
-  os << runtime::encodeArtifactPrefix(metadata, code.sharedObject,
-                                      weights.getSize());
-  weights.write(os);
-  return llvm::Error::success();
+llvm::Expected<ArtifactContents>
+layOutArtifact(ArrayRef<CompiledCode> variants) {
+  runtime::Metadata metadata;
+  metadata.compilerVersion = KILN_VERSION;
+  WeightPool weights;
+  std::string code;
+  for (const CompiledCode &compiled : variants) {
+    runtime::Variant &variant = metadata.variants.emplace_back();
+    if (llvm::Error error = describe(compiled, weights).moveInto(variant))
+      return error;
+    variant.codeOffset = code.size();
+    code += compiled.sharedObject;
+  }
+  std::string prefix =
+      runtime::encodeArtifactPrefix(metadata, code, weights.getSize());
+  uint64_t bytes = prefix.size() + weights.getSize();
+  return ArtifactContents{
+      bytes, [prefix = std::move(prefix),
+              weights = std::move(weights)](llvm::raw_ostream &os) {
+        os << prefix;
+        weights.write(os);
+      }};
 }
 
 } // namespace kiln

@@ -374,6 +374,8 @@ kiln_status kiln_context_create(const kiln_model *model,
   *context = nullptr;
   if (!model)
     return refuse("the model is null");
+  if (!model->model->canRun())
+    return refuse("the model was opened only to be inspected");
   kiln_context_options chosen = {};
   if (kiln_status status = readOptions(options, chosen))
     return status;

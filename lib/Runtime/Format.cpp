@@ -64,8 +64,8 @@ void visitFields(Record &r, Visitor &visit) {
           r.checks, r.launches, r.slotCount, r.arenaBytes, r.arenaAddress,
           r.prepare, r.run);
   else if constexpr (std::same_as<T, Variant>)
-    visit(r.arch, r.cpu, r.features, r.codeOffset, r.codeBytes, r.kernels,
-          r.entries);
+    visit(r.target, r.arch, r.cpu, r.features, r.codeOffset, r.codeBytes,
+          r.kernels, r.entries);
   else if constexpr (std::same_as<T, State>)
     visit(r.name, r.bytes);
   else
@@ -266,7 +266,7 @@ static kiln_status validate(const Artifact &artifact) {
     return failDamaged("it holds no code");
   for (const Variant &variant : artifact.metadata.variants) {
     if (!isInside(variant.codeOffset, variant.codeBytes, artifact.code.size()))
-      return failDamaged("the code for ", variant.cpu, " is out of bounds");
+      return failDamaged("the code for ", variant.target, " is out of bounds");
     for (const Entry &entry : variant.entries)
       if (!EntryValidator{artifact, variant, entry}.isValid())
         return failDamaged("entry point '", entry.name, "' is invalid");

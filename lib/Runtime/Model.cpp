@@ -84,13 +84,23 @@ kiln_status Model::chooseVariant() {
   std::string reasons;
   for (const Variant &candidate : artifact.metadata.variants) {
     std::string obstacle = findObstacle(candidate, present);
-    if (obstacle.empty()) {
+    if (obstacle.empty() && !variant)
       variant = &candidate;
-      return KILN_OK;
-    }
-    reasons += concat("the code for '", candidate.cpu, "' ", obstacle, "; ");
+    reasons += concat("the code for '", candidate.target, "' ", obstacle, "; ");
+
+    std::string &features = featureLists.emplace_back();
+    for (const std::string &feature : candidate.features)
+      features += concat(features.empty() ? "" : ",", feature);
+    variantInfos.push_back({candidate.target.c_str(), candidate.arch.c_str(),
+                            candidate.cpu.c_str(), features.c_str(),
+                            candidate.codeBytes, obstacle.empty()});
   }
-  return fail(KILN_UNSUPPORTED, reasons, "compile the model for this machine");
+  if (!variant && canRun())
+    return fail(KILN_UNSUPPORTED, reasons,
+                "compile the model for this machine");
+  if (!variant)
+    variant = &artifact.metadata.variants.front();
+  return KILN_OK;
 }
 
 /// dlopen returns a library that is already loaded under the same path, and
@@ -122,7 +132,7 @@ static kiln_status openLibrary(std::span<const char> code, void *&library) {
 }
 
 kiln_status Model::loadKernels() {
-  if (variant->kernels.empty())
+  if (!canRun() || variant->kernels.empty())
     return KILN_OK;
   if (kiln_status status = openLibrary(
           artifact.code.subspan(variant->codeOffset, variant->codeBytes),
@@ -172,14 +182,11 @@ void Model::describe(size_t fileBytes) {
                           entry.inputs.size(), describe(entry.outputs),
                           entry.outputs.size(), describe(entry.launches),
                           entry.launches.size()});
-  for (const std::string &feature : variant->features)
-    featureList += concat(featureList.empty() ? "" : ",", feature);
   info = {.format_version = formatVersion,
           .compiler_version = artifact.metadata.compilerVersion.c_str(),
-          .arch = variant->arch.c_str(),
-          .cpu = variant->cpu.c_str(),
-          .features = featureList.c_str(),
-          .code_bytes = variant->codeBytes,
+          .variants = variantInfos.data(),
+          .variant_count = variantInfos.size(),
+          .variant = &variantInfos[variant - artifact.metadata.variants.data()],
           .weight_bytes = artifact.weights.size(),
           .entry_count = entryInfos.size(),
           .file_data = file.data(),
@@ -190,20 +197,24 @@ void Model::describe(size_t fileBytes) {
 // C API
 //===----------------------------------------------------------------------===//
 
+using enum Model::Purpose;
+
 template <typename Loader>
-static kiln_status createModel(kiln_model **result, Loader load) {
+static kiln_status createModel(kiln_model **result, Model::Purpose purpose,
+                               Loader load) {
   if (!result)
     return fail(KILN_INVALID_ARGUMENT, "the place for the model is null");
   *result = nullptr;
-  auto model = std::make_shared<Model>();
+  auto model = std::make_shared<Model>(purpose);
   if (kiln_status status = load(*model))
     return status;
   *result = new kiln_model{std::move(model)};
   return KILN_OK;
 }
 
-kiln_status kiln_model_load_file(const char *path, kiln_model **model) {
-  return createModel(model, [&](Model &loaded) {
+static kiln_status openFile(const char *path, Model::Purpose purpose,
+                            kiln_model **model) {
+  return createModel(model, purpose, [&](Model &loaded) {
     if (!path)
       return fail(KILN_INVALID_ARGUMENT, "the model's path is null");
     // Without O_NONBLOCK, a named pipe would hang here and not be refused.
@@ -215,13 +226,27 @@ kiln_status kiln_model_load_file(const char *path, kiln_model **model) {
   });
 }
 
+kiln_status kiln_model_load_file(const char *path, kiln_model **model) {
+  return openFile(path, Run, model);
+}
+
+kiln_status kiln_model_inspect_file(const char *path, kiln_model **model) {
+  return openFile(path, Inspect, model);
+}
+
 kiln_status kiln_model_load_fd(int fd, kiln_model **model) {
-  return createModel(model, [&](Model &loaded) { return loaded.loadFile(fd); });
+  return createModel(model, Run,
+                     [&](Model &loaded) { return loaded.loadFile(fd); });
+}
+
+kiln_status kiln_model_inspect_fd(int fd, kiln_model **model) {
+  return createModel(model, Inspect,
+                     [&](Model &loaded) { return loaded.loadFile(fd); });
 }
 
 kiln_status kiln_model_load_memory(const void *data, size_t size,
                                    kiln_model **model) {
-  return createModel(model, [&](Model &loaded) {
+  return createModel(model, Run, [&](Model &loaded) {
     if (!data && size != 0)
       return fail(KILN_INVALID_ARGUMENT, "the model's data is null");
     return loaded.loadCopy({static_cast<const char *>(data), size});

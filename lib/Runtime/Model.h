@@ -18,7 +18,9 @@ namespace kiln::runtime {
 /// Immutable once it has loaded.
 class Model {
 public:
-  Model() = default;
+  enum class Purpose : uint8_t { Run, Inspect };
+
+  explicit Model(Purpose purpose) : purpose(purpose) {}
   Model(const Model &) = delete;
   Model &operator=(const Model &) = delete;
   ~Model();
@@ -26,6 +28,7 @@ public:
   kiln_status loadFile(int fd);
   kiln_status loadCopy(std::span<const char> bytes);
 
+  bool canRun() const { return purpose == Purpose::Run; }
   std::span<const Entry> getEntries() const { return variant->entries; }
   std::span<const State> getStates() const { return artifact.metadata.states; }
   const char *getWeights() const { return artifact.weights.data(); }
@@ -42,15 +45,17 @@ private:
   const kiln_tensor_info *describe(std::span<const Tensor> tensors);
   const kiln_launch_info *describe(std::span<const Launch> launches);
 
+  Purpose purpose;
   Memory file;
   Artifact artifact;
   const Variant *variant = nullptr;
   void *library = nullptr;
   std::vector<Kernel> kernels;
 
-  // The C API's view of `variant`, and the arrays that it points to.
+  // The C API's view of the artifact, and the arrays that it points to.
   kiln_model_info info = {};
-  std::string featureList;
+  std::vector<kiln_variant_info> variantInfos;
+  std::deque<std::string> featureLists;
   std::vector<kiln_entry_info> entryInfos;
   std::deque<std::vector<kiln_tensor_info>> tensorArrays;
   std::deque<std::vector<kiln_launch_info>> launchArrays;

@@ -37,7 +37,7 @@ class Source(NamedTuple):
 class Options:
     """The options that `kiln.compile` and the `torch.compile` backend share."""
 
-    target: str = "native"
+    target: str | Sequence[str] = "native"
     device: str | None = None
     threads: int | None = None
     opt_level: int = 2
@@ -45,8 +45,9 @@ class Options:
 
     def __post_init__(self) -> None:
         check_run_options(self.device, self.threads, None)
-        if not isinstance(self.target, str):
-            raise Error(f"target must be a name such as 'avx2', not {self.target!r}")
+        names = self.target if isinstance(self.target, list | tuple) else [self.target]
+        if not names or not all(isinstance(name, str) for name in names):
+            raise Error(f"target must be a name such as 'avx2', or several, not {self.target!r}")
         if self.opt_level not in range(4):
             raise Error(f"opt_level must be 0 (the plain path) to 3, not {self.opt_level!r}")
 
@@ -60,7 +61,7 @@ class Options:
             source.onnx,
             source.mlir,
             dict(source.weights),
-            target=self.target,
+            target=self.target if isinstance(self.target, str) else ",".join(self.target),
             shapes={str(name): list(map(str, dims)) for name, dims in (shapes or {}).items()},
             optimize=self.opt_level > 0,
             winograd=bool(self.winograd),
@@ -75,7 +76,7 @@ def compile(
     source: "StrPath | onnx.ModelProto | torch.nn.Module | torch.export.ExportedProgram",
     example_inputs: object = None,
     *,
-    target: str = "native",
+    target: str | Sequence[str] = "native",
     device: str | None = None,
     threads: int | None = None,
     shapes: Shapes | None = None,
@@ -84,6 +85,8 @@ def compile(
     entry: str | None = None,
 ) -> Model:
     """Compiles an .onnx or .mlir file, an `onnx.ModelProto`, or a PyTorch module or program.
+
+    With several targets, as in `target="avx2,avx512"` or a list, each load picks the best.
 
     A module needs `example_inputs`: a tuple or dict of the arguments of its `forward`.
 

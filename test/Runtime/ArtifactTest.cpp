@@ -44,8 +44,14 @@ struct Source {
 
   std::string encode() const {
     Metadata metadata{"test", states, preferred};
-    metadata.variants.push_back(
-        {arch, "generic", features, 0, code.size(), {kernel}, {entry}});
+    metadata.variants.push_back({"plain",
+                                 arch,
+                                 "generic",
+                                 features,
+                                 0,
+                                 code.size(),
+                                 {kernel},
+                                 {entry}});
     return encodeArtifactPrefix(metadata, code, sizeof(weight))
         .append(reinterpret_cast<const char *>(&weight), sizeof(weight));
   }
@@ -179,7 +185,8 @@ static void testTargets() {
                "needs avx9000, which this CPU lacks"));
   Source source;
   source.features = {std::string(getHostFeatures().front())};
-  source.preferred = {{source.arch, "future", {"avx9000"}, 0, 0, {}, {}}};
+  source.preferred = {
+      {"future", source.arch, "future", {"avx9000"}, 0, 0, {}, {}}};
   EXPECT(Session(source).gives({1}, {2}, {103}));
 }
 

@@ -116,13 +116,16 @@ Expected<Session> Session::open(const Options &options) {
 Error Session::load() {
   kiln_model *loaded = nullptr;
   kiln_status status = KILN_OK;
+  bool inspects = options.command == Command::Inspect;
   if (options.modelIsArtifact()) {
-    status = kiln_model_load_file(options.model.c_str(), &loaded);
+    status = (inspects ? kiln_model_inspect_file
+                       : kiln_model_load_file)(options.model.c_str(), &loaded);
   } else {
     Expected<int> fd = compileToMemoryFile({options.model}, options.compile);
     if (!fd)
       return fd.takeError();
-    status = kiln_model_load_fd(*fd, &loaded);
+    status =
+        (inspects ? kiln_model_inspect_fd : kiln_model_load_fd)(*fd, &loaded);
     close(*fd);
   }
   model.reset(loaded);

@@ -202,6 +202,28 @@ json::Value entryToJson(const kiln_entry_info *entry) {
        jsonArray(entry->launches, entry->launch_count, launchToJson)}};
 }
 
+json::Value variantToJson(const kiln_variant_info &variant) {
+  return json::Object{{"target", jsonText(variant.target)},
+                      {"arch", jsonText(variant.arch)},
+                      {"cpu", jsonText(variant.cpu)},
+                      {"features", jsonText(variant.features)},
+                      {"code_bytes", variant.code_bytes},
+                      {"runnable", variant.runnable != 0}};
+}
+
+void printVariants(const kiln_model_info &info) {
+  for (const auto &variant : ArrayRef(info.variants, info.variant_count)) {
+    outs() << formatv("target    {0} ({1}), {2:N} bytes of code",
+                      variant.target, variant.arch, variant.code_bytes);
+    if (!variant.runnable)
+      outs() << "; this machine cannot run it";
+    if (&variant == info.variant && info.variant_count > 1)
+      outs() << (variant.runnable ? "; chosen here, and" : ";")
+             << " shown below";
+    outs() << "\n";
+  }
+}
+
 void inspect(const Session &session, const Options &options) {
   const kiln_model_info &info = *kiln_model_get_info(&session.getModel());
   SmallVector<const kiln_entry_info *> entries;
@@ -213,20 +235,17 @@ void inspect(const Session &session, const Options &options) {
     printJson(json::Object{
         {"compiler_version", jsonText(info.compiler_version)},
         {"format_version", info.format_version},
-        {"arch", jsonText(info.arch)},
-        {"cpu", jsonText(info.cpu)},
-        {"features", jsonText(info.features)},
-        {"code_bytes", info.code_bytes},
+        {"target", jsonText(info.variant->target)},
+        {"variants",
+         jsonArray(info.variants, info.variant_count, variantToJson)},
         {"weight_bytes", info.weight_bytes},
         {"entries", json::Array(map_range(entries, entryToJson))}});
     return;
   }
-  outs() << formatv("compiler  Kiln {0}, format {1}\n"
-                    "target    {2} {3}\n"
-                    "code      {4:N} bytes\n"
-                    "weights   {5:N} bytes\n",
-                    info.compiler_version, info.format_version, info.arch,
-                    info.cpu, info.code_bytes, info.weight_bytes);
+  outs() << formatv("compiler  Kiln {0}, format {1}\n", info.compiler_version,
+                    info.format_version);
+  printVariants(info);
+  outs() << formatv("weights   {0:N} bytes\n", info.weight_bytes);
   for_each(entries, printEntry);
 }
 

@@ -1,34 +1,37 @@
-// Writes a planned module and its compiled kernels as a `.kiln` file.
+// Turns planned modules and their compiled kernels into a `.kiln` file.
 
 #pragma once
+
+#include "kiln/Target/CpuTarget.h"
 
 #include "mlir/IR/BuiltinOps.h"
 #include "llvm/Support/Error.h"
 #include "llvm/Support/raw_ostream.h"
 
+#include <functional>
 #include <string>
-#include <vector>
 
 namespace kiln {
 
-/// A module's kernels, compiled for one CPU.
+/// A model, compiled for one CPU.
 struct CompiledCode {
-  /// As in a target triple: "x86_64", "aarch64".
-  std::string arch;
-  /// The LLVM CPU name.
-  std::string cpu;
-  /// The LLVM names, without "+", of the features that the code needs. Each
-  /// must be one of `runtime::getCheckableFeatures(arch)`.
-  std::vector<std::string> features;
+  /// It has been through the `host` stage. Its kernels are not looked at.
+  mlir::ModuleOp planned;
+  CpuTarget target;
   /// An ELF shared object that exports each kernel as "kiln_" + its name. May
   /// be empty if nothing is launched.
   std::string sharedObject;
 };
 
-/// Writes the artifact for `planned`, a module that has been through the `host`
-/// stage; its kernels are not looked at. Weights go straight from their blobs
-/// to `os`, which need not be seekable. The caller checks `os` for I/O errors.
-llvm::Error writeArtifact(mlir::ModuleOp planned, const CompiledCode &code,
-                          llvm::raw_ostream &os);
+struct ArtifactContents {
+  uint64_t bytes = 0;
+  /// May be called many times, from any thread, while the modules live. Weights
+  /// go straight from their blobs to the stream, which need not be seekable.
+  std::function<void(llvm::raw_ostream &)> write;
+};
+
+/// `variants` are in order of preference. They share their equal weights.
+llvm::Expected<ArtifactContents>
+layOutArtifact(llvm::ArrayRef<CompiledCode> variants);
 
 } // namespace kiln

@@ -49,6 +49,9 @@ struct NodeTensor {
 struct CompileOptions {
   enum class Emit : uint8_t { Kiln, MLIR, LLVM, Asm };
 
+  /// One name, or several with commas between them for an artifact that picks
+  /// the best at load time.
+  ///
   /// A source that `stopAfter` wrote keeps its own target and optimisation
   /// level. Asking for others than those, or than these defaults, is an error.
   std::string target = "native";
@@ -64,6 +67,8 @@ struct CompileOptions {
   /// `emit` is. Without it, `Emit::MLIR` stops after `loops`.
   std::string stopAfter;
   std::optional<Probe> probe;
+  /// False neither reads nor fills the artifact cache.
+  bool useCache = true;
 };
 
 /// The stages, in order.

@@ -13,7 +13,7 @@
 
 namespace kiln::runtime {
 
-constexpr uint32_t formatVersion = 1;
+constexpr uint32_t formatVersion = 2;
 
 /// The alignment of weights, arena offsets and scratch.
 constexpr uint64_t bufferAlignment = 64;
@@ -134,6 +134,8 @@ struct Entry {
 
 /// The code for one target.
 struct Variant {
+  /// The name to give `--target` for this code.
+  std::string target;
   std::string arch;
   std::string cpu;
   std::vector<std::string> features;

@@ -84,19 +84,38 @@ KILN_API kiln_status kiln_model_load_fd(int fd, kiln_model **model);
 KILN_API kiln_status kiln_model_load_memory(const void *data, size_t size,
                                             kiln_model **model);
 
+/// Like the functions that load, but these accept an artifact for any CPU and
+/// load no code. The model can be asked about itself, and can have no context.
+KILN_API kiln_status kiln_model_inspect_file(const char *path,
+                                             kiln_model **model);
+KILN_API kiln_status kiln_model_inspect_fd(int fd, kiln_model **model);
+
 /// Contexts keep what they need of their model, so the two may be destroyed in
 /// either order. Accepts null.
 KILN_API void kiln_model_destroy(kiln_model *model);
 
-typedef struct kiln_model_info {
-  uint32_t format_version;
-  const char *compiler_version;
-  /// The architecture, LLVM CPU name and comma-separated required features of
-  /// the code that was loaded.
+/// The code for one target.
+typedef struct kiln_variant_info {
+  /// As in `--target`, but never "native".
+  const char *target;
+  /// The architecture, LLVM CPU name and comma-separated required features.
   const char *arch;
   const char *cpu;
   const char *features;
   size_t code_bytes;
+  /// Nonzero if this machine can run it.
+  int runnable;
+} kiln_variant_info;
+
+typedef struct kiln_model_info {
+  uint32_t format_version;
+  const char *compiler_version;
+  /// Best first.
+  const kiln_variant_info *variants;
+  size_t variant_count;
+  /// The first runnable variant, which the entry points belong to. An inspected
+  /// model that has none gives its first.
+  const kiln_variant_info *variant;
   size_t weight_bytes;
   size_t entry_count;
   /// The whole artifact. Writing these bytes to a file saves the model.

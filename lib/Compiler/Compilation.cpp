@@ -1,0 +1,286 @@
+// Runs the stages that a model has not been through, and repeats a compile
+// that failed internally to find the pass at fault.
+
+#include "Compilation.h"
+#include "Probe.h"
+#include "Source.h"
+#include "kiln/Codegen/CPU/Passes.h"
+#include "kiln/Codegen/ObjectCode.h"
+#include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Ops.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/CrashRecoveryContext.h"
+
+#include <cstdlib>
+
+namespace kiln {
+
+using Emit = CompileOptions::Emit;
+
+static bool isSwitchedOn(const char *variable) {
+  return StringRef(std::getenv(variable)) == "1";
+}
+
+static Stage getNext(Stage stage) {
+  return static_cast<Stage>(static_cast<int>(stage) + 1);
+}
+
+bool emitsMLIR(const CompileOptions &options) {
+  return options.emit == Emit::MLIR || !options.stopAfter.empty();
+}
+
+Compilation::Compilation(const ModelSource &source,
+                         const CompileOptions &options, StringRef targetName)
+    : source(source), options(options), targetName(targetName),
+      optimize(options.optimize) {
+  DialectRegistry registry;
+  registerDialects(registry);
+  context.appendDialectRegistry(registry);
+  context.loadDialect<KilnDialect>();
+  context.printOpOnDiagnostic(false);
+  context.getDiagEngine().registerHandler(
+      [this](Diagnostic &diagnostic) { record(diagnostic); });
+  timer.setEnabled(isSwitchedOn("KILN_TIMING"));
+  timing = timer.getRootScope();
+}
+
+Compilation::Owner Compilation::create(const ModelSource &source,
+                                       const CompileOptions &options,
+                                       StringRef targetName) {
+  return Owner(new Compilation(source, options, targetName));
+}
+
+void Compilation::DeleteUnlessCrashed::operator()(
+    Compilation *compilation) const {
+  if (!compilation->hasCrashed)
+    delete compilation;
+}
+
+//===----------------------------------------------------------------------===//
+// Errors
+//===----------------------------------------------------------------------===//
+
+/// Notes are left out, as they quote IR.
+void Compilation::record(Diagnostic &diagnostic) {
+  if (diagnostic.getSeverity() != DiagnosticSeverity::Error)
+    return;
+  Location loc = diagnostic.getLocation();
+  std::string message;
+  llvm::raw_string_ostream os(message);
+  os << source.path;
+  if (auto place = loc->findInstanceOf<FileLineColLoc>();
+      place && place.getLine() > 0)
+    os << ':' << place.getLine() << ':' << place.getColumn();
+  os << ": error: ";
+  if (SmallVector<StringRef> nodes = getNodeNames(loc); !nodes.empty())
+    os << llvm::join(nodes, ", ") << ": ";
+  std::string text = StringRef(diagnostic.str()).rtrim().str();
+  os << text;
+  if (isLoaded && internalError.empty() && speaksOfIR(text))
+    internalError = StringRef(text).split('\n').first;
+  if (!llvm::is_contained(errors, message))
+    errors.push_back(std::move(message));
+}
+
+bool Compilation::survives(Step step) {
+  bool isDone = false;
+  hasCrashed = !llvm::CrashRecoveryContext().RunSafely(
+      [&] { isDone = succeeded(step(*this)); });
+  return isDone;
+}
+
+llvm::Error Compilation::attempt(Step step) {
+  if (survives(step))
+    return llvm::Error::success();
+  if (!hasCrashed && !errors.empty() && internalError.empty())
+    return llvm::createStringError(llvm::join(errors, "\n"));
+  // Watching each pass is slow, so only a second attempt does it.
+  return create(source, options, targetName)->diagnose(step);
+}
+
+llvm::Error Compilation::diagnose(Step step) {
+  context.disableMultithreading();
+  reproducer = std::make_unique<Reproducer>();
+  std::string message = source.path + ": error: internal failure";
+  if (survives(step))
+    return llvm::createStringError(message + " that did not happen again");
+  message += " in " + reproducer->getCulprit().str() + ": ";
+  if (hasCrashed)
+    message += "it crashed";
+  else
+    message += internalError.empty() ? "it gave no reason" : internalError;
+  return llvm::createStringError(message +
+                                 "\nThis is a bug in Kiln; please report it. " +
+                                 reproducer->save());
+}
+
+//===----------------------------------------------------------------------===//
+// Stages
+//===----------------------------------------------------------------------===//
+
+FailureOr<Stage> Compilation::findStage(StringRef name) {
+  if (std::optional<Stage> stage = parseStage(name))
+    return *stage;
+  return fail() << "unknown stage '" << name << "'; the stages are "
+                << llvm::join(getStageNames(), ", ");
+}
+
+LogicalResult Compilation::load(Stage last) {
+  TimingScope scope = time("Read the model");
+  module = readSource(source, options, &context);
+  if (!module)
+    return failure();
+  auto done = (*module)->getAttrOfType<StringAttr>(kStageAttr);
+  if (done && failed(resumeAfter(done, last)))
+    return failure();
+  isLoaded = true;
+  return probe();
+}
+
+LogicalResult Compilation::resumeAfter(StringRef name, Stage last) {
+  FailureOr<Stage> done = findStage(name);
+  if (failed(done))
+    return failure();
+  if (*done > last)
+    return fail() << "the model is already past the '" << getStageName(last)
+                  << "' stage";
+  for (func::FuncOp kernel : getKernels(*module))
+    if (kernel.isExternal())
+      return emitError(kernel.getLoc(), "kernel '")
+             << kernel.getName() << "' has no body";
+  next = getNext(*done);
+  if ((*module)->hasAttr(kPlainAttr))
+    optimize = false;
+  else if (*done > Stage::Import && !optimize)
+    return fail() << "the model is partly optimised, so -O0 is too late";
+  return success();
+}
+
+LogicalResult Compilation::probe() {
+  if (!options.probe)
+    return success();
+  if (next > Stage::Graph)
+    return fail() << "the model is past the 'import' stage, so its nodes "
+                     "are gone";
+  probed = applyProbe(*module, *options.probe);
+  return success();
+}
+
+LogicalResult Compilation::chooseTarget() {
+  auto recorded = (*module)->getAttrOfType<StringAttr>(kTargetAttr);
+  bool isRequested = options.target != CompileOptions().target;
+  if (recorded && isRequested && recorded != targetName && next > Stage::Graph)
+    return fail() << "the model is partly compiled for '" << recorded.getValue()
+                  << "', not for '" << targetName << "'";
+  StringRef name = recorded && !isRequested ? recorded.getValue() : targetName;
+  llvm::Expected<CpuTarget> found = lookupCpuTarget(name);
+  if (!found)
+    return fail() << llvm::toString(found.takeError());
+  target = std::move(*found);
+  (*module)->setAttr(kTargetAttr, StringAttr::get(&context, name));
+  if (!options.winograd)
+    (*module)->setAttr(kNoWinogradAttr, UnitAttr::get(&context));
+  if (!optimize)
+    (*module)->setAttr(kPlainAttr, UnitAttr::get(&context));
+  return success();
+}
+
+LogicalResult Compilation::runStage(Stage stage) {
+  TimingScope scope = time(getStageName(stage));
+  PassManager manager(&context, ModuleOp::getOperationName());
+  manager.enableVerifier(stage == Stage::Import || isSwitchedOn("KILN_VERIFY"));
+  manager.enableTiming(scope);
+  if (reproducer)
+    reproducer->watch(manager);
+  buildStage(manager, stage, optimize);
+  if (failed(manager.run(*module)))
+    return failure();
+  // These two replace weights, by folding and by packing.
+  if (stage == Stage::Graph || stage == Stage::Loops)
+    releaseDeadBlobs(*module);
+  return success();
+}
+
+/// Runs the stages up to `until`, in a compile that is to end after `last`.
+LogicalResult Compilation::runStages(Stage until, Stage last) {
+  if (!module && (failed(load(last)) || failed(chooseTarget())))
+    return failure();
+  for (; next <= until; next = getNext(next))
+    if (failed(runStage(next)))
+      return failure();
+  return success();
+}
+
+FailureOr<ModuleOp> Compilation::lowerKernels() {
+  if (failed(runStages(Stage::LLVM)))
+    return failure();
+  if (reproducer)
+    reproducer->enter("the generation of machine code", *module);
+  if (auto kernels = module->lookupSymbol<ModuleOp>(kKernelsModule))
+    return kernels;
+  return fail() << "there is no module @" << kKernelsModule;
+}
+
+//===----------------------------------------------------------------------===//
+// Results
+//===----------------------------------------------------------------------===//
+
+LogicalResult Compilation::printMLIR(raw_ostream &os) {
+  FailureOr<Stage> last =
+      options.stopAfter.empty() ? Stage::Loops : findStage(options.stopAfter);
+  if (failed(last) || failed(runStages(*last, *last)))
+    return failure();
+  // Node names must survive for a resumed compile's messages. Line numbers
+  // would only point into another file.
+  WalkResult named = module->walk([](Operation *op) {
+    return getNodeNames(op->getLoc()).empty() ? WalkResult::advance()
+                                              : WalkResult::interrupt();
+  });
+  module->print(os, OpPrintingFlags().enableDebugInfo(named.wasInterrupted()));
+  return success();
+}
+
+LogicalResult Compilation::printCode(raw_ostream &os) {
+  FailureOr<ModuleOp> kernels = lowerKernels();
+  if (failed(kernels))
+    return failure();
+  return options.emit == Emit::LLVM ? printLLVMIR(*kernels, target, os)
+                                    : printAssembly(*kernels, target, os);
+}
+
+llvm::Error Compilation::print(raw_ostream &os) {
+  return attempt([&](Compilation &self) {
+    raw_ostream &sink = self.reproducer ? llvm::nulls() : os;
+    return emitsMLIR(options) ? self.printMLIR(sink) : self.printCode(sink);
+  });
+}
+
+llvm::Expected<std::vector<NodeTensor>> Compilation::listTensors() {
+  if (llvm::Error error =
+          attempt([](Compilation &self) { return self.load(Stage::LLVM); }))
+    return error;
+  return std::move(probed);
+}
+
+llvm::Error Compilation::schedule() {
+  return attempt(
+      [](Compilation &self) { return self.runStages(Stage::Schedule); });
+}
+
+llvm::Expected<CompiledCode> Compilation::generateCode() {
+  FailureOr<std::string> library = failure();
+  if (llvm::Error error = attempt([&](Compilation &self) -> LogicalResult {
+        FailureOr<ModuleOp> kernels = self.lowerKernels();
+        if (failed(kernels))
+          return failure();
+        TimingScope scope = self.time("Generate machine code");
+        library = createSharedObject(*kernels, self.target);
+        return library;
+      }))
+    return error;
+  return CompiledCode{*module, target, std::move(*library)};
+}
+
+} // namespace kiln
