@@ -331,6 +331,7 @@ void Translator::translate(LaunchOp op) {
                             .scratchBytes = get(op.getScratch()),
                             .buffers = get(op.getBuffers()),
                             .sizes = get(op.getSizes()),
+                            .work = get(op.getWork()),
                             .nodes = {nodes.begin(), nodes.end()},
                             .schedule = op.getSchedule().value_or("").str()});
 }

@@ -62,6 +62,7 @@ static void buildOptimizedStage(OpPassManager &manager, Stage stage) {
     // The schedule may have been edited in a compile that is now resuming.
     manager.addPass(createVerifySchedulePass());
     manager.addPass(createPackOperandsPass());
+    manager.addPass(createCountWorkPass());
     manager.addPass(createGenerateLoopsPass());
     manager.addPass(createSequentialLoopsPass());
     manager.addPass(createCSEPass());
@@ -95,6 +96,7 @@ static void buildPlainStage(OpPassManager &manager, Stage stage) {
   case Stage::Schedule:
     break;
   case Stage::Loops:
+    manager.addPass(createCountWorkPass());
     manager.addPass(createPlainLoopsPass());
     manager.addPass(createSequentialLoopsPass({.vectorize = false}));
     break;

@@ -190,8 +190,7 @@ static void replaceWithLaunch(const FusionGroup &group, KernelTable &kernels,
   nameEqualDims(*outliner.kernel, outliner.arguments, shapes);
   root->replaceAllUsesWith(LaunchOp::create(
       builder, loc, root->getResultTypes(),
-      kernels.intern(std::move(outliner.kernel)), outliner.arguments, sizes,
-      /*tasks=*/Value(), /*scratch=*/Value()));
+      kernels.intern(std::move(outliner.kernel)), outliner.arguments, sizes));
 }
 
 namespace {

@@ -456,6 +456,17 @@ kiln_status kiln_context_set_launch_hook(kiln_context *context,
   return KILN_OK;
 }
 
+kiln_status kiln_context_get_launch_state(const kiln_context *context,
+                                          kiln_launch_state *state) {
+  if (!context || !state)
+    return refuse("the context or the state is null");
+  const kiln_launch_state *current = context->interpreter.getLaunchState();
+  if (!current)
+    return refuse("a launch can be described only from a launch hook");
+  *state = *current;
+  return KILN_OK;
+}
+
 kiln_status kiln_context_set_parallel_loop(kiln_context *context,
                                            kiln_parallel_loop loop,
                                            void *userData) {

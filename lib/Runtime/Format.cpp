@@ -53,8 +53,8 @@ void visitFields(Record &r, Visitor &visit) {
   else if constexpr (std::same_as<T, Check>)
     visit(r.text, r.values);
   else if constexpr (std::same_as<T, Launch>)
-    visit(r.kernel, r.tasks, r.scratchBytes, r.buffers, r.sizes, r.nodes,
-          r.schedule);
+    visit(r.kernel, r.tasks, r.scratchBytes, r.buffers, r.sizes, r.work,
+          r.nodes, r.schedule);
   else if constexpr (std::same_as<T, Weight>)
     visit(r.offset, r.bytes, r.address);
   else if constexpr (std::same_as<T, StateUse>)
@@ -197,7 +197,7 @@ struct EntryValidator {
   bool isValid(const Launch &launch) const {
     return launch.kernel < variant.kernels.size() && isValid(launch.tasks) &&
            isValid(launch.scratchBytes) && isValid(launch.buffers) &&
-           isValid(launch.sizes);
+           isValid(launch.sizes) && isValid(launch.work);
   }
 
   bool isValid(const Instruction &instruction, size_t sectionSize,

@@ -182,6 +182,20 @@ static int64_t readClock() {
   return time.count();
 }
 
+static kiln_launch_state getState(const Launch &launch, const int64_t *r) {
+  auto getCount = [&](size_t i) {
+    return i < launch.work.size() ? r[launch.work[i]] : 0;
+  };
+  return {.flops = getCount(0),
+          .nominal_flops = getCount(1),
+          .weight_bytes = getCount(2),
+          .input_bytes = getCount(3),
+          .result_bytes = getCount(4),
+          .result = launch.buffers.empty()
+                        ? nullptr
+                        : toAddress(r[launch.buffers.back()])};
+}
+
 kiln_status Interpreter::launch(const Frame &frame, size_t index) {
   const Launch &launch = frame.entry.launches[index];
   const int64_t *r = frame.registers.data();
@@ -203,6 +217,10 @@ kiln_status Interpreter::launch(const Frame &frame, size_t index) {
   int64_t start = readClock();
   if (kiln_status status = pool.run(job, tasks))
     return status;
-  hook(hookData, index, start, readClock());
+  int64_t end = readClock();
+  kiln_launch_state state = getState(launch, r);
+  launchState = &state;
+  hook(hookData, index, start, end);
+  launchState = nullptr;
   return KILN_OK;
 }

@@ -50,6 +50,9 @@ public:
     hookData = userData;
   }
 
+  /// Null except while the hook runs.
+  const kiln_launch_state *getLaunchState() const { return launchState; }
+
 private:
   kiln_status launch(const Frame &frame, size_t index);
   kiln_status reserveScratch(int64_t bytes);
@@ -64,6 +67,7 @@ private:
   std::vector<int64_t> sizes;
   kiln_launch_hook hook = nullptr;
   void *hookData = nullptr;
+  const kiln_launch_state *launchState = nullptr;
 };
 
 } // namespace kiln::runtime

@@ -38,7 +38,7 @@ struct Source {
     entry.outputs = {{"z", KILN_I64, {{KILN_DYNAMIC, "n", N}}, Z}};
     entry.weights = {{0, sizeof(weight), W}};
     entry.arenaAddress = Arena;
-    entry.launches = {{0, N, Eight, {X, Y, W, Z}, {N}, {"/add"}, "plain"}};
+    entry.launches = {{0, N, Eight, {X, Y, W, Z}, {N}, {}, {"/add"}, "plain"}};
     entry.run = {{Opcode::Launch, 0}};
   }
 
@@ -218,6 +218,9 @@ static void testDescription() {
   kiln_context_set_launch_hook(session.context, hook, &launches);
   EXPECT(session.gives({1, 2}, {3, 4}, {104, 106}) && launches == 1);
   EXPECT(session.gives({}, {}, {}) && launches == 1);
+  kiln_launch_state state;
+  EXPECT(fails(kiln_context_get_launch_state(session.context, &state),
+               "only from a launch hook"));
 }
 
 /// Both libraries are loaded through the same descriptor number.

@@ -25,7 +25,8 @@ def Kiln_LaunchOp : Kiln_Op<"launch", [
   let description = [{
     `sizes` lists the dynamic dimensions of the results, in order. Once the
     kernel is cut into tasks, `tasks` gives their number (otherwise 1) and
-    `scratch` the bytes of scratch that each thread needs (otherwise 0).
+    `scratch` the bytes of scratch that each thread needs (otherwise 0). `work`
+    is what `kiln-count-work` found, for profiles.
 
     ```mlir
     %y = kiln.launch @kernels::@matmul(%x, %w) sizes(%seq) tasks(%n)
@@ -34,8 +35,16 @@ def Kiln_LaunchOp : Kiln_Op<"launch", [
   }];
   let arguments = (ins
     SymbolRefAttr:$kernel, Variadic<AnyTypeOf<[Kiln_Tensor, Index]>>:$arguments,
-    Variadic<Index>:$sizes, Optional<Index>:$tasks, Optional<Index>:$scratch);
+    Variadic<Index>:$sizes, Optional<Index>:$tasks, Optional<Index>:$scratch,
+    Variadic<Index>:$work);
   let results = (outs Variadic<Kiln_Tensor>:$results);
+  let builders = [
+    OpBuilder<(ins "::mlir::TypeRange":$results, "::mlir::SymbolRefAttr":$kernel,
+                   "::mlir::ValueRange":$arguments, "::mlir::ValueRange":$sizes), [{
+      build($_builder, $_state, results, kernel, arguments, sizes, Value(),
+            Value(), ValueRange());
+    }]>
+  ];
   let extraClassDeclaration = [{
     /// The size of a dynamic dimension of a result.
     Value getResultSize(unsigned result, int64_t axis);
@@ -43,6 +52,7 @@ def Kiln_LaunchOp : Kiln_Op<"launch", [
   let assemblyFormat = [{
     $kernel `(` $arguments `)` (`sizes` `(` $sizes^ `)`)?
     (`tasks` `(` $tasks^ `)`)? (`scratch` `(` $scratch^ `)`)?
+    (`work` `(` $work^ `)`)?
     attr-dict `:` functional-type($arguments, $results)
   }];
   let hasVerifier = 1;

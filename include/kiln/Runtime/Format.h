@@ -94,6 +94,8 @@ struct Launch {
   Register scratchBytes = 0;
   std::vector<Register> buffers;
   std::vector<Register> sizes;
+  /// The counts of `kiln_launch_state`, in its order. Those left out are 0.
+  std::vector<Register> work;
   std::vector<std::string> nodes;
   std::string schedule;
 };

@@ -249,6 +249,25 @@ KILN_API kiln_status kiln_context_set_launch_hook(kiln_context *context,
                                                   kiln_launch_hook hook,
                                                   void *user_data);
 
+/// What a launch did, at the sizes that it had.
+typedef struct kiln_launch_state {
+  /// Floating-point operations, of which a multiply-add is two.
+  int64_t flops;
+  /// The same by the model's definition, which is more where Winograd's
+  /// algorithm or a causal mask saves some.
+  int64_t nominal_flops;
+  /// Each element counts once, however often it is read.
+  int64_t weight_bytes;
+  int64_t input_bytes;
+  int64_t result_bytes;
+  /// The launch's last result.
+  const void *result;
+} kiln_launch_state;
+
+/// Describes the launch that has just ended. Call it only from a launch hook.
+KILN_API kiln_status kiln_context_get_launch_state(const kiln_context *context,
+                                                   kiln_launch_state *state);
+
 /// Calls `body(work, i)` once for each `i` from 0 to `count - 1`, on any
 /// threads and in any order, and returns when every call has.
 typedef void (*kiln_parallel_loop)(void *user_data, int count,

@@ -6,6 +6,7 @@ kiln_library(KilnCodegenCPU
   AttentionNest.cpp
   ContractionNest.cpp
   CostModel.cpp
+  CountWork.cpp
   ElementEmitter.cpp
   GenerateLoops.cpp
   KernelBuilder.cpp

@@ -265,8 +265,7 @@ struct PackOperandsPass : impl::PackOperandsPassBase<PackOperandsPass> {
           operands.push_back(getSize(size));
       launch.getArgumentsMutable().append(
           LaunchOp::create(b, packing.type, getPackKernel(), operands,
-                           ArrayRef(operands).drop_front(2), /*tasks=*/Value(),
-                           /*scratch=*/Value())
+                           ArrayRef(operands).drop_front(2))
               .getResults());
     }
   }

@@ -254,9 +254,10 @@ void Planner::convert(kiln::LaunchOp op) {
   Value tasks = op.getTasks() ? lookup(op.getTasks()) : program.getIndex(1);
   tasks = program.compute<arith::SelectOp>(loc, isEmpty, zero, tasks);
   OpBuilder builder = program.atRun();
-  host::LaunchOp::create(
-      builder, loc, op.getKernel().getLeafReference(), addresses, sizes, tasks,
-      op.getScratch() ? lookup(op.getScratch()) : zero, getScheduleText(op));
+  host::LaunchOp::create(builder, loc, op.getKernel().getLeafReference(),
+                         addresses, sizes, tasks,
+                         op.getScratch() ? lookup(op.getScratch()) : zero,
+                         lookup(op.getWork()), getScheduleText(op));
 }
 
 void Planner::addOutput(OpOperand &returned) {

@@ -29,6 +29,16 @@ def PackOperandsPass : Pass<"kiln-pack-operands", "::mlir::ModuleOp"> {
   ];
 }
 
+def CountWorkPass : Pass<"kiln-count-work", "::mlir::ModuleOp"> {
+  let summary = "Tells each launch how much it computes, reads and writes";
+  let description = [{
+    Gives each launch five `work` operands, as arithmetic on its sizes: the
+    floating-point operations that its schedule performs and that the model
+    defines, and the bytes of weights, of other operands and of results.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect"];
+}
+
 def GenerateLoopsPass : Pass<"kiln-generate-loops", "::mlir::ModuleOp"> {
   let summary = "Turns each kernel into one task's loops over vectors";
   let description = [{

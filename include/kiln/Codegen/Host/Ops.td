@@ -184,6 +184,7 @@ def Host_LaunchOp : Host_Op<"launch", [AttrSizedOperandSegments, Host_TouchesDat
   let description = [{
     `buffers` and `sizes` are the arrays of the kernel ABI. The kernel is named
     and not referred to, since it may already have left the module as code.
+    `work` is that of the `kiln.launch`.
 
     ```mlir
     host.launch "matmul"(%x, %w, %y) sizes(%seq, %seq) tasks(%n) scratch(%c0)
@@ -191,9 +192,11 @@ def Host_LaunchOp : Host_Op<"launch", [AttrSizedOperandSegments, Host_TouchesDat
   }];
   let arguments = (ins
     StrAttr:$kernel, Variadic<Host_Buffer>:$buffers, Variadic<Index>:$sizes,
-    Index:$tasks, Index:$scratch, OptionalAttr<StrAttr>:$schedule);
+    Index:$tasks, Index:$scratch, Variadic<Index>:$work,
+    OptionalAttr<StrAttr>:$schedule);
   let assemblyFormat = [{
     $kernel `(` $buffers `)` (`sizes` `(` $sizes^ `)`)? `tasks` `(` $tasks `)`
-    `scratch` `(` $scratch `)` (`schedule` $schedule^)? attr-dict
+    `scratch` `(` $scratch `)` (`work` `(` $work^ `)`)?
+    (`schedule` $schedule^)? attr-dict
   }];
 }
