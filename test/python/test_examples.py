@@ -34,11 +34,16 @@ def custom_kernel(points, centres):
     return np.abs(points[:, None] - centres).sum(axis=2).min(axis=1, keepdims=True)
 
 
+def schedules(x, w):
+    return np.stack([x @ w] * 3)
+
+
 REFERENCES = {
     "matmul": matmul,
     "convolution": convolution,
     "attention": attention,
     "custom-kernel": custom_kernel,
+    "schedules": schedules,
 }
 
 

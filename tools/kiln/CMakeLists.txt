@@ -1,5 +1,14 @@
 find_package(ZLIB REQUIRED)
 
-add_executable(kiln kiln.cpp Check.cpp Options.cpp Session.cpp Tensor.cpp Zip.cpp)
+add_executable(kiln
+  kiln.cpp
+  Check.cpp
+  Options.cpp
+  Profile.cpp
+  ProfileReports.cpp
+  Session.cpp
+  Tensor.cpp
+  Zip.cpp
+)
 target_link_libraries(kiln PRIVATE KilnCompiler KilnRuntime ZLIB::ZLIB)
 target_compile_definitions(kiln PRIVATE KILN_VERSION="${PROJECT_VERSION}")

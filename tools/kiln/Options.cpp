@@ -37,6 +37,9 @@ constexpr CommandInfo commands[] = {
      "kiln check net.onnx --input in.npz --expect out.npz --rtol 1e-3"},
     {Command::Bench, "bench", "Measure a model's latency",
      "kiln bench net.onnx --threads 2"},
+    {Command::Profile, "profile",
+     "Time each kernel and set it against this machine's limits",
+     "kiln profile net.onnx --threads 1 --html net.html"},
     {Command::Inspect, "inspect", "List a model's inputs, outputs and kernels",
      "kiln inspect net.kiln --json"},
 };
@@ -44,8 +47,8 @@ constexpr CommandInfo commands[] = {
 constexpr unsigned bit(Command command) {
   return 1U << static_cast<unsigned>(command);
 }
-constexpr unsigned running =
-    bit(Command::Run) | bit(Command::Check) | bit(Command::Bench);
+constexpr unsigned running = bit(Command::Run) | bit(Command::Check) |
+                             bit(Command::Bench) | bit(Command::Profile);
 constexpr unsigned loading = running | bit(Command::Inspect);
 constexpr unsigned compiling = loading | bit(Command::Compile);
 
@@ -142,6 +145,10 @@ constexpr Flag flags[] = {
     {"--atol", "A", bit(Command::Check),
      "Absolute tolerance (default: R times the largest value)",
      storeTolerance<&Options::atol>},
+    {"--html", "FILE", bit(Command::Profile),
+     "Also write a page with a roofline plot", store<&Options::html>},
+    {"--trace", "FILE", bit(Command::Profile),
+     "Also write one run as a trace for Perfetto", store<&Options::trace>},
     {"--entry", "NAME", loading, "The entry point, if the model has several",
      store<&Options::entry>},
     {"--threads", "N", running, "1 or more (default: the CPUs available)",

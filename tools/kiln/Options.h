@@ -15,7 +15,15 @@
 
 namespace kiln::cli {
 
-enum class Command : uint8_t { None, Compile, Run, Check, Bench, Inspect };
+enum class Command : uint8_t {
+  None,
+  Compile,
+  Run,
+  Check,
+  Bench,
+  Profile,
+  Inspect
+};
 
 struct Options {
   Command command = Command::None;
@@ -31,6 +39,8 @@ struct Options {
   /// The reference of `check`; without it, `-O0` is.
   std::string expect;
   std::optional<double> rtol, atol;
+  /// Where `profile` writes its page and its trace.
+  std::string html, trace;
   int threads = 0;
   bool json = false;
 

@@ -11,6 +11,7 @@
 #include "llvm/Support/raw_ostream.h"
 
 #include <algorithm>
+#include <chrono>
 #include <random>
 #include <tuple>
 #include <utility>
@@ -100,20 +101,28 @@ Error Session::check(kiln_status status) const {
 }
 
 Expected<Session> Session::open(const Options &options) {
+  return open(options, {options.model});
+}
+
+Expected<Session> Session::open(const Options &options,
+                                const ModelSource &source) {
   Session session(options);
-  if (Error error = session.load())
+  if (Error error = session.load(source))
     return std::move(error);
   // Inspecting needs no default: it shows every entry point.
   if (options.command == Command::Inspect && options.entry.empty())
     return session;
   const char *name = options.entry.empty() ? nullptr : options.entry.c_str();
-  if (Error error = session.check(
-          kiln_model_find_entry(session.model.get(), name, &session.entry)))
+  if (Error error = session.selectEntry(name))
     return std::move(error);
   return session;
 }
 
-Error Session::load() {
+Error Session::selectEntry(const char *name) {
+  return check(kiln_model_find_entry(model.get(), name, &entry));
+}
+
+Error Session::load(const ModelSource &source) {
   kiln_model *loaded = nullptr;
   kiln_status status = KILN_OK;
   bool inspects = options.command == Command::Inspect;
@@ -121,7 +130,7 @@ Error Session::load() {
     status = (inspects ? kiln_model_inspect_file
                        : kiln_model_load_file)(options.model.c_str(), &loaded);
   } else {
-    Expected<int> fd = compileToMemoryFile({options.model}, options.compile);
+    Expected<int> fd = compileToMemoryFile(source, options.compile);
     if (!fd)
       return fd.takeError();
     status =
@@ -206,6 +215,8 @@ Error Session::prepare(ArrayRef<Tensor> given) {
 }
 
 Error Session::allocateOutputs() {
+  outputs.clear();
+  buffers.clear();
   for (size_t index = 0; index < getInfo().output_count; ++index) {
     kiln_tensor view{};
     if (Error error = check(
@@ -225,6 +236,30 @@ Error Session::allocateOutputs() {
 
 Error Session::run() {
   return check(kiln_context_run(context.get(), buffers.data(), buffers.size()));
+}
+
+Expected<double> Session::run(function_ref<void(const LaunchEvent &)> observe) {
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start = Clock::now();
+  auto report = [&](size_t launch, int64_t startNs, int64_t endNs) {
+    std::chrono::duration<double> since =
+        std::chrono::nanoseconds(startNs) - start.time_since_epoch();
+    LaunchEvent event{launch, since.count(), (endNs - startNs) * 1e-9, {}};
+    kiln_context_get_launch_state(context.get(), &event.state);
+    observe(event);
+  };
+  kiln_context_set_launch_hook(
+      context.get(),
+      [](void *callee, size_t launch, int64_t startNs, int64_t endNs) {
+        (*static_cast<decltype(report) *>(callee))(launch, startNs, endNs);
+      },
+      &report);
+  Error error = run();
+  std::chrono::duration<double> time = Clock::now() - start;
+  kiln_context_set_launch_hook(context.get(), nullptr, nullptr);
+  if (error)
+    return std::move(error);
+  return time.count();
 }
 
 Expected<std::vector<Tensor>> Session::takeOutputs() {

@@ -5,9 +5,11 @@
 #include "Options.h"
 #include "Tensor.h"
 
+#include "kiln/Compiler/Compiler.h"
 #include "kiln/Runtime/kiln.h"
 
 #include "llvm/ADT/ArrayRef.h"
+#include "llvm/ADT/STLFunctionalExtras.h"
 #include "llvm/Support/Error.h"
 
 #include <cstdint>
@@ -17,11 +19,24 @@
 
 namespace kiln::cli {
 
+/// One execution of a launch.
+struct LaunchEvent {
+  /// An index into `kiln_entry_info::launches`.
+  size_t launch;
+  /// Since the run began.
+  double startSeconds;
+  double seconds;
+  kiln_launch_state state;
+};
+
 /// Every error from here is a whole message that names the file at fault.
 class Session {
 public:
   /// Loads the model, after compiling it unless it is an artifact.
   static llvm::Expected<Session> open(const Options &options);
+  /// The same for a model that `options.model` only names.
+  static llvm::Expected<Session> open(const Options &options,
+                                      const ModelSource &source);
 
   const kiln_model &getModel() const { return *model; }
   size_t getEntry() const { return entry; }
@@ -31,18 +46,24 @@ public:
   llvm::ArrayRef<Tensor> getInputs() const { return inputs; }
   int getThreads() const { return kiln_context_threads(context.get()); }
 
+  /// Null is the default entry point. The session must then be prepared.
+  llvm::Error selectEntry(const char *name);
   /// Reads or makes up the inputs, and allocates outputs to match.
   llvm::Error prepare();
   /// The same for inputs that the caller keeps alive.
   llvm::Error prepare(llvm::ArrayRef<Tensor> given);
   llvm::Error run();
+  /// Runs once, calls `observe` after each launch, and returns the seconds that
+  /// it all took.
+  llvm::Expected<double>
+  run(llvm::function_ref<void(const LaunchEvent &)> observe);
   /// Ends the session's runs.
   llvm::Expected<std::vector<Tensor>> takeOutputs();
 
 private:
   explicit Session(const Options &options) : options(options) {}
 
-  llvm::Error load();
+  llvm::Error load(const ModelSource &source);
   llvm::Error readInputs();
   llvm::Error makeRandomInputs();
   llvm::Error allocateOutputs();

@@ -22,6 +22,8 @@
 #include <optional>
 #include <utility>
 
+#include <sys/mman.h>
+
 using namespace llvm;
 
 static_assert(endianness::native == endianness::little);
@@ -198,6 +200,13 @@ Expected<Tensor> Tensor::allocate(StringRef name, kiln_dtype dtype,
         *bytes, "", Align(alignment));
   if (!tensor.storage)
     return createStringError("tensor '" + name + "' does not fit in memory");
+  // Huge pages, as NumPy asks for, so that timings match those from Python.
+  constexpr size_t hugePage = 2 << 20;
+  if (tensor.bytes() >= 2 * hugePage) {
+    size_t skipped = offsetToAlignedAddr(tensor.data(), Align(hugePage));
+    madvise(tensor.data() + skipped,
+            alignDown(tensor.bytes() - skipped, hugePage), MADV_HUGEPAGE);
+  }
   return tensor;
 }
 

@@ -3,6 +3,7 @@
 #include "Check.h"
 #include "Json.h"
 #include "Options.h"
+#include "Profile.h"
 #include "Session.h"
 #include "Tensor.h"
 
@@ -264,6 +265,8 @@ Error execute(const Options &options) {
     return error;
   if (options.command == Command::Check)
     return check(*session, options);
+  if (options.command == Command::Profile)
+    return profile(*session, options);
   return options.command == Command::Run ? runOnce(*session, options)
                                          : bench(*session, options);
 }
