@@ -6,6 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from scripts import install
+from scripts.build import build
 from scripts.shell import BUILD, JOBS, announce, succeeds
 
 
@@ -14,6 +15,8 @@ def run_tests(arguments: list[str]) -> bool:
     options = [argument for argument in arguments if argument not in flags]
     counts: Counter[str] = Counter()
     if "--all" in flags or not flags:
+        install.system_packages(install.TEST_PACKAGES)
+        build("kiln-serve-aarch64")
         if not options:
             announce("lit")
             lit = (install.LLVM / "bin/lit", "-sv", f"-j{JOBS}", BUILD / "test")
