@@ -21,7 +21,9 @@
 #include <cstring>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <vector>
 
@@ -184,17 +186,16 @@ public:
       check(kiln_context_set_parallel_loop(created, OpenMP::loop, openMP));
   }
 
-  std::vector<OutputArray> run(const std::vector<Input> &inputs) {
-    setInputs(inputs);
+  nb::list run(std::span<const kiln_tensor> inputs) {
+    check(kiln_context_set_inputs(handle.get(), model.entry, inputs.data(),
+                                  inputs.size()));
     size_t count = model.info->output_count;
-    std::vector<OutputArray> outputs(count);
-    std::vector<kiln_buffer> buffers(count);
-    for (size_t index = 0; index < count; ++index) {
-      if (model.info->outputs[index].data_dependent)
-        continue;
-      outputs[index] = makeOutput(index);
-      buffers[index] = {outputs[index].data(), outputs[index].nbytes()};
-    }
+    nb::list outputs;
+    buffers.assign(count, {});
+    for (size_t index = 0; index < count; ++index)
+      outputs.append(model.info->outputs[index].data_dependent
+                         ? nb::none()
+                         : makeOutput(index));
     kiln_status status = KILN_OK;
     {
       nb::gil_scoped_release release;
@@ -208,18 +209,8 @@ public:
   }
 
 private:
-  void setInputs(const std::vector<Input> &inputs) {
-    std::vector<kiln_tensor> tensors;
-    tensors.reserve(inputs.size());
-    for (const auto &[name, dtype, array] : inputs)
-      tensors.push_back({name.c_str(), static_cast<kiln_dtype>(dtype),
-                         array.ndim(), array.shape_ptr(), array.data()});
-    check(kiln_context_set_inputs(handle.get(), model.entry, tensors.data(),
-                                  tensors.size()));
-  }
-
   /// A new array for an output, holding its value if the context has that.
-  OutputArray makeOutput(size_t index) {
+  nb::object makeOutput(size_t index) {
     kiln_tensor tensor{};
     size_t bytes = 0;
     check(kiln_context_get_output(handle.get(), index, &tensor, &bytes));
@@ -227,16 +218,126 @@ private:
     if (!data)
       raiseError("the outputs do not fit in memory");
     nb::capsule owner(data, [](void *data) noexcept { std::free(data); });
+    buffers[index] = {data, bytes};
     if (tensor.data)
       std::memcpy(data, tensor.data, bytes);
-    std::vector<size_t> shape(tensor.dims, tensor.dims + tensor.rank);
-    return {data,  shape.size(),        shape.data(),
-            owner, /*strides=*/nullptr, arrayType(tensor.dtype)};
+    shape.assign(tensor.dims, tensor.dims + tensor.rank);
+    return OutputArray(data, shape.size(), shape.data(), owner,
+                       /*strides=*/nullptr, arrayType(tensor.dtype))
+        .cast();
   }
 
   const Model &model;
   std::unique_ptr<kiln_context, void (*)(kiln_context *)> handle{
       nullptr, kiln_context_destroy};
+  std::vector<kiln_buffer> buffers;
+  std::vector<size_t> shape;
+};
+
+/// Borrows the memory of a NumPy array that a kernel can read as it is.
+class PlainArray {
+public:
+  PlainArray() = default;
+  PlainArray(const PlainArray &) = delete;
+  ~PlainArray() { PyBuffer_Release(&view); }
+
+  /// Fails, with no exception, unless `array` is dense, row-major, aligned, in
+  /// native byte order and of type `dtype`.
+  bool borrow(nb::handle array, kiln_dtype dtype) {
+    if (PyObject_GetBuffer(array.ptr(), &view,
+                           PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)) {
+      PyErr_Clear();
+      return false;
+    }
+    // Indexed by kiln_dtype. NumPy adds a prefix if the array is misaligned or
+    // swapped, and has no code for bfloat16.
+    constexpr std::string_view formats = "dfe ?bhilBHIL";
+    tensor = {nullptr, dtype, static_cast<size_t>(view.ndim), view.shape,
+              view.buf};
+    return view.format == formats.substr(dtype, 1);
+  }
+
+  kiln_tensor tensor = {};
+
+private:
+  Py_buffer view = {};
+};
+
+/// Runs a model for any number of callers at once, each in a context that no
+/// other is using. The GIL guards the idle ones.
+class Runner {
+public:
+  Runner(const Model &model, int threads, OpenMP *openMP)
+      : model(model), threads(threads), openMP(openMP) {
+    for (nb::handle input : model.getInputs())
+      inputNames.append(input[0]);
+    for (nb::handle output : model.getOutputs())
+      outputNames.append(output[0]);
+  }
+
+  Runner(const Runner &) = delete;
+
+  nb::list run(const std::vector<Input> &inputs) {
+    std::vector<kiln_tensor> tensors;
+    tensors.reserve(inputs.size());
+    for (const auto &[name, dtype, array] : inputs)
+      tensors.push_back({name.c_str(), static_cast<kiln_dtype>(dtype),
+                         array.ndim(), array.shape_ptr(), array.data()});
+    return execute(tensors);
+  }
+
+  /// The outputs by name, or None if the call is not a plain one.
+  nb::object tryRun(nb::handle inputs) {
+    if (!PyDict_CheckExact(inputs.ptr()))
+      return nb::none();
+    nb::object outputs = tryCall(nb::tuple(), nb::borrow<nb::dict>(inputs));
+    if (outputs.is_none())
+      return outputs;
+    nb::dict named;
+    for (size_t index = 0; index < outputNames.size(); ++index)
+      named[outputNames[index]] = outputs[index];
+    return named;
+  }
+
+  /// The usual call gives each input once, as an array that needs no copy. It
+  /// skips the checks and conversions in Python, which cost more than a small
+  /// model does. Any other call gives None.
+  nb::object tryCall(const nb::tuple &positional, const nb::dict &named) {
+    size_t count = inputNames.size();
+    if (positional.size() + named.size() != count)
+      return nb::none();
+    std::vector<PlainArray> arrays(count);
+    std::vector<kiln_tensor> tensors(count);
+    for (size_t index = 0; index < count; ++index) {
+      nb::handle value =
+          index < positional.size()
+              ? PyTuple_GET_ITEM(positional.ptr(), index)
+              : PyDict_GetItem(named.ptr(), inputNames[index].ptr());
+      if (!value || !value.type().is(arrayClass) ||
+          !arrays[index].borrow(value, model.info->inputs[index].dtype))
+        return nb::none();
+      tensors[index] = arrays[index].tensor;
+    }
+    return execute(tensors);
+  }
+
+private:
+  nb::list execute(std::span<const kiln_tensor> inputs) {
+    if (idle.empty())
+      idle.push_back(std::make_unique<Context>(model, threads, openMP));
+    auto putBack = [this](Context *context) { idle.emplace_back(context); };
+    std::unique_ptr<Context, decltype(putBack)> context(idle.back().release(),
+                                                        putBack);
+    idle.pop_back();
+    return context->run(inputs);
+  }
+
+  const Model &model;
+  int threads;
+  OpenMP *openMP;
+  nb::list inputNames, outputNames;
+  nb::object arrayClass = nb::module_::import_("numpy").attr("ndarray");
+  std::vector<std::unique_ptr<Context>> idle;
 };
 
 } // namespace
@@ -257,9 +358,11 @@ NB_MODULE(_runtime, module) {
       .def("kernels", &Model::getKernels)
       .def("file", &Model::getFile);
   nb::class_<OpenMP>(module, "OpenMP").def(nb::init<const std::string &>());
-  nb::class_<Context>(module, "Context")
+  nb::class_<Runner>(module, "Runner")
       .def(nb::init<const Model &, int, OpenMP *>(), nb::arg("model"),
            nb::arg("threads"), nb::arg("openmp").none(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 4>())
-      .def("run", &Context::run);
+      .def("run", &Runner::run)
+      .def("try_run", &Runner::tryRun, nb::arg().none())
+      .def("try_call", &Runner::tryCall);
 }

@@ -49,15 +49,20 @@ class Kernel(NamedTuple):
 class Model:
     """Comes from `kiln.compile` or `kiln.load`. Any number of threads may run it at once."""
 
+    _direct: _runtime.Runner | None = None
+    """Takes calls on plain arrays without `_run`, where that would add nothing."""
+
     def __init__(self, fd: int, name: str, threads: int | None, entry: str | None) -> None:
         try:
             self._model = _runtime.Model(fd, entry)
         except Error as error:
             raise Error(f"{name}: error: {error}") from None
         self._threads = int(threads or 0)
-        self._idle_contexts: dict[Team | None, list[_runtime.Context]] = {}
+        self._runners: dict[Team | None, _runtime.Runner] = {}
         self._input_names = [name for name, _, _ in self._model.inputs()]
         self._output_types = [type for _, type, _ in self._model.outputs()]
+        if "bf16" not in self._output_types:
+            self._direct = self._get_runner(None)
 
     @cached_property
     def inputs(self) -> list[TensorInfo]:
@@ -74,6 +79,8 @@ class Model:
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Returns new arrays, in the order of `outputs`. Element types are never converted."""
+        if self._direct and (outputs := self._direct.try_run(inputs)) is not None:
+            return outputs
         if not isinstance(inputs, Mapping):
             raise Error(f"run takes a dict of arrays by name, not a {type(inputs).__name__}")
         arrays = self._run(inputs)
@@ -81,19 +88,9 @@ class Model:
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Returns the only output, or a tuple of them: PyTorch's tensors if any input is one."""
-        if len(positional) > len(self._input_names):
-            raise Error(f"got {len(positional)} inputs, but the model takes {self._input_names}")
-        for name, value in zip(self._input_names, positional, strict=False):
-            if name in named:
-                raise Error(f"input '{name}' is given both by position and by name")
-            named[name] = value
-        torch = sys.modules.get("torch")
-        if torch and any(isinstance(value, torch.Tensor) for value in named.values()):
-            from kiln._torch import tensors
-
-            outputs = tensors.run(self, named)
-        else:
-            outputs = self._run(named)
+        outputs = self._direct.try_call(positional, named) if self._direct else None
+        if outputs is None:
+            outputs = self._call(positional, named)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def save(self, path: StrPath) -> None:
@@ -116,6 +113,20 @@ class Model:
 
         return f"<kiln.Model ({signature(self.inputs)}) -> ({signature(self.outputs)})>"
 
+    def _call(self, positional: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
+        if len(positional) > len(self._input_names):
+            raise Error(f"got {len(positional)} inputs, but the model takes {self._input_names}")
+        for name, value in zip(self._input_names, positional, strict=False):
+            if name in named:
+                raise Error(f"input '{name}' is given both by position and by name")
+            named[name] = value
+        torch = sys.modules.get("torch")
+        if torch and any(isinstance(value, torch.Tensor) for value in named.values()):
+            from kiln._torch import tensors
+
+            return tensors.run(self, named)
+        return self._run(named)
+
     def _run(self, inputs: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
         arrays = self._execute([as_input(name, value) for name, value in inputs.items()])
         return [
@@ -125,18 +136,13 @@ class Model:
 
     def _execute(self, inputs: list[Input], team: Team | None = None) -> list[NDArray[Any]]:
         """Runs on the threads of `team`, unless the model was given a number of its own."""
-        team = None if self._threads else team
-        # A context serves one caller at a time, and `pop` and `append` are atomic.
-        idle = self._idle_contexts.setdefault(team, [])
-        try:
-            context = idle.pop()
-        except IndexError:
+        return self._get_runner(None if self._threads else team).run(inputs)
+
+    def _get_runner(self, team: Team | None) -> _runtime.Runner:
+        if team not in self._runners:
             openmp, threads = team or (None, self._threads)
-            context = _runtime.Context(self._model, threads, openmp)
-        try:
-            return context.run(inputs)
-        finally:
-            idle.append(context)
+            self._runners[team] = _runtime.Runner(self._model, threads, openmp)
+        return self._runners[team]
 
 
 def load(

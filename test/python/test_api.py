@@ -72,6 +72,15 @@ def test_every_element_type(array):
     assert result.tobytes() == array.tobytes()
 
 
+def test_elements_of_the_right_size_and_the_wrong_type_are_refused():
+    dtypes = [*map(np.dtype, toys.DTYPES), np.dtype(ml_dtypes.bfloat16)]
+    for dtype in dtypes:
+        model = kiln.compile(toys.identity(np.zeros(1, dtype)))
+        for other in (d for d in dtypes if d != dtype and d.itemsize == dtype.itemsize):
+            with pytest.raises(kiln.Error, match="'x' has type"):
+                model(np.zeros(3, other))
+
+
 def misaligned(array):
     return np.frombuffer(b"\0" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
 

@@ -71,6 +71,8 @@ class TorchModel(Model):
         with options.compile(_import(trace, state, results)) as fd:
             super().__init__(fd, trace.name, options.threads, None)
         self._output_count = len(outputs)
+        if self._changed:
+            self._direct = None
 
     @cached_property
     def inputs(self) -> list[TensorInfo]:
