@@ -213,6 +213,7 @@ bool CacheEntry::copyTo(raw_ostream &os) const {
     return false;
   // Access times are often not kept, so a use counts as a modification.
   utimensat(AT_FDCWD, path.c_str(), /*times=*/nullptr, /*flags=*/0);
+  os.reserveExtraSpace(artifact.size());
   os << artifact;
   return true;
 }

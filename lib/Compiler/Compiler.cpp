@@ -12,8 +12,7 @@
 
 #include <future>
 
-#include <sys/mman.h>
-#include <unistd.h>
+#include <malloc.h>
 
 namespace kiln {
 
@@ -93,6 +92,7 @@ static llvm::Error writeArtifact(const ModelSource &source,
   std::future<void> stored;
   if (entry)
     stored = std::async([&] { entry->store(*artifact); });
+  os.reserveExtraSpace(artifact->bytes);
   artifact->write(os);
   if (entry)
     stored.get();
@@ -129,17 +129,11 @@ listTensors(const ModelSource &source, const CompileOptions &options) {
 
 llvm::Expected<int> compileToMemoryFile(const ModelSource &source,
                                         const CompileOptions &options) {
-  int fd = memfd_create("kiln", MFD_CLOEXEC);
-  if (fd < 0)
-    return errorIn(source, "cannot write the output: " +
-                               llvm::errnoAsErrorCode().message());
-  llvm::raw_fd_ostream os(fd, /*shouldClose=*/false);
-  if (llvm::Error error = writeAndFlush(os, source.path, [&](raw_ostream &) {
-        return compile(source, options, os);
-      })) {
-    close(fd);
-    return std::move(error);
-  }
+  llvm::Expected<int> fd = writeMemoryFile(source.path, [&](raw_ostream &os) {
+    return compile(source, options, os);
+  });
+  // The heap would keep the freed weights, a second copy, while the model runs.
+  malloc_trim(0);
   return fd;
 }
 

@@ -1,19 +1,27 @@
-// Finds the cache folder, and replaces files in one step.
+// Finds the cache folder, replaces files in one step, and makes anonymous ones.
 
 #include "kiln/Compiler/Files.h"
 
 #include "llvm/ADT/SmallString.h"
+#include "llvm/Support/Alignment.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FileUtilities.h"
 #include "llvm/Support/Path.h"
 
 #include <cstdlib>
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 namespace kiln {
 
 namespace fs = llvm::sys::fs;
 
 using llvm::StringRef;
+
+constexpr uint64_t kHugePageBytes = 2 << 20;
+/// MADV_COLLAPSE, of Linux 6.1, which older C libraries do not name.
+constexpr int kCollapse = 25;
 
 std::optional<std::string> getCacheFolder(StringRef name) {
   llvm::SmallString<128> folder(StringRef(std::getenv("KILN_CACHE_DIR")));
@@ -38,8 +46,8 @@ static llvm::Error checkWrite(StringRef name, std::error_code error) {
       name + ": error: cannot write the output: " + error.message());
 }
 
-llvm::Error writeAndFlush(llvm::raw_fd_ostream &os, StringRef name,
-                          FileWriter write) {
+static llvm::Error writeAndFlush(llvm::raw_fd_ostream &os, StringRef name,
+                                 FileWriter write) {
   llvm::Error result = write(os);
   os.flush();
   std::error_code error = os.error();
@@ -50,7 +58,11 @@ llvm::Error writeAndFlush(llvm::raw_fd_ostream &os, StringRef name,
 static llvm::Error writeInto(StringRef file, StringRef name, FileWriter write) {
   std::error_code error;
   llvm::raw_fd_ostream os(file, error);
-  return error ? checkWrite(name, error) : writeAndFlush(os, name, write);
+  if (error)
+    return checkWrite(name, error);
+  // The page cache takes a huge page only for a write that covers one.
+  os.SetBufferSize(kHugePageBytes);
+  return writeAndFlush(os, name, write);
 }
 
 llvm::Error writeFileAtomically(StringRef path, FileWriter write) {
@@ -64,6 +76,49 @@ llvm::Error writeFileAtomically(StringRef path, FileWriter write) {
   if (llvm::Error error = writeInto(temporary, path, write))
     return error;
   return checkWrite(path, fs::rename(temporary, path));
+}
+
+namespace {
+/// Most systems give a memory file small pages, whatever it is advised. But a
+/// range that has one page can be collapsed into a huge one, which is then both
+/// quicker to fill and quicker to read weights from.
+class MemoryFileStream : public llvm::raw_fd_ostream {
+public:
+  explicit MemoryFileStream(int fd)
+      : raw_fd_ostream(fd, /*shouldClose=*/false) {}
+
+  /// Whatever step fails, the file just keeps its small pages.
+  void reserveExtraSpace(uint64_t bytes) override {
+    uint64_t size = llvm::alignDown(bytes, kHugePageBytes);
+    if (size == 0 || tell() != 0)
+      return;
+    for (uint64_t end = kHugePageBytes; end <= size; end += kHugePageBytes)
+      if (::pwrite(get_fd(), "", 1, end - 1) != 1)
+        return;
+    void *room = mmap(nullptr, size + kHugePageBytes, PROT_NONE,
+                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED)
+      return;
+    auto *start = reinterpret_cast<void *>(
+        llvm::alignAddr(room, llvm::Align(kHugePageBytes)));
+    if (mmap(start, size, PROT_READ, MAP_SHARED | MAP_FIXED, get_fd(), 0) ==
+        start)
+      madvise(start, size, kCollapse);
+    munmap(room, size + kHugePageBytes);
+  }
+};
+} // namespace
+
+llvm::Expected<int> writeMemoryFile(StringRef name, FileWriter write) {
+  int fd = memfd_create("kiln", MFD_CLOEXEC);
+  if (fd < 0)
+    return checkWrite(name, llvm::errnoAsErrorCode());
+  MemoryFileStream os(fd);
+  if (llvm::Error error = writeAndFlush(os, name, write)) {
+    close(fd);
+    return error;
+  }
+  return fd;
 }
 
 } // namespace kiln

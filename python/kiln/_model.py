@@ -100,7 +100,7 @@ class Model:
         partial = Path(f"{os.fspath(path)}.{secrets.token_hex(4)}.partial")
         try:
             try:
-                partial.write_bytes(self._model.file())
+                _write_in_huge_pages(partial, self._model.file())
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
@@ -174,6 +174,14 @@ def check_run_options(device: object, threads: object, entry: object) -> None:
         raise Error(f"threads must be a positive integer, not {threads!r}")
     if not isinstance(entry, str | None):
         raise Error(f"entry must be a name, not {entry!r}")
+
+
+def _write_in_huge_pages(path: Path, contents: memoryview) -> None:
+    """The page cache takes a huge page for a write that covers one and causes no page fault."""
+    size = 2 << 20
+    with path.open("wb") as file:
+        for start in range(0, len(contents), size):
+            file.write(contents[start : start + size].tobytes())
 
 
 def _numpy_type(name: str) -> np.dtype[Any]:

@@ -1,5 +1,5 @@
-// Where the compiler keeps files between runs, and how it writes a file that
-// another process may be reading.
+// Where the compiler keeps files between runs, and how it writes the files
+// that the runtime maps.
 
 #pragma once
 
@@ -26,8 +26,9 @@ using FileWriter = llvm::function_ref<llvm::Error(llvm::raw_fd_ostream &)>;
 /// is; any other starts with "PATH: error: ".
 llvm::Error writeFileAtomically(llvm::StringRef path, FileWriter write);
 
-/// Runs `write` and flushes `os`, which messages call `name`.
-llvm::Error writeAndFlush(llvm::raw_fd_ostream &os, llvm::StringRef name,
-                          FileWriter write);
+/// Returns the descriptor of an anonymous file, which messages call `name`,
+/// that holds what `write` produces. If `write` starts by giving its size to
+/// `reserveExtraSpace`, the file lies in huge pages where the system has them.
+llvm::Expected<int> writeMemoryFile(llvm::StringRef name, FileWriter write);
 
 } // namespace kiln
