@@ -18,6 +18,8 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/IR/Threading.h"
 #include "mlir/IR/TypeUtilities.h"
 
 namespace kiln {
@@ -76,9 +78,9 @@ static ElementsAttr packConstant(const Packing &packing,
               : bytes == 4 ? copyLanes<uint32_t>
                            : copyLanes<uint64_t>;
 
-  return getConstantAttr(packing.type, [&](MutableArrayRef<char> packed) {
-    SmallVector<int64_t> index(sizes.size());
-    int64_t first = memory.offset.getStaticSize();
+  auto packRows = [&](int64_t firstRow, MutableArrayRef<char> packed) {
+    SmallVector<int64_t> index = delinearize(firstRow, computeStrides(sizes));
+    int64_t first = memory.offset.getStaticSize() + linearize(index, strides);
     for (char *row = packed.begin(); row != packed.end(); row += rowBytes) {
       int64_t count = std::min(
           packing.width, columns - index[packing.panelAxis] * packing.width);
@@ -91,6 +93,16 @@ static ElementsAttr packConstant(const Packing &packing,
         first -= strides[axis] * std::exchange(index[axis], 0);
       }
     }
+  };
+  return getConstantAttr(packing.type, [&](MutableArrayRef<char> packed) {
+    constexpr int64_t kRowsPerTask = 4096;
+    int64_t taskBytes = kRowsPerTask * rowBytes;
+    parallelFor(
+        packing.type.getContext(), 0,
+        llvm::divideCeil(packed.size(), taskBytes), [&](size_t task) {
+          packRows(task * kRowsPerTask,
+                   packed.drop_front(task * taskBytes).take_front(taskBytes));
+        });
   });
 }
 

@@ -2,6 +2,7 @@
 // the LLVM dialect.
 
 #include "Arithmetic.h"
+#include "Parallel.h"
 
 #include "kiln/Codegen/Passes.h"
 #include "kiln/Dialect/EntryPoint.h"
@@ -30,6 +31,7 @@
 #include "mlir/Dialect/Vector/Transforms/VectorRewritePatterns.h"
 #include "mlir/Transforms/DialectConversion.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
+#include "llvm/ADT/StringSet.h"
 
 namespace kiln {
 #define GEN_PASS_DEF_LOWERTOLLVMPASS
@@ -245,7 +247,7 @@ static void markInBounds(LLVM::GEPOp address) {
                            LLVM::GEPNoWrapFlags::inbounds);
 }
 
-static LogicalResult lowerKernels(ModuleOp kernels, const CpuTarget &target) {
+static LogicalResult lowerGroup(ModuleOp kernels, const CpuTarget &target) {
   // Once legalised, the floats that the target cannot convert are only moved.
   // LLVM would call a library to move them, unless they are integers.
   LLVMTypeConverter converter(kernels.getContext());
@@ -268,6 +270,35 @@ static LogicalResult lowerKernels(ModuleOp kernels, const CpuTarget &target) {
   if (failed(callLibm(kernels)) || failed(convert(kernels, converter)))
     return failure();
   kernels.walk(markInBounds);
+  return success();
+}
+
+/// A conversion adds declarations to its module, so each group of kernels is
+/// lowered in a module of its own.
+static LogicalResult lowerKernels(ModuleOp kernels, const CpuTarget &target) {
+  auto functions = llvm::to_vector(kernels.getOps<func::FuncOp>());
+  SmallVector<OwningOpRef<ModuleOp>> groups;
+  size_t groupSize = llvm::divideCeil(functions.size(), kMaxKernelGroups);
+  for (auto [index, function] : llvm::enumerate(functions)) {
+    if (index % groupSize == 0)
+      groups.push_back(ModuleOp::create(kernels.getLoc()));
+    function->remove();
+    groups.back()->push_back(function);
+  }
+  if (failed(
+          compileInParallel(kernels.getContext(), groups.size(), [&](size_t i) {
+            return lowerGroup(*groups[i], target);
+          })))
+    return failure();
+
+  llvm::StringSet<> declared;
+  for (OwningOpRef<ModuleOp> &group : groups)
+    for (Operation &op : llvm::make_early_inc_range(*group->getBody())) {
+      auto function = dyn_cast<LLVM::LLVMFuncOp>(op);
+      if (!function || !function.isExternal() ||
+          declared.insert(function.getName()).second)
+        op.moveBefore(kernels.getBody(), kernels.getBody()->end());
+    }
   return success();
 }
 

@@ -1,10 +1,10 @@
 // Compiles kernels with LLVM, on all cores, and links them with lld.
 
 #include "kiln/Codegen/ObjectCode.h"
+#include "Parallel.h"
 
 #include "lld/Common/Driver.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
-#include "mlir/IR/Threading.h"
 #include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Export.h"
@@ -15,7 +15,6 @@
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Object/ObjectFile.h"
 #include "llvm/Passes/PassBuilder.h"
-#include "llvm/Support/CrashRecoveryContext.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Target/TargetMachine.h"
@@ -35,9 +34,6 @@ constexpr llvm::StringLiteral kPipeline =
     "instcombine<no-verify-fixpoint>,simplifycfg,"
     // instcombine splits addresses, and leaves their invariant parts in loops.
     "early-cse,loop-mssa(licm)),always-inline";
-
-/// Kernels are dealt into at most this many objects, whatever the machine.
-constexpr size_t kMaxObjects = 16;
 
 constexpr StringRef kMemoryFunctions[] = {"memcpy", "memmove", "memset"};
 
@@ -170,9 +166,9 @@ static SmallVector<Partition> splitKernels(ModuleOp kernels) {
     if (function.isExternal() ||
         function.getLinkage() != LLVM::Linkage::External)
       continue;
-    if (count < kMaxObjects)
+    if (count < kMaxKernelGroups)
       partitions.emplace_back();
-    addWithCallees(partitions[count++ % kMaxObjects], function, symbols);
+    addWithCallees(partitions[count++ % kMaxKernelGroups], function, symbols);
   }
   return partitions;
 }
@@ -284,17 +280,9 @@ FailureOr<std::string> createSharedObject(ModuleOp kernels,
   SmallVector<std::string> objects(partitions.size());
   // No dialect may be loaded once threads run.
   context->loadDialect<LLVM::LLVMDialect>();
-  if (failed(failableParallelForEachN(
-          context, 0, partitions.size(), [&](size_t i) {
-            // Recovery from a crash covers only the thread that asks for it.
-            LogicalResult result = failure();
-            if (!llvm::CrashRecoveryContext().RunSafely([&] {
-                  result =
-                      compileObject(partitions[i], loc, target, objects[i]);
-                }))
-              emitError(loc, "failed to compile a kernel: LLVM crashed");
-            return result;
-          })))
+  if (failed(compileInParallel(context, partitions.size(), [&](size_t i) {
+        return compileObject(partitions[i], loc, target, objects[i]);
+      })))
     return failure();
 
   llvm::Expected<std::string> linked = link(objects);
