@@ -7,4 +7,6 @@ import pytest
 def _scratch_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KILN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        # Few compiles repeat, and a store takes longer the more entries there are.
+        patch.setenv("KILN_CACHE_SIZE", "2M")
         yield

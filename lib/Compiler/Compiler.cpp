@@ -9,6 +9,7 @@
 #include "kiln/Target/CpuTarget.h"
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/CrashRecoveryContext.h"
 
 #include <future>
 
@@ -57,10 +58,14 @@ static llvm::Expected<ArtifactContents> finish(const ModelSource &source,
             compilation->generateCode().moveInto(variants.emplace_back()))
       return error;
   TimingScope scope = compilations.front()->time("Lay out the artifact");
-  llvm::Expected<ArtifactContents> artifact = layOutArtifact(variants);
-  if (!artifact)
-    return errorIn(source, artifact.takeError());
-  return artifact;
+  std::optional<llvm::Expected<ArtifactContents>> artifact;
+  if (!llvm::CrashRecoveryContext().RunSafely(
+          [&] { artifact = layOutArtifact(variants); }))
+    return errorIn(source, "internal failure in the artifact writer: it "
+                           "crashed\nThis is a bug in Kiln; please report it.");
+  if (!*artifact)
+    return errorIn(source, artifact->takeError());
+  return std::move(*artifact);
 }
 
 static std::optional<CacheEntry> findEntry(const Cache &cache,

@@ -179,6 +179,21 @@ static void testInvalidPrograms() {
   EXPECT(fails(loadEdited([](Source &s) { s.code = "no ELF"; }), "kernels"));
 }
 
+static void testInspecting() {
+  Source source;
+  source.arch = "vax";
+  std::string file = source.encode();
+  int fd = memfd_create("model", 0);
+  EXPECT(write(fd, file.data(), file.size()) == std::ssize(file));
+  kiln_model *model = nullptr;
+  kiln_context *context = nullptr;
+  EXPECT(kiln_model_inspect_fd(fd, &model) == KILN_OK);
+  EXPECT(!kiln_model_get_info(model)->variant->runnable);
+  EXPECT(fails(kiln_context_create(model, nullptr, &context), "inspected"));
+  kiln_model_destroy(model);
+  close(fd);
+}
+
 static void testTargets() {
   EXPECT(fails(loadEdited([](Source &s) { s.arch = "vax"; }), "is vax code"));
   EXPECT(fails(loadEdited([](Source &s) { s.features = {"avx9000"}; }),
@@ -352,6 +367,7 @@ static void testLoopSlotAndState() {
 int main() {
   testDamagedFiles();
   testInvalidPrograms();
+  testInspecting();
   testTargets();
   testDescription();
   testModelsKeepTheirOwnCode();

@@ -162,3 +162,15 @@ def test_eager_nodes_that_make_sizes_or_only_feed_checks():
     x = torch.randn(9)
     with pytest.warns(UserWarning, match="runs in eager"):
         assert_same(torch.compile(function, backend="kiln", fullgraph=True)(x), function(x))
+
+
+def test_a_second_compile_comes_from_the_cache(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("KILN_TIMING", "1")
+    x = torch.randn(3, 20)
+    for is_first in (True, False):
+        torch.compiler.reset()
+        module = torch.nn.Sequential(torch.nn.Linear(20, 30), torch.nn.GELU())
+        with torch.inference_mode():
+            torch.testing.assert_close(torch.compile(module, backend="kiln")(x), module(x))
+        assert ("Generate machine code" in capfd.readouterr().err) == is_first

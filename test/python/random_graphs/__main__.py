@@ -1,6 +1,7 @@
 """Checks the random graphs of a range of seeds, and reports each failure with its seed."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ def main():
     parser.add_argument("--target", default="native")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="keep the models and inputs")
     options = parser.parse_args()
+    os.environ["KILN_CACHE_SIZE"] = "0"  # These graphs would push real models out of the cache.
     seeds, failures = range(options.first, options.first + options.count), 0
     for seed, failure in check_all(seeds, options):
         if failure:
