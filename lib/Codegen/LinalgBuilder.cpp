@@ -126,6 +126,16 @@ Value LinalgBuilder::createReduction(ReduceKind kind,
                                      Type elementType, int64_t numLoops,
                                      ArrayRef<AffineExpr> indices,
                                      ArrayRef<Access> inputs, Body body) {
+  if (widensSums && elementType.isF32() &&
+      (kind == ReduceKind::Sum || kind == ReduceKind::Mean)) {
+    Value sums =
+        createReduction(kind, sizes, getF64Type(), numLoops, indices, inputs,
+                        [&](ValueRange x) {
+                          return make<arith::ExtFOp>(getF64Type(), body(x));
+                        });
+    return createElementwise(sizes, elementType, sums,
+                             [](ValueRange x) { return x[0]; });
+  }
   Value identity =
       toElement(createConstant(getIdentity(kind, elementType)), elementType);
   Value empty = make<tensor::EmptyOp>(sizes, elementType);

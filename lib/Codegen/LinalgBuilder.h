@@ -31,8 +31,9 @@ public:
   /// result is rounded to the tensor's type.
   using Body = function_ref<Value(ValueRange)>;
 
-  LinalgBuilder(Operation *op, ShapeAnalysis &shapes)
-      : ImplicitLocOpBuilder(op->getLoc(), op), shapes(shapes) {}
+  LinalgBuilder(Operation *op, ShapeAnalysis &shapes, bool widensSums = false)
+      : ImplicitLocOpBuilder(op->getLoc(), op), shapes(shapes),
+        widensSums(widensSums) {}
 
   template <typename Op, typename... Args>
   Value make(Args &&...args) {
@@ -86,6 +87,8 @@ private:
   Value toSignless(Value scalar);
 
   ShapeAnalysis &shapes;
+  /// Whether sums of f32 accumulate in f64.
+  bool widensSums;
 };
 
 /// One step of a reduction, on the signless form of `elementType`.

@@ -241,7 +241,7 @@ struct ToLinalgPass : impl::ToLinalgPassBase<ToLinalgPass> {
 
   /// The value that replaces `op`, or null if it stays.
   Value getReplacement(Operation *op, ShapeAnalysis &shapes) {
-    LinalgBuilder b(op, shapes);
+    LinalgBuilder b(op, shapes, widenSums);
     if (auto dim = dyn_cast<tensor::DimOp>(op))
       return dim.getSource().getDefiningOp() && dim.getConstantIndex()
                  ? b.materialize(b.getDim(dim.getResult()))

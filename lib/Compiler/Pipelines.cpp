@@ -88,7 +88,8 @@ static void buildPlainStage(OpPassManager &manager, Stage stage) {
     manager.addNestedPass<func::FuncOp>(createCheckShapesPass());
     break;
   case Stage::Fusion:
-    manager.addPass(createToLinalgPass({.expandAttention = true}));
+    manager.addPass(
+        createToLinalgPass({.expandAttention = true, .widenSums = true}));
     manager.addPass(createFusePass({.fuse = false}));
     manager.addPass(createCSEPass());
     break;

@@ -1,5 +1,6 @@
 // RUN: kiln-opt %s --kiln-to-linalg --cse --mlir-print-local-scope | FileCheck %s
 // RUN: kiln-opt %s --kiln-to-linalg=expand-attention | FileCheck %s --check-prefix=EXPAND
+// RUN: kiln-opt %s --kiln-to-linalg=widen-sums | FileCheck %s --check-prefix=WIDE
 
 // CHECK-LABEL: func @broadcasts_and_splats
 // CHECK-SAME:    (%[[X:.*]]: tensor<?x5xf32>, %[[ROW:.*]]: tensor<1x5xf32>)
@@ -109,4 +110,14 @@ module @kernels {
     %1 = kiln.exp %0 : tensor<6xf32>
     return %1 : tensor<6xf32>
   }
+}
+
+// WIDE-LABEL: func @sum_and_maximum
+// WIDE:         arith.addf {{.*}} : f64
+// WIDE:         arith.truncf {{.*}} : f64 to f32
+// WIDE:         arith.maximumf {{.*}} : f32
+func.func @sum_and_maximum(%x: tensor<9xf32>) -> (tensor<1xf32>, tensor<1xf32>) {
+  %0 = kiln.reduce sum %x axes [0] : (tensor<9xf32>) -> tensor<1xf32>
+  %1 = kiln.reduce max %x axes [0] : (tensor<9xf32>) -> tensor<1xf32>
+  return %0, %1 : tensor<1xf32>, tensor<1xf32>
 }

@@ -20,7 +20,9 @@ def ToLinalgPass : Pass<"kiln-to-linalg"> {
   }];
   let options = [
     Option<"expandAttention", "expand-attention", "bool", "false",
-           "Lower kiln.attention too, with its scores in memory">
+           "Lower kiln.attention too, with its scores in memory">,
+    Option<"widenSums", "widen-sums", "bool", "false",
+           "Accumulate sums of f32 in f64">
   ];
   let dependentDialects = [
     "KilnDialect", "::mlir::linalg::LinalgDialect", "::mlir::math::MathDialect",
