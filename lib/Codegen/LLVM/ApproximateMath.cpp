@@ -31,11 +31,13 @@ constexpr float kErfDenominator[] = {
     1.0F,          0.48614973F,    0.10566885F,    0.012960864F,
     0.0008865363F, 2.3421982e-05F, -1.2465233e-07F};
 
-/// log(erfc(x)) / x for x >= 0, fitted for the least absolute error of erfc. It
-/// falls without bound, as the exact function does.
-constexpr float kLogErfc[] = {
-    -1.12838471F,    -0.636526374F,    -0.103284554F,   0.0204220303F,
-    -0.00151425838F, -0.000436343659F, 0.000129093518F, -1.04452647e-05F};
+/// The fourth root of erfc(x) is (limit - x) times a quotient of polynomials in
+/// x >= 0, fitted for the least error of GELU. The power keeps the tail close.
+constexpr float kErfcLimit = 5.5F;
+constexpr float kErfcNumerator[] = {1.0F, 0.04249429F, -0.11793763F,
+                                    0.015272533F};
+constexpr float kErfcDenominator[] = {5.5F,        0.7852526F,   0.18668811F,
+                                      0.26434124F, -0.03590898F, 0.015149738F};
 
 /// tanh(x) / x, as for erf.
 constexpr float kTanhLimit = 8.75F;
@@ -64,8 +66,14 @@ public:
   }
 
   Value erfc(Value x) {
-    Value size = make<math::AbsFOp>(x);
-    Value tail = exp(make<arith::MulFOp>(evaluate(kLogErfc, size), size));
+    Value limit = real(kErfcLimit);
+    Value size = make<arith::MinimumFOp>(make<math::AbsFOp>(x), limit);
+    Value dividend = make<arith::MulFOp>(evaluate(kErfcNumerator, size),
+                                         make<arith::SubFOp>(limit, size));
+    Value root =
+        make<arith::DivFOp>(dividend, evaluate(kErfcDenominator, size));
+    Value square = make<arith::MulFOp>(root, root);
+    Value tail = make<arith::MulFOp>(square, square);
     return make<arith::SelectOp>(
         make<arith::CmpFOp>(arith::CmpFPredicate::OLT, x, real(0)),
         make<arith::SubFOp>(real(2), tail), tail);
