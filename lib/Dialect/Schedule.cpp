@@ -16,7 +16,8 @@ void KilnDialect::registerAttributes() { addAttributes<ScheduleAttr>(); }
 LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                                    Strategy, DenseI64ArrayAttr tile,
                                    DenseI64ArrayAttr task, int64_t depth,
-                                   int64_t unroll, Side, Side, bool, bool) {
+                                   int64_t unroll, Side, Side, bool, bool,
+                                   bool) {
   constexpr int64_t kMaxSize = 1 << 24, kMaxUnroll = 64;
   auto isSize = [](int64_t size) { return size > 0 && size <= kMaxSize; };
   for (ArrayRef<int64_t> sizes : {tile.asArrayRef(), task.asArrayRef()})

@@ -3,6 +3,8 @@
 
 #include "Fusion.h"
 
+#include "kiln/Dialect/Constants.h"
+
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
@@ -88,6 +90,41 @@ static LogicalResult padBeforeTranspose(PadOp pad) {
   return success();
 }
 
+static bool isDepthwise(Operation *op) {
+  auto conv = dyn_cast<ConvOp>(op);
+  return conv && conv.getGroups() > 1 &&
+         getTensorType(conv.getWeight()).getDimSize(1) == 1 &&
+         conv.getChannelAxis() == conv.getType().getRank() - 1;
+}
+
+/// Lengthens pixels that would lie a multiple of 512 bytes apart by a cache
+/// line. Otherwise the many that a depthwise convolution reads a vector of
+/// compete for a few sets of the first cache.
+static PadOp skewPixels(PadOp pad) {
+  constexpr int64_t kCriticalBytes = 512, kLineBytes = 64;
+  RankedTensorType type = pad.getType();
+  int64_t bytes = getByteWidth(type), channels = type.getShape().back();
+  if (!llvm::all_of(pad->getUsers(), isDepthwise) ||
+      ShapedType::isDynamic(channels) || channels == 0 ||
+      channels * bytes % kCriticalBytes != 0 ||
+      pad.getStaticLow().back() != 0 || pad.getStaticHigh().back() != 0)
+    return pad;
+  OpBuilder builder(pad);
+  SmallVector<OpFoldResult> high = pad.getMixedHigh();
+  high.back() = builder.getIndexAttr(kLineBytes / bytes);
+  auto skewed = PadOp::create(builder, pad.getLoc(), pad.getInput(),
+                              pad.getMixedLow(), high, pad.getValue());
+  SmallVector<OpFoldResult> sizes =
+      tensor::getMixedSizes(builder, pad.getLoc(), skewed);
+  sizes.back() = builder.getIndexAttr(channels);
+  pad->replaceAllUsesWith(SliceOp::create(
+      builder, pad.getLoc(), skewed,
+      SmallVector<OpFoldResult>(type.getRank(), builder.getIndexAttr(0)), sizes,
+      SmallVector<int64_t>(type.getRank(), 1)));
+  pad.erase();
+  return skewed;
+}
+
 void extractPadding(func::FuncOp function) {
   SmallVector<PadOp> pads;
   function.walk([&](Operation *op) {
@@ -98,7 +135,7 @@ void extractPadding(func::FuncOp function) {
   });
   for (PadOp pad : pads)
     if (pad && failed(padBeforeTranspose(pad)))
-      padInPlace(pad);
+      padInPlace(skewPixels(pad));
 }
 
 } // namespace kiln

@@ -210,7 +210,7 @@ kiln_status Interpreter::launch(const Frame &frame, size_t index) {
   std::ranges::transform(launch.sizes, sizes.begin(),
                          [&](Register reg) { return r[reg]; });
   Job job{model.getKernel(launch.kernel), buffers.data(), sizes.data(),
-          scratch.data(), scratchStride};
+          scratch.data(), r[launch.scratchBytes] == 0 ? 0 : scratchStride};
   if (!hook)
     return pool.run(job, tasks);
 

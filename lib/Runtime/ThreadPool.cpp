@@ -15,6 +15,7 @@
 #include <atomic>
 #include <chrono>
 #include <climits>
+#include <cstring>
 #include <fstream>
 #include <vector>
 
@@ -259,6 +260,8 @@ ThreadPool::ThreadPool(int threads) : threads(threads) {}
 ThreadPool::~ThreadPool() = default;
 
 kiln_status ThreadPool::run(const Job &job, int64_t tasks) {
+  for (int i = 0; job.scratchStride != 0 && i < threads; ++i)
+    std::memset(job.scratch + i * job.scratchStride, 0, sizeof(int64_t));
   if (tasks <= 1 || threads == 1) {
     for (int64_t task = 0; task < tasks; ++task)
       job.kernel(job.buffers, job.sizes, job.scratch, task);

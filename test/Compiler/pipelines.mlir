@@ -6,7 +6,7 @@
 // FAST:       kiln.stage = "llvm", kiln.target = "avx512"
 // FAST:       host.entry @main
 // FAST-NOT:   llvm.intr.exp
-// FAST:       llvm.intr.fma{{.*}} -> vector<16xf32>
+// FAST:       llvm.intr.fma{{.*}} -> vector<64xf32>
 
 // PLAIN:      kiln.plain, kiln.stage = "llvm"
 // PLAIN-NOT:  vector<

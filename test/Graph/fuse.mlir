@@ -107,6 +107,21 @@ func.func @padding_in_place(%x: !x, %v: tensor<8x8x1xf32>, %w: tensor<8x8x3xf32>
 
 // -----
 
+// Pixels 512 bytes apart get one more cache line, but only for a depthwise convolution.
+// CHECK-LABEL: @skewed_pixels
+// CHECK-NEXT:    @kernels::@pad(%arg0) {{.*}} -> tensor<1x9x128xf32>
+// CHECK-NEXT:    @kernels::@conv_pad({{.*}} -> tensor<1x9x144xf32>
+// CHECK-NEXT:    @kernels::@conv({{.*}} -> tensor<1x7x128xf32>
+!x = tensor<1x7x128xf32>
+func.func @skewed_pixels(%x: !x, %v: tensor<128x128x3xf32>, %w: tensor<128x1x3xf32>) -> !x {
+  %0 = kiln.conv %x, %v strides [1] dilations [1] pads [1, 1] channels_last : (!x, tensor<128x128x3xf32>) -> !x
+  %1 = kiln.conv %0, %w strides [1] dilations [1] pads [1, 1] groups 128 channels_last
+      : (!x, tensor<128x1x3xf32>) -> !x
+  return %1 : !x
+}
+
+// -----
+
 // A value that is returned cannot live inside a border.
 // CHECK-LABEL: @padding_apart
 // CHECK-NEXT:    @kernels::@relu(

@@ -77,6 +77,43 @@ def test_hidden_rows_and_nan(tmp_path, zero_rows, level):
     p.run(tmp_path, opt_level=level)
 
 
+def hiding(length, keys):
+    """Masks that hide whole blocks: padding on either side, a sliding window, and all keys."""
+    key, query = np.arange(keys), np.arange(length)[:, None]
+    right = key < np.reshape([keys // 3, keys], (2, 1, 1, 1))
+    left = key >= np.reshape([keys - 1, keys // 2], (2, 1, 1, 1))
+    none = key < np.reshape([0, 1], (2, 1, 1, 1))
+    return [
+        right,
+        left,
+        none,
+        (abs(key - query) < 20) & (query != 70) | ~np.ones((2, 1, 1, 1), bool),
+    ]
+
+
+@pytest.mark.parametrize("dynamic", [(), {2}])
+@pytest.mark.parametrize("hidden", [False, -np.inf, np.finfo(np.float32).min, -9.0])
+def test_masks_that_hide_whole_blocks(tmp_path, hidden, dynamic):
+    p = Program()
+    qkv = operands(p, 130, 430, 8, 8, dynamic=dynamic)
+    for index, visible in enumerate(hiding(130, 430)):
+        data = visible if hidden is False else np.float32(np.where(visible, 0, hidden))
+        axes = {axis for axis in (2, 3) if dynamic and data.shape[axis] > 1}
+        mask = p.input(data, axes)
+        for causal in (False, True):
+            y = attention(p, *qkv, mask, causal=causal, zero_rows="masked", dynamic=dynamic)
+            p.output(y, f"mask {index}, causal {causal}")
+    p.run(tmp_path, threads=2)
+
+
+def test_hidden_blocks_are_not_computed(tmp_path):
+    p = Program()
+    q, k, v = operands(p, 20, 400, 8, 8)
+    p.output(attention(p, q, k, v, p.input((np.arange(400) < 100)[None])), "y")
+    v.data[:, :, 200:] = np.nan
+    p.run(tmp_path)
+
+
 def test_heads_are_read_and_written_in_place(tmp_path):
     p = Program()
 

@@ -117,6 +117,32 @@ def test_static_network(tmp_path):
     network(2, 37, 50, ()).run(tmp_path)
 
 
+def depthwise_layers(height, width, dynamic):
+    p = Program()
+    weights = [p.constant(p.random(c, 1, k, k) / k) for c, k in [(128, 7), (20, 5), (9, 3)]]
+    for w, stride, dilation in zip(weights, [1, 2, 1], [1, 1, 2], strict=True):
+        channels, _, size, _ = w.data.shape
+        x = relu(p, p.input(p.random(2, channels, height, width), dynamic), dynamic)
+        steps = {"strides": [stride] * 2, "dilations": [dilation] * 2}
+        y = conv(p, x, w, channels, dynamic, pads=[size // 2 * dilation] * 4, **steps)
+        p.output(p.op("tanh {0}", [y], np.tanh(y.data), dynamic, same_type=True), w.type)
+    return p
+
+
+def test_depthwise_windows_slide_along_lines_of_any_length(tmp_path):
+    model = depthwise_layers(1, 1, {2, 3}).compile(tmp_path)
+    for width in [*range(1, 26), 57]:
+        depthwise_layers(1 + width % 5, width, {2, 3}).check(model)
+    depthwise_layers(11, 23, ()).run(tmp_path)
+
+
+def test_windows_that_barely_overlap_are_staged(tmp_path):
+    p = Program()
+    x, w = p.input(p.random(1, 512, 61)), p.constant(p.random(1030, 512, 3) / 30)
+    p.output(conv(p, relu(p, x), w, strides=[2]), "y")
+    assert any("stage = true" in k.schedule for k in p.run(tmp_path).kernels)
+
+
 def test_deep_convolution_runs_in_slices(tmp_path):
     p = Program()
     x, w = p.input(p.random(1, 400, 7, 7)), p.constant(p.random(100, 400, 3, 3))

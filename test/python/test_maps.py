@@ -79,3 +79,28 @@ def test_data_movement(tmp_path, dtype):
     model = movements((2, 2, 2), {0, 1, 2}, dtype).compile(tmp_path)
     for shape in SHAPES:
         movements(shape, {0, 1, 2}, dtype).check(model, 0)
+
+
+@pytest.mark.parametrize("level", [0, 2])
+@pytest.mark.parametrize("dynamic", [(), {0, 1, 2}])
+def test_long_sums_do_not_drift(tmp_path, dynamic, level):
+    """Added in order in f32, these would be off by more than 1e-4."""
+    p = Program()
+    for shape, axes in [
+        ((500, 401, 9), [0, 1]),
+        ((2, 1000, 4001), [1, 2]),
+        ((900, 3, 700), [0, 2]),
+    ]:
+        x = p.input(np.full(shape, 0.1, np.float32), dynamic)
+        data = np.float32(x.data.sum(tuple(axes), np.float64, keepdims=True))
+        p.output(p.op(f"reduce sum {{0}} axes {axes}", [x], data, {*dynamic} - {*axes}), x.type)
+    p.run(tmp_path, 4e-6, opt_level=level)
+
+
+@pytest.mark.parametrize("widths", [(16, 32, 64), (16, 5, 19, 8), (8, 8, 3)])
+def test_concatenation_with_seams_between_and_within_vectors(tmp_path, widths):
+    p = Program()
+    parts = [p.input(p.random(5, width)) for width in widths]
+    names = ", ".join(f"{{{i}}}" for i in range(len(parts)))
+    p.output(p.op(f"concat {names} axis 1", parts, np.hstack([x.data for x in parts])), "y")
+    p.run(tmp_path)

@@ -114,10 +114,51 @@ def scheduled(schedule):
         "contraction, tile = [2, 16], task = [8, 32], depth = 20, unroll = 5, outer = columns",
         "contraction, tile = [2, 16], task = [6, 48], depth = 32, split = columns, pack = true,"
         " prefetch = true",
+        "contraction, tile = [2, 16], task = [6, 16], unroll = 8, stage = true",
+        "contraction, tile = [2, 16], task = [10, 32], depth = 40, unroll = 3, outer = columns,"
+        " split = columns, pack = true, prefetch = true, stage = true",
     ],
 )
 def test_any_legal_schedule_gives_the_same_product(tmp_path, schedule):
     scheduled(schedule).run(tmp_path)
+
+
+@pytest.mark.parametrize("outer", ["rows", "columns"])
+@pytest.mark.parametrize("depth", [0, 16])
+def test_a_long_epilogue_runs_from_scratch(tmp_path, outer, depth):
+    schedule = f"contraction, tile = [2, 16], task = [4, 48], depth = {depth}, outer = {outer}"
+    attributes = "{{kiln.schedule = #kiln.schedule<" + schedule + ">}}"
+
+    def program(rows, columns, axes):
+        p = Program()
+        a = p.input(p.random(rows, 32) / 4, axes & {0})
+        y = matmul(p, a, p.input(p.random(32, columns), axes & {1}), axes, attributes=attributes)
+        p.output(p.op("tanh {0}", [y], np.tanh(y.data), axes, same_type=True), "y")
+        return p
+
+    model = program(2, 2, {0, 1}).compile(tmp_path)
+    for rows, columns in [(1, 1), (3, 16), (9, 47), (7, 96), (5, 131)]:
+        program(rows, columns, {0, 1}).check(model)
+    program(9, 131, set()).run(tmp_path)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_staged_rows_never_outlive_their_launch(tmp_path, threads):
+    """Each launch, run and batch has the same rows as the last, but other values in them."""
+    schedule = "contraction, tile = [2, 16], task = [8, 16], unroll = 4, stage = true"
+    attributes = "{{kiln.schedule = #kiln.schedule<" + schedule + ">}}"
+
+    def program(seed, batch):
+        p = Program(seed)
+        x, w = p.input(p.random(batch, 7, 64), {0}), p.input(p.random(batch, 64, 64) / 8, {0})
+        for _ in range(3):
+            x = matmul(p, x, w, {0}, attributes=attributes)
+        p.output(x, "y")
+        return p
+
+    model = program(0, 1).compile(tmp_path, threads=threads)
+    for seed, batch in enumerate([1, 1, 3]):
+        program(seed, batch).check(model)
 
 
 def test_an_illegal_schedule_is_refused(tmp_path):

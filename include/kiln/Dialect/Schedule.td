@@ -28,10 +28,12 @@ def Kiln_ScheduleAttr : AttrDef<Kiln_Dialect, "Schedule"> {
     Kiln_SideParameter:$outer,
     Kiln_SideParameter:$split,
     DefaultValuedParameter<"bool", "false">:$pack,
-    DefaultValuedParameter<"bool", "false">:$prefetch);
+    DefaultValuedParameter<"bool", "false">:$prefetch,
+    DefaultValuedParameter<"bool", "false">:$stage);
   let assemblyFormat = [{
     `<` $strategy `,`
-    struct($tile, $task, $depth, $unroll, $outer, $split, $pack, $prefetch) `>`
+    struct($tile, $task, $depth, $unroll, $outer, $split, $pack, $prefetch,
+           $stage) `>`
   }];
   let extraClassDeclaration = [{
     /// The name under which a kernel, or the op it comes from, holds one.

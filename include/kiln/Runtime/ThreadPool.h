@@ -26,7 +26,8 @@ struct Job {
   Kernel kernel = nullptr;
   void *const *buffers = nullptr;
   const int64_t *sizes = nullptr;
-  /// Thread `i` is given `scratch + i * scratchStride`.
+  /// Thread `i` is given `scratch + i * scratchStride`. Unless the stride is 0,
+  /// its first 8 bytes are zero when the thread begins its first task.
   char *scratch = nullptr;
   size_t scratchStride = 0;
 };

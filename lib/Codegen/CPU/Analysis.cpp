@@ -3,6 +3,7 @@
 #include "Analysis.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Matchers.h"
@@ -23,6 +24,12 @@ Dim getTripCount(ArrayRef<Loop> loops) {
 
 Type Contraction::getAccumulatorType() const {
   return getElementTypeOrSelf(op->getResult(0));
+}
+
+bool Contraction::canStage(int64_t length) const {
+  return !isDepthwise() && !depth.empty() &&
+         getTripCount(depth).getConstant().value_or(0) > 0 &&
+         depth.back().size.getStaticSize() % length == 0;
 }
 
 Type Attention::getAccumulatorType() const {
@@ -72,6 +79,16 @@ SmallVector<Value> KernelAnalysis::getComputedResults() {
                              });
 }
 
+bool KernelAnalysis::hasLongChain() {
+  return kernel
+      .walk([](Operation *op) {
+        return isa<math::ExpOp, math::ErfOp, math::ErfcOp, math::TanhOp>(op)
+                   ? WalkResult::interrupt()
+                   : WalkResult::advance();
+      })
+      .wasInterrupted();
+}
+
 //===----------------------------------------------------------------------===//
 // Footprints
 //===----------------------------------------------------------------------===//
@@ -93,8 +110,7 @@ struct KernelAnalysis::Footprint {
   unsigned numLoops;
   /// A tensor whose element is at hand, and needs no evaluation.
   Value given;
-  /// The strides of each access to memory.
-  SmallVector<Shape, 0> strides;
+  SmallVector<StridedAccess, 0> memory;
   /// Loops whose value matters for more than a linear address.
   llvm::SmallBitVector indexed;
   llvm::SmallBitVector feedsReduction;
@@ -109,7 +125,7 @@ void KernelAnalysis::trace(const Access &viewed, Footprint &footprint) {
     return;
   if (isa<BlockArgument>(access.tensor))
     if (auto strided = getStrided(access, footprint.numLoops + 2))
-      return footprint.strides.push_back(strided->strides);
+      return footprint.memory.push_back(*strided);
   auto op = access.tensor.getDefiningOp<linalg::GenericOp>();
   if (!op) {
     if (!isa_and_present<tensor::EmptyOp, linalg::FillOp>(
@@ -142,12 +158,17 @@ void KernelAnalysis::trace(const Access &viewed, Footprint &footprint) {
   footprint.computed.push_back(access);
 }
 
-void KernelAnalysis::traceResult(const Access &result, unsigned index,
-                                 Footprint &footprint) {
+/// Returns where the result is stored.
+StridedAccess KernelAnalysis::traceResult(const Access &result, unsigned index,
+                                          Footprint &footprint) {
   trace(result, footprint);
   Value stored = kernel.front().getTerminator()->getOperand(index);
-  footprint.strides.push_back(
-      getStrided({stored, result.indices}, footprint.numLoops + 2)->strides);
+  Indices indices = result.indices;
+  if (auto pad = stored.getDefiningOp<tensor::PadOp>())
+    for (auto [at, low] : llvm::zip_equal(indices, pad.getStaticLow()))
+      at = at + low;
+  return footprint.memory.emplace_back(
+      *getStrided({stored, indices}, footprint.numLoops + 2));
 }
 
 /// Drops the loops of one iteration, and joins each to the next if it can.
@@ -161,8 +182,9 @@ Loops KernelAnalysis::merge(ArrayRef<Loop> loops, const Footprint &footprint) {
         !footprint.indexed[loop.position] &&
         footprint.feedsReduction[outer] ==
             footprint.feedsReduction[loop.position] &&
-        llvm::all_of(footprint.strides, [&](const Shape &strides) {
-          return strides[outer] == strides[loop.position] * loop.size;
+        llvm::all_of(footprint.memory, [&](const StridedAccess &access) {
+          return access.strides[outer] ==
+                 access.strides[loop.position] * loop.size;
         }))
       loop.size = loop.size * merged.pop_back_val().size;
     merged.push_back(loop);
@@ -334,11 +356,15 @@ std::optional<Contraction> KernelAnalysis::matchContraction() {
 
   Footprint footprint(op.getNumLoops(), op.getResult(0));
   trace({op.getDpsInits()[0], sums.indices}, footprint);
-  traceResult(match.result, 0, footprint);
-  footprint.strides.append({match.a.memory.strides, match.b.memory.strides});
+  match.destination = traceResult(match.result, 0, footprint);
   Loops batch, rows;
   for (const Loop &loop : parallel)
     (dependsOn(b.indices, loop.position) ? batch : rows).push_back(loop);
+  for (const StridedAccess &read : ArrayRef(footprint.memory).drop_back())
+    if (read.strides[column] == 1 && !rows.empty() &&
+        read.strides[rows.back().position] != 0)
+      match.residuals.push_back(read);
+  footprint.memory.append({match.a.memory, match.b.memory});
   match.batch = batch;
   match.wholeRows = rows;
   match.rows = merge(rows, footprint);
@@ -434,9 +460,9 @@ FailureOr<MapNest> KernelAnalysis::matchMap() {
 
   // The lanes go to a reduction if it, and not the last loop, is contiguous.
   if (!loops.empty() &&
-      llvm::none_of(footprint.strides, [&](const Shape &strides) {
-        const Dim &stride = strides[loops.back().position];
-        return strides[nest.numLoops] == 1 && !stride.isAtMost(4);
+      llvm::none_of(footprint.memory, [&](const StridedAccess &access) {
+        const Dim &stride = access.strides[loops.back().position];
+        return access.strides[nest.numLoops] == 1 && !stride.isAtMost(4);
       }))
     nest.columns = loops.pop_back_val();
 
@@ -457,11 +483,13 @@ FailureOr<MapNest> KernelAnalysis::matchMap() {
   for (const Loop &loop : loops)
     (isInner(loop.position) ? nest.inner : nest.rows).push_back(loop);
   nest.columnsAreInner = nest.columns && isInner(nest.columns->position);
-  nest.transposes = nest.columns && !nest.rows.empty() &&
-                    llvm::any_of(footprint.strides, [&](const Shape &strides) {
-                      return strides[nest.rows.back().position] == 1 &&
-                             !strides[nest.columns->position].isAtMost(1);
-                    });
+  nest.reducesInLanes = hasReduction && nest.columns && !nest.columnsAreInner;
+  nest.transposes =
+      nest.columns && !nest.rows.empty() &&
+      llvm::any_of(footprint.memory, [&](const StridedAccess &access) {
+        return access.strides[nest.rows.back().position] == 1 &&
+               !access.strides[nest.columns->position].isAtMost(1);
+      });
 
   Loops varying = nest.inner;
   if (nest.columnsAreInner)

@@ -19,6 +19,9 @@ struct Loop {
 };
 using Loops = SmallVector<Loop, 4>;
 
+/// The independent vectors that hide the latency of a chain of operations.
+constexpr int64_t kChains = 4;
+
 Dim getTripCount(ArrayRef<Loop> loops);
 
 /// A kernel that evaluates each element of its results on its own.
@@ -32,6 +35,8 @@ struct MapNest {
   /// reductions have better use for them.
   std::optional<Loop> columns;
   bool columnsAreInner = false;
+  /// Whether each lane works through a reduction of its own.
+  bool reducesInLanes = false;
   /// Whether some operand is contiguous along a row loop, and not the columns.
   bool transposes = false;
   /// What to evaluate before the inner loops, in order.
@@ -64,9 +69,20 @@ struct Contraction {
   /// The columns in each panel of `b`, or 0 if it is not packed.
   int64_t panelWidth = 0;
   bool startsAtZero = false;
+  /// Where the result goes, and what else the epilogue reads a row at a time.
+  StridedAccess destination;
+  SmallVector<StridedAccess, 1> residuals;
 
   Type getAccumulatorType() const;
   bool isDepthwise() const { return a.memory.strides[columns.position] != 0; }
+  /// The row loops that no tile spans: for a depthwise convolution, all but the
+  /// last.
+  ArrayRef<Loop> getLines() const {
+    return ArrayRef(rows).take_front(
+        isDepthwise() && !rows.empty() ? rows.size() - 1 : 0);
+  }
+  /// Whether `a` can be copied in runs of `length` along its last depth loop.
+  bool canStage(int64_t length) const;
 };
 
 /// A `kiln.attention`, over the loops (batch, head, position, feature).
@@ -95,6 +111,10 @@ public:
   /// The kernel's results, without the `tensor.pad` that may surround one.
   SmallVector<Value> getComputedResults();
 
+  /// Whether the kernel computes a function such as exp: a chain so long that
+  /// only several vectors side by side keep the CPU busy.
+  bool hasLongChain();
+
   func::FuncOp kernel;
 
 private:
@@ -104,7 +124,8 @@ private:
                                           unsigned numLoops);
   std::optional<Access> followEpilogue(const Access &anchor);
   void trace(const Access &access, Footprint &footprint);
-  void traceResult(const Access &result, unsigned index, Footprint &footprint);
+  StridedAccess traceResult(const Access &result, unsigned index,
+                            Footprint &footprint);
   static Loops merge(ArrayRef<Loop> loops, const Footprint &footprint);
 };
 

@@ -4,6 +4,7 @@ kiln_library(KilnCodegenCPU
   Access.cpp
   Analysis.cpp
   AttentionNest.cpp
+  AttentionOperands.cpp
   ContractionNest.cpp
   CostModel.cpp
   CountWork.cpp

@@ -4,12 +4,27 @@
 // If the schedule slices the depth, the task covers its block once for each
 // slice and keeps the sums in scratch in between. The epilogue runs on the
 // registers, after the last slice.
+//
+// If the schedule stages A, the block's rows are first copied into scratch as
+// [slice][tile][run][row][step], which each tile reads as one ascending stream.
+// The thread's next task finds them there if it has the same rows.
 
 #include "ElementEmitter.h"
 #include "Nests.h"
 #include "RegisterTile.h"
 
+#include "kiln/Dialect/Constants.h"
+
 namespace kiln::cpu {
+
+/// The distance from each address to the next, if it is one constant.
+static std::optional<int64_t> getCommonStride(ArrayRef<Dim> addresses) {
+  Dim stride = addresses.size() > 1 ? addresses[1] - addresses[0] : 0;
+  for (auto [address, next] : llvm::zip(addresses, addresses.drop_front()))
+    if (next - address != stride)
+      return std::nullopt;
+  return stride.getConstant();
+}
 
 namespace {
 class ContractionNest {
@@ -20,23 +35,39 @@ public:
         type(c.getAccumulatorType()), width(b.getVectorWidth(type)),
         panelWidth(schedule.getTileColumns()),
         tilesPerTask(schedule.getTaskRows() / schedule.getTileRows()),
-        rowTiles(getTripCount(c.rows), schedule.getTileRows()),
-        position(op.getNumLoops()) {
+        rowTiles(c, schedule.getTileRows()),
+        defersEpilogue(b.analysis.hasLongChain()), position(op.getNumLoops()) {
     for (const Loop &loop : c.depth)
       depth.push_back({loop.size, c.a.memory.strides[loop.position],
                        c.b.memory.strides[loop.position]});
+    if (schedule.getStage()) {
+      DepthLoop last = depth.pop_back_val();
+      int64_t run = schedule.getUnroll();
+      depth.append({{Dim::floorDiv(last.count, run), last.strideOfA * run,
+                     last.strideOfB * run},
+                    {run, last.strideOfA, last.strideOfB}});
+    }
     sliceDepth();
   }
 
   Dim emit() {
-    TaskGrid grid(rowTiles.count, Dim::ceilDiv(c.columns.size, panelWidth),
+    TaskGrid grid(rowTiles.getCount(), Dim::ceilDiv(c.columns.size, panelWidth),
                   schedule);
     auto [batch, block] = c.batch.empty() ? std::pair<Dim, Dim>(0, b.task)
                                           : b.divide(b.task, grid.getCount());
     b.delinearize(batch, c.batch, position);
     task = grid.locate(b, block);
-    if (slices > 1)
-      partialSums = b.allocateScratch(type, schedule.getTaskRows() *
+    if (schedule.getStage()) {
+      ScratchMemo memo(b);
+      staged = b.allocateScratch(type, schedule.getTaskRows() *
+                                           getTripCount(c.depth));
+      memo.update(batch * rowTiles.getCount() + task.firstTile,
+                  [&] { forEachTile([&](const Tile &tile) { stage(tile); }); });
+    }
+    if (slices > 1 || defersEpilogue)
+      waitingSums = b.allocateScratch(type, (onlyOneTileWaits()
+                                                 ? schedule.getTileRows()
+                                                 : schedule.getTaskRows()) *
                                                 schedule.getTaskColumns());
 
     b.loop(0, slices, [&](const Dim &index) {
@@ -52,11 +83,7 @@ private:
     Dim index;
     SmallVector<LaneSet> vectors;
   };
-  /// Some rows of the result, as a point of the loops for each.
-  struct Tile {
-    Dim index;
-    SmallVector<Position, 8> rows;
-  };
+  using Tile = ContractionTiles::Tile;
 
   /// Cuts the outermost depth loop into the fewest equal slices that each have
   /// at most the schedule's depth, if its size has such a divisor.
@@ -97,140 +124,310 @@ private:
   }
 
   void forEachTile(function_ref<void(const Tile &)> body) {
-    rowTiles.forEach(b, task.firstTile, task.endTile,
-                     [&](const Dim &index, ArrayRef<Dim> rows) {
-                       Tile tile{index, {}};
-                       for (const Dim &row : rows)
-                         b.delinearize(row, c.rows,
-                                       tile.rows.emplace_back(position));
-                       body(tile);
-                     });
+    rowTiles.forEach(b, task.firstTile, task.endTile, position, body);
   }
 
   void emitBlock() {
+    auto finish = [&](function_ref<void()> body) {
+      if (defersEpilogue)
+        b.when(isLastSlice(), body);
+    };
     if (schedule.getOuter() == Side::Rows)
-      forEachTile([&](const Tile &tile) {
+      return forEachTile([&](const Tile &tile) {
         forEachPanel([&](const Panel &panel) { emitTile(tile, panel); });
+        finish([&] { emitDeferredEpilogue(tile); });
       });
-    else
-      forEachPanel([&](const Panel &panel) {
-        forEachTile([&](const Tile &tile) { emitTile(tile, panel); });
-      });
+    forEachPanel([&](const Panel &panel) {
+      forEachTile([&](const Tile &tile) { emitTile(tile, panel); });
+    });
+    finish([&] {
+      forEachTile([&](const Tile &tile) { emitDeferredEpilogue(tile); });
+    });
   }
 
-  /// Where `factor` starts for a row, a panel and a slice.
-  Dim locate(const Factor &factor, const Position &row, const Dim &panel,
-             const Dim &ofSlice) {
-    const Shape &strides = factor.memory.strides;
+  Value isLastSlice() { return b.isLess(slices - 2, slice); }
+
+  /// Where `memory` starts for a row and a panel.
+  Dim locate(const StridedAccess &memory, const Position &row,
+             const Dim &panel) {
     Dim address =
-        factor.memory.offset + panel * panelWidth * strides[c.columns.position];
-    for (auto [index, stride] : llvm::zip_equal(row, strides))
+        memory.offset + panel * panelWidth * memory.strides[c.columns.position];
+    for (auto [index, stride] : llvm::zip_first(row, memory.strides))
       address = address + index.base * stride;
-    if (slices > 1)
-      address = address +
-                ofSlice * depth.front().count * strides[c.depth[0].position];
     return address;
+  }
+
+  Dim locateA(const Position &row, const Dim &panel, const Dim &ofSlice) {
+    Dim pitch = slices > 1 ? depth[0].count * depth[0].strideOfA : 0;
+    return locate(c.a.memory, row, panel) + ofSlice * pitch;
+  }
+
+  Dim locateB(const Dim &panel, const Dim &ofSlice) {
+    Dim pitch = slices > 1 ? depth[0].count * depth[0].strideOfB : 0;
+    return locate(c.b.memory, position, panel) + ofSlice * pitch;
+  }
+
+  Dim locateStaged(const Tile &tile, const Dim &ofSlice) {
+    return (ofSlice * tilesPerTask + tile.index - task.firstTile) *
+           schedule.getTileRows() * getSteps();
+  }
+
+  /// The depth of one slice.
+  Dim getSteps() const {
+    Dim steps = 1;
+    for (const DepthLoop &loop : depth)
+      steps = steps * loop.count;
+    return steps;
   }
 
   Value load(const Factor &factor, const Lanes &address, LaneSet lanes) {
     Value value = b.load(b.getArgument(factor.memory.buffer), address, lanes);
     for (Operation *step : factor.decode)
       value = b.vectorize(step, Lanes(value), lanes)[0].value;
-    return address.isUniform() ? value : b.resize(value, width);
+    return value;
+  }
+
+  Value fillVector(Value value) {
+    return isa<VectorType>(value.getType()) ? b.resize(value, width) : value;
+  }
+
+  void stage(const Tile &tile) {
+    int64_t run = schedule.getUnroll(), height = std::ssize(tile.rows);
+    b.loop(0, slices, [&](const Dim &ofSlice) {
+      auto sources =
+          b.pinAll(llvm::map_to_vector<8>(tile.rows, [&](const Position &row) {
+            return locateA(row, 0, ofSlice);
+          }));
+      Dim start = b.pin(locateStaged(tile, ofSlice));
+      auto descend = [&](auto &self, size_t level, const Dim &offset,
+                         const Dim &runs) -> void {
+        const DepthLoop &loop = depth[level];
+        if (level + 1 < depth.size())
+          return b.loop(0, loop.count, [&](const Dim &i) {
+            self(self, level + 1, offset + i * loop.strideOfA,
+                 runs * loop.count + i);
+          });
+        for (int64_t row : llvm::seq(height))
+          b.store(load(c.a, {sources[row] + offset, loop.strideOfA}, {run}),
+                  staged, {start + (runs * height + row) * run, 1}, {run});
+      };
+      descend(descend, 0, 0, 0);
+    });
   }
 
   /// The part of B that this thread is likely to need after `panel`.
   Dim locateNextPanel(const Panel &panel) {
-    Dim following = locate(c.b, position, panel.index + 1, slice);
+    Dim following = locateB(panel.index + 1, slice);
     if (slices == 1)
       return following;
     return b.select(b.isLess(panel.index + 1, task.endPanel), following,
                     b.select(b.isLess(slice + 1, slices),
-                             locate(c.b, position, task.firstPanel, slice + 1),
-                             locate(c.b, position, task.endPanel, 0)));
+                             locateB(task.firstPanel, slice + 1),
+                             locateB(task.endPanel, 0)));
+  }
+
+  /// Where each row of A starts, in scratch if it is staged.
+  SmallVector<Dim, 8> locateRows(const Tile &tile, const Panel &panel) {
+    return b.pinAll(llvm::map_to_vector<8>(
+        llvm::seq(std::ssize(tile.rows)), [&](int64_t i) {
+          return schedule.getStage()
+                     ? locateStaged(tile, slice) + i * schedule.getUnroll()
+                     : locateA(tile.rows[i], panel.index, slice);
+        }));
   }
 
   Values multiply(const Tile &tile, const Panel &panel, ValueRange sums) {
-    auto startsOfA =
-        llvm::map_to_vector<8>(tile.rows, [&](const Position &row) {
-          return locate(c.a, row, panel.index, slice);
-        });
-    startsOfA = b.pinAll(startsOfA);
+    RegisterTile registers{std::ssize(tile.rows), std::ssize(panel.vectors),
+                           schedule.getUnroll(), c.isDepthwise()};
+    SmallVector<Dim, 8> startsOfA = locateRows(tile, panel);
+    registers.rowStride = getCommonStride(startsOfA);
+    SmallVector<DepthLoop> loops = depth;
+    if (schedule.getStage()) {
+      Dim stride = registers.rows * schedule.getUnroll();
+      loops.back().strideOfA = 1;
+      for (DepthLoop &loop : llvm::drop_begin(llvm::reverse(loops)))
+        loop.strideOfA = std::exchange(stride, stride * loop.count);
+    }
     auto loadA = [&](int64_t row, int64_t vector, const Dim &offset) {
       Dim address = startsOfA[row] + offset + vector * width;
-      return load(c.a, {address, c.isDepthwise() ? 1 : 0},
-                  panel.vectors[vector]);
+      if (schedule.getStage())
+        return b.load(staged, address, {});
+      return fillVector(
+          load(c.a, {address, c.isDepthwise() ? 1 : 0}, panel.vectors[vector]));
     };
 
-    Dim startOfB = b.pin(locate(c.b, position, panel.index, slice));
+    Dim startOfB = b.pin(locateB(panel.index, slice));
     Dim laneStride = c.panelWidth ? 1 : c.b.memory.strides[c.columns.position];
     auto loadB = [&](int64_t vector, const Dim &offset) {
       // A packed panel is padded to its full width.
-      return load(c.b,
-                  {startOfB + offset + laneStride * vector * width, laneStride},
-                  c.panelWidth ? LaneSet{width} : panel.vectors[vector]);
+      return fillVector(load(
+          c.b, {startOfB + offset + laneStride * vector * width, laneStride},
+          c.panelWidth ? LaneSet{width} : panel.vectors[vector]));
     };
 
-    Dim steps = 1;
-    for (const DepthLoop &loop : depth)
-      steps = steps * loop.count;
+    if (schedule.getOuter() == Side::Rows)
+      return registers.accumulate(b, sums, loops, loadA, loadB);
     Prefetcher prefetch(b, b.getArgument(c.b.memory.buffer),
-                        locateNextPanel(panel), steps, tile.index, task,
+                        locateNextPanel(panel), getSteps(), tile.index, task,
                         schedule);
-
-    RegisterTile registers{std::ssize(tile.rows), std::ssize(panel.vectors),
-                           schedule.getUnroll(), c.isDepthwise()};
     return prefetch.run([&](Prefetcher::EachRound eachRound) {
-      return registers.accumulate(b, sums, depth, loadA, loadB, eachRound);
+      return registers.accumulate(b, sums, loops, loadA, loadB, eachRound);
     });
   }
 
-  void emitEpilogue(const Tile &tile, const Panel &panel, ValueRange sums) {
+  /// The rows of a tile are more streams than the hardware follows.
+  void prefetchEpilogue(const Tile &tile, const Panel &panel) {
+    auto fetch = [&](Buffer buffer, const StridedAccess &memory) {
+      int64_t line = kCacheLineBytes / getByteWidth(buffer.elementType);
+      for (const Position &row : tile.rows)
+        for (int64_t lane = 0; lane < panelWidth; lane += line)
+          b.prefetch(buffer, locate(memory, row, panel.index) + lane);
+    };
+    for (const StridedAccess &residual : c.residuals)
+      fetch(b.getArgument(residual.buffer), residual);
+    fetch(b.getResult(0), c.destination);
+  }
+
+  /// Fetches this panel's share of the input that the next tile is the first
+  /// to read.
+  void prefetchNextRows(const Tile &tile, const Panel &panel) {
+    if (c.rows.empty() || depth.empty())
+      return;
+    auto getStride = [&](const Loop &loop) {
+      return c.a.memory.strides[loop.position];
+    };
+    Buffer input = b.getArgument(c.a.memory.buffer);
+    int64_t line = kCacheLineBytes / getByteWidth(input.elementType);
+    int64_t pitch = getStride(c.rows.back()).getConstant().value_or(0);
+    int64_t share = llvm::divideCeilSigned(
+        schedule.getTileRows() * pitch * panelWidth, schedule.getTaskColumns());
+    // Rows so long are streams that the hardware follows.
+    constexpr int64_t kMaxLines = 32;
+    if (pitch < line || share > kMaxLines * line)
+      return;
+
+    // Of a window, only the rows below the line before are new.
+    int64_t windowRows = 1, newRows = 1;
+    if (c.rows.size() > 1 && c.depth.size() > 1) {
+      windowRows = c.depth[0].size.getConstant().value_or(1);
+      newRows =
+          Dim::floorDiv(getStride(c.rows.end()[-2]), getStride(c.depth[0]))
+              .getConstant()
+              .value_or(1);
+    }
+    Dim next = b.pin(locateA(tile.rows.back(), 0, 0) + pitch +
+                     (panel.index - task.firstPanel) * share);
+    for (int64_t row :
+         llvm::seq(std::max<int64_t>(windowRows - newRows, 0), windowRows))
+      for (int64_t offset = 0; offset < share; offset += line)
+        b.prefetch(input, next + row * getStride(c.depth[0]) + offset);
+  }
+
+  /// One vector of sums, at a row and a column of the result.
+  struct Sums {
+    Value values;
+    Position row;
+    Dim column;
+    LaneSet lanes;
+  };
+
+  /// Stores nothing until all is computed: a load waits for any earlier store
+  /// that lies a multiple of 4 KiB away, as the rows of many tensors do.
+  void emitEpilogue(ArrayRef<Sums> all) {
     Access init{op.getDpsInits()[0],
                 Indices(op.getIndexingMapsArray().back().getResults())};
-    auto sum = sums.begin();
-    for (Position point : tile.rows) {
-      for (auto [vector, lanes] : llvm::enumerate(panel.vectors)) {
-        point[c.columns.position] = {
-            panel.index * panelWidth + static_cast<int64_t>(vector) * width, 1};
-        ElementEmitter emitter(b, lanes);
-        Value total = b.resize(*sum++, lanes.width);
-        if (!c.startsAtZero)
-          total = b.vectorize(getCombiner(op),
-                              {emitter.read(init, point), total}, lanes)[0]
-                      .value;
-        emitter.define(op.getResult(0), total);
-        emitter.write(0, c.result, point);
-      }
+    SmallVector<std::pair<Value, Position>, 0> results;
+    for (auto [values, point, column, lanes] : all) {
+      point[c.columns.position] = {column, 1};
+      ElementEmitter emitter(b, lanes);
+      values = b.resize(values, lanes.width);
+      if (!c.startsAtZero)
+        values = b.vectorize(getCombiner(op),
+                             {emitter.read(init, point), values}, lanes)[0]
+                     .value;
+      emitter.define(op.getResult(0), values);
+      results.emplace_back(
+          b.toValue(emitter.read(c.result, point), lanes.width), point);
     }
+    for (auto [sums, result] : llvm::zip_equal(all, results))
+      ElementEmitter(b, sums.lanes)
+          .store(result.first, 0, c.result, result.second);
+  }
+
+  bool onlyOneTileWaits() const {
+    return slices == 1 && schedule.getOuter() == Side::Rows;
+  }
+
+  /// Where the sums of a tile's row and a panel wait in scratch.
+  Dim locateSums(const Tile &tile, const Dim &row, const Dim &panel) const {
+    Dim slot = onlyOneTileWaits() ? 0 : tile.index - task.firstTile;
+    return (slot * schedule.getTileRows() + row) * schedule.getTaskColumns() +
+           (panel - task.firstPanel) * panelWidth;
+  }
+
+  /// Runs the epilogue from scratch, on several panels at once.
+  void emitDeferredEpilogue(const Tile &tile) {
+    int64_t group = llvm::divideCeilSigned(kChains * width, panelWidth);
+    Dim whole = Dim::floorDiv(c.columns.size, panelWidth);
+    Dim left = c.columns.size - whole * panelWidth;
+    Dim end = b.pin(Dim::min(task.endPanel, whole));
+    Dim endOfGroups = end - b.divide(end - task.firstPanel, group).second;
+    b.loop(tile.firstRow, tile.endRow, [&](const Dim &row) {
+      Position point = position;
+      b.delinearize(row, c.rows, point);
+      auto emitAt = [&](const Dim &panel, LaneSet lanes) {
+        Lanes address(locateSums(tile, row - tile.firstRow, panel), 1);
+        emitEpilogue({{b.load(waitingSums, address, {lanes.width}), point,
+                       panel * panelWidth, lanes}});
+      };
+      b.loopBy(task.firstPanel, endOfGroups, group,
+               [&](const Dim &panel) { emitAt(panel, {group * panelWidth}); });
+      b.loop(endOfGroups, end,
+             [&](const Dim &panel) { emitAt(panel, {panelWidth}); });
+      if (left != 0)
+        b.when(b.isLess(whole, task.endPanel),
+               [&] { emitAt(whole, b.getFirstLanes(left, panelWidth)); });
+    });
   }
 
   void emitTile(const Tile &tile, const Panel &panel) {
-    Values zeros(tile.rows.size() * panel.vectors.size(),
-                 b.createSplat(type, 0, width));
-    auto locateSum = [&](size_t index) -> Lanes {
-      Dim slot = (panel.index - task.firstPanel) * tilesPerTask + tile.index -
-                 task.firstTile;
-      return {slot * schedule.getTileRows() * panelWidth +
-                  static_cast<int64_t>(index) * width,
+    int64_t vectors = std::ssize(panel.vectors);
+    auto slots = llvm::seq(std::ssize(tile.rows) * vectors);
+    auto locateSum = [&](int64_t i) -> Lanes {
+      return {locateSums(tile, i / vectors, panel.index) + i % vectors * width,
               1};
     };
+    if (schedule.getPrefetch() && schedule.getOuter() == Side::Rows)
+      prefetchNextRows(tile, panel);
+    if (schedule.getPrefetch())
+      b.when(isLastSlice(), [&] { prefetchEpilogue(tile, panel); });
+
     Values sums = b.branch(
         b.isLess(0, slice),
         [&] {
-          return llvm::map_to_vector(llvm::seq(zeros.size()), [&](size_t i) {
-            return b.load(partialSums, locateSum(i), {width});
+          return llvm::map_to_vector(slots, [&](int64_t i) {
+            return b.load(waitingSums, locateSum(i), {width});
           });
         },
-        [&] { return zeros; });
+        [&] { return Values(slots.size(), b.createSplat(type, 0, width)); });
     sums = multiply(tile, panel, sums);
+
+    auto leaveWaiting = [&] {
+      for (int64_t i : slots)
+        b.store(sums[i], waitingSums, locateSum(i), {width});
+    };
+    if (defersEpilogue)
+      return leaveWaiting();
     b.when(
-        b.isLess(slice + 1, slices),
+        isLastSlice(),
         [&] {
-          for (auto [i, sum] : llvm::enumerate(sums))
-            b.store(sum, partialSums, locateSum(i), {width});
+          emitEpilogue(llvm::map_to_vector<0>(slots, [&](int64_t i) {
+            return Sums{sums[i], tile.rows[i / vectors],
+                        panel.index * panelWidth + i % vectors * width,
+                        panel.vectors[i % vectors]};
+          }));
         },
-        [&] { emitEpilogue(tile, panel, sums); });
+        leaveWaiting);
   }
 
   KernelBuilder &b;
@@ -239,11 +436,12 @@ private:
   ScheduleAttr schedule;
   Type type;
   int64_t width, panelWidth, tilesPerTask;
-  RowTiles rowTiles;
+  ContractionTiles rowTiles;
   /// The loops of one slice.
   SmallVector<DepthLoop> depth;
   int64_t slices = 1;
-  Buffer partialSums;
+  bool defersEpilogue;
+  Buffer staged, waitingSums;
 
   /// This task's batch; the other loops are at 0.
   Position position;

@@ -56,13 +56,13 @@ struct Choice {
   std::array<int64_t, 2> tile, task;
   int64_t depth = 0, unroll = 1;
   Side outer = Side::Rows, split = Side::Rows;
-  bool pack = false, prefetch = false;
+  bool pack = false, prefetch = false, stage = false;
 
   ScheduleAttr get(MLIRContext *context) const {
     return ScheduleAttr::get(context, strategy,
                              DenseI64ArrayAttr::get(context, tile),
                              DenseI64ArrayAttr::get(context, task), depth,
-                             unroll, outer, split, pack, prefetch);
+                             unroll, outer, split, pack, prefetch, stage);
   }
 };
 } // namespace
@@ -149,11 +149,19 @@ static ScheduleAttr chooseSchedule(const Contraction &c, bool isConstantB,
   if (panels * panelBytes <= target.l2Bytes / 2 && tiles > 1) {
     // All of B stays in cache, and the rows stream past it.
     panelsPerTask = panels;
+    choice.prefetch = true;
     tilesPerTask = getItemsPerTask(tiles, tileWork * panels, batch);
   } else {
     // A block of rows stays in cache, and B streams past it.
     choice.outer = Side::Columns;
     choice.prefetch = choice.pack && (tiles > 1 || !rowCount.isConstant());
+    // A copy of the rows must serve enough panels to pay for itself.
+    constexpr int64_t kStagedRun = 8, kMinStagedPanels = 16;
+    // Windows that overlap much are better left where they share cache lines.
+    choice.stage = tiles > 1 && panels >= kMinStagedPanels &&
+                   getRowPitch(c) >= depth && c.canStage(kStagedRun);
+    if (choice.stage)
+      choice.unroll = kStagedRun;
     int64_t slice =
         std::min(depth, 2 * target.l1Bytes / (panelWidth * elementBytes));
     if (slice < depth && tiles > 1)
@@ -164,7 +172,7 @@ static ScheduleAttr chooseSchedule(const Contraction &c, bool isConstantB,
     panelsPerTask =
         getItemsPerTask(panels, tileWork * ceilDiv(tiles, runs), batch * runs);
     if (choice.depth)
-      panelsPerTask = std::max<int64_t>(panelsPerTask, 4);
+      panelsPerTask = std::max<int64_t>(panelsPerTask, choice.stage ? 8 : 4);
   }
   if (rowCount.isConstant())
     tilesPerTask = ceilDiv(tiles, ceilDiv(tiles, tilesPerTask));
@@ -245,28 +253,28 @@ static ScheduleAttr chooseSchedule(const Attention &attention,
   AttentionOp op = attention.op;
   Shape query = analysis.getShape(op.getQuery());
   Shape value = analysis.getShape(op.getValue());
-  // Short sequences would leave the lanes of a wide panel idle.
-  constexpr int64_t kMaxPanelWidth = 48;
-  int64_t vectors =
-      ceilDiv(std::min(estimate(query[2]), kMaxPanelWidth), width);
-  Tile tile = chooseTile(kTypicalSize,
-                         vectors - vectors % std::min<int64_t>(vectors, 2),
+  Tile tile = chooseTile(query[2], ceilDiv(estimate(value[3]), width),
                          /*isDepthwise=*/false, target);
   int64_t panelWidth = tile.vectors * width;
+  int64_t keys = estimate(value[2]);
 
-  int64_t panelWork = tile.vectors * estimate(value[2]) *
-                      (estimate(query[3]) + estimate(value[3]));
-  int64_t panels = getItemsPerTask(ceilDiv(estimate(query[2]), panelWidth),
-                                   panelWork, estimate(query[0] * query[1]));
-  Choice choice{
-      Strategy::Attention, {tile.rows, panelWidth}, {1, panels * panelWidth}};
-  // A block's scores, with the queries and the output, fit the first cache.
-  int64_t tiles = ceilDiv(target.l1Bytes / 4,
-                          tile.rows * tile.vectors * target.vectorBytes);
-  int64_t keyTiles = ceilDiv(estimate(value[2]), tile.rows);
+  // A tile's scores stay in the first cache while keys and values stream by.
+  int64_t panels = ceilDiv(target.l1Bytes / 4,
+                           tile.rows * tile.vectors * target.vectorBytes);
+  int64_t keyPanels = ceilDiv(keys, panelWidth);
   if (value[2].isConstant())
-    tiles = ceilDiv(keyTiles, ceilDiv(keyTiles, tiles));
-  choice.depth = tiles * tile.rows;
+    panels = ceilDiv(keyPanels, ceilDiv(keyPanels, panels));
+
+  // Several tiles share each block that comes from beyond the second cache.
+  constexpr int64_t kMinTiles = 8;
+  int64_t tileWork = tile.rows * ceilDiv(keys, width) *
+                     (estimate(query[3]) + estimate(value[3]));
+  int64_t tiles = getItemsPerTask(ceilDiv(estimate(query[2]), tile.rows),
+                                  tileWork, estimate(query[0] * query[1]));
+  Choice choice{Strategy::Attention,
+                {tile.rows, panelWidth},
+                {std::max(tiles, kMinTiles) * tile.rows, panelWidth}};
+  choice.depth = panels * panelWidth;
   choice.unroll = 4;
   return choice.get(op.getContext());
 }
@@ -282,6 +290,13 @@ static ScheduleAttr chooseSchedule(const MapNest &nest,
   int64_t width = target.vectorBytes / elementBytes;
 
   int64_t columns = nest.columns ? estimate(nest.columns->size) : 1;
+  // A dynamic remainder is masked, and would cost as much as a whole tile.
+  constexpr int64_t kLongReduction = 64;
+  int64_t chains = 1;
+  if (nest.columns && nest.columns->size.isConstant() &&
+      ((nest.reducesInLanes && nest.work > kLongReduction) ||
+       analysis.hasLongChain()))
+    chains = std::clamp<int64_t>(columns / width, 1, kChains);
   int64_t vectors = ceilDiv(columns, width);
   int64_t vectorWork = nest.columnsAreInner ? ceilDiv(nest.work, columns) + 8
                        : nest.columns       ? nest.work
@@ -289,9 +304,11 @@ static ScheduleAttr chooseSchedule(const MapNest &nest,
   vectorWork *= estimate(getTripCount(nest.inner));
   int64_t rows = estimate(getTripCount(nest.rows));
 
-  Choice choice{Strategy::Map, {1, width}, {}};
-  choice.task = {getItemsPerTask(rows, vectors * vectorWork),
-                 getItemsPerTask(vectors, vectorWork, rows) * width};
+  Choice choice{Strategy::Map, {1, chains * width}, {}};
+  choice.task = {
+      getItemsPerTask(rows, vectors * vectorWork),
+      getItemsPerTask(ceilDiv(vectors, chains), chains * vectorWork, rows) *
+          chains * width};
   // A transpose reads a cache line for each lane, and the next rows need the
   // rest of those lines.
   constexpr int64_t kTransposedColumns = 128;
@@ -301,7 +318,8 @@ static ScheduleAttr chooseSchedule(const MapNest &nest,
                                    columns / kTransposedColumns),
                    kTransposedColumns};
   constexpr int64_t kShortBody = 16;
-  choice.unroll = nest.work <= kShortBody || nest.columnsAreInner ? 2 : 1;
+  choice.unroll =
+      chains == 1 && (nest.work <= kShortBody || nest.columnsAreInner) ? 2 : 1;
   return choice.get(analysis.kernel.getContext());
 }
 

@@ -13,6 +13,8 @@ namespace kiln::cpu {
 constexpr int64_t kPartialResults = 4;
 /// A window up to this wide is written out in full.
 constexpr int64_t kMaxUnrolledWindow = 3;
+/// The most terms that one lane adds up in f32.
+constexpr int64_t kSumBlock = 256;
 
 static bool isUniform(ArrayRef<Lanes> position) {
   return llvm::all_of(position, std::mem_fn(&Lanes::isUniform));
@@ -20,6 +22,13 @@ static bool isUniform(ArrayRef<Lanes> position) {
 
 static Type getSignlessType(Type type) {
   return type.isInteger(1) || type.isIndex() ? type : getStorageType(type);
+}
+
+/// Whether `op` may add up more than `block` terms of f32.
+static bool isLongSum(linalg::GenericOp op, ArrayRef<Loop> reduced,
+                      int64_t block) {
+  auto sum = dyn_cast_if_present<arith::AddFOp>(getCombiner(op));
+  return sum && sum.getType().isF32() && !getTripCount(reduced).isAtMost(block);
 }
 
 ElementEmitter ElementEmitter::on(LaneSet others) const {
@@ -129,7 +138,11 @@ Lanes ElementEmitter::readCollapsed(Operation *op, const Position &position) {
 
 void ElementEmitter::write(unsigned index, const Access &access,
                            const Position &loops) {
-  Value element = b.toValue(read(access, loops), lanes.width);
+  store(b.toValue(read(access, loops), lanes.width), index, access, loops);
+}
+
+void ElementEmitter::store(Value element, unsigned index, const Access &access,
+                           const Position &loops) {
   Position position = apply(access.indices, loops);
   Value result = b.analysis.kernel.front().getTerminator()->getOperand(index);
   if (auto pad = result.getDefiningOp<tensor::PadOp>())
@@ -168,7 +181,13 @@ ElementEmitter::Results ElementEmitter::evaluate(linalg::GenericOp op,
   Values accumulators = llvm::map_to_vector(inits, [&](const Lanes &init) {
     return isUniform(position) ? init.value : b.toVector(init, lanes.width);
   });
-  return Results(ArrayRef(reduceInOrder(op, loops, reduced, accumulators)));
+  if (!isLongSum(op, reduced, kSumBlock))
+    return Results(ArrayRef(reduceInOrder(op, loops, reduced, accumulators)));
+  Value zero = b.createSplat(b.getF32Type(), -0.0, lanes.width);
+  return {sumAccurately(loops, reduced, kSumBlock, accumulators[0],
+                        [&](const Position &first, ArrayRef<Loop> block) {
+                          return reduceInOrder(op, first, block, zero)[0];
+                        })};
 }
 
 //===----------------------------------------------------------------------===//
@@ -284,6 +303,39 @@ ElementEmitter::Results ElementEmitter::evaluateIf(scf::IfOp op, Frame &frame) {
 // Reductions
 //===----------------------------------------------------------------------===//
 
+/// Cuts the reduced loops into blocks of at most `block` iterations, and adds
+/// the sum of each to `totals`, a vector of f64.
+Value ElementEmitter::sumInBlocks(Position loops, ArrayRef<Loop> reduced,
+                                  int64_t block, Value totals,
+                                  Reducer sumBlock) {
+  const Loop &loop = reduced.front();
+  int64_t inside =
+      getTripCount(reduced.drop_front()).getConstant().value_or(block + 1);
+  int64_t step = std::max<int64_t>(block / std::max<int64_t>(inside, 1), 1);
+  return b.loop(0, loop.size, step, totals, [&](const Dim &i, ValueRange in) {
+    loops[loop.position] = i;
+    if (inside > block)
+      return Values{
+          sumInBlocks(loops, reduced.drop_front(), block, in[0], sumBlock)};
+    Loops part(reduced);
+    part.front().size = Dim::floorDiv(loop.size, step) * step == loop.size
+                            ? step
+                            : b.pin(Dim::min(loop.size - i, step));
+    Value sum = b.make<arith::ExtFOp>(totals.getType(), sumBlock(loops, part));
+    return Values{b.make<arith::AddFOp>(in[0], sum)};
+  })[0];
+}
+
+/// A sum of f32 whose error does not grow with its length.
+Value ElementEmitter::sumAccurately(const Position &loops,
+                                    ArrayRef<Loop> reduced, int64_t block,
+                                    Value init, Reducer sumBlock) {
+  auto type = cast<VectorType>(init.getType());
+  Value totals = b.make<arith::ExtFOp>(type.clone(b.getF64Type()), init);
+  return b.make<arith::TruncFOp>(
+      type, sumInBlocks(loops, reduced, block, totals, sumBlock));
+}
+
 /// Each lane reduces its own elements, one after another.
 Values ElementEmitter::reduceInOrder(linalg::GenericOp op, Position loops,
                                      ArrayRef<Loop> reduced,
@@ -298,11 +350,12 @@ Values ElementEmitter::reduceInOrder(linalg::GenericOp op, Position loops,
     });
   }
   const Loop &loop = reduced.front();
+  Dim start = loops[loop.position].base;
   bool isShort = loop.size.isAtMost(kMaxUnrolledWindow) && reduced.size() <= 2;
   return b.unrolledLoop(
       loop.size, isShort ? kMaxUnrolledWindow : 1, accumulators,
       [&](const Dim &i, int64_t, ValueRange carried) {
-        loops[loop.position] = i;
+        loops[loop.position] = start + i;
         return reduceInOrder(op, loops, reduced.drop_front(), carried);
       });
 }
@@ -312,16 +365,17 @@ Values ElementEmitter::reduceAlongLanes(linalg::GenericOp op, Position loops,
                                         ArrayRef<Loop> reduced,
                                         ValueRange accumulators) {
   const Loop &loop = reduced.front();
+  Dim start = loops[loop.position].base;
   if (reduced.size() > 1)
     return b.loop(
         0, loop.size, 1, accumulators, [&](const Dim &i, ValueRange carried) {
-          loops[loop.position] = i;
+          loops[loop.position] = start + i;
           return reduceAlongLanes(op, loops, reduced.drop_front(), carried);
         });
 
   int64_t width = cast<VectorType>(accumulators[0].getType()).getNumElements();
   auto accumulate = [&](const Dim &first, LaneSet active, Value accumulator) {
-    loops[loop.position] = Lanes(first, 1);
+    loops[loop.position] = Lanes(start + first, 1);
     return b.toVector(on(active).evaluateBody(op, loops, Lanes(accumulator))[0],
                       width);
   };
@@ -355,21 +409,22 @@ Lanes ElementEmitter::reduceInParallel(linalg::GenericOp op,
   TypedAttr identity = *arith::getNeutralElement(combiner);
   int64_t width = b.getVectorWidth(identity.getType());
   Value start = b.toVector(b.make<arith::ConstantOp>(identity), width);
-  bool isShort = reduced.back().size.isAtMost(kPartialResults * width);
-  Values partial = reduceAlongLanes(
-      op, loops, reduced, Values(isShort ? 1 : kPartialResults, start));
-
   auto combine = [&](const Lanes &lhs, const Lanes &rhs) {
     return b.vectorize(combiner, {lhs, rhs}, {width})[0].value;
   };
-  for (size_t i = 0; i + 1 < partial.size(); i += 2)
-    partial.push_back(combine(partial[i], partial[i + 1]));
-  Value total = partial.back();
-  for (int64_t half = width / 2; half > 0; half /= 2) {
-    auto swapped = llvm::map_to_vector(
-        llvm::seq(width), [&](int64_t lane) { return lane ^ half; });
-    total = combine(total, b.make<vector::ShuffleOp>(total, total, swapped));
-  }
+  auto reduceToVector = [&](const Position &first, ArrayRef<Loop> block) {
+    bool isShort = block.back().size.isAtMost(kPartialResults * width);
+    Values partial = reduceAlongLanes(
+        op, first, block, Values(isShort ? 1 : kPartialResults, start));
+    for (size_t i = 0; i + 1 < partial.size(); i += 2)
+      partial.push_back(combine(partial[i], partial[i + 1]));
+    return partial.back();
+  };
+  Value total = isLongSum(op, reduced, kSumBlock * width)
+                    ? sumAccurately(loops, reduced, kSumBlock * width, start,
+                                    reduceToVector)
+                    : reduceToVector(loops, reduced);
+  total = b.reduceLanes(total, combine);
   return combine(init, b.make<vector::ExtractOp>(total, 0));
 }
 

@@ -13,9 +13,6 @@
 
 namespace kiln::cpu {
 
-/// An index for each dimension of a tensor, or for each loop of a nest.
-using Position = SmallVector<Lanes, 4>;
-
 /// A copy of an emitter knows all that the original has evaluated. Use one for
 /// each nested block, so that nothing defined there is remembered outside it.
 class ElementEmitter {
@@ -31,6 +28,9 @@ public:
   Lanes read(const Access &access, const Position &loops);
   /// Evaluates `access`, and stores it as the kernel's result `index`.
   void write(unsigned index, const Access &access, const Position &loops);
+  /// The second half of `write`.
+  void store(Value element, unsigned index, const Access &access,
+             const Position &loops);
 
   /// Says that the elements of `tensor` that will be read are `value`.
   void define(Value tensor, Value value) { defined.emplace(tensor, value); }
@@ -62,6 +62,12 @@ private:
   Results evaluateIf(scf::IfOp op, Frame &frame);
   Lanes getScalar(Value scalar, Frame &frame);
 
+  /// Reduces over some loops, each of which starts at its given position.
+  using Reducer = function_ref<Value(const Position &, ArrayRef<Loop>)>;
+  Value sumInBlocks(Position loops, ArrayRef<Loop> reduced, int64_t block,
+                    Value totals, Reducer sumBlock);
+  Value sumAccurately(const Position &loops, ArrayRef<Loop> reduced,
+                      int64_t block, Value init, Reducer sumBlock);
   Values reduceInOrder(linalg::GenericOp op, Position loops,
                        ArrayRef<Loop> reduced, ValueRange accumulators);
   Values reduceAlongLanes(linalg::GenericOp op, Position loops,

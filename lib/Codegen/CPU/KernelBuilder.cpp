@@ -14,7 +14,7 @@
 
 namespace kiln::cpu {
 
-static Dim toDim(Value index) {
+Dim toDim(Value index) {
   std::optional<int64_t> constant = getConstantIntValue(index);
   return constant ? Dim(*constant) : Dim(DimSymbol{index});
 }
@@ -157,7 +157,12 @@ Values KernelBuilder::loop(const Dim &begin, const Dim &end, int64_t step,
 
 void KernelBuilder::loop(const Dim &begin, const Dim &end,
                          function_ref<void(const Dim &)> body) {
-  loop(begin, end, 1, {}, [&](const Dim &i, ValueRange) {
+  loopBy(begin, end, 1, body);
+}
+
+void KernelBuilder::loopBy(const Dim &begin, const Dim &end, int64_t step,
+                           function_ref<void(const Dim &)> body) {
+  loop(begin, end, step, {}, [&](const Dim &i, ValueRange) {
     body(i);
     return Values();
   });
@@ -193,13 +198,25 @@ LaneSet KernelBuilder::getFirstLanes(const Dim &count, int64_t width) {
 void KernelBuilder::forEachVector(
     const Dim &count, int64_t width, int64_t unroll,
     function_ref<void(const Dim &, LaneSet)> body) {
+  forEachVector(count, width, unroll, {},
+                [&](const Dim &first, LaneSet lanes, ValueRange) {
+                  body(first, lanes);
+                  return Values();
+                });
+}
+
+Values KernelBuilder::forEachVector(
+    const Dim &count, int64_t width, int64_t unroll, ValueRange carried,
+    function_ref<Values(const Dim &, LaneSet, ValueRange)> body) {
   auto [vectors, left] = divide(count, width);
-  unrolledLoop(vectors, unroll, {}, [&](const Dim &i, int64_t, ValueRange) {
-    body(i * width, {width});
-    return Values();
-  });
-  when(isLess(0, left),
-       [&] { body(vectors * width, getFirstLanes(left, width)); });
+  Values whole = unrolledLoop(vectors, unroll, carried,
+                              [&](const Dim &i, int64_t, ValueRange in) {
+                                return body(i * width, {width}, in);
+                              });
+  return branch(
+      isLess(0, left),
+      [&] { return body(vectors * width, getFirstLanes(left, width), whole); },
+      [&] { return whole; });
 }
 
 Values KernelBuilder::branch(Value condition, function_ref<Values()> onTrue,
@@ -373,6 +390,37 @@ Value KernelBuilder::resize(Value vector, int64_t width) {
       vector, createSplat(type.getElementType(), 0, from), picks);
 }
 
+/// Each round swaps the off-diagonal blocks of every square of twice its size.
+Values KernelBuilder::transpose(Values rows) {
+  int64_t side = std::ssize(rows);
+  for (int64_t block = side / 2; block > 0; block /= 2) {
+    auto pick = [&](int64_t offset) {
+      return llvm::map_to_vector(llvm::seq(side), [&](int64_t lane) {
+        return offset + (lane & block ? side + lane - block : lane);
+      });
+    };
+    for (int64_t i : llvm::seq(side)) {
+      if (i & block)
+        continue;
+      Value upper = rows[i], lower = rows[i + block];
+      rows[i] = make<vector::ShuffleOp>(upper, lower, pick(0));
+      rows[i + block] = make<vector::ShuffleOp>(upper, lower, pick(block));
+    }
+  }
+  return rows;
+}
+
+Value KernelBuilder::reduceLanes(Value vector,
+                                 function_ref<Value(Value, Value)> combiner) {
+  int64_t width = cast<VectorType>(vector.getType()).getNumElements();
+  for (int64_t half = width / 2; half > 0; half /= 2) {
+    auto swapped = llvm::map_to_vector(
+        llvm::seq(width), [&](int64_t lane) { return lane ^ half; });
+    vector = combiner(vector, make<vector::ShuffleOp>(vector, vector, swapped));
+  }
+  return vector;
+}
+
 Value KernelBuilder::createSplat(Type elementType, double value,
                                  int64_t width) {
   return make<arith::ConstantOp>(
@@ -393,6 +441,19 @@ Lanes KernelBuilder::multiply(const Lanes &index, const Dim &factor,
   return combine<arith::MulIOp>(index, factor, lanes);
 }
 
+/// Whether a vector of consecutive indices is sure to lie all on one side of a
+/// bound, as at the seams of most concatenations.
+static bool lanesAgree(arith::CmpIOp compare, const Lanes &index,
+                       const Lanes &bound, int64_t width) {
+  using enum arith::CmpIPredicate;
+  if (!llvm::is_contained({slt, sge}, compare.getPredicate()) ||
+      !index.isLinear() || index.step != 1 || !bound.isLinear() ||
+      !bound.isUniform())
+    return false;
+  Dim gap = bound.base - index.base;
+  return Dim::floorDiv(gap, width) * width == gap;
+}
+
 SmallVector<Lanes, 1> KernelBuilder::vectorize(Operation *op,
                                                ArrayRef<Lanes> operands,
                                                LaneSet lanes) {
@@ -407,6 +468,10 @@ SmallVector<Lanes, 1> KernelBuilder::vectorize(Operation *op,
     if (isa<arith::MulIOp>(op) && operands[1].isUniform())
       return {multiply(operands[0], operands[1].base, lanes)};
   }
+
+  if (auto compare = dyn_cast<arith::CmpIOp>(op);
+      compare && lanesAgree(compare, operands[0], operands[1], lanes.width))
+    return vectorize(op, {operands[0].base, operands[1].base}, lanes);
 
   bool isUniform = llvm::all_of(operands, std::mem_fn(&Lanes::isUniform));
   Values values = llvm::map_to_vector(operands, [&](const Lanes &operand) {

@@ -17,6 +17,13 @@ namespace kiln::cpu {
 
 constexpr int64_t kCacheLineBytes = 64;
 
+/// An index value as a constant or a symbol.
+Dim toDim(Value index);
+
+inline Dim roundUp(const Dim &size, int64_t multiple) {
+  return Dim::ceilDiv(size, multiple) * multiple;
+}
+
 /// The lanes that an operation works on: the first `width`, less those that
 /// `mask` turns off.
 struct LaneSet {
@@ -41,6 +48,9 @@ struct Lanes {
   Value value;
   Dim base, step;
 };
+
+/// An index for each dimension of a tensor, or for each loop of a nest.
+using Position = SmallVector<Lanes, 4>;
 
 /// A kernel's argument or scratch, as one row of elements.
 struct Buffer {
@@ -81,6 +91,8 @@ public:
               function_ref<Values(const Dim &, ValueRange)> body);
   void loop(const Dim &begin, const Dim &end,
             function_ref<void(const Dim &)> body);
+  void loopBy(const Dim &begin, const Dim &end, int64_t step,
+              function_ref<void(const Dim &)> body);
   /// Runs `body` for 0 to `count - 1`, with `unroll` copies of it in a row. It
   /// also gets which of the copies it is.
   Values
@@ -89,6 +101,10 @@ public:
   /// Covers `count` elements with vectors, the last of which may be partial.
   void forEachVector(const Dim &count, int64_t width, int64_t unroll,
                      function_ref<void(const Dim &, LaneSet)> body);
+  Values
+  forEachVector(const Dim &count, int64_t width, int64_t unroll,
+                ValueRange carried,
+                function_ref<Values(const Dim &, LaneSet, ValueRange)> body);
   /// The first `count` of `width` lanes; all of them if `count` is more.
   LaneSet getFirstLanes(const Dim &count, int64_t width);
 
@@ -113,6 +129,10 @@ public:
   Value toVector(const Lanes &lanes, int64_t width);
   /// Drops the last lanes of a vector, or appends zeros.
   Value resize(Value vector, int64_t width);
+  /// The columns of a square, whose side is a power of two.
+  Values transpose(Values rows);
+  /// Combines all lanes, a power of two of them, and gives each the result.
+  Value reduceLanes(Value vector, function_ref<Value(Value, Value)> combiner);
   Value createSplat(Type elementType, double value, int64_t width);
   /// A binary op, on scalars if both operands are uniform.
   template <typename Op>

@@ -6,6 +6,8 @@
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/TypeUtilities.h"
 
+#include <map>
+
 namespace kiln::cpu {
 
 /// An innermost loop up to this long is written out, whatever `unroll` says.
@@ -15,6 +17,35 @@ static Value multiplyAdd(KernelBuilder &b, Value lhs, Value rhs, Value sum) {
   if (isa<FloatType>(getElementTypeOrSelf(sum)))
     return b.make<vector::FMAOp>(lhs, rhs, sum);
   return b.make<arith::AddIOp>(sum, b.make<arith::MulIOp>(lhs, rhs));
+}
+
+/// Holds the weights of a short window, and multiplies each element of A into
+/// every row whose window covers it.
+Values RegisterTile::slide(KernelBuilder &b, Values sums,
+                           const DepthLoop &window, const Dim &offsetOfA,
+                           const Dim &offsetOfB, LoadA loadA,
+                           LoadB loadB) const {
+  int64_t width = cast<VectorType>(sums[0].getType()).getNumElements();
+  int64_t taps = window.count.getStaticSize();
+  std::map<int64_t, SmallVector<std::pair<int64_t, int64_t>>> readers;
+  for (int64_t row : llvm::seq(rows))
+    for (int64_t tap : llvm::seq(taps))
+      readers[row * *rowStride + tap * window.strideOfA.getStaticSize()]
+          .emplace_back(row, tap);
+
+  for (int64_t v : llvm::seq(vectors)) {
+    Values weights = llvm::map_to_vector(llvm::seq(taps), [&](int64_t tap) {
+      return b.toVector(loadB(v, offsetOfB + tap * window.strideOfB), width);
+    });
+    for (const auto &[offset, uses] : readers) {
+      Value element = b.toVector(loadA(0, v, offsetOfA + offset), width);
+      for (auto [row, tap] : uses) {
+        Value &sum = sums[row * vectors + v];
+        sum = multiplyAdd(b, element, weights[tap], sum);
+      }
+    }
+  }
+  return sums;
 }
 
 Values
@@ -45,11 +76,11 @@ RegisterTile::accumulate(KernelBuilder &b, ValueRange accumulators,
       return step(offsetOfA, offsetOfB, sums);
     const DepthLoop &loop = loops.front();
     bool isInnermost = loops.size() == 1;
-    int64_t copies =
-        !isInnermost ? 1
-        : loop.count.isConstant() && loop.count.isAtMost(kShortLoop)
-            ? kShortLoop
-            : unroll;
+    bool isShort = loop.count.isConstant() && loop.count.isAtMost(kShortLoop);
+    if (isInnermost && isShort && isDepthwise && rowStride &&
+        loop.strideOfA.isConstant())
+      return slide(b, sums, loop, offsetOfA, offsetOfB, loadA, loadB);
+    int64_t copies = !isInnermost ? 1 : isShort ? kShortLoop : unroll;
     return b.unrolledLoop(loop.count, copies, sums,
                           [&](const Dim &k, int64_t copy, ValueRange carried) {
                             Dim done = steps * loop.count + k;

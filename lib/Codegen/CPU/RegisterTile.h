@@ -24,6 +24,9 @@ struct RegisterTile {
   int64_t unroll = 1;
   /// Whether A differs from one vector of a row to the next.
   bool isDepthwise = false;
+  /// How far A moves from one row to the next, if that is known and the same
+  /// for all. Rows whose windows overlap then share their loads.
+  std::optional<int64_t> rowStride = std::nullopt;
 
   /// Returns `accumulators`, which are in row-major order, after the depth.
   /// `eachRound` runs once for each unrolled group of steps, and gets the
@@ -31,6 +34,11 @@ struct RegisterTile {
   Values accumulate(KernelBuilder &b, ValueRange accumulators,
                     ArrayRef<DepthLoop> depth, LoadA loadA, LoadB loadB,
                     function_ref<void(const Dim &)> eachRound = nullptr) const;
+
+private:
+  Values slide(KernelBuilder &b, Values sums, const DepthLoop &window,
+               const Dim &offsetOfA, const Dim &offsetOfB, LoadA loadA,
+               LoadB loadB) const;
 };
 
 } // namespace kiln::cpu

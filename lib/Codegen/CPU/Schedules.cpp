@@ -29,6 +29,8 @@ static LogicalResult verifyTile(ScheduleAttr schedule, Type accumulator,
       needed > target.vectorRegisters)
     return refuse() << "the tile needs " << needed << " vector registers, but "
                     << target.name << " has " << target.vectorRegisters;
+  if (schedule.getTaskRows() % rows != 0)
+    return refuse() << "a task's rows are not a multiple of the tile's";
   if (schedule.getTaskColumns() % columns != 0)
     return refuse() << "a task's columns are not a multiple of the tile's";
   return success();
@@ -49,9 +51,9 @@ LogicalResult cpu::verifySchedule(func::FuncOp kernel,
     if (!attention)
       return refuse() << "the kernel is no attention";
     if (schedule.getDepth() == 0 ||
-        schedule.getDepth() % schedule.getTileRows())
+        schedule.getDepth() % schedule.getTileColumns())
       return refuse() << "depth, the keys in a block, must be a positive "
-                         "multiple of the tile's rows";
+                         "multiple of the tile's columns";
     return verifyTile(schedule, attention->getAccumulatorType(), target,
                       refuse);
   }
@@ -69,13 +71,15 @@ LogicalResult cpu::verifySchedule(func::FuncOp kernel,
   std::optional<Contraction> contraction = analysis.matchContraction();
   if (!contraction)
     return refuse() << "the kernel is no sum of products of two operands";
-  if (schedule.getTaskRows() % schedule.getTileRows() != 0)
-    return refuse() << "a task's rows are not a multiple of the tile's";
   if (Winograd::get(schedule.getStrategy()) &&
       !(match3x3(*contraction) && hasConstantB(*contraction, launches) &&
         schedule.getPack()))
     return refuse() << "Winograd needs a dense 3x3 convolution of f32 with "
                        "stride 1 and constant weights, and `pack = true`";
+  if (schedule.getStage() && schedule.getStrategy() == Strategy::Contraction &&
+      !contraction->canStage(schedule.getUnroll()))
+    return refuse() << "`stage` needs a static depth whose last loop is a "
+                       "multiple of `unroll`, and no depthwise convolution";
   if (contraction->panelWidth &&
       contraction->panelWidth != schedule.getTileColumns())
     return refuse() << "the operand is packed for tiles of "

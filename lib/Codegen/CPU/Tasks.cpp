@@ -4,6 +4,8 @@
 
 #include "kiln/Dialect/Constants.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
 namespace kiln::cpu {
 
 std::pair<Dim, Dim> EvenRuns::get(KernelBuilder &b, const Dim &index) const {
@@ -16,8 +18,9 @@ std::pair<Dim, Dim> EvenRuns::get(KernelBuilder &b, const Dim &index) const {
           b.divide((index + 1) * items, count).first};
 }
 
-RowTiles::RowTiles(const Dim &rows, int64_t maxHeight)
-    : count(Dim::ceilDiv(rows, maxHeight)), rows(rows), height(maxHeight) {
+RowTiles::RowTiles(const Dim &rows, int64_t maxHeight, bool wantsAdjacentRows)
+    : count(Dim::ceilDiv(rows, maxHeight)), rows(rows), height(maxHeight),
+      wantsAdjacentRows(wantsAdjacentRows) {
   if (std::optional<int64_t> total = rows.getConstant(); total && *total > 0)
     height = llvm::divideCeilSigned(*total, *count.getConstant());
   tallCount = Dim::max(rows - count * (height - 1), 0);
@@ -35,12 +38,20 @@ void RowTiles::forEach(
   });
   if (allAreTall)
     return;
-  b.loop(Dim::max(begin, tall), end, [&](const Dim &tile) {
-    body(tile, llvm::map_to_vector<8>(llvm::seq(height - 1), [&](int64_t i) {
-           Dim row = tall + tile * (height - 1) + i;
-           return rows.isConstant() ? row : b.pin(Dim::min(row, rows - 1));
-         }));
-  });
+  auto visitShort = [&](const Dim &from, const Dim &to, bool repeats) {
+    b.loop(from, to, [&](const Dim &tile) {
+      body(tile, llvm::map_to_vector<8>(llvm::seq(height - 1), [&](int64_t i) {
+             Dim row = tall + tile * (height - 1) + i;
+             return repeats ? b.pin(Dim::min(row, rows - 1)) : row;
+           }));
+    });
+  };
+  Dim first = Dim::max(begin, tall);
+  if (rows.isConstant() || !wantsAdjacentRows)
+    return visitShort(first, end, !rows.isConstant());
+  Dim whole = b.divide(rows - tall, height - 1).first;
+  visitShort(first, Dim::min(end, whole), /*repeats=*/false);
+  visitShort(Dim::max(first, whole), end, /*repeats=*/true);
 }
 
 Dim RowTiles::getFirstRow(const Dim &tile) const {
@@ -48,6 +59,38 @@ Dim RowTiles::getFirstRow(const Dim &tile) const {
     return tile * height;
   Dim row = Dim::min(tile, tallCount) + tile * (height - 1);
   return rows.isConstant() ? row : Dim::min(row, rows);
+}
+
+ContractionTiles::ContractionTiles(const Contraction &c, int64_t maxHeight)
+    : lines(c.getLines()), rows(ArrayRef(c.rows).drop_front(lines.size())),
+      tiles(getTripCount(rows), maxHeight, c.isDepthwise()) {}
+
+void ContractionTiles::forEach(KernelBuilder &b, const Dim &begin,
+                               const Dim &end, const Position &origin,
+                               function_ref<void(const Tile &)> body) const {
+  auto visitLine = [&](const Position &line, const Dim &lineIndex) {
+    Dim tilesBefore = lineIndex * tiles.count;
+    Dim rowsBefore = lineIndex * getTripCount(rows);
+    Dim first = lines.empty() ? begin : b.pin(Dim::max(begin - tilesBefore, 0));
+    Dim last =
+        lines.empty() ? end : b.pin(Dim::min(end - tilesBefore, tiles.count));
+    tiles.forEach(b, first, last, [&](const Dim &tile, ArrayRef<Dim> indices) {
+      SmallVector<Position, 8> points(indices.size(), line);
+      for (auto [index, point] : llvm::zip_equal(indices, points))
+        b.delinearize(index, rows, point);
+      body({tilesBefore + tile, rowsBefore + indices.front(),
+            rowsBefore + indices.back() + 1, points});
+    });
+  };
+  if (lines.empty())
+    return visitLine(origin, 0);
+  b.loop(b.divide(begin, tiles.count).first,
+         b.divide(end + tiles.count - 1, tiles.count).first,
+         [&](const Dim &index) {
+           Position line = origin;
+           b.delinearize(index, lines, line);
+           visitLine(line, index);
+         });
 }
 
 TaskGrid::TaskGrid(const Dim &tiles, const Dim &panels, ScheduleAttr schedule)
@@ -67,6 +110,22 @@ TaskGrid::Block TaskGrid::locate(KernelBuilder &b, const Dim &task) const {
   block.fewestTiles =
       Dim::floorDiv(tileRuns.items, tileRuns.count).getConstant();
   return block;
+}
+
+ScratchMemo::ScratchMemo(KernelBuilder &b) : b(b) {
+  assert(b.scratchBytes == 0 && "the runtime clears only the first word");
+  word = b.allocateScratch(b.getI64Type(), 1);
+}
+
+void ScratchMemo::update(const Dim &key, function_ref<void()> fill) const {
+  Value mark =
+      b.make<arith::IndexCastOp>(b.getI64Type(), b.materialize(key + 1));
+  b.when(b.make<arith::CmpIOp>(arith::CmpIPredicate::ne, mark,
+                               b.load(word, Dim(0), {})),
+         [&] {
+           b.store(mark, word, Dim(0), {});
+           fill();
+         });
 }
 
 Prefetcher::Prefetcher(KernelBuilder &b, Buffer weights, const Dim &next,

@@ -25,7 +25,9 @@ struct EvenRuns {
 /// dynamic count is too small for that do the last tiles repeat the last row.
 class RowTiles {
 public:
-  RowTiles(const Dim &rows, int64_t maxHeight);
+  /// With `wantsAdjacentRows`, the tiles that repeat a row get code of their
+  /// own, so that the rows of all others are known to be neighbours.
+  RowTiles(const Dim &rows, int64_t maxHeight, bool wantsAdjacentRows = false);
 
   /// Calls `body` for the tiles from `begin` to `end`, with each one's index
   /// and rows. It is emitted once for each height.
@@ -39,6 +41,33 @@ public:
 private:
   Dim rows, tallCount;
   int64_t height;
+  bool wantsAdjacentRows;
+};
+
+/// The row tiles of a contraction. Those of a depthwise convolution each stay
+/// within one line of the image, so that their windows overlap.
+class ContractionTiles {
+public:
+  ContractionTiles(const Contraction &contraction, int64_t maxHeight);
+
+  struct Tile {
+    Dim index;
+    /// The rows that it covers, counted through all lines.
+    Dim firstRow, endRow;
+    /// Each row as a point of the loops.
+    SmallVector<Position, 8> rows;
+  };
+
+  /// As for RowTiles. The loops that are no rows are at `origin`.
+  void forEach(KernelBuilder &b, const Dim &begin, const Dim &end,
+               const Position &origin,
+               function_ref<void(const Tile &)> body) const;
+
+  Dim getCount() const { return getTripCount(lines) * tiles.count; }
+
+private:
+  ArrayRef<Loop> lines, rows;
+  RowTiles tiles;
 };
 
 /// Gives each task a block of row tiles by panels of columns.
@@ -58,6 +87,20 @@ public:
 private:
   EvenRuns tileRuns, panelRuns;
   ScheduleAttr schedule;
+};
+
+/// Lets a task use what the thread's previous task of the same launch left in
+/// scratch. It takes the first word of scratch, which the runtime clears.
+class ScratchMemo {
+public:
+  explicit ScratchMemo(KernelBuilder &b);
+
+  /// Runs `fill`, unless its last run on this thread had the same `key`.
+  void update(const Dim &key, function_ref<void()> fill) const;
+
+private:
+  KernelBuilder &b;
+  Buffer word;
 };
 
 /// Fetches the next stretch of packed weights while the tiles of a task work on

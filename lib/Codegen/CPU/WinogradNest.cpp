@@ -1,9 +1,10 @@
 // The loops of a 3x3 convolution by Winograd's algorithm.
 //
 // The rows of the schedule are blocks of outputs. A task transforms the inputs
-// of its blocks into scratch. Then, for each of its panels, it runs one small
-// matmul per point on the contraction engine, transforms the products back and
-// applies the epilogue. Nothing in the transformed domain leaves the caches.
+// of its blocks into scratch, unless the one before left them there. Then, for
+// each of its panels, it runs one small matmul per point on the contraction
+// engine, transforms the products back and applies the epilogue. Nothing in the
+// transformed domain leaves the caches.
 
 #include "ElementEmitter.h"
 #include "Nests.h"
@@ -36,6 +37,7 @@ public:
   }
 
   Dim emit() {
+    ScratchMemo memo(b);
     inputs = b.allocateScratch(b.getF32Type(), points * points * inputPitch);
     products =
         b.allocateScratch(b.getF32Type(), points * points * productPitch);
@@ -46,11 +48,13 @@ public:
     firstBlock = b.pin(tiles.getFirstRow(task.firstTile));
     endBlock = b.pin(tiles.getFirstRow(task.endTile));
 
-    forEachBlock([&](const Dim &slot, const Position &corner) {
-      b.forEachVector(conv.channels.size, width, 1,
-                      [&](const Dim &channel, LaneSet lanes) {
-                        transformInput(slot, corner, channel, lanes);
-                      });
+    memo.update(firstBlock, [&] {
+      forEachBlock([&](const Dim &slot, const Position &corner) {
+        b.forEachVector(conv.channels.size, width, 1,
+                        [&](const Dim &channel, LaneSet lanes) {
+                          transformInput(slot, corner, channel, lanes);
+                        });
+      });
     });
     b.loop(task.firstPanel, task.endPanel, [&](const Dim &panel) {
       b.loop(0, points * points, [&](const Dim &point) {

@@ -9,7 +9,7 @@
 module attributes {kiln.target = TARGET} {
 
 // Large weights stream past a block of rows, in slices.
-// AVX2:        func.func @matmul({{.*}}<contraction, tile = [6, 16], {{.*}} depth = {{.*}} outer = columns, pack = true, prefetch = true>
+// AVX2:        func.func @matmul({{.*}}<contraction, tile = [6, 16], {{.*}} depth = {{.*}} outer = columns, pack = true, prefetch = true, stage = true>
 // AVX512:      func.func @matmul({{.*}}<contraction, tile = [{{6, 64|8, 48}}],
 func.func @large(%a: tensor<131x4096xf32>, %b: tensor<4096x768xf32>) -> tensor<131x768xf32> {
   %0 = kiln.matmul %a, %b : (tensor<131x4096xf32>, tensor<4096x768xf32>) -> tensor<131x768xf32>

@@ -17,7 +17,9 @@ func.func @main(%0: !x) -> !x {
   %6 = kiln.matmul %5, %0 {kiln.schedule = #kiln.schedule<winograd4, tile = [6, 16], task = [6, 16], pack = true>} : (!x, !x) -> !x
   // expected-error @below {{a map's tile is one row}}
   %7 = kiln.matmul %6, %0 {kiln.schedule = #kiln.schedule<map, tile = [2, 8], task = [2, 8]>} : (!x, !x) -> !x
-  %legal = kiln.matmul %7, %0 {kiln.schedule = #kiln.schedule<contraction, tile = [4, 24], task = [8, 24]>} : (!x, !x) -> !x
+  // expected-error @below {{`stage` needs a static depth whose last loop is a multiple of `unroll`}}
+  %8 = kiln.matmul %7, %0 {kiln.schedule = #kiln.schedule<contraction, tile = [1, 8], task = [1, 8], unroll = 2, stage = true>} : (!x, !x) -> !x
+  %legal = kiln.matmul %8, %0 {kiln.schedule = #kiln.schedule<contraction, tile = [4, 24], task = [8, 24]>} : (!x, !x) -> !x
   // expected-error @below {{the kernel is no sum of products of two operands}}
   %y = kiln.softmax %legal axis 1 {kiln.schedule = #kiln.schedule<contraction, tile = [1, 8], task = [1, 8]>} : !x
   return %y : !x

@@ -1,0 +1,62 @@
+// How the tasks of an attention read its operands: queries, keys and values are
+// copied to scratch in the forms that the register tile wants, and the mask is
+// read in place.
+
+#pragma once
+
+#include "Tasks.h"
+
+namespace kiln::cpu {
+
+class AttentionOperands {
+public:
+  /// Reserves the start of scratch.
+  AttentionOperands(KernelBuilder &b, const Attention &attention,
+                    ScheduleAttr schedule);
+
+  /// Copies a head's keys and values, unless this thread has them already, and
+  /// its queries from `begin` to `end`.
+  void stage(const Dim &ofBatch, const Dim &ofHead, const Dim &begin,
+             const Dim &end);
+
+  /// Where a query's features start in `queries`.
+  Dim locateQuery(const Dim &query) const;
+  /// Where the panel that starts at `key` does in `keys`.
+  Dim locateKeys(const Dim &key) const;
+  /// Where a key's row of the panel that starts at `feature` is in `values`.
+  Dim locateValues(const Dim &key, const Dim &feature) const;
+
+  /// How many keys a query may see, going by their positions alone.
+  Dim countKeys(const Dim &query) const;
+  /// Adds the mask to one query's scores for the keys from `key` on.
+  Value applyMask(Value scores, const Dim &query, const Dim &key,
+                  LaneSet lanes);
+  /// A range of keys outside which the queries from `begin` to `end` give no
+  /// weight. It starts at a panel.
+  std::pair<Dim, Dim> findVisibleKeys(const Dim &begin, const Dim &end);
+
+  const Shape queryShape, valueShape;
+  /// Scaled, as [query][feature].
+  Buffer queries;
+  /// [panel][feature][key] and [panel][key][feature].
+  Buffer keys, values;
+
+private:
+  Value load(const StridedAccess &input, const Dim &ofHead, const Dim &row,
+             const Dim &feature, LaneSet lanes);
+  Value widen(Value vector);
+  void stageKeys(const Dim &group);
+  void stageValues(const Dim &group);
+  Value readMask(const Dim &query, const Dim &key, LaneSet lanes);
+  std::pair<Dim, Dim> scanMask(const Dim &query);
+
+  KernelBuilder &b;
+  const Attention &a;
+  AttentionOp op;
+  Type type;
+  int64_t width, panelWidth;
+  ScratchMemo memo;
+  Dim batch, head, firstQuery;
+};
+
+} // namespace kiln::cpu
