@@ -11,6 +11,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -18,6 +19,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -29,12 +31,14 @@ namespace {
 
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig>;
 
-/// Returns the descriptor of an anonymous file that holds the artifact.
-int compileModel(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
-                 const std::optional<std::string_view> &mlir,
-                 const std::map<std::string, Bytes> &weights,
-                 std::string target, decltype(CompileOptions::shapes) shapes,
-                 bool optimize, bool winograd) {
+/// Returns the descriptor of an anonymous file that holds the artifact, and any
+/// warnings.
+std::pair<int, nb::list>
+compileModel(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
+             const std::optional<std::string_view> &mlir,
+             const std::map<std::string, Bytes> &weights, std::string target,
+             decltype(CompileOptions::shapes) shapes, bool optimize,
+             bool winograd, const nb::bytes &tuning) {
   ModelSource source{std::string(name.c_str(), name.size())};
   if (onnx)
     source.onnxBytes = llvm::StringRef(onnx->c_str(), onnx->size());
@@ -47,6 +51,9 @@ int compileModel(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
   options.shapes = std::move(shapes);
   options.optimize = optimize;
   options.winograd = winograd;
+  options.tuning.assign(tuning.c_str(), tuning.size());
+  std::set<std::string> warnings;
+  options.warn = [&](const std::string &message) { warnings.insert(message); };
 
   llvm::Expected<int> fd = [&] {
     nb::gil_scoped_release release;
@@ -54,7 +61,10 @@ int compileModel(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
   }();
   if (!fd)
     python::raiseError(llvm::toString(fd.takeError()).c_str());
-  return *fd;
+  nb::list messages;
+  for (const std::string &warning : warnings)
+    messages.append(nb::bytes(warning.data(), warning.size()));
+  return {*fd, messages};
 }
 
 } // namespace
@@ -63,5 +73,5 @@ NB_MODULE(_compiler, module) {
   module.def("compile", compileModel, nb::arg("name"), nb::arg("onnx").none(),
              nb::arg("mlir").none(), nb::arg("weights"), nb::kw_only(),
              nb::arg("target"), nb::arg("shapes"), nb::arg("optimize"),
-             nb::arg("winograd"));
+             nb::arg("winograd"), nb::arg("tuning"));
 }

@@ -20,7 +20,7 @@ namespace kiln::host {
 using runtime::Opcode;
 using runtime::Register;
 
-static std::optional<kiln_dtype> getDtype(Type type) {
+std::optional<kiln_dtype> getDtype(Type type) {
   if (type.isF64() || type.isF32())
     return type.isF64() ? KILN_F64 : KILN_F32;
   if (type.isF16() || type.isBF16())

@@ -17,6 +17,9 @@ struct Linkage {
   function_ref<runtime::Weight(ElementsAttr value)> getWeight;
 };
 
+/// None for an element type that the runtime does not know.
+std::optional<kiln_dtype> getDtype(Type type);
+
 llvm::Expected<runtime::Entry> translateToBytecode(EntryOp entry,
                                                    const Linkage &linkage);
 

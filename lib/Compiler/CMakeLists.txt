@@ -15,6 +15,8 @@ kiln_library(KilnCompiler
   Probe.cpp
   Reproducer.cpp
   Source.cpp
+  Tuner.cpp
+  TuningRecords.cpp
   LINK KilnArtifactWriter KilnCodegenCPU KilnGraph KilnImport
 )
 # The cache tells builds of the compiler apart by this hash.

@@ -4,6 +4,7 @@
 #include "Compilation.h"
 #include "Probe.h"
 #include "Source.h"
+#include "TuningRecords.h"
 #include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Codegen/ObjectCode.h"
 #include "kiln/Dialect/Constants.h"
@@ -187,8 +188,18 @@ LogicalResult Compilation::chooseTarget() {
   return success();
 }
 
+LogicalResult Compilation::applyTuning() {
+  llvm::Error error = kiln::applyTuning(*module, target, options);
+  if (!error)
+    return success();
+  errors.push_back(llvm::toString(std::move(error)));
+  return failure();
+}
+
 LogicalResult Compilation::runStage(Stage stage) {
   TimingScope scope = time(getStageName(stage));
+  if (stage == Stage::Schedule && optimize && failed(applyTuning()))
+    return failure();
   PassManager manager(&context, ModuleOp::getOperationName());
   manager.enableVerifier(stage == Stage::Import || isSwitchedOn("KILN_VERIFY"));
   manager.enableTiming(scope);
@@ -262,6 +273,17 @@ llvm::Expected<std::vector<NodeTensor>> Compilation::listTensors() {
           attempt([](Compilation &self) { return self.load(Stage::LLVM); }))
     return error;
   return std::move(probed);
+}
+
+llvm::Error Compilation::findKernels() {
+  return attempt([](Compilation &self) -> LogicalResult {
+    if (failed(self.runStages(Stage::Linalg, Stage::Linalg)))
+      return failure();
+    if (!self.optimize)
+      return self.fail() << "the model is on the plain path, which has no "
+                            "schedules";
+    return success();
+  });
 }
 
 llvm::Error Compilation::schedule() {

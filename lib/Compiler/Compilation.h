@@ -36,6 +36,8 @@ public:
   llvm::Expected<std::vector<NodeTensor>> listTensors();
   /// Writes the MLIR, LLVM IR or assembly that the options ask for.
   llvm::Error print(raw_ostream &os);
+  /// Stops where the kernels are known, and their schedules are still open.
+  llvm::Error findKernels();
   /// Makes every choice. Later stages read only the module and the target.
   llvm::Error schedule();
   /// The result refers to this object's module.
@@ -62,6 +64,7 @@ private:
   LogicalResult resumeAfter(StringRef name, Stage last);
   LogicalResult probe();
   LogicalResult chooseTarget();
+  LogicalResult applyTuning();
   LogicalResult runStage(Stage stage);
   LogicalResult runStages(Stage until, Stage last = Stage::LLVM);
   FailureOr<ModuleOp> lowerKernels();

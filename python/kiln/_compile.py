@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ class Options:
     threads: int | None = None
     opt_level: int = 2
     winograd: bool = True
+    tuning: StrPath | None = None
 
     def __post_init__(self) -> None:
         check_run_options(self.device, self.threads, None)
@@ -50,13 +52,15 @@ class Options:
             raise Error(f"target must be a name such as 'avx2', or several, not {self.target!r}")
         if self.opt_level not in range(4):
             raise Error(f"opt_level must be 0 (the plain path) to 3, not {self.opt_level!r}")
+        if self.tuning == "" or not isinstance(self.tuning, str | os.PathLike | None):
+            raise Error(f"tuning must be the path of a file or 'none', not {self.tuning!r}")
 
     @contextmanager
     def compile(self, source: Source, shapes: Shapes | None = None) -> Iterator[int]:
         """Gives the descriptor of a file that holds the artifact."""
         from kiln import _compiler  # Loads LLVM, which running a saved model never needs.
 
-        fd = _compiler.compile(
+        fd, messages = _compiler.compile(
             os.fsencode(source.name),
             source.onnx,
             source.mlir,
@@ -65,8 +69,11 @@ class Options:
             shapes={str(name): list(map(str, dims)) for name, dims in (shapes or {}).items()},
             optimize=self.opt_level > 0,
             winograd=bool(self.winograd),
+            tuning=os.fsencode(self.tuning or ""),
         )
         try:
+            for message in messages:
+                warnings.warn(os.fsdecode(message), stacklevel=1)
             yield fd
         finally:
             os.close(fd)
@@ -82,6 +89,7 @@ def compile(
     shapes: Shapes | None = None,
     opt_level: int = 2,
     winograd: bool = True,
+    tuning: StrPath | None = None,
     entry: str | None = None,
 ) -> Model:
     """Compiles an .onnx or .mlir file, an `onnx.ModelProto`, or a PyTorch module or program.
@@ -92,11 +100,12 @@ def compile(
 
     `shapes` overrides the dimensions of inputs, as in `{"input_ids": ("batch", 128)}`: a name is a
     dynamic size, and equal names are equal sizes. `opt_level=0` takes the plain path, and
-    `winograd=False` computes every 3x3 convolution directly. The other options are those of
+    `winograd=False` computes every 3x3 convolution directly. `tuning` is a file that `kiln tune`
+    wrote, or "none"; by default, the records in the cache are used. The other options are those of
     `kiln.load`.
     """
     check_run_options(device, threads, entry)
-    options = Options(target, device, threads, opt_level, winograd)
+    options = Options(target, device, threads, opt_level, winograd, tuning)
     _check_shapes(shapes := shapes or {})
     if _is_from_torch(source):
         from kiln._torch.module import compile_module

@@ -13,4 +13,5 @@ def compile(
     shapes: dict[str, list[str]],
     optimize: bool,
     winograd: bool,
-) -> int: ...
+    tuning: bytes,
+) -> tuple[int, list[bytes]]: ...

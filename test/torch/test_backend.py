@@ -123,7 +123,9 @@ def test_gradients_run_in_eager_unless_strict():
         assert_same(strict(x), module(x))
 
 
-@pytest.mark.parametrize("options", [{"fast": True}, {"threads": 0}, {"target": "z80"}])
+@pytest.mark.parametrize(
+    "options", [{"fast": True}, {"threads": 0}, {"target": "z80"}, {"tuning": "missing.jsonl"}]
+)
 def test_bad_options(options):
     with pytest.raises(kiln.Error, match=f"{next(iter(options))}|z80"):
         torch.compile(lambda x: x + 1, backend="kiln", options=options)(torch.ones(1))

@@ -3,11 +3,13 @@ find_package(ZLIB REQUIRED)
 add_executable(kiln
   kiln.cpp
   Check.cpp
+  Contender.cpp
   Options.cpp
   Profile.cpp
   ProfileReports.cpp
   Session.cpp
   Tensor.cpp
+  Tune.cpp
   Zip.cpp
 )
 target_link_libraries(kiln PRIVATE KilnCompiler KilnRuntime ZLIB::ZLIB)

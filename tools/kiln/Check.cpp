@@ -313,6 +313,11 @@ Error Checker::run() {
 
 } // namespace
 
+bool matches(const Tensor &actual, const Tensor &expected) {
+  return actual.storage->getBuffer() == expected.storage->getBuffer() ||
+         compare(actual, expected, Options()).matches;
+}
+
 Error check(Session &session, const Options &options) {
   return Checker(session, options).run();
 }

@@ -40,6 +40,9 @@ constexpr CommandInfo commands[] = {
     {Command::Profile, "profile",
      "Time each kernel and set it against this machine's limits",
      "kiln profile net.onnx --threads 1 --html net.html"},
+    {Command::Tune, "tune",
+     "Search for faster schedules, which later compiles use",
+     "kiln tune net.onnx --budget 120 --threads 2"},
     {Command::Inspect, "inspect", "List a model's inputs, outputs and kernels",
      "kiln inspect net.kiln --json"},
 };
@@ -48,7 +51,8 @@ constexpr unsigned bit(Command command) {
   return 1U << static_cast<unsigned>(command);
 }
 constexpr unsigned running = bit(Command::Run) | bit(Command::Check) |
-                             bit(Command::Bench) | bit(Command::Profile);
+                             bit(Command::Bench) | bit(Command::Profile) |
+                             bit(Command::Tune);
 constexpr unsigned loading = running | bit(Command::Inspect);
 constexpr unsigned compiling = loading | bit(Command::Compile);
 
@@ -123,6 +127,9 @@ constexpr Flag flags[] = {
        options.compile.winograd = false;
        return true;
      }},
+    {"--tuning", "FILE|none", compiling,
+     "The tuning records (default: those in the cache)",
+     storeForCompiler<&CompileOptions::tuning>},
     {"-O0", "", compiling, "Take the plain path: no fusion, packing or vectors",
      [](Options &options, StringRef) {
        options.compile.optimize = false;
@@ -149,6 +156,12 @@ constexpr Flag flags[] = {
      "Also write a page with a roofline plot", store<&Options::html>},
     {"--trace", "FILE", bit(Command::Profile),
      "Also write one run as a trace for Perfetto", store<&Options::trace>},
+    {"--budget", "SECONDS", bit(Command::Tune),
+     "How long to search (default: 60)",
+     [](Options &options, StringRef value) {
+       return to_float(value, options.budget) &&
+              std::isfinite(options.budget) && options.budget > 0;
+     }},
     {"--entry", "NAME", loading, "The entry point, if the model has several",
      store<&Options::entry>},
     {"--threads", "N", running, "1 or more (default: the CPUs available)",
@@ -160,6 +173,10 @@ constexpr Flag flags[] = {
     {"--json", "", loading, "Print JSON",
      [](Options &options, StringRef) { return options.json = true; }},
 };
+
+bool needsSource(Command command) {
+  return command == Command::Compile || command == Command::Tune;
+}
 
 bool isHelp(StringRef word) { return word == "--help" || word == "-h"; }
 
@@ -192,14 +209,20 @@ Error finish(Options &options) {
   if (options.model.empty())
     return createStringError("no model given");
   if (options.modelIsArtifact() &&
-      (options.command == Command::Compile || !compile.optimize ||
-       !compile.winograd || compile.target != "native"))
+      (needsSource(options.command) || !compile.optimize ||
+       !compile.tuning.empty() || !compile.winograd ||
+       compile.target != "native"))
     return createStringError(options.model +
                              " is already compiled; give its source to "
                              "compile it again");
   if (options.command == Command::Check && options.expect.empty() &&
       (options.modelIsArtifact() || !compile.optimize))
     return createStringError("check needs --expect for a .kiln file or -O0");
+  if (options.command == Command::Tune && !compile.optimize)
+    return createStringError("-O0 has no schedules to tune");
+  if (options.command == Command::Tune &&
+      StringRef(compile.target).contains(','))
+    return createStringError("tune takes one target at a time");
   if (!compile.stopAfter.empty()) {
     if (compile.emit != CompileOptions::Emit::Kiln &&
         compile.emit != CompileOptions::Emit::MLIR)
@@ -265,8 +288,8 @@ void printHelp(Command command, raw_ostream &os) {
   });
   os << info.summary << ".\n\nusage: kiln " << info.name
      << " MODEL [OPTIONS]\n\nMODEL is "
-     << (command == Command::Compile ? "an .onnx or .mlir"
-                                     : "an .onnx, .mlir or .kiln")
+     << (needsSource(command) ? "an .onnx or .mlir"
+                              : "an .onnx, .mlir or .kiln")
      << " file.\n\n";
   for (const Flag &flag : flags)
     if (flag.commands & bit(command))

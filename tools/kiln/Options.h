@@ -22,6 +22,7 @@ enum class Command : uint8_t {
   Check,
   Bench,
   Profile,
+  Tune,
   Inspect
 };
 
@@ -41,6 +42,8 @@ struct Options {
   std::optional<double> rtol, atol;
   /// Where `profile` writes its page and its trace.
   std::string html, trace;
+  /// The seconds that `tune` may take.
+  double budget = 60;
   int threads = 0;
   bool json = false;
 

@@ -51,12 +51,16 @@ std::string writeComputeProbe(const CpuTarget &target) {
   int64_t chains = target.vectorRegisters - 4;
   std::string text;
   raw_string_ostream os(text);
-  os << R"(
+  // More than one vector at a time would not fit the registers.
+  os << formatv("#schedule = #kiln.schedule<map, tile = [1, {0}], "
+                "task = [1, {1}]>",
+                target.vectorBytes / sizeof(float), rowElements)
+     << R"(
 #same = affine_map<(i, j, k) -> (i, j, k)>
 func.func @compute(%x: !rows) -> !rows {
   %y = linalg.generic {indexing_maps = [#same],
                        iterator_types = ["parallel", "parallel", "parallel"]}
-      outs(%x : !rows) {
+      outs(%x : !rows) attrs = {kiln.schedule = #schedule} {
   ^bb0(%v0: f32):
 )";
   for (int64_t i : seq<int64_t>(1, chains))
@@ -117,6 +121,7 @@ Expected<Roofline> measureRoofline(int threads, int64_t largestWorkingSet,
   Options options;
   options.model = "the roofline's probes";
   options.threads = threads;
+  options.compile.tuning = CompileOptions::kNoTuning;
   std::string text = memoryProbes.str() +
                      writeComputeProbe(cantFail(lookupCpuTarget("native")));
   options.entry = "compute";
@@ -200,6 +205,7 @@ Expected<std::vector<double>> timeLaunches(Session &session, Profile &profile) {
   }
   profile.runs = times.size();
   std::vector<double> medians;
+  medians.reserve(samples.size());
   for (std::vector<double> &sample : samples)
     medians.push_back(takeMedian(sample));
   return medians;

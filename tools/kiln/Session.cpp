@@ -141,6 +141,16 @@ Error Session::load(const ModelSource &source) {
   return check(status);
 }
 
+Error Session::reload() {
+  const kiln_model_info &info = *kiln_model_get_info(model.get());
+  kiln_model *copy = nullptr;
+  if (Error error =
+          check(kiln_model_load_memory(info.file_data, info.file_bytes, &copy)))
+    return error;
+  model.reset(copy);
+  return Error::success();
+}
+
 Error Session::readInputs() {
   for (StringRef argument : options.inputs) {
     auto [name, path] = argument.split('=');

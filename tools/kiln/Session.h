@@ -15,6 +15,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace kiln::cli {
@@ -44,8 +45,12 @@ public:
     return *kiln_model_get_entry(model.get(), entry);
   }
   llvm::ArrayRef<Tensor> getInputs() const { return inputs; }
+  /// The session goes on reading them, so the caller keeps them alive.
+  std::vector<Tensor> takeInputs() { return std::move(inputs); }
   int getThreads() const { return kiln_context_threads(context.get()); }
 
+  /// Copies the model into other memory. The session must then be prepared.
+  llvm::Error reload();
   /// Null is the default entry point. The session must then be prepared.
   llvm::Error selectEntry(const char *name);
   /// Reads or makes up the inputs, and allocates outputs to match.

@@ -219,6 +219,9 @@ std::string Tensor::format(size_t index) const {
 }
 
 double Tensor::get(size_t index) const {
+  // The common case, at a fraction of APFloat's cost.
+  if (dtype == KILN_F32)
+    return reinterpret_cast<const float *>(data())[index];
   APSInt bits = loadBits(*this, index);
   if (const fltSemantics *semantics = floatSemantics(dtype))
     return APFloat(*semantics, bits).convertToDouble();

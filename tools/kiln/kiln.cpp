@@ -6,12 +6,14 @@
 #include "Profile.h"
 #include "Session.h"
 #include "Tensor.h"
+#include "Tune.h"
 
 #include "kiln/Compiler/Compiler.h"
 #include "kiln/Runtime/kiln.h"
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSet.h"
 #include "llvm/Support/CrashRecoveryContext.h"
 #include "llvm/Support/Format.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -254,6 +256,8 @@ Error execute(const Options &options) {
   if (options.command == Command::Compile)
     return compileToFile(ModelSource{options.model}, options.compile,
                          options.output);
+  if (options.command == Command::Tune)
+    return tune(options);
   Expected<Session> session = Session::open(options);
   if (!session)
     return session.takeError();
@@ -288,6 +292,12 @@ int main(int argc, char **argv) {
            << "\nSee kiln --help.\n";
     return badUsage;
   }
+  // A command may compile many times.
+  StringSet<> warnings;
+  options->compile.warn = [&](const std::string &message) {
+    if (warnings.insert(message).second)
+      errs() << message << "\n";
+  };
   if (options->version) {
     outs() << "kiln " KILN_VERSION "\n";
   } else if (options->help) {

@@ -9,6 +9,7 @@
 #include "llvm/Support/raw_ostream.h"
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -48,6 +49,7 @@ struct NodeTensor {
 
 struct CompileOptions {
   enum class Emit : uint8_t { Kiln, MLIR, LLVM, Asm };
+  static constexpr llvm::StringLiteral kNoTuning = "none";
 
   /// One name, or several with commas between them for an artifact that picks
   /// the best at load time.
@@ -62,6 +64,10 @@ struct CompileOptions {
   /// New shapes for inputs, by name. Each dimension is a size or a symbol, and
   /// equal symbols are equal sizes.
   std::map<std::string, std::vector<std::string>> shapes;
+  /// A file of tuning records, or `kNoTuning`. Empty is the one in the cache.
+  std::string tuning;
+  /// In place of the records: by kernel, a schedule for each of its launches.
+  std::optional<std::map<std::string, std::vector<std::string>>> trial;
   Emit emit = Emit::Kiln;
   /// One of `getStageNames()`: writes the MLIR after that stage, whatever
   /// `emit` is. Without it, `Emit::MLIR` stops after `loops`.
@@ -69,6 +75,8 @@ struct CompileOptions {
   std::optional<Probe> probe;
   /// False neither reads nor fills the artifact cache.
   bool useCache = true;
+  /// Receives each warning, ready to print, on the thread that compiles.
+  std::function<void(const std::string &)> warn;
 };
 
 /// The stages, in order.

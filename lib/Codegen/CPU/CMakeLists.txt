@@ -15,6 +15,7 @@ kiln_library(KilnCodegenCPU
   PackOperands.cpp
   RegisterTile.cpp
   Schedules.cpp
+  SearchSpace.cpp
   SequentialLoops.cpp
   Tasks.cpp
   Winograd.cpp

@@ -45,28 +45,6 @@ static int64_t getItemsPerTask(int64_t items, int64_t work,
   return ceilDiv(wanted, work);
 }
 
-namespace {
-struct Tile {
-  int64_t rows, vectors;
-};
-
-/// The parameters of a ScheduleAttr, with defaults.
-struct Choice {
-  Strategy strategy;
-  std::array<int64_t, 2> tile, task;
-  int64_t depth = 0, unroll = 1;
-  Side outer = Side::Rows, split = Side::Rows;
-  bool pack = false, prefetch = false, stage = false;
-
-  ScheduleAttr get(MLIRContext *context) const {
-    return ScheduleAttr::get(context, strategy,
-                             DenseI64ArrayAttr::get(context, tile),
-                             DenseI64ArrayAttr::get(context, task), depth,
-                             unroll, outer, split, pack, prefetch, stage);
-  }
-};
-} // namespace
-
 /// The cycles that one step along the depth takes. Loads count a little even
 /// when they are not the limit, since they may miss the cache.
 static double getStepCycles(Tile tile, bool isDepthwise,
@@ -81,21 +59,26 @@ static double getStepCycles(Tile tile, bool isDepthwise,
          kCostOfA * loadsOfA + kCostOfB * tile.vectors;
 }
 
+double estimateCycles(Tile tile, const Dim &rowCount, int64_t vectors,
+                      bool isDepthwise, const CpuTarget &target) {
+  int64_t rows = estimate(rowCount), tiles = ceilDiv(rows, tile.rows);
+  int64_t height = ceilDiv(rows, tiles), tall = rows - tiles * (height - 1);
+  auto getPanelCycles = [&](int64_t width) {
+    return tall * getStepCycles({height, width}, isDepthwise, target) +
+           (tiles - tall) *
+               getStepCycles({height - 1, width}, isDepthwise, target);
+  };
+  int64_t whole = vectors / tile.vectors, left = vectors % tile.vectors;
+  return whole * getPanelCycles(tile.vectors) +
+         (left ? getPanelCycles(left) : 0);
+}
+
 /// The tile that covers `rows` by `vectors` in the fewest cycles.
 static Tile chooseTile(const Dim &rowCount, int64_t vectors, bool isDepthwise,
                        const CpuTarget &target) {
   int64_t rows = estimate(rowCount);
   auto getCycles = [&](Tile tile) {
-    int64_t tiles = ceilDiv(rows, tile.rows);
-    int64_t height = ceilDiv(rows, tiles), tall = rows - tiles * (height - 1);
-    auto getPanelCycles = [&](int64_t width) {
-      return tall * getStepCycles({height, width}, isDepthwise, target) +
-             (tiles - tall) *
-                 getStepCycles({height - 1, width}, isDepthwise, target);
-    };
-    int64_t whole = vectors / tile.vectors, left = vectors % tile.vectors;
-    return whole * getPanelCycles(tile.vectors) +
-           (left ? getPanelCycles(left) : 0);
+    return estimateCycles(tile, rowCount, vectors, isDepthwise, target);
   };
   Tile best{1, 1};
   for (int64_t v :

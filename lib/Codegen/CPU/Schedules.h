@@ -2,12 +2,53 @@
 
 #pragma once
 
+#include "kiln/Dialect/Ops.h"
 #include "kiln/Dialect/Schedule.h"
 #include "kiln/Target/CpuTarget.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
+#include <array>
+
 namespace kiln::cpu {
+
+struct Tile {
+  int64_t rows, vectors;
+};
+
+/// The parameters of a ScheduleAttr, with defaults.
+struct Choice {
+  Strategy strategy;
+  std::array<int64_t, 2> tile, task;
+  int64_t depth = 0, unroll = 1;
+  Side outer = Side::Rows, split = Side::Rows;
+  bool pack = false, prefetch = false, stage = false;
+
+  static Choice of(ScheduleAttr schedule) {
+    return {schedule.getStrategy(),
+            {schedule.getTileRows(), schedule.getTileColumns()},
+            {schedule.getTaskRows(), schedule.getTaskColumns()},
+            schedule.getDepth(),
+            schedule.getUnroll(),
+            schedule.getOuter(),
+            schedule.getSplit(),
+            schedule.getPack(),
+            schedule.getPrefetch(),
+            schedule.getStage()};
+  }
+
+  ScheduleAttr get(MLIRContext *context) const {
+    return ScheduleAttr::get(context, strategy,
+                             DenseI64ArrayAttr::get(context, tile),
+                             DenseI64ArrayAttr::get(context, task), depth,
+                             unroll, outer, split, pack, prefetch, stage);
+  }
+};
+
+/// The cycles that `tile` takes to cover a result of `rowCount` by `vectors`,
+/// for each step along the depth.
+double estimateCycles(Tile tile, const Dim &rowCount, int64_t vectors,
+                      bool isDepthwise, const CpuTarget &target);
 
 /// Emits an error if the kernel cannot be vectorised.
 FailureOr<ScheduleAttr> selectSchedule(func::FuncOp kernel,
