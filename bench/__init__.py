@@ -1,6 +1,1 @@
-"""Times Kiln beside ONNX Runtime and PyTorch. Run it with `./dev bench`."""
-
-import os
-
-# Compile times are cold ones, here and in every child process.
-os.environ["KILN_CACHE_SIZE"] = "0"
+"""Times Kiln beside other CPU runtimes. Run it with `./dev bench`."""

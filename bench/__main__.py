@@ -1,136 +1,136 @@
-"""Checks each workload's result, then times Kiln beside ONNX Runtime and PyTorch."""
+"""Checks each workload's result, then times Kiln beside other CPU runtimes."""
 
 import argparse
-import contextlib
-import dataclasses
-import json
-import statistics
+import signal
 import sys
-from typing import Any
+from importlib.metadata import version
+from pathlib import Path
 
 import kiln
-from bench.footprint import measure_footprint
-from bench.measure import PEERS, Result, Settings, WrongResultError, measure
+from bench import cache, summary, tables
+from bench.engines import PEERS
+from bench.measure import Settings, measure
+from bench.results import Report, load_report
+from bench.worker import WorkerError
 from bench.workloads import Workload, load_workloads
 
 BUILDS = ["static", "dynamic"]
 
+EXAMPLES = """examples:
+  ./dev bench resnet18 --threads 1 --peers onnxruntime
+  ./dev bench models kernels --json results.json
+  ./dev bench --report results.json --plot speed.svg > tables.md
+"""
 
-def parse_arguments(workloads: dict[str, Workload]) -> argparse.Namespace:
-    listing = "\n".join(f"  {name:<13}{item.description}" for name, item in workloads.items())
+
+def parse_arguments(workloads: list[Workload]) -> argparse.Namespace:
+    listing = ""
+    for group in summary.distinct(workload.group for workload in workloads):
+        members = [workload for workload in workloads if workload.group == group]
+        listing += f"{group}, against {' '.join(members[0].peers)}:\n"
+        listing += "".join(f"  {item.name:<20}{item.description}\n" for item in members) + "\n"
     parser = argparse.ArgumentParser(
         prog="./dev bench",
         description=__doc__,
-        epilog=f"workloads:\n{listing}\n\nexample: ./dev bench resnet18 --threads 1 --peers torch",
+        epilog=listing + EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="WORKLOAD", help="default: all")
+    add("names", nargs="*", metavar="NAME", help="workloads and groups (default: all)")
     add("--threads", nargs="+", type=int, default=[1, 2], metavar="N", help="default: 1 2")
-    add("--builds", nargs="+", choices=BUILDS, default=BUILDS, help="default: both")
-    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: both")
+    add("--builds", nargs="+", choices=BUILDS, default=BUILDS, help="Kiln's (default: both)")
+    add("--peers", nargs="*", choices=PEERS, metavar="PEER", help="of " + " ".join(PEERS))
     add("--target", default="native", help="what Kiln compiles for")
-    add("--rounds", type=int, default=5, metavar="N", help="blocks per engine (default: 5)")
-    add("--block", type=float, default=0.15, metavar="SECONDS", help="default: 0.15")
-    add("--footprint", action="store_true", help="measure cold compile time and memory instead")
-    add("--json", action="store_true", help="print JSON, and the table to standard error")
+    add("--rounds", type=int, default=7, metavar="N", help="turns per engine (default: 7)")
+    add("--block", type=float, default=0.07, metavar="SECONDS", help="of a turn (default: 0.07)")
+    add("--prepare", action="store_true", help="only export, and compile with the peers")
+    add("--recompile", action="store_true", help="compile with the peers again, and time that")
+    add("--json", type=Path, metavar="FILE", help="write every measurement")
+    add("--report", nargs="+", type=Path, metavar="FILE", help="print such files as Markdown")
+    add("--plot", type=Path, metavar="FILE", help="with --report, also write an .svg or .png")
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(workloads):
-        parser.error("unknown workload: " + ", ".join(sorted(unknown)))
+    known = {name for workload in workloads for name in (workload.name, workload.group)}
+    if unknown := set(arguments.names) - known:
+        parser.error("unknown workload or group: " + ", ".join(sorted(unknown)))
     if min(arguments.rounds, *arguments.threads) < 1:
         parser.error("--rounds and --threads must be at least 1")
+    if arguments.plot and not arguments.report:
+        parser.error("--plot needs --report")
     return arguments
 
 
-def format_header(peers: list[str]) -> str:
-    columns = "".join(f"{peer + ' ms':>16}{'ratio':>7}" for peer in peers)
-    return (
-        f"{'workload':<13}{'build':<8}{'threads':>7}{'kiln ms':>10}{columns}"
-        f"{'of peak':>9}{'peak GF/s':>11}{'error':>8}{'compile s':>11}"
-    )
+def prepare(workload: Workload, settings: Settings) -> None:
+    cache.export(workload)
+    for job in settings.peer_jobs(workload):
+        if isinstance(outcome := cache.compile_peer(job, settings.recompile), str):
+            print(f"{job.engine} FAILED on {workload.name}: {outcome}", flush=True)
 
 
-def format_result(result: Result) -> str:
-    columns = "".join(
-        f"{result.milliseconds[peer]:>16.2f}{speedup:>6.2f}x"
-        for peer, speedup in result.speedup.items()
-    )
-    return (
-        f"{result.workload:<13}{result.build:<8}{result.threads:>7}"
-        f"{result.milliseconds['kiln']:>10.2f}{columns}{result.share_of_peak:>9.0%}"
-        f"{result.peak_gflops:>11.0f}{result.error:>8.0e}{result.compile_seconds:>11.2f}"
-    )
-
-
-def summarize(results: list[Result], peer: str) -> dict[str, float]:
-    """Each workload weighs the same in the mean, whether it has one build or two."""
-    speedups: dict[str, list[float]] = {}
-    for result in results:
-        speedups.setdefault(result.workload, []).append(result.speedup[peer])
-    mean = statistics.geometric_mean
-    return {
-        "geometric_mean": mean(map(mean, speedups.values())),
-        "minimum": min(map(min, speedups.values())),
-    }
-
-
-def report_speed(workloads: list[Workload], settings: Settings) -> dict[str, Any]:
-    print(format_header(settings.peers), flush=True)
-    results, failures = [], []
+def run(workloads: list[Workload], settings: Settings, arguments: argparse.Namespace) -> bool:
+    """Whether Kiln ran everything. A peer's failure is only reported."""
+    used = (PEERS[job.engine].package for item in workloads for job in settings.peer_jobs(item))
+    versions = {"kiln": kiln.__version__} | {name: version(name) for name in summary.distinct(used)}
+    report = Report(cache.machine(), versions, [])
+    unprepared = []
     for workload in workloads:
+        if arguments.json:
+            report.save(arguments.json)  # So that an interrupted run keeps what it has.
         try:
-            for result in measure(workload, settings):
-                results.append(result)
-                print(format_result(result), flush=True)
-        except (WrongResultError, kiln.Error) as error:
-            failures.append(workload.name)
-            print(f"{workload.name:<13}FAILED: {error}", flush=True)
-    # A mean that left out a failed workload would mislead.
-    complete = results and not failures
-    summary = {peer: summarize(results, peer) for peer in settings.peers if complete}
-    for peer, figures in summary.items():
-        print(
-            f"Speed relative to {peer}: geometric mean {figures['geometric_mean']:.2f}x, "
-            f"minimum {figures['minimum']:.2f}x"
-        )
-    rows = list(map(dataclasses.asdict, results))
-    return {"results": rows, "summary": summary, "failures": failures}
+            if arguments.prepare:
+                prepare(workload, settings)
+            else:
+                report.results.append(measure(workload, settings))
+                print(tables.format_progress(report.results[-1]), end="\n\n", flush=True)
+        except WorkerError as error:
+            unprepared.append(f"{workload.name} FAILED before any engine ran: {error}")
+    if arguments.json:
+        report.save(arguments.json)
+    for group, results in summary.by_group(report.results).items():
+        print(f"{group}:\n{tables.format_summary(results)}\n")
+    for line in unprepared:
+        print(line)
+    entries = (entry for result in report.results for entry in result.entries)
+    return not unprepared and not any(e.failure for e in entries if e.engine not in PEERS)
 
 
-def report_footprint(workloads: list[Workload], settings: Settings) -> dict[str, Any]:
-    print(f"{'workload':<13}{'build':<8}{'seconds':>8}{'peak MB':>9}{'weights MB':>12}{'ratio':>8}")
-    rows = []
-    for workload in workloads:
-        for build in filter(settings.builds.__contains__, workload.builds):
-            row = measure_footprint(workload, build, settings.target)
-            ratio = f"{row.peak_bytes / row.weight_bytes:.2f}x" if row.weight_bytes else "-"
-            print(
-                f"{row.workload:<13}{row.build:<8}{row.seconds:>8.2f}{row.peak_bytes / 1e6:>9.0f}"
-                f"{row.weight_bytes / 1e6:>12.1f}{ratio:>8}",
-                flush=True,
-            )
-            rows.append(dataclasses.asdict(row))
-    return {"results": rows}
+def print_report(paths: list[Path], names: list[str], plot: Path | None) -> None:
+    report = load_report(paths)
+    report.results = [r for r in report.results if not names or {r.workload, r.group} & {*names}]
+    if not report.results:
+        raise ValueError("there are no results to report")
+    print(tables.format_report(report), end="")
+    if plot:
+        from bench.plot import save_plot  # Importing Matplotlib takes a second.
+
+        save_plot(report.results, plot)
 
 
 def main() -> int:
-    known = load_workloads()
-    arguments = parse_arguments(known)
-    workloads = [known[name] for name in arguments.workloads or known]
+    workloads = list(load_workloads().values())
+    arguments = parse_arguments(workloads)
+    if arguments.report:
+        print_report(arguments.report, arguments.names, arguments.plot)
+        return 0
+    if arguments.names:
+        workloads = [item for item in workloads if {item.name, item.group} & {*arguments.names}]
     settings = Settings(
-        threads=arguments.threads,
+        threads=sorted(set(arguments.threads)),
         builds=arguments.builds,
-        peers=arguments.peers,
+        peers=arguments.peers and summary.distinct(arguments.peers),
         target=arguments.target,
         rounds=arguments.rounds,
         block_seconds=arguments.block,
+        recompile=arguments.recompile,
     )
-    with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        report = (report_footprint if arguments.footprint else report_speed)(workloads, settings)
-    if arguments.json:
-        print(json.dumps(report, indent=2))
-    return 1 if report.get("failures") else 0
+    return 0 if run(workloads, settings, arguments) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    # Ends the workers and removes their files on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(main())
+    except (OSError, ValueError) as error:
+        sys.exit(f"bench: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

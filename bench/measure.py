@@ -1,117 +1,168 @@
-"""Checks and times one workload."""
+"""Compiles one workload with each engine, checks the results, and times the engines in turn."""
 
-import functools
-import statistics
+import contextlib
+import os
+import subprocess
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from bench import engines
-from bench.cache import onnx_file
-from bench.timing import fma_peak_function, time_alternately
+from bench import cache
+from bench.engines import Job
+from bench.probes import Block
+from bench.results import KILN, KILN_DYNAMIC, Entry, Result
+from bench.worker import Worker, WorkerError
 from bench.workloads import Workload
 
-PEERS = ["onnxruntime", "torch"]
-
-# Of the largest value in ONNX Runtime's output.
+# Of the largest value in eager PyTorch's output.
 TOLERANCE = 1e-4
 
+# An engine that has been timed for this long sits out the rounds after the third.
+ALLOWANCE_SECONDS = 4.0
+MINIMUM_ROUNDS = 3
 
-class WrongResultError(Exception):
-    pass
+
+class RejectedError(Exception):
+    """An engine ran, but its times would mean nothing."""
 
 
 @dataclass(frozen=True)
 class Settings:
     threads: list[int]
     builds: list[str]
-    peers: list[str]
+    peers: list[str] | None
+    """None leaves the choice to each workload."""
     target: str
     rounds: int
     block_seconds: float
+    recompile: bool
+
+    def peer_jobs(self, workload: Workload) -> list[Job]:
+        peers = workload.peers if self.peers is None else self.peers
+        return [cache.peer_job(peer, workload) for peer in peers]
 
 
-@dataclass(frozen=True)
-class Result:
-    workload: str
-    build: str
-    threads: int
-    compile_seconds: float
-    error: float
-    milliseconds: dict[str, float]
-    # The peer's time over Kiln's: above 1, Kiln is faster.
-    speedup: dict[str, float]
-    peak_gflops: float
-    share_of_peak: float
+@dataclass
+class Contestant:
+    entry: Entry
+    worker: Worker
+    blocks: list[Block] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def recording_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (WorkerError, RejectedError) as error:
+            self.entry.failure = str(error)
+
+    def start(self, expected: list[Any]) -> None:
+        self.entry.start, outputs = self.worker.call("start", self.entry.threads)
+        self.entry.error = check(outputs, expected)
+
+    def take_turn(self, seconds: float) -> None:
+        spent = sum(block.seconds for block in self.blocks)
+        if len(self.blocks) < MINIMUM_ROUNDS or spent < ALLOWANCE_SECONDS:
+            self.blocks.append(self.worker.call("time", seconds))
+
+    def finish(self) -> None:
+        _, seconds, cpu_seconds = map(sum, zip(*self.blocks, strict=True))
+        self.entry.busy_cores = busy = cpu_seconds / seconds
+        if busy > self.entry.threads + 0.25:
+            raise RejectedError(f"kept {busy:.1f} cores busy")
+        self.entry.rounds = [block.call_seconds for block in self.blocks]
 
 
-def measure(workload: Workload, settings: Settings) -> Iterator[Result]:
-    builds = [build for build in workload.builds if build in settings.builds]
-    with tempfile.TemporaryDirectory() as folder:
-        artifacts = {build: Path(folder) / f"{build}.kiln" for build in builds}
-        compile_seconds = {
-            build: engines.compile_with_kiln(onnx_file(workload, build), path, settings.target)
-            for build, path in artifacts.items()
-        }
-        for threads in settings.threads if builds else []:
-            runs, errors = _prepare(workload, artifacts, threads, settings.peers)
-            seconds, peak = _time(runs, threads, settings)
-            for build in builds:
-                times = {name: seconds[run] for name, run in runs[build].items()}
-                yield Result(
-                    workload=workload.name,
-                    build=build,
-                    threads=threads,
-                    compile_seconds=compile_seconds[build],
-                    error=errors[build],
-                    milliseconds={name: 1e3 * time for name, time in times.items()},
-                    speedup={peer: times[peer] / times["kiln"] for peer in settings.peers},
-                    peak_gflops=peak,
-                    share_of_peak=workload.gflop / times["kiln"] / peak,
-                )
+def measure(workload: Workload, settings: Settings) -> Result:
+    expected, operations = cache.export(workload)
+    result = Result(workload.name, workload.group, workload.description, operations, [], {})
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        ready = _compile(workload, settings, scratch, result)
+        os.sync()  # Writing the compiled files back would disturb the timing.
+        peak = stack.enter_context(Worker("bench.probes:PeakProbe", _build_peak(scratch)))
+        contestants = []
+        for entry, job in ready:
+            worker = Worker("bench.probes:EngineProbe", job, threads=entry.threads)
+            contestants.append(Contestant(entry, stack.enter_context(worker)))
+
+        # The workers import their libraries side by side, and nothing is timed until all are done.
+        for contestant in contestants:
+            with contestant.recording_failure():
+                contestant.worker.wait_until_started()
+        for contestant in _remaining(contestants):
+            with contestant.recording_failure():
+                contestant.start(expected)
+        result.peak_flops = _time_alternately(contestants, peak, settings)
+    return result
 
 
-def _prepare(
-    workload: Workload, artifacts: dict[str, Path], threads: int, peers: list[str]
-) -> tuple[dict[str, dict[str, engines.Run]], dict[str, float]]:
-    """For each build, the checked runs by engine and Kiln's error."""
-    inputs = workload.make_inputs()
-    # Eager PyTorch has no builds, so one run serves them all.
-    shared = {"torch": engines.torch_run(workload, inputs, threads)} if "torch" in peers else {}
-    runs, errors = {}, {}
-    for build, artifact in artifacts.items():
-        reference = engines.onnxruntime_run(onnx_file(workload, build), inputs, threads)
-        checked = {"kiln": engines.kiln_run(artifact, inputs, threads), **shared}
-        errors[build] = {
-            name: _check(run, reference, f"{workload.name} ({build}): {name}")
-            for name, run in checked.items()
-        }["kiln"]
-        runs[build] = checked | ({"onnxruntime": reference} if "onnxruntime" in peers else {})
-    return runs, errors
+def check(outputs: list[Any], expected: list[Any]) -> float:
+    """The largest difference in any output, relative to that output's largest value."""
+    shapes, wanted = ([array.shape for array in arrays] for arrays in (outputs, expected))
+    if shapes != wanted:
+        raise RejectedError(f"gives shapes {shapes}, not {wanted}")
+    pairs = zip(outputs, expected, strict=True)
+    error = float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
+    if not error <= TOLERANCE:
+        raise RejectedError(f"differs from eager PyTorch by {error:.1e}")
+    return error
 
 
-def _check(run: engines.Run, reference: engines.Run, label: str) -> float:
-    worst = 0.0
-    for actual, expected in zip(run(), reference(), strict=True):
-        if actual.shape != expected.shape:
-            raise WrongResultError(f"{label} gives shape {actual.shape}, not {expected.shape}")
-        error = float(np.abs(actual - expected).max() / np.abs(expected).max())
-        if not error <= TOLERANCE:
-            raise WrongResultError(f"{label} differs from ONNX Runtime by {error:.1e}")
-        worst = max(worst, error)
-    return worst
+def _compile(
+    workload: Workload, settings: Settings, scratch: Path, result: Result
+) -> list[tuple[Entry, Job]]:
+    """Adds every entry to `result`, and returns those that can run."""
+    outcomes = []
+    for build, name in (("dynamic", KILN_DYNAMIC), ("static", KILN)):
+        if build in workload.builds and build in settings.builds:
+            job = Job(
+                name, workload, cache.onnx_file(workload, build), scratch / name, settings.target
+            )
+            outcomes.append((job, cache.compile_job(job)))
+    for job in settings.peer_jobs(workload):
+        outcomes.append((job, cache.compile_peer(job, settings.recompile)))
+    ready = []
+    for threads in settings.threads:
+        for job, outcome in outcomes:
+            result.entries.append(entry := Entry(job.engine, threads))
+            if isinstance(outcome, str):
+                entry.failure = outcome
+            else:
+                entry.compilation = outcome
+                ready.append((entry, job))
+    return ready
 
 
-def _time(
-    runs: dict[str, dict[str, engines.Run]], threads: int, settings: Settings
-) -> tuple[dict[engines.Run, float], float]:
-    """Each run's seconds, and the FMA peak in GFLOP/s over the same period."""
-    peak = functools.partial(fma_peak_function(), threads)
-    distinct = dict.fromkeys(run for by_engine in runs.values() for run in by_engine.values())
-    blocks = time_alternately([peak, *distinct], settings.rounds, settings.block_seconds)
-    seconds = {run: statistics.median(map(statistics.median, blocks[run])) for run in distinct}
-    # Taking each block's best keeps a disturbed peak from flattering the share.
-    return seconds, peak() / statistics.median(map(min, blocks[peak])) / 1e9
+def _time_alternately(
+    contestants: list[Contestant], peak: Worker, settings: Settings
+) -> dict[int, list[float]]:
+    """Returns the FMA peak in each round, by thread count."""
+    flops: dict[int, list[float]] = {threads: [] for threads in settings.threads}
+    for _ in range(settings.rounds):
+        for threads in settings.threads:
+            for contestant in _remaining(contestants):
+                if contestant.entry.threads != threads:
+                    continue
+                if contestant.entry.engine == KILN:
+                    flops[threads].append(peak.call("flops", threads, settings.block_seconds / 2))
+                with contestant.recording_failure():
+                    contestant.take_turn(settings.block_seconds)
+    for contestant in _remaining(contestants):
+        with contestant.recording_failure():
+            contestant.finish()
+    return flops
+
+
+def _remaining(contestants: list[Contestant]) -> list[Contestant]:
+    return [contestant for contestant in contestants if not contestant.entry.failure]
+
+
+def _build_peak(folder: Path) -> Path:
+    source, library = Path(__file__).with_name("peak.c"), folder / "peak.so"
+    flags = ["-O2", "-march=native", "-mprefer-vector-width=512", "-shared", "-fPIC", "-pthread"]
+    subprocess.run(["clang-22", *flags, source, "-o", library], check=True)
+    return library

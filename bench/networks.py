@@ -1,15 +1,19 @@
 """Builds each workload as a PyTorch module with seeded random weights, and exports it."""
 
+import functools
+import math
+import pkgutil
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 from bench.workloads import Workload
-
-OPSET = 17
 
 
 class Matmul(nn.Module):
@@ -52,20 +56,37 @@ def example_inputs(workload: Workload, seed: int = 0) -> tuple[Tensor, ...]:
     return tuple(map(torch.from_numpy, workload.make_inputs(seed).values()))
 
 
-def build_network(workload: Workload) -> nn.Module:
-    torch.manual_seed(0)
-    network: nn.Module
+def find_constructor(workload: Workload) -> Callable[[], nn.Module]:
+    """Imports the code of the workload's network."""
     if workload.network in KERNELS:
-        network = KERNELS[workload.network](**workload.config)
-    else:
-        import transformers  # Takes seconds, which the kernel workloads need not pay.
+        return functools.partial(KERNELS[workload.network], **workload.config)
+    if "." in workload.network:
+        return functools.partial(pkgutil.resolve_name(workload.network), **workload.config)
+    import transformers  # Takes seconds, which the other workloads need not pay.
 
-        model_class = getattr(transformers, workload.network)
-        network = Positional(model_class(model_class.config_class(**workload.config)), workload)
-    network.eval().requires_grad_(False)
+    model_class = getattr(transformers, workload.network)
+    return lambda: Positional(model_class(model_class.config_class(**workload.config)), workload)
+
+
+def build_network(workload: Workload) -> nn.Module:
+    construct = find_constructor(workload)
+    torch.manual_seed(0)
+    network = construct().eval().requires_grad_(False)
     _randomize(network)
     _calibrate_batch_norms(network, workload)
     return network
+
+
+def to_arrays(result: Tensor | tuple[Tensor, ...]) -> list[Any]:
+    return [tensor.numpy() for tensor in ([result] if isinstance(result, Tensor) else result)]
+
+
+def evaluate(network: nn.Module, workload: Workload) -> tuple[list[Any], int]:
+    """The outputs, and two operations for each multiply-add of matmuls and convolutions."""
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    with FlopCounterMode(display=False, custom_mapping={attention: _count_attention}) as counter:
+        outputs = to_arrays(network(*example_inputs(workload)))
+    return outputs, counter.get_total_flops()
 
 
 def export(network: nn.Module, workload: Workload, build: str, path: Path) -> None:
@@ -73,18 +94,38 @@ def export(network: nn.Module, workload: Workload, build: str, path: Path) -> No
         name: {axis: dim for axis, dim in enumerate(spec.shape) if isinstance(dim, str)}
         for name, spec in workload.inputs.items()
     }
+    # Only the TorchScript exporter writes opset 17 directly.
+    options: dict[str, Any] = {"dynamo": workload.opset > 17}
+    if build == "dynamic" and options["dynamo"]:
+        shapes = tuple(symbols.values())
+        options["dynamic_shapes"] = (shapes,) if isinstance(network, Positional) else shapes
+    elif build == "dynamic":
+        options["dynamic_axes"] = symbols
     with warnings.catch_warnings(action="ignore"):
-        # Only the TorchScript exporter writes opset 17 directly.
         torch.onnx.export(
             network,
             example_inputs(workload),
             path,
             input_names=list(workload.inputs),
             output_names=workload.outputs,
-            dynamic_axes=symbols if build == "dynamic" else None,
-            opset_version=OPSET,
-            dynamo=False,
+            opset_version=workload.opset,
+            external_data=False,
+            **options,
         )
+
+
+def _count_attention(
+    query: torch.Size,
+    key: torch.Size,
+    value: torch.Size,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **_: object,
+) -> int:
+    """Leaves out the scores that a causal mask hides."""
+    *batch, queries, depth = query
+    seen = (min(row + 1, key[-2]) if is_causal else key[-2] for row in range(queries))
+    return int(2 * math.prod(batch) * sum(seen) * (depth + value[-1]))
 
 
 def _randomize(network: nn.Module) -> None:

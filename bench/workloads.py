@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 Arrays = dict[str, NDArray[Any]]
 
+DEFINITIONS = Path(__file__).with_name("workloads.toml")
+
 
 @dataclass(frozen=True)
 class Input:
@@ -20,17 +22,24 @@ class Input:
 @dataclass(frozen=True)
 class Workload:
     name: str
+    group: str
     description: str
-    gflop: float
+    peers: list[str]
     network: str
     inputs: dict[str, Input]
     outputs: list[str]
     config: dict[str, Any] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
+    opset: int = 17
 
     @property
     def builds(self) -> list[str]:
         return ["static", "dynamic"] if self.sizes else ["static"]
+
+    @property
+    def recipe(self) -> tuple[object, ...]:
+        """Everything that the exported model depends on."""
+        return self.network, self.config, self.inputs, self.sizes, self.outputs, self.opset
 
     def make_inputs(self, seed: int = 0) -> Arrays:
         rng = np.random.default_rng(seed)
@@ -44,10 +53,15 @@ class Workload:
         return arrays
 
 
-def load_workloads() -> dict[str, Workload]:
-    tables = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text())
-    workloads = {}
-    for name, table in tables.items():
-        inputs = {key: Input(**spec) for key, spec in table.pop("inputs").items()}
-        workloads[name] = Workload(name=name, inputs=inputs, **table)
-    return workloads
+def load_workloads(path: Path = DEFINITIONS) -> dict[str, Workload]:
+    tables: dict[str, dict[str, Any]] = {}
+    for group, members in tomllib.loads(path.read_text()).items():
+        peers = members.pop("peers")
+        for name, table in members.items():
+            if name in tables:
+                raise ValueError(f"{path}: there are two workloads named {name}")
+            model = tables[table.pop("like")] if "like" in table else {}
+            tables[name] = model | {"name": name, "group": group, "peers": peers} | table
+    for table in tables.values():
+        table["inputs"] = {name: Input(**spec) for name, spec in table["inputs"].items()}
+    return {name: Workload(**table) for name, table in tables.items()}

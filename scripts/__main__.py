@@ -9,7 +9,7 @@ usage: ./dev COMMAND [ARGUMENTS]
   test --all             both of the above
   test --models          check published models against their frameworks (downloads them)
   fuzz SEED [COUNT]      check random graphs against -O0 and ONNX Runtime; see ./dev fuzz --help
-  bench [ARG...]         time Kiln beside ONNX Runtime and PyTorch; see ./dev bench --help
+  bench [ARG...]         time Kiln beside other CPU runtimes; see ./dev bench --help
   lint [PATH...]         run clang-format, clang-tidy, ruff and mypy
   format [PATH...]       reformat the sources in place, and regenerate the reference pages
   python [ARG...]        Python with kiln, numpy, onnx, onnxruntime, torch and transformers
@@ -52,7 +52,7 @@ def dispatch(command: list[str]) -> int:
             become_python(install.light_python(), "-m", "random_graphs", *arguments)
         case ["bench", *arguments]:
             build()
-            become_python(install.torch_python(), "-m", "bench", *arguments)
+            become_python(install.bench_python(), "-m", "bench", *arguments)
         case ["lint", *paths]:
             return 0 if lint([Path(path) for path in paths]) else 1
         case ["format", *paths]:

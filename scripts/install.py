@@ -80,6 +80,12 @@ def torch_python() -> Path:
     return _install_requirements(folder, "torch.txt")
 
 
+def bench_python() -> Path:
+    """The interpreter of `.venv-torch`, with the benchmark's other peers added."""
+    torch_python()
+    return _install_requirements(ROOT / ".venv-torch", "bench.txt", "installed-bench.txt")
+
+
 def _create_from_conda_forge(folder: Path) -> bool:
     """conda-forge has a PyTorch without CUDA, which is gigabytes smaller than pip's."""
     if not shutil.which("micromamba"):
@@ -100,9 +106,11 @@ def _requirements_text(name: str) -> str:
     return (REQUIREMENTS / "common.txt").read_text() + (REQUIREMENTS / name).read_text()
 
 
-def _install_requirements(folder: Path, name: str) -> Path:
+def _install_requirements(
+    folder: Path, name: str, stamp_name: str = "installed-requirements.txt"
+) -> Path:
     python = folder / "bin/python"
-    stamp = folder / "installed-requirements.txt"
+    stamp = folder / stamp_name
     wanted = _requirements_text(name)
     if not stamp.exists() or stamp.read_text() != wanted:
         announce(f"installing requirements/{name} into {folder.name}")
