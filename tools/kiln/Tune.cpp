@@ -57,7 +57,8 @@ struct Candidate {
 struct Standing {
   /// Those that run.
   std::vector<size_t> steps;
-  /// Of the time in kernels at the start.
+  /// Its schedule at the start, and its share of the time in kernels then.
+  std::string first;
   double share = 0;
   /// The time of the best schedule over that of the first, and of the hopeful
   /// over that of the best.
@@ -173,6 +174,7 @@ Error Tournament::start() {
   for (size_t step : make_first_range(expected)) {
     Standing &standing = standings[*steps[step].kernel];
     standing.steps.push_back(step);
+    standing.first = kernels[*steps[step].kernel].best;
     standing.share += least[step] / total;
   }
   tuner.resume(session.getInfo().name,
@@ -394,10 +396,9 @@ void Tournament::printText() const {
                       getPrintable(kernel.name), 1 / standing.ratio,
                       standing.share);
     printWrapped(outs(), kernel.signature, indent, width);
-    printWrapped(outs(), "default " + shortenSchedule(kernel.initial), indent,
+    printWrapped(outs(), "was " + shortenSchedule(standing.first), indent,
                  width);
-    printWrapped(outs(), "tuned   " + shortenSchedule(kernel.best), indent,
-                 width);
+    printWrapped(outs(), "now " + shortenSchedule(kernel.best), indent, width);
   }
   outs() << formatv("Tried {0} schedules in {1:f0} s. ", countTried(),
                     progress.getSeconds());
@@ -423,6 +424,7 @@ json::Object Tournament::getJson() const {
                                   {"share", standing.share},
                                   {"tried", standing.tried},
                                   {"default", kernel.initial},
+                                  {"before", standing.first},
                                   {"schedule", kernel.best},
                                   {"speedup", jsonNumber(1 / standing.ratio)}});
   return json::Object{{"records", jsonText(tuner.getRecordsPath())},
