@@ -1,6 +1,7 @@
 add_subdirectory(Codegen)
 add_subdirectory(Codegen/CPU)
 add_subdirectory(Codegen/Host)
+add_subdirectory(Codegen/Loops)
 add_subdirectory(Compiler)
 add_subdirectory(Dialect)
 add_subdirectory(Graph)

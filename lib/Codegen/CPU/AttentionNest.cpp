@@ -10,7 +10,7 @@
 // so that only one tile's scores for one block exist at a time.
 
 #include "AttentionOperands.h"
-#include "ElementEmitter.h"
+#include "Loops/ElementEmitter.h"
 #include "Nests.h"
 #include "RegisterTile.h"
 

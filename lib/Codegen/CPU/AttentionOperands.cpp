@@ -1,7 +1,7 @@
 // Copies an attention's operands to scratch, and finds what its mask hides.
 
 #include "AttentionOperands.h"
-#include "ElementEmitter.h"
+#include "Loops/ElementEmitter.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"

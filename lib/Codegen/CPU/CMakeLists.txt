@@ -1,16 +1,12 @@
 kiln_passes(kiln/Codegen/CPU CpuCodegen)
 
 kiln_library(KilnCodegenCPU
-  Access.cpp
-  Analysis.cpp
   AttentionNest.cpp
   AttentionOperands.cpp
   ContractionNest.cpp
   CostModel.cpp
   CountWork.cpp
-  ElementEmitter.cpp
   GenerateLoops.cpp
-  KernelBuilder.cpp
   MapNest.cpp
   PackOperands.cpp
   RegisterTile.cpp
@@ -20,5 +16,5 @@ kiln_library(KilnCodegenCPU
   Tasks.cpp
   Winograd.cpp
   WinogradNest.cpp
-  LINK KilnCodegen
+  LINK KilnCodegenLoops
 )

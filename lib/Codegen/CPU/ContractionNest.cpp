@@ -9,7 +9,7 @@
 // [slice][tile][run][row][step], which each tile reads as one ascending stream.
 // The thread's next task finds them there if it has the same rows.
 
-#include "ElementEmitter.h"
+#include "Loops/ElementEmitter.h"
 #include "Nests.h"
 #include "RegisterTile.h"
 

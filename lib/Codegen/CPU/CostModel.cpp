@@ -1,6 +1,6 @@
 // The default schedules. docs/code-generation.md explains the reasoning.
 
-#include "Launches.h"
+#include "Loops/Launches.h"
 #include "Schedules.h"
 #include "Winograd.h"
 

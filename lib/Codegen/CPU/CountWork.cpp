@@ -2,8 +2,8 @@
 // The counts are the least that its algorithm needs, so a roofline drawn from
 // them is a bound on its speed.
 
-#include "Analysis.h"
-#include "Launches.h"
+#include "Loops/Analysis.h"
+#include "Loops/Launches.h"
 #include "Winograd.h"
 
 #include "kiln/Codegen/CPU/Passes.h"

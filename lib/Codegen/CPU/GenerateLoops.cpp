@@ -1,7 +1,7 @@
 // Replaces each kernel on tensors by the loops of one task, and tells its
 // launches how many tasks there are.
 
-#include "Launches.h"
+#include "Loops/Launches.h"
 #include "Nests.h"
 #include "Schedules.h"
 #include "Winograd.h"

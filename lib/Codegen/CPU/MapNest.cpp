@@ -1,7 +1,7 @@
 // The loops of a kernel that evaluates each element on its own: elementwise
 // chains, copies, gathers, pooling, reductions, softmax and norms.
 
-#include "ElementEmitter.h"
+#include "Loops/ElementEmitter.h"
 #include "Nests.h"
 
 #include "mlir/Dialect/Tensor/IR/Tensor.h"

@@ -4,8 +4,8 @@
 //   packed[batch..., panel, depth..., lane] = B[batch..., depth..., column]
 //   where column = panel * width + lane
 
-#include "Analysis.h"
-#include "Launches.h"
+#include "Loops/Analysis.h"
+#include "Loops/Launches.h"
 #include "Schedules.h"
 #include "Winograd.h"
 

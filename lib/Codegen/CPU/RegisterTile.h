@@ -4,9 +4,11 @@
 
 #pragma once
 
-#include "KernelBuilder.h"
+#include "Loops/KernelBuilder.h"
 
 namespace kiln::cpu {
+
+using namespace loops;
 
 /// One loop of the depth, and how far a step moves in each operand.
 struct DepthLoop {

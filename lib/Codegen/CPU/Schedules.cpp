@@ -1,8 +1,8 @@
 // The passes that choose a schedule for each kernel and check it.
 
 #include "Schedules.h"
-#include "Analysis.h"
-#include "Launches.h"
+#include "Loops/Analysis.h"
+#include "Loops/Launches.h"
 #include "Winograd.h"
 
 #include "kiln/Codegen/CPU/Passes.h"

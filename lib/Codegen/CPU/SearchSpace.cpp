@@ -2,8 +2,8 @@
 // of the results are legal.
 
 #include "kiln/Codegen/CPU/SearchSpace.h"
-#include "Analysis.h"
-#include "Launches.h"
+#include "Loops/Analysis.h"
+#include "Loops/Launches.h"
 #include "Schedules.h"
 #include "Winograd.h"
 

@@ -4,8 +4,8 @@
 // [outer, axis, inner]. Tasks share out the parts that are independent, and
 // vectors run along `inner`.
 
-#include "KernelBuilder.h"
-#include "Launches.h"
+#include "Loops/KernelBuilder.h"
+#include "Loops/Launches.h"
 
 #include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Dialect/Program.h"
@@ -24,7 +24,7 @@ namespace kiln {
 #define GEN_PASS_DEF_SEQUENTIALLOOPSPASS
 #include "kiln/Codegen/CPU/Passes.h.inc"
 
-using namespace cpu;
+using namespace loops;
 using enum arith::CmpIPredicate;
 
 /// A task with fewer elements costs more to hand out than it saves.

@@ -2,11 +2,13 @@
 
 #pragma once
 
-#include "KernelBuilder.h"
+#include "Loops/KernelBuilder.h"
 
 #include "kiln/Dialect/Schedule.h"
 
 namespace kiln::cpu {
+
+using namespace loops;
 
 /// Shares `items` out in runs of at most `limit`, whose lengths differ by at
 /// most one.

@@ -12,12 +12,14 @@
 
 #pragma once
 
-#include "Analysis.h"
+#include "Loops/Analysis.h"
 
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/Schedule.h"
 
 namespace kiln::cpu {
+
+using namespace loops;
 
 /// A contraction that is a dense 3x3 convolution of f32, with stride 1 and its
 /// channels innermost.

@@ -6,7 +6,7 @@
 // engine, transforms the products back and applies the epilogue. Nothing in the
 // transformed domain leaves the caches.
 
-#include "ElementEmitter.h"
+#include "Loops/ElementEmitter.h"
 #include "Nests.h"
 #include "RegisterTile.h"
 #include "Winograd.h"

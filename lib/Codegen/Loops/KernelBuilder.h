@@ -13,7 +13,7 @@
 
 #include "mlir/IR/ImplicitLocOpBuilder.h"
 
-namespace kiln::cpu {
+namespace kiln::loops {
 
 constexpr int64_t kCacheLineBytes = 64;
 
@@ -165,4 +165,4 @@ private:
   DenseMap<std::pair<Value, int64_t>, Value> sizes;
 };
 
-} // namespace kiln::cpu
+} // namespace kiln::loops

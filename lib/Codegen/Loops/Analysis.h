@@ -8,7 +8,7 @@
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
-namespace kiln::cpu {
+namespace kiln::loops {
 
 /// Loop `position` of a nest. It may also stand for the loops just outside it:
 /// where these continue every access, they stay at 0 and it runs on past its
@@ -129,4 +129,4 @@ private:
   static Loops merge(ArrayRef<Loop> loops, const Footprint &footprint);
 };
 
-} // namespace kiln::cpu
+} // namespace kiln::loops

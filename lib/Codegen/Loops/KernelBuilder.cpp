@@ -12,7 +12,7 @@
 #include "mlir/IR/Matchers.h"
 #include "mlir/IR/TypeUtilities.h"
 
-namespace kiln::cpu {
+namespace kiln::loops {
 
 Dim toDim(Value index) {
   std::optional<int64_t> constant = getConstantIntValue(index);
@@ -495,4 +495,4 @@ SmallVector<Lanes, 1> KernelBuilder::vectorize(Operation *op,
                                 [](Value result) { return Lanes(result); });
 }
 
-} // namespace kiln::cpu
+} // namespace kiln::loops

@@ -5,7 +5,7 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
-namespace kiln::cpu {
+namespace kiln::loops {
 
 Value skipSignCasts(Value value) {
   while (auto cast = value.getDefiningOp<UnrealizedConversionCastOp>())
@@ -128,4 +128,4 @@ bool accumulate(AffineExpr index, const Dim &scale, StridedAccess &address) {
          accumulate(binary.getLHS(), scale * factor.getValue(), address);
 }
 
-} // namespace kiln::cpu
+} // namespace kiln::loops

@@ -6,7 +6,7 @@
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 
-namespace kiln::cpu {
+namespace kiln::loops {
 
 using Indices = SmallVector<AffineExpr>;
 
@@ -44,4 +44,4 @@ Value skipSignCasts(Value value);
 /// one and terms may be combined in any order.
 Operation *getCombiner(linalg::GenericOp op);
 
-} // namespace kiln::cpu
+} // namespace kiln::loops

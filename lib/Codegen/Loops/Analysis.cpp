@@ -10,7 +10,7 @@
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/SmallBitVector.h"
 
-namespace kiln::cpu {
+namespace kiln::loops {
 
 /// Stands for a dynamic size when work is estimated.
 constexpr int64_t kTypicalSize = 64;
@@ -503,4 +503,4 @@ FailureOr<MapNest> KernelAnalysis::matchMap() {
   return nest;
 }
 
-} // namespace kiln::cpu
+} // namespace kiln::loops

@@ -4,7 +4,7 @@
 
 #include "Analysis.h"
 
-namespace kiln::cpu {
+namespace kiln::loops {
 
 /// The launches of each kernel, by its name.
 inline DenseMap<StringAttr, SmallVector<LaunchOp>>
@@ -51,4 +51,4 @@ inline void setTasks(LaunchOp launch, const Dim &tasks, const Dim &scratchBytes,
     launch.getScratchMutable().assign(getSize(scratchBytes));
 }
 
-} // namespace kiln::cpu
+} // namespace kiln::loops

@@ -11,7 +11,7 @@
 
 #include "mlir/Dialect/SCF/IR/SCF.h"
 
-namespace kiln::cpu {
+namespace kiln::loops {
 
 /// A copy of an emitter knows all that the original has evaluated. Use one for
 /// each nested block, so that nothing defined there is remembered outside it.
@@ -81,4 +81,4 @@ private:
   SmallVector<Known, 0> known;
 };
 
-} // namespace kiln::cpu
+} // namespace kiln::loops

@@ -7,7 +7,7 @@
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/TypeUtilities.h"
 
-namespace kiln::cpu {
+namespace kiln::loops {
 
 /// Independent chains of a reduction, enough to hide an addition's latency.
 constexpr int64_t kPartialResults = 4;
@@ -428,4 +428,4 @@ Lanes ElementEmitter::reduceInParallel(linalg::GenericOp op,
   return combine(init, b.make<vector::ExtractOp>(total, 0));
 }
 
-} // namespace kiln::cpu
+} // namespace kiln::loops

@@ -1,0 +1,9 @@
+kiln_library(KilnCodegenLoops
+  Access.cpp
+  Analysis.cpp
+  ElementEmitter.cpp
+  KernelBuilder.cpp
+  LINK KilnCodegen
+)
+# Only the back ends include these headers, as "Loops/...".
+target_include_directories(KilnCodegenLoops INTERFACE ${PROJECT_SOURCE_DIR}/lib/Codegen)
