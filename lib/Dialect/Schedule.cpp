@@ -17,8 +17,9 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                                    Strategy, DenseI64ArrayAttr tile,
                                    DenseI64ArrayAttr task, int64_t depth,
                                    int64_t unroll, Side, Side, bool, bool,
-                                   bool) {
-  constexpr int64_t kMaxSize = 1 << 24, kMaxUnroll = 64;
+                                   bool, Instruction, int64_t stages,
+                                   int64_t slices, bool) {
+  constexpr int64_t kMaxSize = 1 << 24, kMaxUnroll = 64, kMaxStages = 16;
   auto isSize = [](int64_t size) { return size > 0 && size <= kMaxSize; };
   for (ArrayRef<int64_t> sizes : {tile.asArrayRef(), task.asArrayRef()})
     if (sizes.size() != 2 || !llvm::all_of(sizes, isSize))
@@ -29,6 +30,10 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
     return emitError() << "depth must be from 0 to " << kMaxSize;
   if (unroll < 1 || unroll > kMaxUnroll)
     return emitError() << "unroll must be from 1 to " << kMaxUnroll;
+  if (stages < 0 || stages > kMaxStages)
+    return emitError() << "stages must be from 0 to " << kMaxStages;
+  if (!isSize(slices))
+    return emitError() << "slices must be from 1 to " << kMaxSize;
   return success();
 }
 

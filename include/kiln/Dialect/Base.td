@@ -68,6 +68,8 @@ def Kiln_Strategy : Kiln_Enum<"Strategy", "kind of loop nest",
                               ["Map", "Contraction", "Attention", "Winograd2",
                                "Winograd4"]>;
 def Kiln_Side : Kiln_Enum<"Side", "side of a result", ["Rows", "Columns"]>;
+def Kiln_Instruction : Kiln_Enum<"Instruction", "instruction that multiplies",
+                                 ["Fma", "Mma", "Wgmma"]>;
 
 def Kiln_ShapedOpInterface : OpInterface<"ShapedOpInterface"> {
   let cppNamespace = "::kiln";

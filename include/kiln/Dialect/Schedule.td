@@ -6,17 +6,24 @@ def Kiln_SideParameter : EnumParameter<Kiln_Side> {
   let defaultValue = "Side::Rows";
 }
 
+def Kiln_InstructionParameter : EnumParameter<Kiln_Instruction> {
+  let defaultValue = "Instruction::Fma";
+}
+
 def Kiln_ScheduleAttr : AttrDef<Kiln_Dialect, "Schedule"> {
   let mnemonic = "schedule";
   let summary = "How a kernel is cut into tasks and register tiles";
   let description = [{
     A kernel's result is seen as a matrix: its columns are the dimension that
     runs along the vector lanes, and its rows are the other dimensions.
-    docs/code-generation.md explains each parameter.
+    docs/code-generation.md explains each parameter, and docs/gpu.md what they
+    mean on a GPU, where `instruction`, `stages`, `slices` and `tma` apply.
 
     ```mlir
     #kiln.schedule<contraction, tile = [6, 16], task = [132, 64], depth = 768,
                    unroll = 4, outer = columns, split = columns, pack = true>
+    #kiln.schedule<contraction, tile = [64, 256], task = [128, 256], depth = 64,
+                   instruction = wgmma, stages = 4, tma = true>
     ```
   }];
   let parameters = (ins
@@ -29,11 +36,15 @@ def Kiln_ScheduleAttr : AttrDef<Kiln_Dialect, "Schedule"> {
     Kiln_SideParameter:$split,
     DefaultValuedParameter<"bool", "false">:$pack,
     DefaultValuedParameter<"bool", "false">:$prefetch,
-    DefaultValuedParameter<"bool", "false">:$stage);
+    DefaultValuedParameter<"bool", "false">:$stage,
+    Kiln_InstructionParameter:$instruction,
+    DefaultValuedParameter<"int64_t", "0">:$stages,
+    DefaultValuedParameter<"int64_t", "1">:$slices,
+    DefaultValuedParameter<"bool", "false">:$tma);
   let assemblyFormat = [{
     `<` $strategy `,`
     struct($tile, $task, $depth, $unroll, $outer, $split, $pack, $prefetch,
-           $stage) `>`
+           $stage, $instruction, $stages, $slices, $tma) `>`
   }];
   let extraClassDeclaration = [{
     /// The name under which a kernel, or the op it comes from, holds one.

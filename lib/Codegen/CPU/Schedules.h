@@ -23,6 +23,9 @@ struct Choice {
   int64_t depth = 0, unroll = 1;
   Side outer = Side::Rows, split = Side::Rows;
   bool pack = false, prefetch = false, stage = false;
+  Instruction instruction = Instruction::Fma;
+  int64_t stages = 0, slices = 1;
+  bool tma = false;
 
   static Choice of(ScheduleAttr schedule) {
     return {schedule.getStrategy(),
@@ -34,14 +37,19 @@ struct Choice {
             schedule.getSplit(),
             schedule.getPack(),
             schedule.getPrefetch(),
-            schedule.getStage()};
+            schedule.getStage(),
+            schedule.getInstruction(),
+            schedule.getStages(),
+            schedule.getSlices(),
+            schedule.getTma()};
   }
 
   ScheduleAttr get(MLIRContext *context) const {
     return ScheduleAttr::get(context, strategy,
                              DenseI64ArrayAttr::get(context, tile),
                              DenseI64ArrayAttr::get(context, task), depth,
-                             unroll, outer, split, pack, prefetch, stage);
+                             unroll, outer, split, pack, prefetch, stage,
+                             instruction, stages, slices, tma);
   }
 };
 
