@@ -140,6 +140,17 @@ def test_a_branch_on_an_empty_input_is_not_lost():
         model(torch.ones(0))
 
 
+@pytest.mark.parametrize("extra", [0, 1])
+def test_a_returned_size_counts_in_admitting_a_short_cut(extra):
+    module = Function(lambda x: (x + 1, x.shape[0] + (extra if x.shape[0] == 1 else 0)))
+    model = kiln.compile(module, (torch.ones(5),), shapes={"x0": ("n",)})
+    if extra:
+        with pytest.raises(kiln.Error, match="traced only for sizes where"):
+            model(torch.ones(1))
+    else:
+        assert model(torch.ones(1))[1] == 1
+
+
 def test_exported_program():
     class Pairs(nn.Module):
         def forward(self, x, y):

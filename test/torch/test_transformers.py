@@ -33,7 +33,7 @@ TEXT = {
     "MPNet": WORDS,
     "ModernBert": WORDS | {"num_hidden_layers": 2, "local_attention": 4},
     "Llama": GROUPED,
-    "Gemma2": GROUPED | {"sliding_window": 4, "use_cache": False},
+    "Gemma2": GROUPED | {"sliding_window": 4},
     "Bloom": {"vocab_size": 100, "hidden_size": 32, "n_layer": 1, "n_head": 4},
     "Bart": SEQ2SEQ | {"vocab_size": 100},
 }

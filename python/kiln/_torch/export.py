@@ -19,7 +19,7 @@ from kiln._compile import Shapes
 from kiln._errors import Error
 from kiln._torch import nodes
 from kiln._torch.decompositions import decompositions
-from kiln._torch.structure import Structure
+from kiln._torch.structure import LEAVES, Kinds, Structure
 from kiln._torch.types import SYMBOLIC, Scalar, equals, expression
 
 
@@ -127,12 +127,14 @@ class _FlatCall:
     results: Structure = field(init=False)
     output_names: list[str] = field(init=False)
 
-    def __call__(self, tensors: list[torch.Tensor]) -> list[Any]:
+    def run(self, tensors: list[torch.Tensor]) -> Any:
         leaves = iter(tensors)
         values = [(key, structure.build(leaves)) for key, structure in self.arguments.items()]
         args = (value for _, value in values[: self.positional])
-        returned = self.module(*args, **dict(values[self.positional :]))
-        self.results, outputs = _flatten_results(returned)
+        return self.module(*args, **dict(values[self.positional :]))
+
+    def __call__(self, tensors: list[torch.Tensor]) -> list[Any]:
+        self.results, outputs = _flatten_results(self.run(tensors))
         self.output_names = list(outputs)
         return list(outputs.values())
 
@@ -175,9 +177,9 @@ def _results(program: ExportedProgram) -> Sequence[Any]:
     return tuple(program.graph.output_node().args[0])
 
 
-def _flatten_results(value: Any) -> tuple[Structure, dict[str, Any]]:
+def _flatten_results(value: Any, kinds: Kinds = LEAVES) -> tuple[Structure, dict[str, Any]]:
     leaves: dict[str, Any] = {}
-    structure = Structure(value, leaves)
+    structure = Structure(value, leaves, kinds=kinds)
     return structure, {
         key if key and not key[0].isdigit() else f"output{key}": leaf
         for key, leaf in leaves.items()
@@ -330,8 +332,12 @@ def _agrees(trace: Trace, call: _FlatCall, tensors: list[torch.Tensor]) -> bool:
         return False  # Running it would change the module or its inputs.
     state = [trace.state(s.target) for s in signature.input_specs if s.kind != InputKind.USER_INPUT]
     try:
-        traced = list(trace.program.graph_module(*state, *tensors))
-        torch.testing.assert_close(traced, call(tensors), rtol=1e-4, atol=1e-4, equal_nan=True)
+        values = trace.program.graph_module(*state, *tensors)
+        traced = dict(zip(trace.output_names, values, strict=True))
+        # A size that the graph returns, such as the length of a cache, is a plain number in eager.
+        _, returned = _flatten_results(call.run(tensors), (torch.Tensor, int, float))
+        eager = {k: v for k, v in returned.items() if k in traced or isinstance(v, torch.Tensor)}
+        torch.testing.assert_close(traced, eager, rtol=1e-4, atol=1e-4, equal_nan=True)
     except Exception:
         return False
     return True

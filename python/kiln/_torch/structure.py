@@ -10,7 +10,8 @@ from torch.utils import _pytree as pytree
 
 from kiln._torch.types import SYMBOLIC
 
-_LEAVES = (torch.Tensor, *SYMBOLIC)
+Kinds = tuple[type, ...]
+LEAVES: Kinds = (torch.Tensor, *SYMBOLIC)
 
 
 class Structure:
@@ -20,22 +21,24 @@ class Structure:
     is taken apart by its attributes.
     """
 
-    def __init__(self, value: Any, leaves: dict[str, Any], path: str = "") -> None:
-        """Adds each tensor of `value` to `leaves`, under a name such as `path.hidden.0`."""
+    def __init__(
+        self, value: Any, leaves: dict[str, Any], path: str = "", kinds: Kinds = LEAVES
+    ) -> None:
+        """Adds each item of these `kinds` to `leaves`, under a name such as `path.hidden.0`."""
         items, self._spec = pytree.tree_flatten_with_path(value)
         self._parts: list[Any] = []
         self.names: list[str | None] = []
         """For each item of the flattened value, its name in `leaves` if it has one."""
         for keys, item in items:
             name = ".".join(filter(None, [path, *map(_key_name, keys)]))
-            if isinstance(item, _LEAVES):
+            if isinstance(item, kinds):
                 while name in leaves:
                     name += "_"
                 leaves[name] = item
                 self._parts.append(None)
             else:
-                self._parts.append(_Object.take_apart(item, leaves, name))
-            self.names.append(name if isinstance(item, _LEAVES) else None)
+                self._parts.append(_Object.take_apart(item, leaves, name, kinds))
+            self.names.append(name if isinstance(item, kinds) else None)
 
     def build(self, leaves: Iterator[Any]) -> Any:
         items = [
@@ -77,11 +80,11 @@ class _Object:
         self._attributes = attributes
 
     @staticmethod
-    def take_apart(value: Any, leaves: dict[str, Any], path: str) -> Any:
+    def take_apart(value: Any, leaves: dict[str, Any], path: str, kinds: Kinds) -> Any:
         """Returns `value` itself if it holds no tensors."""
         if callable(value) or isinstance(value, Enum) or not hasattr(value, "__dict__"):
             return value
-        attributes = Structure(dict(vars(value)), leaves, path)
+        attributes = Structure(dict(vars(value)), leaves, path, kinds)
         return value if attributes.is_constant else _Object(value, attributes)
 
     def build(self, leaves: Iterator[Any]) -> Any:
