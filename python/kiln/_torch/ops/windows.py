@@ -1,9 +1,10 @@
 """Convolution, its transpose and pooling, over one to three spatial dimensions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from torch.utils._sympy.functions import FloorDiv
 
@@ -98,10 +99,6 @@ def _reverse_weight(g: Context, weight: Tensor, groups: int) -> Tensor:
     return g.flip(weight, range(2, weight.rank))
 
 
-def _with_batch(g: Context, x: Tensor, rank: int) -> Tensor:
-    return x if x.rank == rank + 2 else g.reshape(x, (1, *x.shape))
-
-
 def _overhang(g: Context, x: Tensor, window: _Window) -> list[int]:
     """How far the last window of `ceil_mode` may reach past the padding."""
     counts = g.result.shape[2 - x.rank :]
@@ -114,66 +111,52 @@ def _overhang(g: Context, x: Tensor, window: _Window) -> list[int]:
     return [max(n, 0) if is_static(n) else window.strides[i] - 1 for i, n in enumerate(excess)]
 
 
-def _pool_window(
-    g: Context, x: Tensor, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool
-) -> _Window:
+def _pool(
+    reduce: Callable[[Tensor, _Window], Tensor],
+    rank: int,
+    g: Context,
+    x: Tensor,
+    *geometry: Any,
+) -> Tensor:
+    """`geometry` is the window's size, stride, padding and dilation, and `ceil_mode`."""
+    size, stride, padding, dilation, ceil_mode = geometry
     size, stride, pads, dilation = (
-        _each(values, x.rank - 2) for values in (size, stride or size, padding, dilation)
+        _each(values, rank) for values in (size, stride or size, padding, dilation)
     )
     window = _Window(size, stride, dilation, pads, pads)
-    if ceil:
-        window.high = [pad + more for pad, more in zip(pads, _overhang(g, x, window), strict=True)]
-    return window
-
-
-def _drop_extra_windows(g: Context, y: Tensor) -> Tensor:
-    """With a dynamic size, `ceil_mode` may have made one that starts in the padding."""
-    for axis, count in enumerate(g.result.shape[2 - y.rank :], start=2):
+    x = x if x.rank == rank + 2 else g.reshape(x, (1, *x.shape))
+    if not ceil_mode:
+        return reduce(x, window)
+    window.high = [pad + more for pad, more in zip(pads, _overhang(g, x, window), strict=True)]
+    y = reduce(x, window)
+    # With a dynamic size, the last window may start in the padding.
+    for axis, count in enumerate(g.result.shape[-rank:], start=2):
         y = g.slice(y, axis, 0, count)
     return y
 
 
-def _max_pool(
-    rank: int,
-    g: Context,
-    x: Tensor,
-    size: Sizes,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    ceil_mode: bool,
-) -> tuple[Tensor, None]:
+def _max_pool(rank: int, g: Context, x: Tensor, *geometry: Any) -> tuple[Tensor, None]:
     if g.is_used(1):
         raise UnsupportedError("the indices of max pooling are not supported")
-    x = _with_batch(g, x, rank)
-    y = _pool_window(g, x, size, stride, padding, dilation, ceil_mode).pool(g, "max", x)
-    return _drop_extra_windows(g, y) if ceil_mode else y, None
+    return _pool(lambda x, window: window.pool(g, "max", x), rank, g, x, *geometry), None
 
 
-def _average_pool(
-    rank: int,
-    g: Context,
-    x: Tensor,
-    size: Sizes,
-    stride: Sizes,
-    padding: Sizes,
-    ceil_mode: bool,
-    count_padding: bool,
-    divisor: int | None,
-) -> Tensor:
-    x = _with_batch(g, x.to(compute_dtype(x.dtype)), rank)
-    window = _pool_window(g, x, size, stride, padding, [1], ceil_mode)
-    if divisor:
-        y = window.pool(g, "sum", x) / divisor
-    elif x.is_float and window.low == window.high and (count_padding or not any(window.low)):
-        y = window.pool(g, "mean", x)
-    else:
+def _average_pool(rank: int, g: Context, x: Tensor, *arguments: Any) -> Tensor:
+    size, stride, padding, ceil_mode, count_padding, divisor = arguments
+
+    def average(x: Tensor, window: _Window) -> Tensor:
+        if divisor:
+            return window.pool(g, "sum", x) / int(divisor)
+        if x.is_float and window.low == window.high and (count_padding or not any(window.low)):
+            return window.pool(g, "mean", x)
         counted = g.full((1, 1, *x.shape[2:]), 1, x.dtype)
         counted = g.pad(counted, [0, 0, *window.low], [0, 0, *window.low], count_padding)
         overhang = [high - low for low, high in zip(window.low, window.high, strict=True)]
         counter = _Window(window.sizes, window.strides, window.dilations, [0] * rank, overhang)
-        y = window.pool(g, "sum", x) / counter.pool(g, "sum", counted)
-    return _drop_extra_windows(g, y) if ceil_mode else y
+        return window.pool(g, "sum", x) / counter.pool(g, "sum", counted)
+
+    x = x.to(compute_dtype(x.dtype))
+    return _pool(average, rank, g, x, size, stride, padding, [1], ceil_mode)
 
 
 def _adaptive_pool(kind: str, g: Context, x: Tensor, counts: Sizes) -> Tensor:
