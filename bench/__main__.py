@@ -41,7 +41,7 @@ def parse_arguments(workloads: list[Workload]) -> argparse.Namespace:
     add("--builds", nargs="+", choices=BUILDS, default=BUILDS, help="Kiln's (default: both)")
     add("--peers", nargs="*", choices=PEERS, metavar="PEER", help="of " + " ".join(PEERS))
     add("--target", default="native", help="what Kiln compiles for")
-    add("--rounds", type=int, default=7, metavar="N", help="turns per engine (default: 7)")
+    add("--rounds", type=int, default=5, metavar="N", help="turns per engine (default: 5)")
     add("--block", type=float, default=0.07, metavar="SECONDS", help="of a turn (default: 0.07)")
     add("--prepare", action="store_true", help="only export, and compile with the peers")
     add("--recompile", action="store_true", help="compile with the peers again, and time that")

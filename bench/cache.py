@@ -72,8 +72,14 @@ class Exporter:
         return operations
 
 
-def peer_job(peer: str, workload: Workload) -> Job:
-    return Job(peer, workload, onnx_file(workload, "static"), FOLDER / peer / workload.name)
+def peer_jobs(peer: str, workload: Workload, thread_counts: list[int]) -> list[Job]:
+    source, folder = onnx_file(workload, "static"), FOLDER / peer
+    if not PEERS[peer].compiles_for_threads:
+        return [Job(peer, workload, source, folder / workload.name)]
+    return [
+        Job(peer, workload, source, folder / f"{workload.name}.{threads}", threads=threads)
+        for threads in thread_counts
+    ]
 
 
 def compile_job(job: Job) -> Compilation | str:
@@ -95,7 +101,7 @@ def compile_peer(job: Job, again: bool) -> Compilation | str:
     if not again and (record := _read_record(stamp, key)):
         stored = record["outcome"]
         return stored if isinstance(stored, str) else Compilation(**stored)
-    print(f"compiling {job.workload.name} with {job.engine}", file=sys.stderr)
+    print(f"compiling {job.folder.name} with {job.engine}", file=sys.stderr)
     outcome = compile_job(job)
     stamp.write_text(json.dumps({"key": key, "outcome": outcome}, default=dataclasses.asdict))
     return outcome

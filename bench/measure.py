@@ -22,7 +22,7 @@ from bench.workloads import Workload
 TOLERANCE = 1e-4
 
 # An engine that has been timed for this long sits out the rounds after the third.
-ALLOWANCE_SECONDS = 4.0
+ALLOWANCE_SECONDS = 3.0
 MINIMUM_ROUNDS = 3
 
 
@@ -43,7 +43,7 @@ class Settings:
 
     def peer_jobs(self, workload: Workload) -> list[Job]:
         peers = workload.peers if self.peers is None else self.peers
-        return [cache.peer_job(peer, workload) for peer in peers]
+        return [job for peer in peers for job in cache.peer_jobs(peer, workload, self.threads)]
 
 
 @dataclass
@@ -128,6 +128,8 @@ def _compile(
     ready = []
     for threads in settings.threads:
         for job, outcome in outcomes:
+            if job.threads not in (None, threads):
+                continue
             result.entries.append(entry := Entry(job.engine, threads))
             if isinstance(outcome, str):
                 entry.failure = outcome

@@ -10,7 +10,7 @@ from bench.summary import TITLES, threads_label
 Cell = Callable[[Compilation, Start], str]
 
 FOOTPRINTS: dict[str, Cell] = {
-    "Cold compile, s (CPU time)": lambda c, _: f"{c.seconds:.1f} ({c.cpu_seconds:.1f})",
+    "Cold compile, CPU seconds (elapsed)": lambda c, _: _compile_time(c),
     "Load, ms (load to first result)": lambda _, s: (
         f"{_digits(1e3 * s.load_seconds)} ({_digits(1e3 * s.first_result_seconds)})"
     ),
@@ -26,7 +26,7 @@ FOOTPRINTS: dict[str, Cell] = {
 def format_progress(result: Result) -> str:
     """Every figure of one workload, an engine to a row."""
     header = [result.workload, "Threads", "ms", "Ratio", "Of peak", "Error"]
-    rows = [[*header, "Compile s", "Load ms", "First ms", "Added MB"]]
+    rows = [[*header, "Compile CPU s", "Load ms", "First ms", "Added MB"]]
     for entry in result.entries:
         engine, threads = entry.engine, entry.threads
         row = [TITLES[engine], str(threads)]
@@ -36,7 +36,7 @@ def format_progress(result: Result) -> str:
                 _ratio(result, engine, threads),
                 _percent(result.share_of_peak(threads, engine)),
                 f"{entry.error:.0e}",
-                f"{entry.compilation.seconds:.1f}",
+                _compile_time(entry.compilation),
                 _digits(1e3 * entry.start.load_seconds),
                 _digits(1e3 * entry.start.first_result_seconds),
                 f"{entry.start.added_bytes / 1e6:.0f}",
@@ -58,7 +58,10 @@ def format_report(report: Report) -> str:
         for threads in counts:
             parts += [f"### Speed, {threads_label(threads)}", _speed_table(results, threads)]
         for title, cell in FOOTPRINTS.items():
-            parts += [f"### {title}", _footprint_table(results, counts[-1], cell)]
+            parts += [
+                f"### {title}, {threads_label(counts[-1])}",
+                _footprint_table(results, counts[-1], cell),
+            ]
     return "\n\n".join(parts) + "\n"
 
 
@@ -104,6 +107,12 @@ def _ratio(result: Result, engine: str, threads: int) -> str:
         return f"{ratio:.2f}"
     entry = result.entry(engine, threads)
     return "failed" if entry and entry.failure else "-"
+
+
+def _compile_time(compilation: Compilation) -> str:
+    """Leaves out an elapsed time that was mostly spent waiting for a busy machine."""
+    elapsed, cpu = compilation.seconds, compilation.cpu_seconds
+    return f"{cpu:.1f} ({elapsed:.1f})" if elapsed < 1.25 * cpu + 0.2 else f"{cpu:.1f}"
 
 
 def _digits(value: float | None) -> str:

@@ -21,14 +21,15 @@ class Peer(NamedTuple):
     title: str
     implementation: str
     package: str
+    compiles_for_threads: bool = False
 
 
 PEERS = {
     "onnxruntime": Peer("ONNX Runtime", "onnxruntime:OnnxRuntime", "onnxruntime"),
     "openvino": Peer("OpenVINO", "openvino:OpenVino", "openvino"),
     "torch": Peer("PyTorch eager", "pytorch:Eager", "torch"),
-    "inductor": Peer("Inductor", "pytorch:AheadOfTimeInductor", "torch"),
-    "torch.compile": Peer("torch.compile", "pytorch:TorchCompile", "torch"),
+    "inductor": Peer("Inductor", "pytorch:AheadOfTimeInductor", "torch", True),
+    "torch.compile": Peer("torch.compile", "pytorch:TorchCompile", "torch", True),
     "iree": Peer("IREE", "iree:Iree", "iree-base-compiler"),
 }
 
@@ -43,6 +44,8 @@ class Job:
     folder: Path
     """Where the compiled form goes."""
     target: str = "native"
+    threads: int | None = None
+    """Set if the compiled form serves one thread count alone."""
 
 
 class Engine(ABC):

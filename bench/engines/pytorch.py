@@ -19,6 +19,9 @@ class PyTorchEngine(Engine):
         os.environ["TORCHINDUCTOR_FREEZING"] = "1"
         # Skips a test of the C++ compiler that a user pays for once, not for each model.
         os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+        if job.threads:
+            # Filters that are packed for another count would be reordered in every call.
+            torch.set_num_threads(job.threads)
 
     def build(self) -> nn.Module:
         network = networks.build_network(self.job.workload)
@@ -77,12 +80,11 @@ class AheadOfTimeInductor(PyTorchEngine):
             aoti_compile_and_package(
                 torch.export.export(self.build(), self.tensors(self.job.workload.make_inputs())),
                 package_path=str(self.job.folder / "model.pt2"),
-                inductor_configs={"freezing": True, "cpp.dynamic_threads": True},
+                inductor_configs={"freezing": True},
             )
         shutil.rmtree(self.job.folder / "cache")
 
     def load(self, inputs: Arrays, threads: int) -> Run:
-        torch.set_num_threads(threads)
         path = str(self.job.folder / "model.pt2")
         library = torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, -1)
         return self.bind(lambda *tensors: library.run(list(tensors)), inputs, threads)
