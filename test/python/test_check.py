@@ -70,6 +70,35 @@ def test_a_difference_that_needs_two_nodes_to_merge_still_shows():
     assert 0 < report["outputs"][0]["largest_error"] < 1e-3
 
 
+CONTROL_FLOW = {
+    "If": """[flow] inner = If(taken) <
+        then_branch = a () => (float[] p) { [squash] p = Tanh(same) },
+        else_branch = b () => (float[] p) { p = Abs(same) }>""",
+    "Loop": """[flow] inner = Loop(trips, taken, same) <
+        body = a (int64 i, bool go, float[] v) => (bool again, float[] w) {
+            again = Identity(go)
+            [squash] w = Tanh(v)
+        }>""",
+}
+
+
+@pytest.mark.parametrize("op", CONTROL_FLOW)
+def test_a_difference_in_a_body_is_put_down_to_its_node(op):
+    text = f"""net (float[9, 64] x, bool taken) => (float[9, 64] y) <int64 trips = {{3}}> {{
+        [negate] same = Neg(x)
+        {CONTROL_FLOW[op]}
+        [last] y = Neg(inner)
+    }}"""
+    onnx.save(toys.parse(text), "net.onnx")
+    x = np.random.default_rng(0).standard_normal((9, 64), np.float32)
+    np.savez("taken.npz", x=x, taken=True)
+    np.savez("skipped.npz", x=x, taken=False)
+    kiln_cli("check", "net.onnx", "--input", "taken.npz")
+    kiln_cli("check", "net.onnx", "--input", "skipped.npz", *EXACTLY)
+    result = kiln_cli("check", "net.onnx", "--input", "taken.npz", "--json", *EXACTLY, status=1)
+    assert json.loads(result.stdout)["first_node"] == "flow"
+
+
 def test_an_op_in_an_mlir_file_is_named_by_its_line():
     Path("net.mlir").write_text("""!t = tensor<999xf32>
         func.func @main(%x: !t) -> !t {
