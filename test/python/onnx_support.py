@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 
 import kiln
@@ -23,6 +24,11 @@ def floats(*shape):
 
 def integers(low, high, *shape, dtype=np.int64):
     return np.random.default_rng(shape).integers(low, high, shape).astype(dtype)
+
+
+def case(op, *operands, **attributes):
+    """The parameters of a test that calls `single_node`."""
+    return pytest.param(op, operands, attributes, id=op)
 
 
 def single_node(op, operands, *, opset=21, outputs=1, dynamic=False, **attributes):

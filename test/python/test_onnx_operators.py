@@ -9,6 +9,7 @@ from onnx_support import (
     OPT_LEVELS,
     Fed,
     assert_matches_reference,
+    case,
     floats,
     integers,
     parse,
@@ -23,10 +24,6 @@ CUBE = Fed(floats(3, 4, 5))
 TOKENS = Fed(floats(2, 5, 16))
 PADDING = Fed(i32([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]]))
 ANGLES = floats(12, 8)
-
-
-def case(op, *operands, **attributes):
-    return pytest.param(op, operands, attributes, id=op)
 
 
 def fused(op, *operands, **attributes):
@@ -57,6 +54,11 @@ WINDOWS = [
     case("ConvTranspose", IMAGE, floats(4, 2, 3, 4), strides=[2, 3], auto_pad="SAME_LOWER"),
     case("ConvTranspose", CUBE, floats(4, 2, 1), strides=[3], auto_pad="SAME_UPPER"),
     case("ConvTranspose", CUBE, floats(4, 2, 5), strides=[2], output_shape=[10]),
+    case("Conv", IMAGE, Fed(floats(6, 2, 3, 2)), floats(6), group=2, kernel_shape=[3, 2],
+         strides=[2, 1], dilations=[1, 3], pads=[1, 0, 2, 1]),
+    case("Conv", CUBE, Fed(floats(4, 1, 2)), group=4, kernel_shape=[2], auto_pad="SAME_LOWER"),
+    case("ConvTranspose", IMAGE, Fed(floats(4, 3, 3, 2)), group=2, kernel_shape=[3, 2],
+         strides=[2, 3]),
     case("MaxPool", IMAGE, kernel_shape=[3, 2], strides=[3, 2], pads=[1, 1, 2, 1], ceil_mode=1,
          outputs=2),
     case("MaxPool", Fed(floats(2, 2, 4, 5, 3)), kernel_shape=[2, 2, 2], dilations=[2, 1, 1],
@@ -202,3 +204,28 @@ def test_bad_values_stop_the_run(op, operands, message, opt_level):
     compiled = kiln.compile(model, opt_level=opt_level)
     with pytest.raises(kiln.Error, match=message):
         compiled.run(feed)
+
+
+@pytest.mark.parametrize("opt_level", OPT_LEVELS)
+def test_a_grouped_weight_is_checked_when_it_arrives(opt_level):
+    operands = [IMAGE, Fed(floats(2, 2, 3, 3))]
+    model, feed = single_node("Conv", operands, dynamic=True, group=2, kernel_shape=[3, 3])
+    compiled = kiln.compile(model, opt_level=opt_level)
+    for change, message in [
+        ({"x1": floats(3, 2, 3, 3)}, "3 filters do not divide into 2 groups"),
+        ({"x1": floats(2, 1, 3, 3)}, "the input has 4 channels but the weight expects 2"),
+        ({"x0": floats(1, 4, 2, 6)}, "the window spans 3 but the padded input only 2"),
+    ]:
+        with pytest.raises(kiln.Error, match=message):
+            compiled.run(feed | change)
+
+
+@pytest.mark.parametrize("opt_level", OPT_LEVELS)
+def test_gather_nd_checks_each_coordinate(opt_level):
+    model = parse("g (float[a, b, 2] x, int64[n, 2] at) => (float[] y) { y = GatherND(x, at) }")
+    compiled, x = kiln.compile(model, opt_level=opt_level), floats(3, 4, 2)
+    np.testing.assert_array_equal(compiled(x, i64([[2, -4], [-3, 3]])), x[[2, 0], [0, 3]])
+    # The last two would land inside the tensor if only the flat offset were checked.
+    for at, index, size in [([3, 0], 3, 3), ([0, 4], 4, 4), ([2, -5], -5, 4)]:
+        with pytest.raises(kiln.Error, match=f"index {index} is out of range .* size {size}"):
+            compiled(x, i64([[0, 0], at]))

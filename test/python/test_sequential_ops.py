@@ -7,6 +7,7 @@ from onnx_support import (
     OPT_LEVELS,
     Fed,
     assert_matches_reference,
+    case,
     floats,
     integers,
     parse,
@@ -22,10 +23,6 @@ ROWS = Fed(i64([[2, 1], [0, -1], [2, 1], [-3, 0]]))
 ALONG = Fed(integers(-4, 4, 2, 7, 20))
 
 pytestmark = pytest.mark.parametrize("opt_level", OPT_LEVELS)
-
-
-def case(op, *operands, **attributes):
-    return pytest.param(op, operands, attributes, id=op)
 
 
 CASES = [

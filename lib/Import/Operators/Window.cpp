@@ -124,11 +124,63 @@ static Tensor addBias(Tensor x, Tensor bias) {
   return bias ? x + bias.reshape(x.getDim(1)).alignTo(1, x.getRank()) : x;
 }
 
+/// [N, C, spatial...] becomes [N, C, window..., positions...].
+static Tensor gatherWindows(Tensor x, ArrayRef<Dim> window,
+                            ArrayRef<int64_t> strides,
+                            ArrayRef<int64_t> dilations) {
+  GraphBuilder &b = x.getBuilder();
+  int64_t rank = std::ssize(window);
+  for (int64_t i : llvm::seq(rank)) {
+    // The taps of the earlier dimensions already stand after C.
+    int64_t axis = 2 * i + 2;
+    Dim size = x.getDim(axis), span = (window[i] - 1) * dilations[i] + 1;
+    b.check(1, ShapeConstraint::AtMost, window[i], "the window is empty");
+    b.check(span, ShapeConstraint::AtMost, size,
+            "the window spans {0} but the padded input only {1}");
+    Tensor taps = b.getIota(window[i]) * Dim(dilations[i]);
+    Tensor starts =
+        b.getIota(Dim::floorDiv(size - span, strides[i]) + 1) * Dim(strides[i]);
+    x = x.gather(taps.unsqueeze(1) + starts, axis).moveAxis(axis, i + 2);
+  }
+  return x;
+}
+
+/// `ConvOp` needs the size of a group when compiling. Without that, each
+/// group's filters multiply a matrix of its windows.
+static Tensor applyConv(Tensor x, Tensor weight, const Ints &strides,
+                        const Ints &dilations, const Ints &pads,
+                        int64_t groups) {
+  GraphBuilder &b = x.getBuilder();
+  Shape shape = weight.getShape();
+  if (b.failed() || groups <= 1 ||
+      ShapedType::isStaticShape(getStaticShape(shape)))
+    return x.apply<ConvOp>(weight, strides, dilations, pads, groups, false);
+
+  int64_t rank = std::ssize(strides);
+  Dim filters = Dim::floorDiv(shape[0], groups);
+  b.check(shape[0], ShapeConstraint::Equal, filters * groups,
+          "{0} filters do not divide into " + Twine(groups) + " groups");
+  b.check(x.getDim(1), ShapeConstraint::Equal, shape[1] * groups,
+          "the input has {0} channels but the weight expects {1}");
+  Shape low(pads.begin(), pads.begin() + rank);
+  Shape high(pads.begin() + rank, pads.end());
+  Tensor windows = gatherWindows(
+      x.pad(low, high), ArrayRef(shape).drop_front(2), strides, dilations);
+  Shape result{x.getDim(0), shape[0]};
+  for (int64_t i : llvm::seq(rank))
+    result.push_back(windows.getDim(2 + rank + i));
+  Dim depth = Dim::product(ArrayRef(shape).drop_front());
+  return matmul(weight.reshape({groups, filters, depth}),
+                windows.merge(2 + rank, rank)
+                    .reshape(1, 1 + rank, {groups, depth}))
+      .reshape(result);
+}
+
 Tensor convolve(Node &node, Tensor x, Tensor weight, Tensor bias) {
   Window window = slideOver(node, x, getWindowSizes(weight));
   Ints pads = window.applyPadding(x);
-  return addBias(x.apply<ConvOp>(weight, window.strides, window.dilations, pads,
-                                 node.getInt("group", 1), false),
+  return addBias(applyConv(x, weight, window.strides, window.dilations, pads,
+                           node.getInt("group", 1)),
                  bias);
 }
 
@@ -170,8 +222,8 @@ static Tensor convolveTransposed(Tensor x, Tensor weight, Window window,
   }
   Shape phases{filters};
   llvm::append_range(phases, window.strides);
-  Tensor result = x.apply<ConvOp>(weight.merge(0, rank + 1), Ints(rank, 1),
-                                  window.dilations, pads, groups, false)
+  Tensor result = applyConv(x, weight.merge(0, rank + 1), Ints(rank, 1),
+                            window.dilations, pads, groups)
                       .reshape(1, 1, phases);
   Ints interleaved{0, 1};
   for (int64_t i : llvm::seq(rank))

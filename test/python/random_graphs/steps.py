@@ -380,11 +380,7 @@ def convolution(g):
     attributes, sizes = window(g, x)
     taps = [fixed(n) for n in (channels // groups, *attributes["kernel_shape"])]
     shape, scale = [filters, *taps], weight_scale(*taps)
-    # Kiln refuses grouped weights whose sizes the model leaves unstated.
-    if groups > 1 and g.dynamism:
-        weights = [g.constant(g.numbers.normal(0, scale, sizes_in(shape, 0)), x.dtype)]
-    else:
-        weights = [g.operand(x.dtype, shape, scale, constant=0.85)]
+    weights = [g.operand(x.dtype, shape, scale, constant=0.85)]
     weights += [g.operand(x.dtype, [filters], constant=0.85) for _ in range(g.randint(0, 1))]
     y = g.op("Conv", x, *weights, shape=[x.shape[0], filters, *sizes], group=groups, **attributes)
     return batch_norm(g, y) if g.chance(0.25) and not y.is_ever_empty else y
