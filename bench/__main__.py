@@ -5,6 +5,7 @@ import signal
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from typing import get_args
 
 import kiln
 from bench import cache, summary, tables
@@ -44,7 +45,7 @@ def parse_arguments(workloads: list[Workload]) -> argparse.Namespace:
     add("--rounds", type=int, default=5, metavar="N", help="turns per engine (default: 5)")
     add("--block", type=float, default=0.07, metavar="SECONDS", help="of a turn (default: 0.07)")
     add("--prepare", action="store_true", help="only export, and compile with the peers")
-    add("--recompile", action="store_true", help="compile with the peers again, and time that")
+    add("--compile-peers", choices=get_args(cache.When), default="missing", help="default: missing")
     add("--json", type=Path, metavar="FILE", help="write every measurement")
     add("--report", nargs="+", type=Path, metavar="FILE", help="print such files as Markdown")
     add("--plot", type=Path, metavar="FILE", help="with --report, also write an .svg or .png")
@@ -62,7 +63,7 @@ def parse_arguments(workloads: list[Workload]) -> argparse.Namespace:
 def prepare(workload: Workload, settings: Settings) -> None:
     cache.export(workload)
     for job in settings.peer_jobs(workload):
-        if isinstance(outcome := cache.compile_peer(job, settings.recompile), str):
+        if isinstance(outcome := cache.compile_peer(job, settings.compile_peers), str):
             print(f"{job.engine} FAILED on {workload.name}: {outcome}", flush=True)
 
 
@@ -120,7 +121,7 @@ def main() -> int:
         target=arguments.target,
         rounds=arguments.rounds,
         block_seconds=arguments.block,
-        recompile=arguments.recompile,
+        compile_peers=arguments.compile_peers,
     )
     return 0 if run(workloads, settings, arguments) else 1
 

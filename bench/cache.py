@@ -9,7 +9,7 @@ import shutil
 import sys
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,6 +23,8 @@ FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kil
 # Raise one after a change to what networks.py builds, or to how a peer compiles.
 NETWORK_REVISION = 1
 PEER_REVISION = 1
+
+When = Literal["missing", "always", "never"]
 
 
 def machine() -> str:
@@ -94,13 +96,15 @@ def compile_job(job: Job) -> Compilation | str:
     return compilation
 
 
-def compile_peer(job: Job, again: bool) -> Compilation | str:
-    """As `compile_job`, but gives the outcome of an earlier run if there is one."""
+def compile_peer(job: Job, when: When) -> Compilation | str:
+    """As `compile_job`, but can give the outcome of an earlier run."""
     stamp = job.folder / "compilation.json"
     key = _key(job.workload, PEER_REVISION, version(PEERS[job.engine].package), machine())
-    if not again and (record := _read_record(stamp, key)):
+    if when != "always" and (record := _read_record(stamp, key)):
         stored = record["outcome"]
         return stored if isinstance(stored, str) else Compilation(**stored)
+    if when == "never":
+        return "not compiled yet"
     print(f"compiling {job.folder.name} with {job.engine}", file=sys.stderr)
     outcome = compile_job(job)
     stamp.write_text(json.dumps({"key": key, "outcome": outcome}, default=dataclasses.asdict))

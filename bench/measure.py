@@ -39,7 +39,7 @@ class Settings:
     target: str
     rounds: int
     block_seconds: float
-    recompile: bool
+    compile_peers: cache.When
 
     def peer_jobs(self, workload: Workload) -> list[Job]:
         peers = workload.peers if self.peers is None else self.peers
@@ -124,7 +124,7 @@ def _compile(
             )
             outcomes.append((job, cache.compile_job(job)))
     for job in settings.peer_jobs(workload):
-        outcomes.append((job, cache.compile_peer(job, settings.recompile)))
+        outcomes.append((job, cache.compile_peer(job, settings.compile_peers)))
     ready = []
     for threads in settings.threads:
         for job, outcome in outcomes:
