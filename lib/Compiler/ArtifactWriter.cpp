@@ -9,6 +9,7 @@
 #include "llvm/Support/xxhash.h"
 #include "llvm/TargetParser/Triple.h"
 
+#include <algorithm>
 #include <map>
 
 namespace kiln {
@@ -72,6 +73,25 @@ private:
 
 } // namespace
 
+/// Completes a variant whose kernels have only their names so far.
+static llvm::Error describeGpu(const GpuCode &gpu, runtime::Variant &variant) {
+  variant.target = gpu.target;
+  variant.ptxBytes = gpu.ptx.size();
+  StringRef name = gpu.target;
+  if (!name.consume_front("sm_") ||
+      name.consumeInteger(10, variant.computeCapability))
+    return llvm::createStringError("'" + gpu.target + "' is not a GPU target");
+  for (runtime::KernelInfo &kernel : variant.kernels) {
+    auto row =
+        std::ranges::find(gpu.kernels, kernel.name, &runtime::KernelInfo::name);
+    if (row == gpu.kernels.end())
+      return llvm::createStringError("kernel '" + kernel.name +
+                                     "' has no GPU code");
+    kernel = *row;
+  }
+  return llvm::Error::success();
+}
+
 static llvm::Expected<runtime::Variant> describe(const CompiledCode &code,
                                                  WeightPool &weights) {
   const CpuTarget &target = code.target;
@@ -88,7 +108,7 @@ static llvm::Expected<runtime::Variant> describe(const CompiledCode &code,
   auto getKernel = [&](StringAttr name) {
     auto [found, isNew] = kernels.try_emplace(name, kernels.size());
     if (isNew)
-      variant.kernels.push_back(name.str());
+      variant.kernels.push_back({name.str()});
     return found->second;
   };
   ModuleOp planned = code.planned;
@@ -101,6 +121,9 @@ static llvm::Expected<runtime::Variant> describe(const CompiledCode &code,
   }
   if (variant.entries.empty())
     return llvm::createStringError("the model has no entry point");
+  if (code.gpu)
+    if (llvm::Error error = describeGpu(*code.gpu, variant))
+      return error;
   return variant;
 }
 
@@ -116,6 +139,9 @@ layOutArtifact(ArrayRef<CompiledCode> variants) {
       return error;
     variant.codeOffset = code.size();
     code += compiled.sharedObject;
+    variant.ptxOffset = code.size();
+    if (compiled.gpu)
+      code += compiled.gpu->ptx;
   }
   std::string prefix =
       runtime::encodeArtifactPrefix(metadata, code, weights.getSize());

@@ -3,7 +3,7 @@
 
 #include "Interpreter.h"
 #include "Model.h"
-#include "Support.h"
+#include "kiln/Runtime/Support.h"
 #include "kiln/Runtime/kiln.h"
 
 #include <algorithm>

@@ -2,7 +2,7 @@
 
 #include "kiln/Runtime/Format.h"
 
-#include "Support.h"
+#include "kiln/Runtime/Support.h"
 
 #include <algorithm>
 #include <array>
@@ -63,9 +63,16 @@ void visitFields(Record &r, Visitor &visit) {
     visit(r.name, r.inputs, r.outputs, r.registers, r.weights, r.states,
           r.checks, r.launches, r.slotCount, r.arenaBytes, r.arenaAddress,
           r.prepare, r.run);
+  else if constexpr (std::same_as<T, SizeProduct>)
+    visit(r.factor, r.sizes);
+  else if constexpr (std::same_as<T, TensorMapRecipe>)
+    visit(r.buffer, r.dtype, r.offset, r.dims, r.strides, r.box, r.steps,
+          r.swizzleBytes);
+  else if constexpr (std::same_as<T, KernelInfo>)
+    visit(r.name, r.threads, r.sharedBytes, r.bufferBytes, r.tensorMaps);
   else if constexpr (std::same_as<T, Variant>)
     visit(r.target, r.arch, r.cpu, r.features, r.codeOffset, r.codeBytes,
-          r.kernels, r.entries);
+          r.kernels, r.entries, r.computeCapability, r.ptxOffset, r.ptxBytes);
   else if constexpr (std::same_as<T, State>)
     visit(r.name, r.bytes);
   else
@@ -162,6 +169,37 @@ bool isInside(uint64_t offset, uint64_t bytes, uint64_t limit) {
   return offset <= limit && bytes <= limit - offset;
 }
 
+/// Checks a row of the kernel table against the arguments of one launch.
+struct KernelValidator {
+  template <typename T>
+  bool isValid(const std::vector<T> &list) const {
+    return std::ranges::all_of(list, [&](const T &x) { return isValid(x); });
+  }
+
+  bool isValid(uint32_t size) const { return size < launch.sizes.size(); }
+
+  bool isValid(const SizeProduct &product) const {
+    return product.factor >= 0 && isValid(product.sizes);
+  }
+
+  bool isValid(const TensorMapRecipe &map) const {
+    size_t rank = map.dims.size();
+    return map.buffer < launch.buffers.size() && map.dtype <= KILN_U64 &&
+           rank <= maxTensorMapRank && map.strides.size() + 1 == rank &&
+           map.box.size() == rank &&
+           (map.steps.empty() || map.steps.size() == rank) &&
+           isValid(map.offset) && isValid(map.dims) && isValid(map.strides);
+  }
+
+  bool isValid(const KernelInfo &kernel) const {
+    return (kernel.bufferBytes.empty() ||
+            kernel.bufferBytes.size() == launch.buffers.size()) &&
+           isValid(kernel.bufferBytes) && isValid(kernel.tensorMaps);
+  }
+
+  const Launch &launch;
+};
+
 /// Checks every index in an entry point, so that the interpreter need not.
 struct EntryValidator {
   bool isValid(Register reg) const { return reg < entry.registers.size(); }
@@ -197,7 +235,8 @@ struct EntryValidator {
   bool isValid(const Launch &launch) const {
     return launch.kernel < variant.kernels.size() && isValid(launch.tasks) &&
            isValid(launch.scratchBytes) && isValid(launch.buffers) &&
-           isValid(launch.sizes) && isValid(launch.work);
+           isValid(launch.sizes) && isValid(launch.work) &&
+           KernelValidator{launch}.isValid(variant.kernels[launch.kernel]);
   }
 
   bool isValid(const Instruction &instruction, size_t sectionSize,
@@ -265,7 +304,9 @@ static kiln_status validate(const Artifact &artifact) {
   if (artifact.metadata.variants.empty())
     return failDamaged("it holds no code");
   for (const Variant &variant : artifact.metadata.variants) {
-    if (!isInside(variant.codeOffset, variant.codeBytes, artifact.code.size()))
+    if (!isInside(variant.codeOffset, variant.codeBytes,
+                  artifact.code.size()) ||
+        !isInside(variant.ptxOffset, variant.ptxBytes, artifact.code.size()))
       return failDamaged("the code for ", variant.target, " is out of bounds");
     for (const Entry &entry : variant.entries)
       if (!EntryValidator{artifact, variant, entry}.isValid())

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "Model.h"
-#include "Support.h"
 #include "kiln/Runtime/Format.h"
+#include "kiln/Runtime/Support.h"
 #include "kiln/Runtime/ThreadPool.h"
 #include "kiln/Runtime/kiln.h"
 

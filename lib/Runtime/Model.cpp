@@ -68,6 +68,8 @@ kiln_status Model::load(size_t fileBytes) {
 /// Why this machine cannot run `variant`; empty if it can.
 static std::string findObstacle(const Variant &variant,
                                 std::span<const std::string_view> present) {
+  if (variant.isForGpu())
+    return "is for a GPU";
   if (variant.arch != getHostArch())
     return concat("is ", variant.arch, " code, and this machine is ",
                   getHostArch());
@@ -138,7 +140,8 @@ kiln_status Model::loadKernels() {
           artifact.code.subspan(variant->codeOffset, variant->codeBytes),
           library))
     return status;
-  for (const std::string &name : variant->kernels) {
+  for (const KernelInfo &kernel : variant->kernels) {
+    const std::string &name = kernel.name;
     void *symbol = dlsym(library, concat(kernelSymbolPrefix, name).c_str());
     if (!symbol)
       return fail(KILN_BAD_ARTIFACT, "the file is damaged: kernel '", name,
@@ -170,7 +173,7 @@ const kiln_launch_info *Model::describe(std::span<const Launch> launches) {
     auto &nodes = nameArrays.emplace_back();
     for (const std::string &node : launch.nodes)
       nodes.push_back(node.c_str());
-    infos.push_back({variant->kernels[launch.kernel].c_str(), nodes.data(),
+    infos.push_back({variant->kernels[launch.kernel].name.c_str(), nodes.data(),
                      nodes.size(), launch.schedule.c_str()});
   }
   return infos.data();

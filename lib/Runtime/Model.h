@@ -2,8 +2,8 @@
 
 #pragma once
 
-#include "Support.h"
 #include "kiln/Runtime/Format.h"
+#include "kiln/Runtime/Support.h"
 #include "kiln/Runtime/ThreadPool.h"
 #include "kiln/Runtime/kiln.h"
 

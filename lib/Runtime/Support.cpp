@@ -1,6 +1,6 @@
 // Error messages, element types and page-aligned memory.
 
-#include "Support.h"
+#include "kiln/Runtime/Support.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

@@ -2,7 +2,7 @@
 
 #include "kiln/Runtime/ThreadPool.h"
 
-#include "Support.h"
+#include "kiln/Runtime/Support.h"
 
 #include <linux/futex.h>
 #include <pthread.h>

@@ -50,7 +50,7 @@ struct Source {
                                  features,
                                  0,
                                  code.size(),
-                                 {kernel},
+                                 {{kernel}},
                                  {entry}});
     return encodeArtifactPrefix(metadata, code, sizeof(weight))
         .append(reinterpret_cast<const char *>(&weight), sizeof(weight));

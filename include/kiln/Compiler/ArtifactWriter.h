@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "kiln/Runtime/Format.h"
 #include "kiln/Target/CpuTarget.h"
 
 #include "mlir/IR/BuiltinOps.h"
@@ -9,18 +10,33 @@
 #include "llvm/Support/raw_ostream.h"
 
 #include <functional>
+#include <optional>
 #include <string>
+#include <vector>
 
 namespace kiln {
 
-/// A model, compiled for one CPU.
+/// The kernels of a model, compiled for one GPU.
+struct GpuCode {
+  /// "sm_" and a compute capability, as in "sm_80" or "sm_90a".
+  std::string target;
+  /// One module, whose entries are named "kiln_" + their kernel's name.
+  std::string ptx;
+  /// In any order, with a row for every kernel that is launched.
+  std::vector<runtime::KernelInfo> kernels;
+};
+
+/// A model, compiled for one CPU or GPU.
 struct CompiledCode {
   /// It has been through the `host` stage. Its kernels are not looked at.
   mlir::ModuleOp planned;
+  /// The CPU that `sharedObject` is for.
   CpuTarget target;
   /// An ELF shared object that exports each kernel as "kiln_" + its name. May
   /// be empty if nothing is launched.
   std::string sharedObject;
+  /// With this, `sharedObject` is the emulator's code.
+  std::optional<GpuCode> gpu = std::nullopt;
 };
 
 struct ArtifactContents {

@@ -13,12 +13,12 @@
 
 namespace kiln::runtime {
 
-constexpr uint32_t formatVersion = 2;
+constexpr uint32_t formatVersion = 3;
 
 /// The alignment of weights, arena offsets and scratch.
 constexpr uint64_t bufferAlignment = 64;
 
-/// The shared object exports each kernel as this prefix and the kernel's name.
+/// Shared objects and PTX export each kernel as this prefix and its name.
 constexpr std::string_view kernelSymbolPrefix = "kiln_";
 
 /// An index into a program's int64 registers. They hold sizes and addresses.
@@ -134,18 +134,68 @@ struct Entry {
   std::vector<Instruction> run;
 };
 
+/// A constant times some of a launch's sizes.
+struct SizeProduct {
+  int64_t factor = 0;
+  /// Positions in `Launch::sizes`.
+  std::vector<uint32_t> sizes = {};
+};
+
+constexpr size_t maxTensorMapRank = 5;
+
+/// How to describe a buffer to TMA, in tiled mode with no interleaving. Lists
+/// start with the innermost dimension. Elements out of bounds read as zero.
+struct TensorMapRecipe {
+  /// A position in `Launch::buffers`.
+  uint32_t buffer = 0;
+  /// A kiln_dtype.
+  uint32_t dtype = 0;
+  /// The bytes between the start of the buffer and the first element.
+  SizeProduct offset = {};
+  std::vector<SizeProduct> dims;
+  /// In bytes, for every dimension but the innermost, which is dense.
+  std::vector<SizeProduct> strides;
+  /// The elements that one copy spans in each dimension.
+  std::vector<uint32_t> box;
+  /// A copy takes every `steps[i]`th element of the box. Empty means all.
+  std::vector<uint32_t> steps = {};
+  /// 0, 32, 64 or 128.
+  uint32_t swizzleBytes = 0;
+};
+
+/// A row of the kernel table. A CPU kernel has only a name.
+struct KernelInfo {
+  std::string name;
+  /// In one block.
+  uint32_t threads = 0;
+  /// Of dynamic shared memory.
+  uint32_t sharedBytes = 0;
+  /// The size of each buffer, which lets the emulator see an access that strays
+  /// from one tensor of the arena into the next. May be empty.
+  std::vector<SizeProduct> bufferBytes = {};
+  std::vector<TensorMapRecipe> tensorMaps = {};
+};
+
 /// The code for one target.
 struct Variant {
   /// The name to give `--target` for this code.
   std::string target;
+  /// What the shared object needs. A GPU variant's is the emulator's code.
   std::string arch;
   std::string cpu;
   std::vector<std::string> features;
   /// Where its shared object lies in the file's code section.
   uint64_t codeOffset = 0;
   uint64_t codeBytes = 0;
-  std::vector<std::string> kernels;
+  std::vector<KernelInfo> kernels;
   std::vector<Entry> entries;
+  /// 80 for `sm_80`, and 0 for a CPU.
+  uint32_t computeCapability = 0;
+  /// Where its PTX lies in the code section.
+  uint64_t ptxOffset = 0;
+  uint64_t ptxBytes = 0;
+
+  bool isForGpu() const { return computeCapability != 0; }
 };
 
 /// Memory that each context owns, starts at zero and keeps between runs.
@@ -157,7 +207,7 @@ struct State {
 struct Metadata {
   std::string compilerVersion;
   std::vector<State> states;
-  /// In order of preference: the first that this CPU can run is loaded.
+  /// In order of preference: the first that the device can run is loaded.
   std::vector<Variant> variants;
 };
 

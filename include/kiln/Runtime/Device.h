@@ -1,0 +1,143 @@
+// What a host program needs of the place where its kernels run: the CPU, a CUDA
+// GPU or the emulator.
+//
+// A model opens one `Device`, which holds its code and weights. Each context
+// has a `Queue` on that device, which takes its copies and launches in order.
+
+#pragma once
+
+#include "kiln/Runtime/Format.h"
+#include "kiln/Runtime/kiln.h"
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace kiln::runtime {
+
+/// The alignment of what a GPU allocates, and of a caller's device pointers.
+constexpr size_t allocationAlignment = 256;
+constexpr size_t devicePointerAlignment = 16;
+
+/// Memory of a device, which its last owner frees. The device must outlive it.
+using Allocation = std::shared_ptr<char>;
+
+/// A `TensorMapRecipe` at the sizes of one launch, and within the limits of
+/// TMA. Arrays start with the innermost dimension.
+struct TensorMap {
+  const TensorMapRecipe *recipe = nullptr;
+  /// Null if the tensor has no elements. TMA cannot describe that, so the
+  /// kernel gets 128 zero bytes, and must not copy through them.
+  void *address = nullptr;
+  std::array<uint64_t, maxTensorMapRank> dims = {};
+  /// In bytes. `strides[i]` belongs to `dims[i + 1]`.
+  std::array<uint64_t, maxTensorMapRank - 1> strides = {};
+};
+
+/// One launch with its arguments. The spans are valid only during the call.
+struct KernelCall {
+  /// Gives the index of the kernel, and the model's nodes for messages.
+  const Launch &launch;
+  const KernelInfo &kernel;
+  /// At least 1. On a GPU, the blocks of the grid: at most 2^31 - 1.
+  int64_t tasks = 0;
+  std::span<void *const> buffers;
+  std::span<const int64_t> sizes;
+  size_t scratchBytes = 0;
+
+  // For GPU kernels only.
+  void *scratch = nullptr;
+  /// The size of each buffer, or empty if the kernel table does not say.
+  std::span<const int64_t> bufferBytes = {};
+  std::span<const TensorMap> tensorMaps = {};
+};
+
+enum class Direction : uint8_t { ToDevice, ToHost, WithinDevice };
+
+/// Serves one thread at a time. Work may start late and end after the call that
+/// asked for it, so a failure may be reported by any later call.
+class Queue {
+public:
+  virtual ~Queue() = default;
+
+  virtual kiln_status launch(const KernelCall &call) = 0;
+  /// `bytes` is not 0. Host memory is in use until the next `synchronize`.
+  virtual kiln_status copy(Direction direction, void *to, const void *from,
+                           size_t bytes) = 0;
+
+  // The defaults suit a queue that finishes each piece of work at once.
+
+  /// Starts all work so far, and does not wait for it.
+  virtual kiln_status flush() { return KILN_OK; }
+  /// Waits for all work so far.
+  virtual kiln_status synchronize() { return KILN_OK; }
+  /// These two time the work that is queued between them, and wait for it.
+  virtual kiln_status startTimer();
+  virtual kiln_status stopTimer(int64_t &nanoseconds);
+
+  /// See the C functions of the same names.
+  virtual kiln_status setStream(void *stream);
+  virtual void setParallelLoop(kiln_parallel_loop loop, void *userData) {}
+
+private:
+  int64_t timerStart = 0;
+};
+
+struct QueueOptions {
+  /// The CPU threads that may run tasks, or emulate blocks.
+  int threads = 1;
+  /// Whether repeated work may be replayed as a CUDA graph.
+  bool useGraphs = true;
+};
+
+/// After `load`, any number of threads may use a device at once.
+class Device {
+public:
+  enum class Kind : uint8_t { Cpu, Cuda, Emulator };
+
+  virtual ~Device() = default;
+
+  virtual Kind getKind() const = 0;
+
+  /// Why this device cannot run `variant`, in words that follow "the code for
+  /// 'TARGET' ". Empty if it can. Only the CPU is asked about CPU variants, and
+  /// only the others about GPU variants.
+  virtual std::string findObstacle(const Variant &variant) const = 0;
+  /// Called once. `code` is the file's whole code section. Both arguments
+  /// outlive the device.
+  virtual kiln_status load(const Variant &variant,
+                           std::span<const char> code) = 0;
+
+  /// Gives `bytes`, which is not 0, of any contents. `purpose` names the memory
+  /// in an error.
+  virtual kiln_status allocate(size_t bytes, const char *purpose,
+                               Allocation &memory) = 0;
+  /// Fails, in words that follow a tensor's name, unless a caller's memory
+  /// belongs to this device.
+  virtual kiln_status checkPointer(const void *address, size_t bytes) const {
+    return KILN_OK;
+  }
+
+  virtual kiln_status createQueue(const QueueOptions &options,
+                                  std::unique_ptr<Queue> &queue) = 0;
+};
+
+/// Why this machine cannot run the shared object of `variant`, in the form of
+/// `Device::findObstacle`.
+std::string findHostObstacle(const Variant &variant);
+
+/// A shared object that was loaded from memory.
+using Library = std::shared_ptr<void>;
+kiln_status openLibrary(std::span<const char> code, Library &library);
+
+/// Defined by the `Emulator` library, which a build may leave out.
+kiln_status openEmulator(std::unique_ptr<Device> &device);
+
+/// For tools that need more of a device than the C API gives.
+Queue &getQueue(kiln_context &context);
+
+} // namespace kiln::runtime
