@@ -2,8 +2,12 @@
 find_package(Threads REQUIRED)
 
 add_library(KilnRuntime STATIC
+  Call.cpp
   Context.cpp
   CpuFeatures.cpp
+  CudaDevice.cpp
+  CudaQueue.cpp
+  Devices.cpp
   Format.cpp
   Interpreter.cpp
   Model.cpp

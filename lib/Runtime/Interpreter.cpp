@@ -3,14 +3,13 @@
 #include "Interpreter.h"
 
 #include <algorithm>
-#include <chrono>
-#include <cstring>
 #include <string>
+#include <utility>
 
 using namespace kiln::runtime;
 
-Interpreter::Interpreter(const Model &model, int threads)
-    : model(model), pool(threads) {
+Interpreter::Interpreter(const Model &model, std::unique_ptr<Queue> queue)
+    : model(model), device(model.getDevice()), queue(std::move(queue)) {
   for (const Entry &entry : model.getEntries()) {
     for (const Launch &launch : entry.launches) {
       buffers.resize(std::max(buffers.size(), launch.buffers.size()));
@@ -91,14 +90,20 @@ static int64_t signExtend(int64_t value, size_t bits) {
   return value << (64 - bits) >> (64 - bits);
 }
 
-static int64_t loadInteger(const void *buffer, int64_t index,
-                           kiln_dtype dtype) {
+kiln_status Interpreter::loadInteger(int64_t buffer, int64_t index,
+                                     kiln_dtype dtype, int64_t &value) {
   size_t bytes = kiln_dtype_size(dtype);
-  int64_t value = 0;
-  std::memcpy(&value, static_cast<const char *>(buffer) + index * bytes, bytes);
+  const void *element = toAddress(buffer + index * bytes);
+  value = 0;
+  if (kiln_status status = copy(Direction::ToHost, &value, element, bytes))
+    return status;
+  if (kiln_status status = queue->synchronize())
+    return status;
   if (dtype == KILN_BOOL)
-    return value != 0;
-  return dtype >= KILN_U8 ? value : signExtend(value, 8 * bytes);
+    value = value != 0;
+  else if (dtype < KILN_U8)
+    value = signExtend(value, 8 * bytes);
+  return KILN_OK;
 }
 
 static kiln_status failCheck(const Check &check, const int64_t *registers) {
@@ -134,18 +139,20 @@ kiln_status Interpreter::execute(Frame &frame,
       status = r[a] ? KILN_OK : failCheck(frame.entry.checks[b], r);
       break;
     case Opcode::Load:
-      r[a] = loadInteger(toAddress(r[b]), r[c], static_cast<kiln_dtype>(d));
+      status = loadInteger(r[b], r[c], static_cast<kiln_dtype>(d), r[a]);
       break;
     case Opcode::Copy:
       if (r[c] > 0)
-        std::memcpy(toAddress(r[a]), toAddress(r[b]), r[c]);
+        status = copy(Direction::WithinDevice, toAddress(r[a]), toAddress(r[b]),
+                      r[c]);
       break;
     case Opcode::Reserve:
-      status = frame.slots[b].reserve(r[c], "a tensor sized by the input data");
+      status =
+          reserve(frame.slots[b], r[c], "a tensor sized by the input data");
       r[a] = toRegister(frame.slots[b].data());
       break;
     case Opcode::Extend:
-      status = frame.slots[b].extend(r[c], "the outputs of a loop");
+      status = extend(frame.slots[b], r[c], "the outputs of a loop");
       r[a] = toRegister(frame.slots[b].data());
       break;
     case Opcode::Launch:
@@ -158,28 +165,123 @@ kiln_status Interpreter::execute(Frame &frame,
   return status;
 }
 
-kiln_status Interpreter::reserveScratch(int64_t bytes) {
-  if (bytes < 0)
-    return failNegative(bytes);
-  if (static_cast<size_t>(bytes) <= scratchStride)
-    return KILN_OK;
-  // Whole pages keep one core's prefetcher out of its neighbour's scratch.
-  size_t stride = alignUp(bytes, 4096);
-  size_t total = 0;
-  scratchStride = 0;
-  if (kiln_status status = checkOverflow(
-          __builtin_mul_overflow(stride, getThreadCount(), &total)))
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+kiln_status Interpreter::grow(Region &region, size_t bytes,
+                              const char *purpose) {
+  // Queued work may still use the old memory.
+  if (region.memory)
+    if (kiln_status status = queue->synchronize())
+      return status;
+  region = {};
+  if (kiln_status status = device.allocate(bytes, purpose, region.memory))
     return status;
-  if (kiln_status status = scratch.reserve(total, "scratch memory"))
-    return status;
-  scratchStride = stride;
+  // The CPU maps whole pages, so sizes that creep upwards seldom come here.
+  size_t page = bytes < hugePageBytes ? 4096 : hugePageBytes;
+  bool isPaged = device.getKind() == Device::Kind::Cpu;
+  region.capacity = isPaged ? alignUp(bytes, page) : bytes;
   return KILN_OK;
 }
 
-static int64_t readClock() {
-  std::chrono::nanoseconds time =
-      std::chrono::steady_clock::now().time_since_epoch();
-  return time.count();
+/// Keeps the contents. Growing at least doubles the room, so that appending
+/// takes linear time in all.
+kiln_status Interpreter::extend(Region &region, size_t bytes,
+                                const char *purpose) {
+  if (bytes <= region.capacity)
+    return KILN_OK;
+  Region larger;
+  if (kiln_status status =
+          grow(larger, std::max(bytes, 2 * region.capacity), purpose))
+    return status;
+  if (kiln_status status = copy(Direction::WithinDevice, larger.data(),
+                                region.data(), region.capacity))
+    return status;
+  kiln_status status = queue->synchronize();
+  region = std::move(larger);
+  return status;
+}
+
+//===----------------------------------------------------------------------===//
+// Launches
+//===----------------------------------------------------------------------===//
+
+/// Negative if a size is, or if the product overflows.
+static int64_t evaluate(const SizeProduct &product,
+                        std::span<const int64_t> sizes) {
+  int64_t value = product.factor;
+  for (uint32_t size : product.sizes)
+    if (sizes[size] < 0 || __builtin_mul_overflow(value, sizes[size], &value))
+      return -1;
+  return value;
+}
+
+static TensorMap evaluate(const TensorMapRecipe &recipe,
+                          const KernelCall &call) {
+  TensorMap map{&recipe};
+  for (size_t i = 0; i < recipe.dims.size(); ++i)
+    if ((map.dims[i] = evaluate(recipe.dims[i], call.sizes)) == 0)
+      return {&recipe};
+  for (size_t i = 0; i < recipe.strides.size(); ++i)
+    map.strides[i] = evaluate(recipe.strides[i], call.sizes);
+  map.address = static_cast<char *>(call.buffers[recipe.buffer]) +
+                evaluate(recipe.offset, call.sizes);
+  return map;
+}
+
+/// The first requirement of cuTensorMapEncodeTiled that `map` breaks, or null.
+static const char *findBrokenLimit(const TensorMap &map) {
+  using std::ranges::any_of;
+  const TensorMapRecipe &recipe = *map.recipe;
+  size_t rowBytes =
+      recipe.box[0] * kiln_dtype_size(static_cast<kiln_dtype>(recipe.dtype));
+  uint32_t swizzle = recipe.swizzleBytes;
+  if (toRegister(map.address) % 16 != 0)
+    return "its address must be a multiple of 16";
+  if (any_of(map.dims, [](uint64_t dim) { return dim > uint64_t{1} << 32; }))
+    return "a dimension may have at most 2^32 elements";
+  if (any_of(map.strides, [](uint64_t x) { return x % 16 != 0 || x >> 40; }))
+    return "its strides must be multiples of 16 bytes, and less than 2^40";
+  if (any_of(recipe.box, [](uint32_t x) { return x < 1 || x > 256; }))
+    return "each side of a box must have 1 to 256 elements";
+  if (any_of(recipe.steps, [](uint32_t x) { return x < 1 || x > 8; }))
+    return "its steps must be 1 to 8";
+  if (swizzle != 0 && swizzle != 32 && swizzle != 64 && swizzle != 128)
+    return "its swizzle must span 32, 64 or 128 bytes";
+  if (rowBytes % 16 != 0 || (swizzle != 0 && rowBytes > swizzle))
+    return "a row of a box must be a multiple of 16 bytes, and fit its swizzle";
+  return nullptr;
+}
+
+template <typename... Parts>
+static kiln_status failLaunch(const KernelCall &call, const Parts &...parts) {
+  const std::vector<std::string> &nodes = call.launch.nodes;
+  return fail(KILN_INVALID_ARGUMENT, nodes.empty() ? "" : nodes[0] + ": ",
+              "kernel '", call.kernel.name, "' ", parts...);
+}
+
+kiln_status Interpreter::addGpuArguments(KernelCall &call) {
+  if (call.tasks > INT32_MAX)
+    return failLaunch(call, "needs ", call.tasks,
+                      " blocks, but a grid holds at most ", INT32_MAX);
+  if (kiln_status status =
+          reserve(scratch, call.scratchBytes, "scratch memory"))
+    return status;
+  call.scratch = call.scratchBytes == 0 ? nullptr : scratch.data();
+
+  bufferBytes.clear();
+  for (const SizeProduct &bytes : call.kernel.bufferBytes)
+    bufferBytes.push_back(evaluate(bytes, call.sizes));
+  call.bufferBytes = bufferBytes;
+
+  tensorMaps.clear();
+  for (const TensorMapRecipe &recipe : call.kernel.tensorMaps)
+    if (const char *limit =
+            findBrokenLimit(tensorMaps.emplace_back(evaluate(recipe, call))))
+      return failLaunch(call, "has a tensor that TMA cannot describe: ", limit);
+  call.tensorMaps = tensorMaps;
+  return KILN_OK;
 }
 
 static kiln_launch_state getState(const Launch &launch, const int64_t *r) {
@@ -202,25 +304,35 @@ kiln_status Interpreter::launch(const Frame &frame, size_t index) {
   int64_t tasks = r[launch.tasks];
   if (tasks <= 0)
     return tasks == 0 ? KILN_OK : failNegative(tasks);
-  if (kiln_status status = reserveScratch(r[launch.scratchBytes]))
-    return status;
+  if (r[launch.scratchBytes] < 0)
+    return failNegative(r[launch.scratchBytes]);
 
   std::ranges::transform(launch.buffers, buffers.begin(),
                          [&](Register reg) { return toAddress(r[reg]); });
   std::ranges::transform(launch.sizes, sizes.begin(),
                          [&](Register reg) { return r[reg]; });
-  Job job{model.getKernel(launch.kernel), buffers.data(), sizes.data(),
-          scratch.data(), r[launch.scratchBytes] == 0 ? 0 : scratchStride};
+  KernelCall call{launch,
+                  model.getVariant().kernels[launch.kernel],
+                  tasks,
+                  {buffers.data(), launch.buffers.size()},
+                  {sizes.data(), launch.sizes.size()},
+                  static_cast<size_t>(r[launch.scratchBytes])};
+  if (model.getVariant().isForGpu())
+    if (kiln_status status = addGpuArguments(call))
+      return status;
   if (!hook)
-    return pool.run(job, tasks);
+    return queue->launch(call);
 
-  int64_t start = readClock();
-  if (kiln_status status = pool.run(job, tasks))
+  int64_t start = readClock(), nanoseconds = 0;
+  if (kiln_status status = queue->startTimer())
     return status;
-  int64_t end = readClock();
+  if (kiln_status status = queue->launch(call))
+    return status;
+  if (kiln_status status = queue->stopTimer(nanoseconds))
+    return status;
   kiln_launch_state state = getState(launch, r);
   launchState = &state;
-  hook(hookData, index, start, end);
+  hook(hookData, index, start, start + nanoseconds);
   launchState = nullptr;
   return KILN_OK;
 }

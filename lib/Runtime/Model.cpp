@@ -2,38 +2,16 @@
 
 #include "Model.h"
 
-#include "kiln/Runtime/CpuFeatures.h"
+#include "Devices.h"
 
-#include <dlfcn.h>
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <string_view>
 #include <utility>
 
 using namespace kiln::runtime;
-
-namespace {
-struct OwnedFd {
-  explicit OwnedFd(int fd) : fd(fd) {}
-  OwnedFd(const OwnedFd &) = delete;
-  OwnedFd &operator=(const OwnedFd &) = delete;
-  ~OwnedFd() {
-    if (fd >= 0)
-      close(fd);
-  }
-  int fd;
-};
-} // namespace
-
-Model::~Model() {
-  if (library)
-    dlclose(library);
-}
 
 kiln_status Model::loadFile(int fd) {
   struct stat facts = {};
@@ -57,35 +35,57 @@ kiln_status Model::loadCopy(std::span<const char> bytes) {
 kiln_status Model::load(size_t fileBytes) {
   if (kiln_status status = decodeArtifact({file.data(), fileBytes}, artifact))
     return status;
+  if (kiln_status status = chooseDevice())
+    return status;
   if (kiln_status status = chooseVariant())
     return status;
-  if (kiln_status status = loadKernels())
-    return status;
+  if (canRun()) {
+    if (kiln_status status = device->load(*variant, artifact.code))
+      return status;
+    if (kiln_status status = placeWeights())
+      return status;
+  }
   describe(fileBytes);
   return KILN_OK;
 }
 
-/// Why this machine cannot run `variant`; empty if it can.
-static std::string findObstacle(const Variant &variant,
-                                std::span<const std::string_view> present) {
-  if (variant.isForGpu())
-    return "is for a GPU";
-  if (variant.arch != getHostArch())
-    return concat("is ", variant.arch, " code, and this machine is ",
-                  getHostArch());
-  std::string missing;
-  for (const std::string &feature : variant.features)
-    if (std::ranges::find(present, feature) == present.end())
-      missing += concat(missing.empty() ? "" : ", ", feature);
-  return missing.empty() ? ""
-                         : concat("needs ", missing, ", which this CPU lacks");
+kiln_status Model::chooseDevice() {
+  const std::vector<Variant> &variants = artifact.metadata.variants;
+  if (!canRun()) {
+    // A machine without a GPU can still inspect code for one.
+    if (std::ranges::any_of(variants, &Variant::isForGpu))
+      openCuda(0, device);
+    return KILN_OK;
+  }
+  if (deviceName.empty())
+    deviceName = variants.front().isForGpu() ? "cuda" : "cpu";
+  if (deviceName == "cuda")
+    deviceName = "cuda:0";
+  if (kiln_status status = kiln_device_check_name(deviceName.c_str()))
+    return status;
+  bool isGpu = deviceName != "cpu";
+  if (std::ranges::find(variants, isGpu, &Variant::isForGpu) == variants.end())
+    return fail(KILN_UNSUPPORTED, "the model is compiled for '",
+                variants.front().target, "', which the device '", deviceName,
+                "' cannot run; compile it for a target such as ",
+                isGpu ? "'sm_80'" : "'native'");
+  return openDevice(deviceName, device);
+}
+
+/// Why `candidate` cannot run; empty if it can.
+std::string Model::findObstacle(const Variant &candidate) const {
+  if (!canRun() && !candidate.isForGpu())
+    return findHostObstacle(candidate);
+  if (candidate.isForGpu() !=
+      (device && device->getKind() != Device::Kind::Cpu))
+    return candidate.isForGpu() ? "is for a GPU" : "is for a CPU";
+  return device->findObstacle(candidate);
 }
 
 kiln_status Model::chooseVariant() {
-  std::vector<std::string_view> present = getHostFeatures();
   std::string reasons;
   for (const Variant &candidate : artifact.metadata.variants) {
-    std::string obstacle = findObstacle(candidate, present);
+    std::string obstacle = findObstacle(candidate);
     if (obstacle.empty() && !variant)
       variant = &candidate;
     reasons += concat("the code for '", candidate.target, "' ", obstacle, "; ");
@@ -93,9 +93,12 @@ kiln_status Model::chooseVariant() {
     std::string &features = featureLists.emplace_back();
     for (const std::string &feature : candidate.features)
       features += concat(features.empty() ? "" : ",", feature);
-    variantInfos.push_back({candidate.target.c_str(), candidate.arch.c_str(),
-                            candidate.cpu.c_str(), features.c_str(),
-                            candidate.codeBytes, obstacle.empty()});
+    bool isGpu = candidate.isForGpu();
+    variantInfos.push_back(
+        {candidate.target.c_str(), isGpu ? "nvptx64" : candidate.arch.c_str(),
+         (isGpu ? candidate.target : candidate.cpu).c_str(),
+         isGpu ? "" : features.c_str(),
+         isGpu ? candidate.ptxBytes : candidate.codeBytes, obstacle.empty()});
   }
   if (!variant && canRun())
     return fail(KILN_UNSUPPORTED, reasons,
@@ -105,50 +108,35 @@ kiln_status Model::chooseVariant() {
   return KILN_OK;
 }
 
-/// dlopen returns a library that is already loaded under the same path, and
-/// descriptor numbers are reused. So this spells the file's inode into the
-/// path, in steps that lead nowhere.
-static std::string getUniquePath(int fd, uint64_t inode) {
-  std::string path = "/proc/self/fd/";
-  for (; inode != 0; inode >>= 1)
-    path += inode & 1 ? "./" : "/";
-  return concat(path, fd);
-}
-
-static kiln_status openLibrary(std::span<const char> code, void *&library) {
-  OwnedFd memory(memfd_create("kiln-kernels", MFD_CLOEXEC));
-  struct stat facts = {};
-  if (memory.fd < 0 || fstat(memory.fd, &facts) != 0)
-    return failSystemCall("cannot load the kernels", errno);
-  while (!code.empty()) {
-    ssize_t written = write(memory.fd, code.data(), code.size());
-    if (written < 0 && errno != EINTR)
-      return failSystemCall("cannot load the kernels", errno);
-    code = code.subspan(std::max<ssize_t>(written, 0));
-  }
-  library = dlopen(getUniquePath(memory.fd, facts.st_ino).c_str(),
-                   RTLD_NOW | RTLD_LOCAL);
-  if (!library)
-    return fail(KILN_SYSTEM_ERROR, "cannot load the kernels: ", dlerror());
-  return KILN_OK;
-}
-
-kiln_status Model::loadKernels() {
-  if (!canRun() || variant->kernels.empty())
+/// The CPU reads weights where the file is mapped. Other devices get one copy,
+/// which all contexts share.
+kiln_status Model::placeWeights() {
+  if (device->getKind() == Device::Kind::Cpu) {
+    weights =
+        Allocation(Allocation(), const_cast<char *>(artifact.weights.data()));
     return KILN_OK;
-  if (kiln_status status = openLibrary(
-          artifact.code.subspan(variant->codeOffset, variant->codeBytes),
-          library))
-    return status;
-  for (const KernelInfo &kernel : variant->kernels) {
-    const std::string &name = kernel.name;
-    void *symbol = dlsym(library, concat(kernelSymbolPrefix, name).c_str());
-    if (!symbol)
-      return fail(KILN_BAD_ARTIFACT, "the file is damaged: kernel '", name,
-                  "' is missing");
-    kernels.push_back(reinterpret_cast<Kernel>(symbol));
   }
-  return KILN_OK;
+  uint64_t end = 0;
+  firstWeightOffset = artifact.weights.size();
+  for (const Entry &entry : variant->entries) {
+    for (const Weight &weight : entry.weights) {
+      firstWeightOffset = std::min(firstWeightOffset, weight.offset);
+      end = std::max(end, weight.offset + weight.bytes);
+    }
+  }
+  if (end <= firstWeightOffset)
+    return KILN_OK;
+  size_t bytes = end - firstWeightOffset;
+  if (kiln_status status = device->allocate(bytes, "the weights", weights))
+    return status;
+  std::unique_ptr<Queue> queue;
+  if (kiln_status status = device->createQueue({}, queue))
+    return status;
+  if (kiln_status status =
+          queue->copy(Direction::ToDevice, weights.get(),
+                      &artifact.weights[firstWeightOffset], bytes))
+    return status;
+  return queue->synchronize();
 }
 
 const kiln_tensor_info *Model::describe(std::span<const Tensor> tensors) {
@@ -193,7 +181,8 @@ void Model::describe(size_t fileBytes) {
           .weight_bytes = artifact.weights.size(),
           .entry_count = entryInfos.size(),
           .file_data = file.data(),
-          .file_bytes = fileBytes};
+          .file_bytes = fileBytes,
+          .device = deviceName.c_str()};
 }
 
 //===----------------------------------------------------------------------===//
@@ -204,11 +193,13 @@ using enum Model::Purpose;
 
 template <typename Loader>
 static kiln_status createModel(kiln_model **result, Model::Purpose purpose,
-                               Loader load) {
+                               const char *device, Loader load) {
   if (!result)
     return fail(KILN_INVALID_ARGUMENT, "the place for the model is null");
   *result = nullptr;
-  auto model = std::make_shared<Model>(purpose);
+  if (kiln_status status = kiln_device_check_name(device))
+    return status;
+  auto model = std::make_shared<Model>(purpose, device);
   if (kiln_status status = load(*model))
     return status;
   *result = new kiln_model{std::move(model)};
@@ -216,8 +207,8 @@ static kiln_status createModel(kiln_model **result, Model::Purpose purpose,
 }
 
 static kiln_status openFile(const char *path, Model::Purpose purpose,
-                            kiln_model **model) {
-  return createModel(model, purpose, [&](Model &loaded) {
+                            const char *device, kiln_model **model) {
+  return createModel(model, purpose, device, [&](Model &loaded) {
     if (!path)
       return fail(KILN_INVALID_ARGUMENT, "the model's path is null");
     // Without O_NONBLOCK, a named pipe would hang here and not be refused.
@@ -230,26 +221,41 @@ static kiln_status openFile(const char *path, Model::Purpose purpose,
 }
 
 kiln_status kiln_model_load_file(const char *path, kiln_model **model) {
-  return openFile(path, Run, model);
-}
-
-kiln_status kiln_model_inspect_file(const char *path, kiln_model **model) {
-  return openFile(path, Inspect, model);
+  return kiln_model_load_file_on(path, nullptr, model);
 }
 
 kiln_status kiln_model_load_fd(int fd, kiln_model **model) {
-  return createModel(model, Run,
-                     [&](Model &loaded) { return loaded.loadFile(fd); });
-}
-
-kiln_status kiln_model_inspect_fd(int fd, kiln_model **model) {
-  return createModel(model, Inspect,
-                     [&](Model &loaded) { return loaded.loadFile(fd); });
+  return kiln_model_load_fd_on(fd, nullptr, model);
 }
 
 kiln_status kiln_model_load_memory(const void *data, size_t size,
                                    kiln_model **model) {
-  return createModel(model, Run, [&](Model &loaded) {
+  return kiln_model_load_memory_on(data, size, nullptr, model);
+}
+
+kiln_status kiln_model_load_file_on(const char *path, const char *device,
+                                    kiln_model **model) {
+  return openFile(path, Run, device, model);
+}
+
+kiln_status kiln_model_inspect_file(const char *path, kiln_model **model) {
+  return openFile(path, Inspect, nullptr, model);
+}
+
+kiln_status kiln_model_load_fd_on(int fd, const char *device,
+                                  kiln_model **model) {
+  return createModel(model, Run, device,
+                     [&](Model &loaded) { return loaded.loadFile(fd); });
+}
+
+kiln_status kiln_model_inspect_fd(int fd, kiln_model **model) {
+  return createModel(model, Inspect, nullptr,
+                     [&](Model &loaded) { return loaded.loadFile(fd); });
+}
+
+kiln_status kiln_model_load_memory_on(const void *data, size_t size,
+                                      const char *device, kiln_model **model) {
+  return createModel(model, Run, device, [&](Model &loaded) {
     if (!data && size != 0)
       return fail(KILN_INVALID_ARGUMENT, "the model's data is null");
     return loaded.loadCopy({static_cast<const char *>(data), size});

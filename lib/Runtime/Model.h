@@ -1,10 +1,10 @@
-// A loaded artifact: its mapped file, and the code that suits this CPU.
+// A loaded artifact: its mapped file, and its code and weights on a device.
 
 #pragma once
 
+#include "kiln/Runtime/Device.h"
 #include "kiln/Runtime/Format.h"
 #include "kiln/Runtime/Support.h"
-#include "kiln/Runtime/ThreadPool.h"
 #include "kiln/Runtime/kiln.h"
 
 #include <deque>
@@ -20,10 +20,11 @@ class Model {
 public:
   enum class Purpose : uint8_t { Run, Inspect };
 
-  explicit Model(Purpose purpose) : purpose(purpose) {}
+  /// A null `deviceName` follows the artifact's first target.
+  Model(Purpose purpose, const char *deviceName)
+      : purpose(purpose), deviceName(deviceName ? deviceName : "") {}
   Model(const Model &) = delete;
   Model &operator=(const Model &) = delete;
-  ~Model();
 
   kiln_status loadFile(int fd);
   kiln_status loadCopy(std::span<const char> bytes);
@@ -31,26 +32,35 @@ public:
   bool canRun() const { return purpose == Purpose::Run; }
   std::span<const Entry> getEntries() const { return variant->entries; }
   std::span<const State> getStates() const { return artifact.metadata.states; }
-  const char *getWeights() const { return artifact.weights.data(); }
-  Kernel getKernel(size_t index) const { return kernels[index]; }
+  const Variant &getVariant() const { return *variant; }
+  Device &getDevice() const { return *device; }
+  /// The address of `weight` on the device.
+  const char *getAddress(const Weight &weight) const {
+    return weights.get() + (weight.offset - firstWeightOffset);
+  }
 
   const kiln_model_info &getInfo() const { return info; }
   std::span<const kiln_entry_info> getEntryInfos() const { return entryInfos; }
 
 private:
   kiln_status load(size_t fileBytes);
+  kiln_status chooseDevice();
+  std::string findObstacle(const Variant &candidate) const;
   kiln_status chooseVariant();
-  kiln_status loadKernels();
+  kiln_status placeWeights();
   void describe(size_t fileBytes);
   const kiln_tensor_info *describe(std::span<const Tensor> tensors);
   const kiln_launch_info *describe(std::span<const Launch> launches);
 
   Purpose purpose;
+  std::string deviceName;
   Memory file;
   Artifact artifact;
   const Variant *variant = nullptr;
-  void *library = nullptr;
-  std::vector<Kernel> kernels;
+  std::unique_ptr<Device> device;
+  /// The part of the pool that `variant` uses.
+  Allocation weights;
+  uint64_t firstWeightOffset = 0;
 
   // The C API's view of the artifact, and the arrays that it points to.
   kiln_model_info info = {};

@@ -5,9 +5,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <cerrno>
+#include <chrono>
 #include <cstdint>
 #include <system_error>
 #include <utility>
@@ -62,6 +62,17 @@ kiln_status kiln::runtime::failSystemCall(std::string_view action, int error) {
               ": ", std::generic_category().message(error));
 }
 
+int64_t kiln::runtime::readClock() {
+  std::chrono::nanoseconds time =
+      std::chrono::steady_clock::now().time_since_epoch();
+  return time.count();
+}
+
+OwnedFd::~OwnedFd() {
+  if (fd >= 0)
+    close(fd);
+}
+
 bool Memory::mapAnonymous(size_t bytes, int protection) {
   release();
   if (bytes > SIZE_MAX / 2) {
@@ -100,18 +111,6 @@ kiln_status Memory::grow(size_t bytes, const char *purpose) {
     return fail(KILN_OUT_OF_MEMORY, "out of memory: cannot allocate ", bytes,
                 " bytes for ", purpose);
   adviseHugePages();
-  return KILN_OK;
-}
-
-kiln_status Memory::extend(size_t bytes, const char *purpose) {
-  if (bytes <= capacity)
-    return KILN_OK;
-  Memory larger;
-  if (kiln_status status = larger.grow(std::max(bytes, 2 * capacity), purpose))
-    return status;
-  std::copy_n(start, capacity, larger.start);
-  std::swap(start, larger.start);
-  std::swap(capacity, larger.capacity);
   return KILN_OK;
 }
 

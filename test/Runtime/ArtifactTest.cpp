@@ -79,7 +79,7 @@ struct Session {
   }
 
   void createContext(const kiln_model *from) {
-    kiln_context_options options = {sizeof(options), 2};
+    kiln_context_options options = {sizeof(options), 2, 0};
     EXPECT(kiln_context_create(from, &options, &context) == KILN_OK);
   }
 
@@ -295,7 +295,7 @@ static void testBadArguments() {
   EXPECT(run(&memory[2], 16) == KILN_OK && memory[3] == weight);
 
   kiln_context *context = nullptr;
-  kiln_context_options options = {sizeof(options), -1};
+  kiln_context_options options = {sizeof(options), -1, 0};
   EXPECT(fails(kiln_context_create(session.model, &options, &context), "-1"));
 }
 

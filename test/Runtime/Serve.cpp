@@ -122,7 +122,7 @@ int main(int argc, char **argv) {
     return 2;
   kiln_model *model = nullptr;
   kiln_context *context = nullptr;
-  kiln_context_options options = {sizeof(options), std::stoi(argv[2])};
+  kiln_context_options options = {sizeof(options), std::stoi(argv[2]), 0};
   size_t entry = 0;
   if (kiln_model_load_file(argv[1], &model) ||
       kiln_model_find_entry(model, nullptr, &entry) ||

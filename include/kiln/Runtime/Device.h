@@ -36,6 +36,8 @@ struct TensorMap {
   std::array<uint64_t, maxTensorMapRank> dims = {};
   /// In bytes. `strides[i]` belongs to `dims[i + 1]`.
   std::array<uint64_t, maxTensorMapRank - 1> strides = {};
+
+  bool operator==(const TensorMap &) const = default;
 };
 
 /// One launch with its arguments. The spans are valid only during the call.
@@ -116,8 +118,8 @@ public:
   /// in an error.
   virtual kiln_status allocate(size_t bytes, const char *purpose,
                                Allocation &memory) = 0;
-  /// Fails, in words that follow a tensor's name, unless a caller's memory
-  /// belongs to this device.
+  /// Fails, in words that follow a tensor's name, unless a caller's memory,
+  /// which is not empty, belongs to this device.
   virtual kiln_status checkPointer(const void *address, size_t bytes) const {
     return KILN_OK;
   }

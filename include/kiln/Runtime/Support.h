@@ -6,6 +6,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -37,6 +38,18 @@ template <typename... Parts>
 /// Fails with "`action`: " and the system's words for the errno value `error`.
 kiln_status failSystemCall(std::string_view action, int error);
 
+/// The monotonic clock, in nanoseconds.
+int64_t readClock();
+
+struct OwnedFd {
+  explicit OwnedFd(int fd) : fd(fd) {}
+  OwnedFd(const OwnedFd &) = delete;
+  OwnedFd &operator=(const OwnedFd &) = delete;
+  ~OwnedFd();
+
+  int fd;
+};
+
 constexpr size_t hugePageBytes = size_t{2} << 20;
 
 constexpr size_t alignUp(size_t value, size_t alignment) {
@@ -57,10 +70,6 @@ public:
   kiln_status reserve(size_t bytes, const char *purpose) {
     return bytes <= capacity ? KILN_OK : grow(bytes, purpose);
   }
-
-  /// Makes room for `bytes` and keeps the contents. Growing at least doubles
-  /// the room, so that appending takes linear time in all.
-  kiln_status extend(size_t bytes, const char *purpose);
 
   /// Replaces the contents with a read-only view of a file's first `bytes`.
   kiln_status mapFile(int fd, size_t bytes);

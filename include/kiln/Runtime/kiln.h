@@ -36,9 +36,11 @@ typedef enum kiln_status {
   KILN_SYSTEM_ERROR = 2,
   /// The file is empty, cut short, damaged or no Kiln artifact at all.
   KILN_BAD_ARTIFACT = 3,
-  /// The artifact needs another CPU or another version of the runtime.
+  /// The artifact needs another CPU, GPU, driver or version of the runtime.
   KILN_UNSUPPORTED = 4,
   KILN_OUT_OF_MEMORY = 5,
+  /// The CUDA driver or the emulator reported a fault.
+  KILN_DEVICE_ERROR = 6,
 } kiln_status;
 
 /// Describes the calling thread's latest failure. Valid until its next one.
@@ -84,8 +86,24 @@ KILN_API kiln_status kiln_model_load_fd(int fd, kiln_model **model);
 KILN_API kiln_status kiln_model_load_memory(const void *data, size_t size,
                                             kiln_model **model);
 
-/// Like the functions that load, but these accept an artifact for any CPU and
-/// load no code. The model can be asked about itself, and can have no context.
+/// The same on `device`: "cpu", "cuda", "cuda:N" or "emulator". Null, as in the
+/// functions above, follows the artifact's first target: "cuda" for a GPU and
+/// "cpu" otherwise. No device ever stands in for another.
+KILN_API kiln_status kiln_model_load_file_on(const char *path,
+                                             const char *device,
+                                             kiln_model **model);
+KILN_API kiln_status kiln_model_load_fd_on(int fd, const char *device,
+                                           kiln_model **model);
+KILN_API kiln_status kiln_model_load_memory_on(const void *data, size_t size,
+                                               const char *device,
+                                               kiln_model **model);
+
+/// Checks only the spelling, and not that this machine has the device.
+KILN_API kiln_status kiln_device_check_name(const char *device);
+
+/// Like the functions that load, but these accept an artifact for any target
+/// and load no code. The model can be asked about itself, and can have no
+/// context.
 KILN_API kiln_status kiln_model_inspect_file(const char *path,
                                              kiln_model **model);
 KILN_API kiln_status kiln_model_inspect_fd(int fd, kiln_model **model);
@@ -103,7 +121,8 @@ typedef struct kiln_variant_info {
   const char *cpu;
   const char *features;
   size_t code_bytes;
-  /// Nonzero if this machine can run it.
+  /// Nonzero if the model's device can run it. An inspected model asks the CPU
+  /// and "cuda:0".
   int runnable;
 } kiln_variant_info;
 
@@ -121,6 +140,8 @@ typedef struct kiln_model_info {
   /// The whole artifact. Writing these bytes to a file saves the model.
   const void *file_data;
   size_t file_bytes;
+  /// "cpu", "cuda:N" or "emulator"; "" for an inspected model.
+  const char *device;
 } kiln_model_info;
 
 /// A size that is not known until inputs are set, or until the run.
@@ -176,12 +197,24 @@ KILN_API kiln_status kiln_model_find_entry(const kiln_model *model,
 
 typedef struct kiln_context kiln_context;
 
+typedef enum kiln_context_flag {
+  /// Inputs and outputs are in the memory of the model's device, and on a GPU
+  /// are aligned to 16 bytes. A CUDA run then copies nothing, and returns once
+  /// its work is on the stream. Without this flag they are in the host's
+  /// memory, and a run returns when its outputs are there.
+  KILN_DEVICE_TENSORS = 1,
+  /// Launches each kernel by itself, and never replays a CUDA graph.
+  KILN_NO_GRAPHS = 2,
+} kiln_context_flag;
+
 /// Zero every field that you do not set.
 typedef struct kiln_context_options {
   /// sizeof(kiln_context_options), which lets the struct grow.
   size_t size;
   /// Threads per run, the caller included; 0 means kiln_default_threads().
   int threads;
+  /// A sum of kiln_context_flag values.
+  uint64_t flags;
 } kiln_context_options;
 
 /// The CPUs that this process may use, given its affinity and cgroup quota.
@@ -192,7 +225,7 @@ KILN_API kiln_status kiln_context_create(const kiln_model *model,
                                          const kiln_context_options *options,
                                          kiln_context **context);
 
-/// Accepts null.
+/// Waits for the context's work. Accepts null.
 KILN_API void kiln_context_destroy(kiln_context *context);
 
 /// A dense, row-major tensor, aligned to the size of its element.
@@ -233,6 +266,30 @@ typedef struct kiln_buffer {
 KILN_API kiln_status kiln_context_run(kiln_context *context,
                                       const kiln_buffer *outputs, size_t count);
 
+/// Runs, waits, and gives the seconds that the device took between receiving
+/// the inputs and returning the outputs. CUDA events measure them on a GPU. The
+/// emulator refuses, as does a context with a launch hook.
+KILN_API kiln_status kiln_context_run_timed(kiln_context *context,
+                                            const kiln_buffer *outputs,
+                                            size_t count, double *seconds);
+
+/// Puts later work on `stream`, a CUstream or cudaStream_t of the GPU's primary
+/// context, behind all earlier work of this context. Null is CUDA's default
+/// stream. Until this is called, a context uses a stream of its own.
+KILN_API kiln_status kiln_context_set_stream(kiln_context *context,
+                                             void *stream);
+
+/// Waits until the device has finished this context's work.
+KILN_API kiln_status kiln_context_synchronize(kiln_context *context);
+
+/// Copies from the device's memory, after this context's earlier work. The
+/// first writes to the host and waits. The second writes to the device, and
+/// does not wait.
+KILN_API kiln_status kiln_context_read(kiln_context *context, void *to,
+                                       const void *from, size_t bytes);
+KILN_API kiln_status kiln_context_copy(kiln_context *context, void *to,
+                                       const void *from, size_t bytes);
+
 /// The bytes of intermediate tensors planned for the current inputs, or 0.
 KILN_API size_t kiln_context_arena_bytes(const kiln_context *context);
 
@@ -241,6 +298,7 @@ KILN_API int kiln_context_threads(const kiln_context *context);
 
 /// Called on the running thread after each launch that had work to do, with its
 /// index in kiln_entry_info::launches and its times on the monotonic clock.
+/// On a GPU, each launch is then waited for, and CUDA events give its length.
 typedef void (*kiln_launch_hook)(void *user_data, size_t launch,
                                  int64_t start_ns, int64_t end_ns);
 
@@ -260,7 +318,7 @@ typedef struct kiln_launch_state {
   int64_t weight_bytes;
   int64_t input_bytes;
   int64_t result_bytes;
-  /// The launch's last result.
+  /// The launch's last result, in the device's memory.
   const void *result;
 } kiln_launch_state;
 

@@ -1,0 +1,94 @@
+// One entry point within one context: checks a caller's tensors against it, and
+// hands them to its host program.
+
+#pragma once
+
+#include "Interpreter.h"
+#include "kiln/Runtime/Support.h"
+#include "kiln/Runtime/kiln.h"
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace kiln::runtime {
+
+template <typename... Parts>
+kiln_status refuse(const Parts &...parts) {
+  return fail(KILN_INVALID_ARGUMENT, parts...);
+}
+
+/// An input or output, with the shape and memory that it has at present.
+struct Binding {
+  Binding(const Tensor &tensor, const char *role)
+      : tensor(tensor), role(role),
+        dtype(static_cast<kiln_dtype>(tensor.dtype)),
+        elementBytes(kiln_dtype_size(dtype)), dims(tensor.dims.size()) {}
+
+  std::string getLabel() const { return concat(role, " '", tensor.name, "'"); }
+  kiln_status computeBytes();
+  kiln_status readShape(const Frame &frame);
+  void forgetRun();
+  /// `gpu` is where the data must be, or null for the host.
+  kiln_status checkData(const Device *gpu) const;
+  bool overlaps(const Binding &other) const;
+
+  const Tensor &tensor;
+  const char *role;
+  kiln_dtype dtype;
+  size_t elementBytes;
+  std::vector<int64_t> dims;
+  size_t bytes = 0;
+  const void *data = nullptr;
+  bool isGiven = false;
+  /// A GPU's copy of a caller's tensor on the host.
+  Region onDevice;
+  /// The host's copy of a data-dependent output on a GPU.
+  std::unique_ptr<Memory> onHost = std::make_unique<Memory>();
+};
+
+class Call {
+public:
+  /// With `deviceTensors`, the caller's tensors are in the device's memory.
+  Call(const Entry &entry, Interpreter &interpreter, bool deviceTensors);
+
+  kiln_status setInputs(std::span<const kiln_tensor> given);
+  /// Times the device's part of the run, unless `nanoseconds` is null.
+  kiln_status run(std::span<const kiln_buffer> buffers, Region &arena,
+                  int64_t *nanoseconds);
+
+  void setAddress(Register reg, const void *address) {
+    frame.registers[reg] = toRegister(address);
+  }
+  size_t getArenaBytes() const {
+    return frame.registers[frame.entry.arenaBytes];
+  }
+  std::span<const Binding> getOutputs() const { return outputs; }
+
+private:
+  Binding *findInput(const char *name, size_t position);
+  kiln_status setInput(Binding &input, const kiln_tensor &given);
+  kiln_status checkSymbol(const Binding &input, size_t axis) const;
+  kiln_status prepare();
+  kiln_status place(Binding &binding);
+  kiln_status bindOutput(size_t index, const kiln_buffer &buffer);
+  kiln_status bind(std::span<const kiln_buffer> buffers, Region &arena);
+  kiln_status execute(int64_t *nanoseconds);
+  kiln_status returnOutputs();
+  kiln_status blameInputs(kiln_status status) const;
+
+  Interpreter &interpreter;
+  /// The GPU that holds the caller's tensors, if one does.
+  const Device *tensorOwner = nullptr;
+  /// Whether the caller's tensors are copied to and from a GPU.
+  bool isStaged = false;
+  Frame frame;
+  std::vector<Binding> inputs;
+  std::vector<Binding> outputs;
+  /// Whether the `prepare` section has succeeded for the shapes in `inputs`.
+  bool isPrepared = false;
+};
+
+} // namespace kiln::runtime
