@@ -12,6 +12,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 # The exact function, and the greatest relative error.
 FUNCTIONS = {
     "exp": (np.exp, 5e-7),
+    "log": (np.log, 5e-7),
+    "math log1p": (np.log1p, 5e-7),
     "erf": (np.vectorize(math.erf), 5e-7),
     "tanh": (np.tanh, 5e-7),
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 6e-7),
@@ -55,6 +57,10 @@ def test_exact_values(target):
     inf, nan = np.inf, np.nan
     np.testing.assert_array_equal(results["exp"], [0, 0, 0, 1, inf, inf, inf, nan])
     np.testing.assert_array_equal(results["sigmoid"], [0, 0, 0, 0.5, 1, 1, 1, nan])
+    edges = evaluate(np.float32([-np.inf, -2, -1, -0.0, 0, 1, np.inf, np.nan]), target)
+    np.testing.assert_array_equal(edges["log"], [nan, nan, nan, -inf, -inf, 0, inf, nan])
+    ln2 = np.float32(math.log(2))
+    np.testing.assert_array_equal(edges["math log1p"], [nan, nan, -inf, 0, 0, ln2, inf, nan])
     for name in ("erf", "tanh"):
         np.testing.assert_array_equal(results[name], [-1, -1, -1, 0, 1, 1, 1, nan])
 

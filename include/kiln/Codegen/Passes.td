@@ -55,7 +55,7 @@ def PlainLoopsPass : Pass<"kiln-plain-loops", "::mlir::ModuleOp"> {
 }
 
 def ApproximateMathPass : Pass<"kiln-approximate-math"> {
-  let summary = "Replaces f32 exp, erf and tanh by polynomials";
+  let summary = "Replaces f32 exp, log, erf and tanh by polynomials";
   let description = [{
     The replacements have no branches, and work on scalars and vectors alike.
     docs/numerics.md states their errors.

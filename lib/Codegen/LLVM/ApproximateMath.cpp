@@ -1,6 +1,7 @@
-// Branch-free f32 exp, erf, erfc and tanh. Unless it says otherwise, each set
-// of coefficients minimises the greatest relative error over its interval, with
-// the constant term held exact. docs/numerics.md states the errors that result.
+// Branch-free f32 exp, log, erf and tanh, and their kin. Unless it says
+// otherwise, each set of coefficients minimises the greatest relative error
+// over its interval, with the constant term held exact. docs/numerics.md states
+// the errors that result.
 
 #include "Arithmetic.h"
 
@@ -10,6 +11,9 @@
 #include "mlir/IR/PatternMatch.h"
 #include "mlir/IR/TypeUtilities.h"
 
+#include <bit>
+#include <cfloat>
+#include <cmath>
 #include <numbers>
 
 namespace kiln {
@@ -21,6 +25,10 @@ namespace kiln {
 /// 2 * exp(r), for |r| <= ln(2) / 2.
 constexpr float kTwiceExp[] = {2.0F,        1.9999994F,  0.999983F,
                                0.33335274F, 0.08379595F, 0.016580614F};
+
+/// 2 atanh(s) / s in powers of s^2: Taylor's series, exact enough to |s| =
+/// 0.18.
+constexpr float kTwiceAtanh[] = {2.0F, 2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9};
 
 /// erf(x) / x as a quotient of polynomials in x^2. Beyond the limit erf is 1 to
 /// within f32's precision.
@@ -65,6 +73,17 @@ public:
     return make<arith::MulFOp>(evaluate(kTwiceExp, subtractLn2(x, n)), power);
   }
 
+  Value log(Value x) { return unlessOutOfRange(x, logOfPositive(x)); }
+
+  /// Adds back what rounding 1 + x loses.
+  Value log1p(Value x) {
+    Value sum = make<arith::AddFOp>(x, real(1));
+    Value lost = make<arith::SubFOp>(x, make<arith::SubFOp>(sum, real(1)));
+    Value result =
+        make<arith::AddFOp>(logOfPositive(sum), make<arith::DivFOp>(lost, sum));
+    return select(OEQ, sum, 1, x, unlessOutOfRange(sum, result));
+  }
+
   Value erfc(Value x) {
     Value limit = real(kErfcLimit);
     Value size = make<arith::MinimumFOp>(make<math::AbsFOp>(x), limit);
@@ -74,9 +93,7 @@ public:
         make<arith::DivFOp>(dividend, evaluate(kErfcDenominator, size));
     Value square = make<arith::MulFOp>(root, root);
     Value tail = make<arith::MulFOp>(square, square);
-    return make<arith::SelectOp>(
-        make<arith::CmpFOp>(arith::CmpFPredicate::OLT, x, real(0)),
-        make<arith::SubFOp>(real(2), tail), tail);
+    return select(OLT, x, 0, make<arith::SubFOp>(real(2), tail), tail);
   }
 
   /// An odd function that rises to 1. The quotient stops changing at `limit`,
@@ -91,6 +108,40 @@ public:
   }
 
 private:
+  using enum arith::CmpFPredicate;
+
+  Value select(arith::CmpFPredicate predicate, Value x, float bound,
+               Value onTrue, Value onFalse) {
+    return make<arith::SelectOp>(make<arith::CmpFOp>(predicate, x, real(bound)),
+                                 onTrue, onFalse);
+  }
+
+  /// log(x) = n ln(2) + 2 atanh((m - 1) / (m + 1)), where x = 2^n m and m is
+  /// within a factor of sqrt(2) of 1.
+  Value logOfPositive(Value x) {
+    Value scaled = make<arith::MulFOp>(x, real(0x1p23F));
+    Value bits = toWord(select(OLT, x, FLT_MIN, scaled, x));
+    Value least =
+        word(std::bit_cast<uint32_t>(std::numbers::sqrt2_v<float> / 2));
+    Value power =
+        make<arith::ShRSIOp>(make<arith::SubIOp>(bits, least), word(23));
+    Value m =
+        toReal(make<arith::SubIOp>(bits, make<arith::ShLIOp>(power, word(23))));
+    Value n = make<arith::SubFOp>(convert<arith::SIToFPOp>(power, getF32Type()),
+                                  select(OLT, x, FLT_MIN, real(23), real(0)));
+    Value s = make<arith::DivFOp>(make<arith::SubFOp>(m, real(1)),
+                                  make<arith::AddFOp>(m, real(1)));
+    Value rest = make<arith::MulFOp>(
+        evaluate(kTwiceAtanh, make<arith::MulFOp>(s, s)), s);
+    return multiplyAdd(n, real(std::numbers::ln2_v<float>), rest);
+  }
+
+  /// `logarithm`, if `x` is positive and finite.
+  Value unlessOutOfRange(Value x, Value logarithm) {
+    Value special = select(OEQ, x, 0, real(-INFINITY), real(NAN));
+    return select(OGT, x, 0, select(OLT, x, INFINITY, logarithm, x), special);
+  }
+
   Value multiplyAdd(Value lhs, Value rhs, Value addend) {
     if (hasFma)
       return make<math::FmaOp>(lhs, rhs, addend);
@@ -130,6 +181,10 @@ struct ApproximateMathPass
     Value x = op->getOperand(0);
     if (isa<math::ExpOp>(op))
       return approximator.exp(x);
+    if (isa<math::LogOp>(op))
+      return approximator.log(x);
+    if (isa<math::Log1pOp>(op))
+      return approximator.log1p(x);
     if (isa<math::ErfcOp>(op))
       return approximator.erfc(x);
     if (isa<math::ErfOp>(op))
@@ -149,7 +204,8 @@ struct ApproximateMathPass
       auto erfc = dyn_cast<math::ErfcOp>(op);
       bool isLoose = erfc && bitEnumContainsAll(erfc.getFastmath(),
                                                 arith::FastMathFlags::afn);
-      if ((isLoose || isa<math::ExpOp, math::ErfOp, math::TanhOp>(op)) &&
+      if ((isLoose || isa<math::ExpOp, math::LogOp, math::Log1pOp, math::ErfOp,
+                          math::TanhOp>(op)) &&
           getElementTypeOrSelf(op->getResult(0)).isF32())
         rewriter.replaceOp(op, approximate(op, target->hasFma));
     });

@@ -18,6 +18,14 @@ module attributes {kiln.target = "avx2"} {
     return %0 : f32
   }
 
+  // CHECK-LABEL: func @logarithms
+  // CHECK-NOT:     math.log
+  func.func @logarithms(%x: vector<8xf32>) -> vector<8xf32> {
+    %0 = math.log %x : vector<8xf32>
+    %1 = math.log1p %0 : vector<8xf32>
+    return %1 : vector<8xf32>
+  }
+
   // CHECK-LABEL: func @double_precision_stays
   // CHECK-NEXT:    math.tanh
   func.func @double_precision_stays(%x: f64) -> f64 {
