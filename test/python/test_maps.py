@@ -104,3 +104,13 @@ def test_concatenation_with_seams_between_and_within_vectors(tmp_path, widths):
     names = ", ".join(f"{{{i}}}" for i in range(len(parts)))
     p.output(p.op(f"concat {names} axis 1", parts, np.hstack([x.data for x in parts])), "y")
     p.run(tmp_path)
+
+
+@pytest.mark.parametrize("dynamic", [(), {0, 1, 2}])
+def test_rows_walked_in_strips(tmp_path, dynamic):
+    p = Program()
+    x = p.input(p.random(3, 11, 5, 9), dynamic)
+    schedule = "{{kiln.schedule = #kiln.schedule<map, tile = [1, 4], task = [7, 8], depth = 4>}}"
+    y = p.op("transpose {0} [0, 2, 1, 3] " + schedule, [x], x.data.swapaxes(1, 2), dynamic)
+    p.output(y, "y")
+    assert "depth = 4" in p.run(tmp_path).kernels[0].schedule

@@ -173,6 +173,8 @@ private:
 
   /// Turns a query's scores into weights, and adds these to its sums.
   void computeWeights(const Block &block, const Dim &query) {
+    if (schedule.getPrefetch())
+      operands.prefetchNextHead(query);
     Value shift = getShift(get(maxima, query));
     Value sum = b.make<arith::MulFOp>(get(sums, query), get(decays, query));
     sum = b.unrolledLoop(

@@ -3,6 +3,8 @@
 #include "AttentionOperands.h"
 #include "Loops/ElementEmitter.h"
 
+#include "kiln/Dialect/Constants.h"
+
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -43,6 +45,28 @@ Dim AttentionOperands::locateValues(const Dim &key, const Dim &feature) const {
   return feature * valueShape[2] + key * panelWidth;
 }
 
+/// The head of the keys and values.
+Dim AttentionOperands::getGroup(const Dim &ofHead) {
+  if (!queryShape[1].isConstant() || !valueShape[1].isConstant())
+    return ofHead;
+  return b.divide(ofHead, Dim::floorDiv(queryShape[1], valueShape[1])).first;
+}
+
+void AttentionOperands::prefetchNextHead(const Dim &row) {
+  auto fetch = [&](const StridedAccess &input, const Dim &ofHead,
+                   const Dim &features) {
+    Buffer buffer = b.getArgument(input.buffer);
+    Dim start = locate(input, {nextBatch, ofHead, row});
+    if (input.strides[3] == 1)
+      b.loopBy(
+          0, features, kCacheLineBytes / getByteWidth(buffer.elementType),
+          [&](const Dim &feature) { b.prefetch(buffer, start + feature); });
+  };
+  fetch(a.query, nextHead, queryShape[3]);
+  fetch(a.key, nextGroup, queryShape[3]);
+  fetch(a.value, nextGroup, valueShape[3]);
+}
+
 Value AttentionOperands::widen(Value vector) {
   if (getElementTypeOrSelf(vector) == type)
     return vector;
@@ -53,11 +77,8 @@ Value AttentionOperands::widen(Value vector) {
 Value AttentionOperands::load(const StridedAccess &input, const Dim &ofHead,
                               const Dim &row, const Dim &feature,
                               LaneSet lanes) {
-  const Shape &strides = input.strides;
-  Dim first = input.offset + batch * strides[0] + ofHead * strides[1] +
-              row * strides[2] + feature * strides[3];
-  Value loaded =
-      b.load(b.getArgument(input.buffer), {first, strides[3]}, lanes);
+  Lanes address(locate(input, {batch, ofHead, row, feature}), input.strides[3]);
+  Value loaded = b.load(b.getArgument(input.buffer), address, lanes);
   return widen(b.toVector(loaded, lanes.width));
 }
 
@@ -99,11 +120,10 @@ void AttentionOperands::stageValues(const Dim &group) {
 void AttentionOperands::stage(const Dim &ofBatch, const Dim &ofHead,
                               const Dim &begin, const Dim &end) {
   std::tie(batch, head, firstQuery) = std::tie(ofBatch, ofHead, begin);
-  bool isGrouped = queryShape[1].isConstant() && valueShape[1].isConstant();
-  Dim group =
-      isGrouped
-          ? b.divide(head, Dim::floorDiv(queryShape[1], valueShape[1])).first
-          : head;
+  std::tie(nextBatch, nextHead) =
+      b.divide(batch * queryShape[1] + head + 1, queryShape[1]);
+  nextGroup = getGroup(nextHead);
+  Dim group = getGroup(head);
   memo.update(batch * valueShape[1] + group, [&] {
     stageKeys(group);
     stageValues(group);

@@ -19,6 +19,9 @@ public:
   void stage(const Dim &ofBatch, const Dim &ofHead, const Dim &begin,
              const Dim &end);
 
+  /// Fetches one row of each operand for the head after this one.
+  void prefetchNextHead(const Dim &row);
+
   /// Where a query's features start in `queries`.
   Dim locateQuery(const Dim &query) const;
   /// Where the panel that starts at `key` does in `keys`.
@@ -44,6 +47,7 @@ public:
 private:
   Value load(const StridedAccess &input, const Dim &ofHead, const Dim &row,
              const Dim &feature, LaneSet lanes);
+  Dim getGroup(const Dim &ofHead);
   Value widen(Value vector);
   void stageKeys(const Dim &group);
   void stageValues(const Dim &group);
@@ -57,6 +61,7 @@ private:
   int64_t width, panelWidth;
   ScratchMemo memo;
   Dim batch, head, firstQuery;
+  Dim nextBatch, nextHead, nextGroup;
 };
 
 } // namespace kiln::cpu

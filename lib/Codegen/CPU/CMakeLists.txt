@@ -9,6 +9,7 @@ kiln_library(KilnCodegenCPU
   GenerateLoops.cpp
   MapNest.cpp
   PackOperands.cpp
+  Prefetch.cpp
   RegisterTile.cpp
   Schedules.cpp
   SearchSpace.cpp

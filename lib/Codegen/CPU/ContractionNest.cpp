@@ -11,9 +11,8 @@
 
 #include "Loops/ElementEmitter.h"
 #include "Nests.h"
+#include "Prefetch.h"
 #include "RegisterTile.h"
-
-#include "kiln/Dialect/Constants.h"
 
 namespace kiln::cpu {
 
@@ -147,24 +146,16 @@ private:
 
   Value isLastSlice() { return b.isLess(slices - 2, slice); }
 
-  /// Where `memory` starts for a row and a panel.
-  Dim locate(const StridedAccess &memory, const Position &row,
-             const Dim &panel) {
-    Dim address =
-        memory.offset + panel * panelWidth * memory.strides[c.columns.position];
-    for (auto [index, stride] : llvm::zip_first(row, memory.strides))
-      address = address + index.base * stride;
-    return address;
-  }
-
   Dim locateA(const Position &row, const Dim &panel, const Dim &ofSlice) {
     Dim pitch = slices > 1 ? depth[0].count * depth[0].strideOfA : 0;
-    return locate(c.a.memory, row, panel) + ofSlice * pitch;
+    return locate(c.a.memory, row) + ofSlice * pitch +
+           panel * panelWidth * c.a.memory.strides[c.columns.position];
   }
 
   Dim locateB(const Dim &panel, const Dim &ofSlice) {
     Dim pitch = slices > 1 ? depth[0].count * depth[0].strideOfB : 0;
-    return locate(c.b.memory, position, panel) + ofSlice * pitch;
+    return locate(c.b.memory, position) + ofSlice * pitch +
+           panel * panelWidth * c.b.memory.strides[c.columns.position];
   }
 
   Dim locateStaged(const Tile &tile, const Dim &ofSlice) {
@@ -265,62 +256,16 @@ private:
           c.panelWidth ? LaneSet{width} : panel.vectors[vector]));
     };
 
-    if (schedule.getOuter() == Side::Rows)
-      return registers.accumulate(b, sums, loops, loadA, loadB);
-    Prefetcher prefetch(b, b.getArgument(c.b.memory.buffer),
-                        locateNextPanel(panel), getSteps(), tile.index, task,
-                        schedule);
-    return prefetch.run([&](Prefetcher::EachRound eachRound) {
+    auto emitDepth = [&](EachRound eachRound) {
       return registers.accumulate(b, sums, loops, loadA, loadB, eachRound);
-    });
-  }
-
-  /// The rows of a tile are more streams than the hardware follows.
-  void prefetchEpilogue(const Tile &tile, const Panel &panel) {
-    auto fetch = [&](Buffer buffer, const StridedAccess &memory) {
-      int64_t line = kCacheLineBytes / getByteWidth(buffer.elementType);
-      for (const Position &row : tile.rows)
-        for (int64_t lane = 0; lane < panelWidth; lane += line)
-          b.prefetch(buffer, locate(memory, row, panel.index) + lane);
     };
-    for (const StridedAccess &residual : c.residuals)
-      fetch(b.getArgument(residual.buffer), residual);
-    fetch(b.getResult(0), c.destination);
-  }
-
-  /// Fetches this panel's share of the input that the next tile is the first
-  /// to read.
-  void prefetchNextRows(const Tile &tile, const Panel &panel) {
-    if (c.rows.empty() || depth.empty())
-      return;
-    auto getStride = [&](const Loop &loop) {
-      return c.a.memory.strides[loop.position];
-    };
-    Buffer input = b.getArgument(c.a.memory.buffer);
-    int64_t line = kCacheLineBytes / getByteWidth(input.elementType);
-    int64_t pitch = getStride(c.rows.back()).getConstant().value_or(0);
-    int64_t share = llvm::divideCeilSigned(
-        schedule.getTileRows() * pitch * panelWidth, schedule.getTaskColumns());
-    // Rows so long are streams that the hardware follows.
-    constexpr int64_t kMaxLines = 32;
-    if (pitch < line || share > kMaxLines * line)
-      return;
-
-    // Of a window, only the rows below the line before are new.
-    int64_t windowRows = 1, newRows = 1;
-    if (c.rows.size() > 1 && c.depth.size() > 1) {
-      windowRows = c.depth[0].size.getConstant().value_or(1);
-      newRows =
-          Dim::floorDiv(getStride(c.rows.end()[-2]), getStride(c.depth[0]))
-              .getConstant()
-              .value_or(1);
-    }
-    Dim next = b.pin(locateA(tile.rows.back(), 0, 0) + pitch +
-                     (panel.index - task.firstPanel) * share);
-    for (int64_t row :
-         llvm::seq(std::max<int64_t>(windowRows - newRows, 0), windowRows))
-      for (int64_t offset = 0; offset < share; offset += line)
-        b.prefetch(input, next + row * getStride(c.depth[0]) + offset);
+    if (schedule.getOuter() == Side::Rows)
+      return prefetchNextRows(b, c, tile.rows.back(),
+                              panel.index - task.firstPanel, schedule,
+                              emitDepth);
+    return prefetchNextPanel(b, b.getArgument(c.b.memory.buffer),
+                             locateNextPanel(panel), getSteps(), tile.index,
+                             task, schedule, emitDepth);
   }
 
   /// One vector of sums, at a row and a column of the result.
@@ -397,10 +342,9 @@ private:
       return {locateSums(tile, i / vectors, panel.index) + i % vectors * width,
               1};
     };
-    if (schedule.getPrefetch() && schedule.getOuter() == Side::Rows)
-      prefetchNextRows(tile, panel);
-    if (schedule.getPrefetch())
-      b.when(isLastSlice(), [&] { prefetchEpilogue(tile, panel); });
+    b.when(isLastSlice(), [&] {
+      prefetchEpilogue(b, c, tile.rows, panel.index * panelWidth, schedule);
+    });
 
     Values sums = b.branch(
         b.isLess(0, slice),

@@ -73,12 +73,14 @@ double estimateCycles(Tile tile, const Dim &rowCount, int64_t vectors,
          (left ? getPanelCycles(left) : 0);
 }
 
-/// The tile that covers `rows` by `vectors` in the fewest cycles.
+/// The tile that covers `rows` by `vectors` in the fewest cycles, where each
+/// panel costs every row `rowCycles` more in a step.
 static Tile chooseTile(const Dim &rowCount, int64_t vectors, bool isDepthwise,
-                       const CpuTarget &target) {
+                       const CpuTarget &target, double rowCycles = 0) {
   int64_t rows = estimate(rowCount);
   auto getCycles = [&](Tile tile) {
-    return estimateCycles(tile, rowCount, vectors, isDepthwise, target);
+    return estimateCycles(tile, rowCount, vectors, isDepthwise, target) +
+           rowCycles * rows * ceilDiv(vectors, tile.vectors);
   };
   Tile best{1, 1};
   for (int64_t v :
@@ -109,8 +111,13 @@ static ScheduleAttr chooseSchedule(const Contraction &c, bool isConstantB,
   int64_t rows = estimate(rowCount), columns = estimate(c.columns.size);
   int64_t depth = estimate(getTripCount(c.depth));
   int64_t batch = estimate(getTripCount(c.batch));
-  Tile tile =
-      chooseTile(rowCount, ceilDiv(columns, width), c.isDepthwise(), target);
+  // Finding and fetching a row of the result counts where the depth is short.
+  constexpr double kCyclesPerRow = 4;
+  Tile tile = c.isDepthwise() && !c.rows.empty()
+                  ? chooseTile(c.rows.back().size, ceilDiv(columns, width),
+                               true, target)
+                  : chooseTile(rowCount, ceilDiv(columns, width),
+                               c.isDepthwise(), target, kCyclesPerRow / depth);
   int64_t panelWidth = tile.vectors * width;
   int64_t tiles = ceilDiv(rows, tile.rows),
           panels = ceilDiv(columns, panelWidth);
@@ -147,7 +154,7 @@ static ScheduleAttr chooseSchedule(const Contraction &c, bool isConstantB,
       choice.unroll = kStagedRun;
     int64_t slice =
         std::min(depth, 2 * target.l1Bytes / (panelWidth * elementBytes));
-    if (slice < depth && tiles > 1)
+    if (slice + slice / 4 < depth && tiles > 1)
       choice.depth = slice;
     int64_t rowBytes = std::min(slice, getRowPitch(c)) * elementBytes;
     tilesPerTask = ceilDiv(target.l2Bytes / 2, rowBytes * tile.rows);
@@ -200,8 +207,8 @@ static ScheduleAttr chooseWinograd(const Contraction &c,
     int64_t panels = ceilDiv(vectors, tile.vectors);
 
     // Every task streams all its weights, so it takes as many blocks as the
-    // cache has room for; its inputs are transformed again by each task beside.
-    constexpr int64_t kMinTiles = 3, kMinTasks = 4;
+    // cache has room for. Threads that share blocks each transform them.
+    constexpr int64_t kMinTiles = 3, kMinTasks = 16, kTypicalThreads = 2;
     int64_t tileBytes = tile.rows * points * channels * kBytes;
     int64_t runs =
         ceilDiv(tiles, std::max(target.l2Bytes / 2 / tileBytes, kMinTiles));
@@ -211,8 +218,9 @@ static ScheduleAttr chooseWinograd(const Contraction &c,
                       panels * (channels + kStepsPerTile);
     double weights =
         1.0 * points * channels * columns * kBytes / kMemoryBytesPerCycle;
-    double transforms = kCyclesPerTransformedVector * points * blocks *
-                        (ceilDiv(channels, width) * panelRuns + vectors);
+    double transforms =
+        kCyclesPerTransformedVector * points * blocks *
+        (ceilDiv(channels, width) * ceilDiv(kTypicalThreads, runs) + vectors);
     double cycles = std::max(products, weights) + transforms;
     if (cycles >= fewestCycles)
       continue;
@@ -258,13 +266,14 @@ static ScheduleAttr chooseSchedule(const Attention &attention,
                 {tile.rows, panelWidth},
                 {std::max(tiles, kMinTiles) * tile.rows, panelWidth}};
   choice.depth = panels * panelWidth;
+  // In a long head, fetching the operands is a small part of the work.
+  choice.prefetch = keyPanels <= panels;
   choice.unroll = 4;
   return choice.get(op.getContext());
 }
 
-static ScheduleAttr chooseSchedule(const MapNest &nest,
-                                   KernelAnalysis &analysis,
-                                   const CpuTarget &target) {
+static Choice chooseSchedule(const MapNest &nest, KernelAnalysis &analysis,
+                             const CpuTarget &target) {
   // Narrow types are mostly computed in 32 bits.
   int64_t elementBytes = 4;
   for (const Access &result : nest.results)
@@ -303,7 +312,18 @@ static ScheduleAttr chooseSchedule(const MapNest &nest,
   constexpr int64_t kShortBody = 16;
   choice.unroll =
       chains == 1 && (nest.work <= kShortBody || nest.columnsAreInner) ? 2 : 1;
-  return choice.get(analysis.kernel.getContext());
+  return choice;
+}
+
+ScheduleAttr selectPackSchedule(func::FuncOp kernel, const Contraction &c,
+                                const CpuTarget &target) {
+  KernelAnalysis analysis(kernel);
+  Choice choice = chooseSchedule(*analysis.matchMap(), analysis, target);
+  // Panel by panel, each of B's rows would be read a cache line at a time.
+  constexpr int64_t kStrip = 8;
+  if (c.wholeDepth.size() == 1 && c.b.memory.strides[c.columns.position] == 1)
+    choice.depth = kStrip;
+  return choice.get(kernel.getContext());
 }
 
 FailureOr<ScheduleAttr> selectSchedule(func::FuncOp kernel,
@@ -325,7 +345,7 @@ FailureOr<ScheduleAttr> selectSchedule(func::FuncOp kernel,
             chooseSchedule(*contraction, isConstant, target))
       return schedule;
   }
-  return chooseSchedule(*nest, analysis, target);
+  return chooseSchedule(*nest, analysis, target).get(kernel.getContext());
 }
 
 } // namespace kiln::cpu

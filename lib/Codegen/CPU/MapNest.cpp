@@ -8,12 +8,48 @@
 
 namespace kiln::cpu {
 
+namespace {
+/// The order of a map's rows. With a depth, the last two row loops are walked
+/// in strips: that many steps of the last, for each step of the one before.
+class RowOrder {
+public:
+  RowOrder(const MapNest &nest, int64_t depth) : loops(nest.rows) {
+    if (depth == 0 || loops.size() < 2)
+      return;
+    cut = loops.back();
+    loops.back().size = depth;
+    loops.insert(loops.end() - 2,
+                 {nest.numLoops, Dim::ceilDiv(cut->size, depth)});
+  }
+
+  Dim getCount() const { return getTripCount(loops); }
+
+  /// Moves `position` to `row`, and runs `body` unless that is past the end.
+  void visit(KernelBuilder &b, const Dim &row, Position &position,
+             function_ref<void()> body) const {
+    position.emplace_back();
+    b.delinearize(row, loops, position);
+    Dim strip = position.pop_back_val().base;
+    if (!cut)
+      return body();
+    Dim &index = position[cut->position].base;
+    index = index + strip * loops.back().size;
+    b.when(b.isLess(index, cut->size), body);
+  }
+
+private:
+  Loops loops;
+  std::optional<Loop> cut;
+};
+} // namespace
+
 Dim emitMap(KernelBuilder &b, const MapNest &nest, ScheduleAttr schedule) {
   bool tasksShareColumns = nest.columns && !nest.columnsAreInner;
   Dim columns = tasksShareColumns ? nest.columns->size : 1;
   int64_t taskColumns = schedule.getTaskColumns();
   Dim columnRuns = Dim::ceilDiv(columns, taskColumns);
-  EvenRuns rowRuns(getTripCount(nest.rows), schedule.getTaskRows());
+  RowOrder rows(nest, schedule.getDepth());
+  EvenRuns rowRuns(rows.getCount(), schedule.getTaskRows());
   Position position(nest.numLoops);
 
   auto forEachColumn = [&](const ElementEmitter &emitter, const Dim &first,
@@ -48,12 +84,13 @@ Dim emitMap(KernelBuilder &b, const MapNest &nest, ScheduleAttr schedule) {
                   ? taskColumns
                   : b.pin(Dim::min(columns - first, taskColumns));
   b.loop(begin, end, [&](const Dim &row) {
-    b.delinearize(row, nest.rows, position);
-    ElementEmitter emitter(b, {});
-    if (tasksShareColumns)
-      forEachColumn(emitter, first, count, emitInnerLoops);
-    else
-      emitInnerLoops(emitter);
+    rows.visit(b, row, position, [&] {
+      ElementEmitter emitter(b, {});
+      if (tasksShareColumns)
+        forEachColumn(emitter, first, count, emitInnerLoops);
+      else
+        emitInnerLoops(emitter);
+    });
   });
   return rowRuns.count * columnRuns;
 }

@@ -237,8 +237,9 @@ struct PackOperandsPass : impl::PackOperandsPassBase<PackOperandsPass> {
       auto getPackKernel = [&] {
         if (!packKernel) {
           packKernel = createPackKernel(packing, kernel);
-          packKernel->setAttr(ScheduleAttr::kName,
-                              *selectSchedule(packKernel, {}, *target));
+          packKernel->setAttr(
+              ScheduleAttr::kName,
+              selectPackSchedule(packKernel, *contraction, *target));
           tables.getSymbolTable(kernel->getParentOp())
               .insert(packKernel, kernel->getIterator());
         }

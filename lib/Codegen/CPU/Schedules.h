@@ -2,7 +2,8 @@
 
 #pragma once
 
-#include "kiln/Dialect/Ops.h"
+#include "Loops/Analysis.h"
+
 #include "kiln/Dialect/Schedule.h"
 #include "kiln/Target/CpuTarget.h"
 
@@ -62,6 +63,11 @@ double estimateCycles(Tile tile, const Dim &rowCount, int64_t vectors,
 FailureOr<ScheduleAttr> selectSchedule(func::FuncOp kernel,
                                        ArrayRef<LaunchOp> launches,
                                        const CpuTarget &target);
+
+/// The schedule of a kernel that packs the B of `contraction`.
+ScheduleAttr selectPackSchedule(func::FuncOp kernel,
+                                const loops::Contraction &contraction,
+                                const CpuTarget &target);
 
 /// Emits the reason if the kernel has no schedule that can be obeyed.
 LogicalResult verifySchedule(func::FuncOp kernel, ArrayRef<LaunchOp> launches,

@@ -2,11 +2,16 @@
 
 #include "Tasks.h"
 
-#include "kiln/Dialect/Constants.h"
-
 #include "mlir/Dialect/Arith/IR/Arith.h"
 
 namespace kiln::cpu {
+
+Dim locate(const StridedAccess &memory, const Position &point) {
+  Dim address = memory.offset;
+  for (auto [index, stride] : llvm::zip_first(point, memory.strides))
+    address = address + index.base * stride;
+  return address;
+}
 
 std::pair<Dim, Dim> EvenRuns::get(KernelBuilder &b, const Dim &index) const {
   if (count == 1)
@@ -126,39 +131,6 @@ void ScratchMemo::update(const Dim &key, function_ref<void()> fill) const {
            b.store(mark, word, Dim(0), {});
            fill();
          });
-}
-
-Prefetcher::Prefetcher(KernelBuilder &b, Buffer weights, const Dim &next,
-                       const Dim &steps, const Dim &tile,
-                       const TaskGrid::Block &task, ScheduleAttr schedule)
-    : b(b), weights(weights), task(task), schedule(schedule) {
-  if (!schedule.getPrefetch())
-    return;
-  int64_t columns = schedule.getTileColumns();
-  Dim tiles = task.endTile - task.firstTile;
-  pace = b.divide(columns + tiles - 1, tiles).first;
-  start = b.pin(next + (tile - task.firstTile) * steps * pace);
-}
-
-Values Prefetcher::run(function_ref<Values(EachRound)> emitDepth) const {
-  if (!schedule.getPrefetch())
-    return emitDepth(nullptr);
-  auto emitFor = [&](int64_t tiles) {
-    int64_t line = kCacheLineBytes / getByteWidth(weights.elementType);
-    int64_t share = llvm::divideCeilSigned(schedule.getTileColumns(), tiles) *
-                    schedule.getUnroll();
-    return emitDepth([&](const Dim &done) {
-      for (int64_t offset = 0; offset < share; offset += line)
-        b.prefetch(weights, start + done * pace + offset);
-    });
-  };
-  if (task.fewestTiles)
-    return emitFor(std::max<int64_t>(*task.fewestTiles, 1));
-  // Few tiles must each fetch many lines, which would only hold up more tiles.
-  constexpr int64_t kFewTiles = 4;
-  return b.branch(
-      b.isLess(task.endTile - task.firstTile, kFewTiles),
-      [&] { return emitFor(1); }, [&] { return emitFor(kFewTiles); });
 }
 
 } // namespace kiln::cpu

@@ -10,6 +10,9 @@ namespace kiln::cpu {
 
 using namespace loops;
 
+/// Where `memory` is at a point of the loops.
+Dim locate(const StridedAccess &memory, const Position &point);
+
 /// Shares `items` out in runs of at most `limit`, whose lengths differ by at
 /// most one.
 struct EvenRuns {
@@ -103,30 +106,6 @@ public:
 private:
   KernelBuilder &b;
   Buffer word;
-};
-
-/// Fetches the next stretch of packed weights while the tiles of a task work on
-/// this one. Each tile takes its share, a little in each round of its depth
-/// loop, so that the weights come from memory at an even pace.
-class Prefetcher {
-public:
-  /// The stretch starts at `next` and has `steps` rows of a panel.
-  Prefetcher(KernelBuilder &b, Buffer weights, const Dim &next,
-             const Dim &steps, const Dim &tile, const TaskGrid::Block &task,
-             ScheduleAttr schedule);
-
-  /// Emits the prefetches of the round that follows some number of steps.
-  using EachRound = function_ref<void(const Dim &)>;
-  /// Has `emitDepth` emit the depth loops, and returns their results.
-  Values run(function_ref<Values(EachRound)> emitDepth) const;
-
-private:
-  KernelBuilder &b;
-  Buffer weights;
-  const TaskGrid::Block &task;
-  ScheduleAttr schedule;
-  /// Where this tile's share starts, and the elements to fetch for each step.
-  Dim start, pace;
 };
 
 } // namespace kiln::cpu

@@ -8,6 +8,7 @@
 
 #include "Loops/ElementEmitter.h"
 #include "Nests.h"
+#include "Prefetch.h"
 #include "RegisterTile.h"
 #include "Winograd.h"
 
@@ -199,11 +200,9 @@ private:
     auto startsOfA = b.pinAll(llvm::map_to_vector<8>(rows, [&](const Dim &row) {
       return point * inputPitch + (row - firstBlock) * channels;
     }));
-    Prefetcher next(b, weights, start + channels * panelWidth, channels, tile,
-                    task, schedule);
     RegisterTile registers{std::ssize(rows), panelWidth / width,
                            schedule.getUnroll()};
-    Values sums = next.run([&](Prefetcher::EachRound eachRound) {
+    auto emitDepth = [&](EachRound eachRound) {
       return registers.accumulate(
           b,
           Values(registers.rows * registers.vectors,
@@ -217,7 +216,9 @@ private:
                           {width});
           },
           eachRound);
-    });
+    };
+    Values sums = prefetchNextPanel(b, weights, start + channels * panelWidth,
+                                    channels, tile, task, schedule, emitDepth);
     for (int64_t i : llvm::seq(std::ssize(sums))) {
       Dim slot = rows[i / registers.vectors] - firstBlock;
       b.store(sums[i], products,

@@ -82,7 +82,8 @@ SmallVector<Value> KernelAnalysis::getComputedResults() {
 bool KernelAnalysis::hasLongChain() {
   return kernel
       .walk([](Operation *op) {
-        return isa<math::ExpOp, math::ErfOp, math::ErfcOp, math::TanhOp>(op)
+        return isa<math::ExpOp, math::LogOp, math::Log1pOp, math::ErfOp,
+                   math::ErfcOp, math::TanhOp>(op)
                    ? WalkResult::interrupt()
                    : WalkResult::advance();
       })
