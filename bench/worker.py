@@ -34,8 +34,7 @@ class Worker:
         self._log = Path(self._folder.name) / "output"
         environment = os.environ | NO_TELEMETRY | {"PYTHONPATH": os.pathsep.join(sys.path)}
         if threads:
-            # A loaded model can hold temporary files, which a killed process would leave behind.
-            environment |= {"OMP_NUM_THREADS": str(threads), "TMPDIR": self._folder.name}
+            environment["OMP_NUM_THREADS"] = str(threads)
         with theirs, self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", __name__, str(theirs.fileno())],

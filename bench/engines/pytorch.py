@@ -1,7 +1,11 @@
 """PyTorch in eager mode, and through Inductor. Images and filters are channels-last in both."""
 
+import ctypes
 import os
 import shutil
+import sys
+import tempfile
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +21,11 @@ class PyTorchEngine(Engine):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(job.folder / "cache")
         # Lets Inductor fold batch norms and pack weights.
         os.environ["TORCHINDUCTOR_FREEZING"] = "1"
-        # Skips a test of the C++ compiler that a user pays for once, not for each model.
+        # Vector kernels call SLEEF, which conda-forge's PyTorch keeps in a library that Inductor
+        # does not link. Its test of the C++ compiler then fails, and it writes scalar kernels.
         os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+        for library in Path(sys.prefix).glob("lib/libsleef.so"):
+            ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
         if job.threads:
             # Filters that are packed for another count would be reordered in every call.
             torch.set_num_threads(job.threads)
@@ -86,5 +93,8 @@ class AheadOfTimeInductor(PyTorchEngine):
 
     def load(self, inputs: Arrays, threads: int) -> Run:
         path = str(self.job.folder / "model.pt2")
-        library = torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, -1)
+        # The loader unpacks into the temporary folder, and a killed process would leave that full.
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["TMPDIR"] = folder
+            library = torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, -1)
         return self.bind(lambda *tensors: library.run(list(tensors)), inputs, threads)
