@@ -13,6 +13,8 @@ kiln_library(KilnCodegen
   LowerLayers.cpp
   Normalize.cpp
   PlainLoops.cpp
+  Recompile/Instrument.cpp
+  Recompile/Recompile.cpp
   ToLinalg.cpp
   LINK KilnDialect KilnTarget lldELF
 )

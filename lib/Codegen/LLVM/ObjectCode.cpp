@@ -1,6 +1,7 @@
 // Compiles kernels with LLVM, on all cores, and links them with lld.
 
 #include "kiln/Codegen/ObjectCode.h"
+#include "Link.h"
 #include "Parallel.h"
 
 #include "lld/Common/Driver.h"
@@ -243,9 +244,7 @@ static llvm::Error writeFile(StringRef path, StringRef contents) {
   return llvm::errorCodeToError(error);
 }
 
-/// The last of `objects` is empty. It becomes a stand-in for the target's libm,
-/// which need not be on this machine, so that the result names the real one.
-static llvm::Expected<std::string> link(ArrayRef<std::string> objects) {
+llvm::Expected<std::string> linkSharedObject(ArrayRef<std::string> objects) {
   SmallString<128> folder;
   if (std::error_code error =
           llvm::sys::fs::createUniqueDirectory("kiln", folder))
@@ -285,7 +284,7 @@ FailureOr<std::string> createSharedObject(ModuleOp kernels,
       })))
     return failure();
 
-  llvm::Expected<std::string> linked = link(objects);
+  llvm::Expected<std::string> linked = linkSharedObject(objects);
   if (!linked)
     return emitError(loc, "cannot link the kernels: ")
            << llvm::toString(linked.takeError());

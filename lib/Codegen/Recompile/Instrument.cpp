@@ -1,0 +1,428 @@
+// Turns a kernel's memory accesses, NVVM intrinsics and inline assembly into
+// calls of the emulator, and follows the registers that wgmma writes late.
+
+#include "Instrument.h"
+
+#include "llvm/ADT/PostOrderIterator.h"
+#include "llvm/ADT/SetVector.h"
+#include "llvm/Analysis/ValueTracking.h"
+#include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/InlineAsm.h"
+#include "llvm/IR/InstIterator.h"
+#include "llvm/IR/InstVisitor.h"
+#include "llvm/IR/IntrinsicInst.h"
+#include "llvm/IR/Module.h"
+
+#include <cstddef>
+
+using namespace llvm;
+
+namespace kiln {
+using emulator::Services;
+using emulator::Site;
+using emulator::ThreadHeader;
+
+/// PTX has no wider access.
+constexpr Align kMaxAlignment = Align::Constant<16>();
+
+static const InlineAsm *getAssembly(const Value *value) {
+  const auto *call = dyn_cast<CallInst>(value);
+  return call ? dyn_cast<InlineAsm>(call->getCalledOperand()) : nullptr;
+}
+
+static bool isWgmma(const Value *value) {
+  const InlineAsm *assembly = getAssembly(value);
+  return assembly && assembly->getAsmString().contains("wgmma.mma_async");
+}
+
+static ArrayRef<Type *> getResultTypes(Type *const &type) {
+  if (auto *fields = dyn_cast<StructType>(type))
+    return fields->elements();
+  return type->isVoidTy() ? ArrayRef<Type *>() : ArrayRef(type);
+}
+
+/// For each argument, the result that shares its register, or -1.
+static SmallVector<int> getTiedResults(const CallInst &call) {
+  SmallVector<int> tied(call.arg_size(), -1);
+  const InlineAsm *assembly = getAssembly(&call);
+  if (!assembly)
+    return tied;
+  size_t results = getResultTypes(call.getType()).size();
+  for (auto [index, constraint] : enumerate(assembly->ParseConstraints()))
+    if (constraint.hasMatchingInput())
+      tied[constraint.MatchingInput - results] = index;
+  return tied;
+}
+
+static void replaceResults(CallInst &call, ArrayRef<Value *> results) {
+  // Aggregates are slow to compile, so build one only if it is needed whole.
+  for (User *user : make_early_inc_range(call.users()))
+    if (auto *extract = dyn_cast<ExtractValueInst>(user)) {
+      extract->replaceAllUsesWith(results[extract->getIndices().front()]);
+      extract->eraseFromParent();
+    }
+  if (!call.use_empty() && call.getType()->isStructTy()) {
+    IRBuilder<> builder(&call);
+    Value *whole = PoisonValue::get(call.getType());
+    for (auto [index, result] : enumerate(results))
+      whole = builder.CreateInsertValue(whole, result, index);
+    call.replaceAllUsesWith(whole);
+  } else if (!call.use_empty()) {
+    call.replaceAllUsesWith(results.front());
+  }
+  call.eraseFromParent();
+}
+
+/// Empty assembly only keeps the optimiser from moving things across it.
+static void removeEmptyAssembly(Function &function) {
+  SmallVector<CallInst *> calls;
+  for (Instruction &instruction : instructions(function))
+    if (const InlineAsm *assembly = getAssembly(&instruction);
+        assembly && assembly->getAsmString().trim().empty())
+      calls.push_back(cast<CallInst>(&instruction));
+  for (CallInst *call : calls) {
+    SmallVector<Value *> results;
+    for (Type *type : getResultTypes(call->getType()))
+      results.push_back(PoisonValue::get(type));
+    for (auto [argument, result] : zip(call->args(), getTiedResults(*call)))
+      if (result >= 0)
+        results[result] = argument;
+    replaceResults(*call, results);
+  }
+}
+
+static uint64_t countFlops(const Instruction &instruction) {
+  auto *vector = dyn_cast<FixedVectorType>(instruction.getType());
+  uint64_t lanes = vector ? vector->getNumElements() : 1;
+  if (const auto *call = dyn_cast<IntrinsicInst>(&instruction))
+    return is_contained({Intrinsic::fma, Intrinsic::fmuladd},
+                        call->getIntrinsicID())
+               ? 2 * lanes
+               : 0;
+  return isa<BinaryOperator>(instruction) &&
+                 instruction.getType()->isFPOrFPVectorTy()
+             ? lanes
+             : 0;
+}
+
+namespace {
+class Instrumenter : public InstVisitor<Instrumenter> {
+public:
+  Instrumenter(Function &host, GlobalVariable &services)
+      : host(host), services(services), layout(host.getDataLayout()),
+        builder(host.getContext()), thread(host.getArg(0)) {}
+
+  std::vector<SiteRecord> run(Function &kernel) {
+    takeBody(kernel);
+    removeEmptyAssembly(host);
+    // Rewriting a call erases the instructions that take its result apart.
+    SmallVector<WeakVH> original;
+    for (Instruction &instruction : drop_begin(instructions(host), prologue))
+      original.push_back(&instruction);
+    addFlopCounts();
+    followAccumulators();
+    for (Value *value : original)
+      if (auto *instruction = cast_if_present<Instruction>(value)) {
+        builder.SetInsertPoint(instruction);
+        visit(instruction);
+      }
+    frame->setOperand(0, builder.getInt32(frameSlots + emulator::spareSlots));
+    return std::move(sites);
+  }
+
+  void visitLoadInst(LoadInst &load) {
+    checkAccess(load, Site::Load, load.getType());
+  }
+  void visitStoreInst(StoreInst &store) {
+    checkAccess(store, Site::Store, store.getValueOperand()->getType());
+  }
+  void visitAtomicRMWInst(AtomicRMWInst &atomic) {
+    checkAccess(atomic, Site::Atomic, atomic.getType());
+  }
+  void visitAtomicCmpXchgInst(AtomicCmpXchgInst &atomic) {
+    checkAccess(atomic, Site::Atomic, atomic.getNewValOperand()->getType());
+  }
+  void visitFenceInst(FenceInst &fence) {
+    fence.setSyncScopeID(SyncScope::System);
+  }
+  void visitUnreachableInst(UnreachableInst &) { execute("trap;"); }
+  void visitAddrSpaceCastInst(AddrSpaceCastInst &cast);
+  void visitBinaryOperator(BinaryOperator &operation);
+  void visitCallInst(CallInst &call);
+
+private:
+  void takeBody(Function &kernel);
+  void addFlopCounts();
+  void followAccumulators();
+  template <typename Access>
+  void checkAccess(Access &access, Site::Kind kind, Type *type);
+  std::optional<uint64_t> getVariableSize(const Value *object) const;
+  int findParameter(const Value *pointer) const;
+
+  Value *getField(Value *base, size_t offset) {
+    return builder.CreateConstGEP1_64(builder.getInt8Ty(), base, offset);
+  }
+  Value *getSlot(size_t index) {
+    return getField(frame, index * sizeof(uint64_t));
+  }
+  Value *addSite(Site site, StringRef text = "") {
+    sites.push_back({site, text.str()});
+    return builder.getInt32(sites.size() - 1);
+  }
+  Value *callService(size_t offset, Type *result, ArrayRef<Value *> arguments) {
+    SmallVector<Value *> all{thread};
+    append_range(all, arguments);
+    auto types = map_to_vector(all, [](Value *v) { return v->getType(); });
+    return builder.CreateCall(
+        FunctionType::get(result, types, /*isVarArg=*/false),
+        builder.CreateLoad(builder.getPtrTy(), getField(&services, offset)),
+        all);
+  }
+  void execute(StringRef text, Site::Kind kind = Site::Assembly,
+               uint32_t slots = 0, int parameter = -1) {
+    frameSlots = std::max(frameSlots, slots);
+    callService(
+        offsetof(Services, execute), builder.getVoidTy(),
+        {addSite({nullptr, kind, slots, 0, 0, 0, parameter}, text), frame});
+  }
+
+  Function &host;
+  GlobalVariable &services;
+  const DataLayout &layout;
+  IRBuilder<> builder;
+  Value *thread;
+  AllocaInst *frame = nullptr;
+  uint32_t frameSlots = 0;
+  /// The number of instructions before the kernel's own.
+  size_t prologue = 0;
+  DenseMap<const Value *, int> parameters;
+  std::vector<SiteRecord> sites;
+};
+} // namespace
+
+void Instrumenter::takeBody(Function &kernel) {
+  host.splice(host.end(), &kernel);
+  Instruction &first = host.front().front();
+  builder.SetInsertPoint(&first);
+  frame = builder.CreateAlloca(builder.getInt64Ty());
+  for (Argument &argument : kernel.args()) {
+    Value *value = builder.CreateLoad(
+        argument.getType(),
+        getField(host.getArg(1), argument.getArgNo() * sizeof(uint64_t)));
+    argument.replaceAllUsesWith(value);
+    parameters[value] = argument.getArgNo();
+  }
+  prologue = std::distance(host.front().begin(), first.getIterator());
+}
+
+void Instrumenter::addFlopCounts() {
+  for (BasicBlock &block : host) {
+    uint64_t flops = sum_of(map_range(block, countFlops), uint64_t{0});
+    if (flops == 0)
+      continue;
+    builder.SetInsertPoint(block.getTerminator());
+    Value *counter = getField(thread, offsetof(ThreadHeader, flops));
+    builder.CreateStore(
+        builder.CreateAdd(builder.CreateLoad(builder.getInt64Ty(), counter),
+                          builder.getInt64(flops)),
+        counter);
+  }
+}
+
+//===----------------------------------------------------------------------===//
+// Accumulators
+//===----------------------------------------------------------------------===//
+
+/// Whether `value` only gives registers another name.
+static bool isRenaming(const Value *value) {
+  return isa<PHINode, ExtractValueInst, InsertValueInst, ExtractElementInst,
+             InsertElementInst, ShuffleVectorInst, BitCastInst, FreezeInst>(
+      value);
+}
+
+/// In LLVM IR a wgmma gives its results at once, but on a GPU they arrive only
+/// by the wait. So each value that renames them is accompanied by the number of
+/// its wgmma, which is checked where anything else uses the value.
+void Instrumenter::followAccumulators() {
+  SetVector<Value *> results;
+  for (Instruction &instruction : instructions(host))
+    if (isWgmma(&instruction))
+      results.insert(&instruction);
+  if (results.empty())
+    return;
+  for (size_t i = 0; i < results.size(); ++i)
+    for (User *user : results[i]->users())
+      if (isRenaming(user))
+        results.insert(user);
+
+  Type *i64 = builder.getInt64Ty();
+  DenseMap<Value *, Value *> numbers;
+  auto getNumber = [&](Value *value) {
+    return numbers.lookup_or(value, builder.getInt64(0));
+  };
+  for (BasicBlock *block : ReversePostOrderTraversal(&host)) {
+    SmallPtrSet<Value *, 8> checked;
+    for (Instruction &instruction : make_early_inc_range(*block)) {
+      builder.SetInsertPoint(&instruction);
+      if (isa<PHINode>(instruction)) {
+        if (results.contains(&instruction))
+          numbers[&instruction] = builder.CreatePHI(i64, 2);
+        continue;
+      }
+      SmallVector<int> tied;
+      if (isWgmma(&instruction))
+        tied = getTiedResults(cast<CallInst>(instruction));
+      Value *latest = nullptr;
+      for (auto [index, operand] : enumerate(instruction.operands())) {
+        Value *number = numbers.lookup(operand);
+        if (!number || number == latest)
+          continue;
+        if (index < tied.size() && tied[index] >= 0)
+          latest = number;
+        else if (isRenaming(&instruction))
+          latest = latest ? builder.CreateBinaryIntrinsic(Intrinsic::umax,
+                                                          latest, number)
+                          : number;
+        else if (checked.insert(number).second)
+          callService(offsetof(Services, useWgmma), builder.getVoidTy(),
+                      number);
+      }
+      if (isWgmma(&instruction)) {
+        builder.CreateStore(
+            latest ? latest : builder.getInt64(0),
+            getField(thread, offsetof(ThreadHeader, chainedWgmma)));
+        builder.SetInsertPoint(instruction.getNextNode());
+        latest = builder.CreateLoad(
+            i64, getField(thread, offsetof(ThreadHeader, lastWgmma)));
+      }
+      if (latest)
+        numbers[&instruction] = latest;
+    }
+  }
+  for (Value *result : results)
+    if (auto *phi = dyn_cast<PHINode>(result))
+      for (auto [value, block] : zip(phi->incoming_values(), phi->blocks()))
+        cast<PHINode>(numbers[phi])->addIncoming(getNumber(value), block);
+}
+
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+int Instrumenter::findParameter(const Value *pointer) const {
+  SmallVector<const Value *> objects;
+  getUnderlyingObjects(pointer, objects, /*LI=*/nullptr, /*MaxLookup=*/0);
+  return objects.size() == 1 ? parameters.lookup_or(objects.front(), -1) : -1;
+}
+
+std::optional<uint64_t>
+Instrumenter::getVariableSize(const Value *object) const {
+  if (const auto *local = dyn_cast<AllocaInst>(object))
+    return local->getAllocationSize(layout);
+  if (const auto *table = dyn_cast<GlobalVariable>(object))
+    return layout.getTypeAllocSize(table->getValueType());
+  return std::nullopt;
+}
+
+template <typename Access>
+void Instrumenter::checkAccess(Access &access, Site::Kind kind, Type *type) {
+  Use &pointer = access.getOperandUse(Access::getPointerOperandIndex());
+  access.setAlignment(std::min(access.getAlign(), kMaxAlignment));
+  access.setSyncScopeID(SyncScope::System);
+  Value *site = addSite(
+      {nullptr, kind, static_cast<uint32_t>(layout.getTypeStoreSize(type)),
+       static_cast<uint32_t>(access.getAlign().value()),
+       access.getPointerAddressSpace() == kSharedAddressSpace,
+       access.isVolatile() || access.isAtomic(), findParameter(pointer)});
+  Type *i64 = builder.getInt64Ty();
+  Value *address = builder.CreatePtrToInt(pointer, i64);
+  Value *object = getUnderlyingObject(pointer, /*MaxLookup=*/0);
+  if (std::optional<uint64_t> size = getVariableSize(object))
+    callService(
+        offsetof(Services, checkOffset), builder.getVoidTy(),
+        {site, builder.CreateSub(address, builder.CreatePtrToInt(object, i64)),
+         builder.getInt64(*size)});
+  else
+    pointer = callService(offsetof(Services, access), builder.getPtrTy(),
+                          {site, address});
+}
+
+void Instrumenter::visitAddrSpaceCastInst(AddrSpaceCastInst &cast) {
+  bool fromShared = cast.getSrcAddressSpace() == kSharedAddressSpace;
+  if (!fromShared && cast.getDestAddressSpace() != kSharedAddressSpace)
+    return;
+  Value *address = builder.CreateAnd(
+      builder.CreatePtrToInt(cast.getPointerOperand(), builder.getInt64Ty()),
+      UINT32_MAX);
+  if (fromShared)
+    address = builder.CreateOr(address, emulator::sharedWindow);
+  cast.replaceAllUsesWith(builder.CreateIntToPtr(address, cast.getType()));
+  cast.eraseFromParent();
+}
+
+//===----------------------------------------------------------------------===//
+// Other instructions
+//===----------------------------------------------------------------------===//
+
+/// A division that has no result gives a GPU some value, but stops an x86.
+void Instrumenter::visitBinaryOperator(BinaryOperator &operation) {
+  Value *divisor = operation.getOperand(1);
+  if (!operation.isIntDivRem() || isSafeToSpeculativelyExecute(&operation))
+    return;
+  Type *type = operation.getType();
+  Value *traps = builder.CreateIsNull(divisor);
+  if (is_contained({Instruction::SDiv, Instruction::SRem},
+                   operation.getOpcode())) {
+    Constant *least = ConstantInt::get(
+        type, APInt::getSignedMinValue(type->getScalarSizeInBits()));
+    traps = builder.CreateOr(
+        traps,
+        builder.CreateAnd(
+            builder.CreateICmpEQ(operation.getOperand(0), least),
+            builder.CreateICmpEQ(divisor, Constant::getAllOnesValue(type))));
+  }
+  operation.setOperand(
+      1, builder.CreateSelect(traps, ConstantInt::get(type, 1), divisor));
+}
+
+void Instrumenter::visitCallInst(CallInst &call) {
+  Intrinsic::ID intrinsic = call.getIntrinsicID();
+  if (intrinsic == Intrinsic::fmuladd)
+    return call.setCalledFunction(Intrinsic::getOrInsertDeclaration(
+        host.getParent(), Intrinsic::fma, call.getType()));
+  if (intrinsic && intrinsic != Intrinsic::trap &&
+      !Intrinsic::isTargetIntrinsic(intrinsic))
+    return;
+
+  Type *type = call.getType();
+  ArrayRef<Type *> resultTypes = getResultTypes(type);
+  uint32_t slots = resultTypes.size();
+  int parameter = -1;
+  for (auto [use, result] : zip(call.args(), getTiedResults(call))) {
+    Value *value = use;
+    if (value->getType()->isIntegerTy())
+      value = builder.CreateZExtOrTrunc(value, builder.getInt64Ty());
+    else if (value->getType()->isPointerTy() && parameter < 0)
+      parameter = findParameter(value);
+    builder.CreateAlignedStore(value, getSlot(result < 0 ? slots : result),
+                               Align::Of<uint64_t>());
+    ++slots;
+  }
+  if (const InlineAsm *assembly = getAssembly(&call))
+    execute(assembly->getAsmString(), Site::Assembly, slots, parameter);
+  else
+    execute(call.getCalledOperand()->getName(), Site::Call, slots, parameter);
+
+  SmallVector<Value *> results;
+  for (auto [index, resultType] : enumerate(resultTypes))
+    results.push_back(builder.CreateAlignedLoad(resultType, getSlot(index),
+                                                Align::Of<uint64_t>()));
+  replaceResults(call, results);
+}
+
+std::vector<SiteRecord> instrument(Function &kernel, Function &host,
+                                   GlobalVariable &services) {
+  return Instrumenter(host, services).run(kernel);
+}
+
+} // namespace kiln

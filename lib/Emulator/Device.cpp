@@ -1,0 +1,219 @@
+// The emulator as a device of the runtime: it loads recompiled kernels, and
+// spreads each launch's blocks over the host's threads.
+
+#include "Block.h"
+#include "kiln/Runtime/ThreadPool.h"
+
+#include <dlfcn.h>
+
+#include <atomic>
+
+#include <cstring>
+#include <deque>
+#include <utility>
+
+using namespace kiln::runtime;
+
+namespace kiln::emulator {
+namespace {
+
+/// What one of the host's threads keeps.
+struct Worker {
+  Block block;
+  kiln_status status = KILN_OK;
+  /// Of the lowest block that had a fault here.
+  std::string report;
+  int64_t faultyBlock = INT64_MAX;
+};
+
+/// A thread's scratch memory, as the pool sees it.
+struct alignas(64) WorkerSlot {
+  /// The pool zeroes this before a thread's first task.
+  uint64_t hasStarted = 0;
+  Worker *worker = nullptr;
+};
+
+struct Run {
+  Grid grid;
+  /// Blocks below this still run, so the same fault is reported every time.
+  std::atomic<int64_t> faultyBlock = INT64_MAX;
+};
+
+void runBlock(void *const *buffers, const int64_t *, void *scratch,
+              int64_t task) {
+  Run &run = *static_cast<Run *>(buffers[0]);
+  auto &[hasStarted, worker] = *static_cast<WorkerSlot *>(scratch);
+  if (!std::exchange(hasStarted, 1))
+    worker->status = worker->block.prepare(run.grid);
+  if (worker->status != KILN_OK || task > run.faultyBlock)
+    return;
+  std::string report = worker->block.run(task);
+  if (report.empty())
+    return;
+  worker->report = std::move(report);
+  worker->faultyBlock = task;
+  for (int64_t lowest = run.faultyBlock;
+       task < lowest && !run.faultyBlock.compare_exchange_weak(lowest, task);)
+    ;
+}
+
+/// "kernel 'a' (node 'b'): ".
+std::string describe(const KernelCall &call) {
+  constexpr size_t maxNodes = 4;
+  const std::vector<std::string> &nodes = call.launch.nodes;
+  std::string text = concat("kernel '", call.kernel.name, "'");
+  for (size_t i = 0; i < std::min(nodes.size(), maxNodes); ++i)
+    text += concat(i != 0              ? ", '"
+                   : nodes.size() == 1 ? " (node '"
+                                       : " (nodes '",
+                   nodes[i], "'");
+  if (nodes.size() > maxNodes)
+    text += concat(" and ", nodes.size() - maxNodes, " more");
+  return text + (nodes.empty() ? ": " : "): ");
+}
+
+void bindParameters(Grid &grid) {
+  const KernelCall &call = grid.call;
+  auto addPointer = [&](const void *pointer, uint64_t bytes) {
+    grid.parameters.push_back(reinterpret_cast<uint64_t>(pointer));
+    grid.regions.push_back({grid.parameters.back(), bytes});
+  };
+  for (size_t i = 0; i < call.buffers.size(); ++i)
+    addPointer(call.buffers[i], call.bufferBytes[i]);
+  grid.parameters.insert(grid.parameters.end(), call.sizes.begin(),
+                         call.sizes.end());
+  grid.regions.resize(grid.parameters.size());
+  addPointer(call.scratch, call.scratchBytes);
+  // A tensor map is opaque, so no load may read it.
+  for (const TensorMap &map : call.tensorMaps)
+    addPointer(&map, 0);
+}
+
+class EmulatorQueue final : public Queue {
+public:
+  EmulatorQueue(const std::deque<Program> &programs, int threads)
+      : programs(programs), pool(threads), workers(threads) {
+    for (Worker &worker : workers)
+      slots.push_back({0, &worker});
+  }
+
+  kiln_status launch(const KernelCall &call) override {
+    const Program &program = programs[call.launch.kernel];
+    if (!program.unknown.empty())
+      return fail(KILN_UNSUPPORTED, describe(call),
+                  "the emulator does not know the instruction '",
+                  program.unknown, "'");
+    if (call.bufferBytes.size() != call.buffers.size())
+      return fail(KILN_UNSUPPORTED, describe(call),
+                  "the emulator needs the size of each buffer");
+    Run run{
+        {.program = program, .call = call, .isCounted = counters != nullptr}};
+    bindParameters(run.grid);
+    if (run.grid.parameters.size() != program.image.parameterCount)
+      return fail(KILN_BAD_ARTIFACT, describe(call), "it takes ",
+                  program.image.parameterCount, " parameters, but is given ",
+                  run.grid.parameters.size());
+
+    for (Worker &worker : workers) {
+      worker.block.counters = {};
+      worker.status = KILN_OK;
+      worker.faultyBlock = INT64_MAX;
+    }
+    void *argument = &run;
+    if (kiln_status status = pool.run({runBlock, &argument, nullptr,
+                                       reinterpret_cast<char *>(slots.data()),
+                                       sizeof(WorkerSlot)},
+                                      call.tasks))
+      return status;
+    return finish(run);
+  }
+
+  kiln_status copy(Direction, void *to, const void *from,
+                   size_t bytes) override {
+    std::memcpy(to, from, bytes);
+    return KILN_OK;
+  }
+
+  Counters *counters = nullptr;
+
+private:
+  kiln_status finish(const Run &run) {
+    for (const Worker &worker : workers) {
+      if (worker.status != KILN_OK)
+        return fail(worker.status, describe(run.grid.call),
+                    "the emulator has no memory for its threads' stacks");
+      if (worker.faultyBlock == run.faultyBlock && run.faultyBlock != INT64_MAX)
+        return fail(KILN_DEVICE_ERROR, describe(run.grid.call), worker.report);
+      if (counters)
+        *counters += worker.block.counters;
+    }
+    return KILN_OK;
+  }
+
+  const std::deque<Program> &programs;
+  ThreadPool pool;
+  std::deque<Worker> workers;
+  std::vector<WorkerSlot> slots;
+};
+
+class EmulatorDevice final : public Device {
+public:
+  Kind getKind() const override { return Kind::Emulator; }
+
+  std::string findObstacle(const Variant &variant) const override {
+    return findHostObstacle(variant);
+  }
+
+  kiln_status load(const Variant &variant,
+                   std::span<const char> code) override {
+    if (variant.kernels.empty())
+      return KILN_OK;
+    if (kiln_status status = openLibrary(
+            code.subspan(variant.codeOffset, variant.codeBytes), library))
+      return status;
+    for (const KernelInfo &kernel : variant.kernels) {
+      const auto *image = static_cast<const Image *>(dlsym(
+          library.get(), concat(kernelSymbolPrefix, kernel.name).c_str()));
+      if (!image)
+        return fail(KILN_BAD_ARTIFACT, "the file is damaged: kernel '",
+                    kernel.name, "' is missing");
+      Block::fillServices(*image->services);
+      programs.emplace_back(*image);
+    }
+    return KILN_OK;
+  }
+
+  kiln_status allocate(size_t bytes, const char *purpose,
+                       Allocation &memory) override {
+    auto pages = std::make_shared<Memory>();
+    if (kiln_status status = pages->reserve(bytes, purpose))
+      return status;
+    // A GPU's memory is not zeroed either. This is a NaN in every float type.
+    std::memset(pages->data(), 0xff, bytes);
+    memory = Allocation(pages, pages->data());
+    return KILN_OK;
+  }
+
+  kiln_status createQueue(const QueueOptions &options,
+                          std::unique_ptr<Queue> &queue) override {
+    queue = std::make_unique<EmulatorQueue>(programs, options.threads);
+    return KILN_OK;
+  }
+
+private:
+  Library library;
+  std::deque<Program> programs;
+};
+
+} // namespace
+
+void countInto(Queue &queue, Counters *counters) {
+  static_cast<EmulatorQueue &>(queue).counters = counters;
+}
+
+} // namespace kiln::emulator
+
+kiln_status kiln::runtime::openEmulator(std::unique_ptr<Device> &device) {
+  device = std::make_unique<emulator::EmulatorDevice>();
+  return KILN_OK;
+}
