@@ -256,15 +256,18 @@ static ScheduleAttr chooseSchedule(const Attention &attention,
   if (value[2].isConstant())
     panels = ceilDiv(keyPanels, ceilDiv(keyPanels, panels));
 
-  // Several tiles share each block that comes from beyond the second cache.
-  constexpr int64_t kMinTiles = 8;
-  int64_t tileWork = tile.rows * ceilDiv(keys, width) *
-                     (estimate(query[3]) + estimate(value[3]));
+  // More tiles share each block if it may come from beyond the second cache.
+  int64_t keyVectors =
+      ceilDiv(keys, width) * (estimate(query[3]) + estimate(value[3]));
+  int64_t minTiles = !value[2].isConstant()                             ? 16
+                     : keyVectors * target.vectorBytes > target.l2Bytes ? 32
+                                                                        : 8;
+  int64_t tileWork = tile.rows * keyVectors;
   int64_t tiles = getItemsPerTask(ceilDiv(estimate(query[2]), tile.rows),
                                   tileWork, estimate(query[0] * query[1]));
   Choice choice{Strategy::Attention,
                 {tile.rows, panelWidth},
-                {std::max(tiles, kMinTiles) * tile.rows, panelWidth}};
+                {std::max(tiles, minTiles) * tile.rows, panelWidth}};
   choice.depth = panels * panelWidth;
   // In a long head, fetching the operands is a small part of the work.
   choice.prefetch = keyPanels <= panels;
