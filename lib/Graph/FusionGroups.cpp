@@ -51,6 +51,14 @@ static bool isFree(Operation *op) {
          isa<TransposeOp, SliceOp, BroadcastOp, IotaOp, SizesOp>(op);
 }
 
+/// A look-up of whole rows costs one index for each, so a resize or a mirrored
+/// border need not store its first axis before it takes the second.
+static bool gathersRows(Operation *op) {
+  auto gather = dyn_cast<GatherOp>(op);
+  return gather && llvm::all_of(op->getUsers(), llvm::IsaPred<GatherOp>) &&
+         gather.getAxis() + 1 < gather.getInput().getType().getShape().size();
+}
+
 static bool needsKernel(Operation *op) {
   return isInit(op) || isa<linalg::LinalgOp>(op) ||
          (isa<ShapedOpInterface>(op) && !isa<ReshapeOp, AppendOp>(op));
@@ -160,7 +168,7 @@ private:
     // An epilogue waits for a kernel that still has room for its anchor.
     if (epilogues.contains(op))
       return admits == Admits::Anchor && !group.hasAnchor;
-    return admits <= Admits::Computation;
+    return admits <= Admits::Computation || gathersRows(op);
   }
 
   /// Adds `op` to the groups of its users, if they all take it.

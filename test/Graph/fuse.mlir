@@ -147,3 +147,20 @@ func.func @few_channels(%x: tensor<1x3x20xf32>, %w: tensor<8x3x3xf32>) -> tensor
       : (tensor<1x20x3xf32>, tensor<8x3x3xf32>) -> tensor<1x20x8xf32>
   return %1 : tensor<1x20x8xf32>
 }
+
+// -----
+
+// Rows are looked up twice in one kernel; single elements are stored first.
+// CHECK-LABEL: @gather_of_gather
+// CHECK-NEXT:    @kernels::@gather(%arg0, %arg1) {{.*}} -> tensor<6x6x8xf32>
+// CHECK-NEXT:    %[[INNER:.*]] = kiln.launch @kernels::@gather_1(%arg0, %arg1)
+// CHECK-NEXT:    @kernels::@gather_2(%[[INNER]], %arg1)
+!x = tensor<3x3x8xf32>
+!i = tensor<6xi64>
+func.func @gather_of_gather(%x: !x, %i: !i) -> (tensor<6x6x8xf32>, tensor<6x3x6xf32>) {
+  %0 = kiln.gather %x, %i axis 1 : (!x, !i) -> tensor<3x6x8xf32>
+  %1 = kiln.gather %0, %i axis 0 : (tensor<3x6x8xf32>, !i) -> tensor<6x6x8xf32>
+  %2 = kiln.gather %x, %i axis 2 : (!x, !i) -> tensor<3x3x6xf32>
+  %3 = kiln.gather %2, %i axis 0 : (tensor<3x3x6xf32>, !i) -> tensor<6x3x6xf32>
+  return %1, %3 : tensor<6x6x8xf32>, tensor<6x3x6xf32>
+}
