@@ -7,12 +7,15 @@ kiln_library(KilnGraph
   GraphRewriter.cpp
   Fuse.cpp
   FusionGroups.cpp
+  MergeProjections.cpp
   Padding.cpp
   Pipeline.cpp
   Simplify.cpp
   SimplifyIndexing.cpp
   SimplifyLayers.cpp
   SimplifyShapes.cpp
+  SimplifyViews.cpp
+  SplitImageNorms.cpp
   Recognize.cpp
   RecognizeAttention.cpp
   RecognizeFormulas.cpp

@@ -19,9 +19,6 @@ namespace kiln {
 #define GEN_PASS_DEF_CHANNELSLASTPASS
 #include "kiln/Graph/Passes.h.inc"
 
-/// What a dynamic dimension counts as when sizes are compared.
-constexpr double kTypicalSize = 32;
-
 namespace {
 /// Splits a network's nodes between a source and a sink at the least cost. Of
 /// equal cuts it finds the one closest to the source.
@@ -218,10 +215,12 @@ private:
         cut.addEdge(out, node);
     };
     // A transpose that is there already either cancels, or serves both layouts.
+    // A shuffle gives either layout for the same one copy.
     if (auto transpose = tensor.getDefiningOp<TransposeOp>()) {
       if (llvm::equal(transpose.getPermutation(), getToFirst(rank)))
         attach(kLast);
-    } else {
+    } else if (auto shuffle = matchShuffle(tensor, shapes);
+               !shuffle || rank < 3 || !shuffle->hasLongRows(/*axis=*/1)) {
       attach(getNode(tensor.getDefiningOp()));
     }
     for (OpOperand &use : tensor.getUses()) {
@@ -233,6 +232,7 @@ private:
     }
   }
 
+  ShapeAnalysis shapes;
   MinimumCut cut;
   DenseMap<Operation *, size_t> nodes;
   DenseSet<Value> connected;

@@ -13,8 +13,10 @@ void buildGraphPipeline(OpPassManager &manager) {
   manager.addPass(createSimplifyPass({.forFusion = false}));
   manager.addPass(createFoldConstantsPass());
   manager.addNestedPass<func::FuncOp>(createRecognizePass());
+  manager.addPass(createSplitImageNormsPass());
   manager.addPass(createSimplifyPass());
   manager.addPass(createChannelsLastPass());
+  manager.addPass(createMergeProjectionsPass());
   manager.addPass(createSimplifyPass());
   manager.addPass(createFoldConstantsPass());
 }

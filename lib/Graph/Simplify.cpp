@@ -209,8 +209,10 @@ struct SimplifyPass : impl::SimplifyPassBase<SimplifyPass> {
     addShapeTransforms(set);
     addIndexingTransforms(set);
     addLayerTransforms(set);
-    if (forFusion)
+    if (forFusion) {
       addFusionTransforms(set);
+      addViewTransforms(set);
+    }
 
     // The driver's own folding would reach into the user's linalg ops. Should
     // it stop short of a fixed point, the graph is still right.

@@ -6,6 +6,9 @@
 
 namespace kiln {
 
+/// What a dynamic dimension counts as when sizes are compared.
+constexpr double kTypicalSize = 32;
+
 /// Collects transforms: functions that replace an op and succeed, or say why
 /// they cannot. The insertion point is before the op.
 class TransformSet {
@@ -49,6 +52,20 @@ void addIndexingTransforms(TransformSet &set);
 void addLayerTransforms(TransformSet &set);
 /// Moves reshapes out of the way of fusion.
 void addFusionTransforms(TransformSet &set);
+/// Saves the copies that slices and transposes cost before a reshape.
+void addViewTransforms(TransformSet &set);
+
+/// A transpose of a tensor in memory, and a reshape that merges its axes. That
+/// is one copy, in whichever order the result has its axes.
+struct Shuffle {
+  TransposeOp transpose;
+  /// For each axis of the result, the axes of the transpose's input in it.
+  SmallVector<SmallVector<int64_t, 2>> sources;
+
+  /// Whether the copy has rows worth a vector if `axis` of the result is last.
+  bool hasLongRows(int64_t axis);
+};
+std::optional<Shuffle> matchShuffle(Value tensor, ShapeAnalysis &shapes);
 
 /// transpose(transpose(x))  ->  transpose(x), or x
 LogicalResult composeTransposes(GraphRewriter &rewriter, TransposeOp op);

@@ -218,9 +218,66 @@ static LogicalResult scaleWeights(GraphRewriter &rewriter, MulOp op) {
   return rewriter.replace(op, scaled);
 }
 
+/// Whether `conv` multiplies each pixel's channels, which are last, by a
+/// matrix.
+static bool isPixelwise(ConvOp conv) {
+  ArrayRef<int64_t> window =
+      getTensorType(conv.getWeight()).getShape().drop_front(2);
+  auto isOne = [](int64_t value) { return value == 1; };
+  return conv.getChannelsLast() && conv.getGroups() == 1 &&
+         llvm::all_of(window, isOne) &&
+         llvm::all_of(conv.getStrides(), isOne) &&
+         llvm::count(conv.getPads(), 0) == std::ssize(conv.getPads());
+}
+
+/// conv(x * gate, w)  ->  matmul(x, gate * w), for a 1x1 convolution and a gate
+/// with one value for each image and channel, as in squeeze-and-excitation.
+/// Scaling and packing the weights then takes the place of a pass over `x`.
+static LogicalResult gateWeights(GraphRewriter &rewriter, ConvOp op) {
+  auto mul = op.getInput().getDefiningOp<MulOp>();
+  if (!mul || !mul->hasOneUse() || !isPixelwise(op) ||
+      !op.getType().getElementType().isF32() ||
+      !op.getWeight().getDefiningOp<ConstantOp>() ||
+      !op->getDiscardableAttrs().empty())
+    return rewriter.notifyMatchFailure(op,
+                                       "not a 1x1 convolution of a product");
+  Shape image = rewriter.shapes.getShape(mul), perChannel(image.size(), 1);
+  perChannel.front() = image.front();
+  perChannel.back() = image.back();
+  Value x = mul.getLhs(), gate = mul.getRhs();
+  if (rewriter.shapes.getShape(x) == perChannel)
+    std::swap(x, gate);
+  // With no other user, `x` would be scaled on its producer's registers.
+  if (rewriter.shapes.getShape(gate) != perChannel ||
+      rewriter.shapes.getShape(x) != image || x.hasOneUse())
+    return rewriter.notifyMatchFailure(op, "no gate costs a pass of its own");
+
+  // Networks halve an image as they double its channels.
+  constexpr double kMinPixelsPerFilter = 4, kChannelsAtTypicalSize = 128;
+  int64_t channels = getTensorType(op.getWeight()).getDimSize(1);
+  double side =
+      kTypicalSize * kChannelsAtTypicalSize / std::max<int64_t>(channels, 1);
+  double pixels = 1;
+  for (int64_t size : op.getType().getShape().drop_front().drop_back())
+    pixels *= ShapedType::isDynamic(size) ? side : size;
+  int64_t filters = op.getType().getShape().back();
+  if (pixels < kMinPixelsPerFilter * std::max<int64_t>(filters, 1))
+    return rewriter.notifyMatchFailure(op, "the weights are not much smaller");
+
+  Location loc = mul.getLoc();
+  Value matrix = rewriter.transpose(
+      loc, rewriter.reshape(loc, op.getWeight(), {filters, image.back()}),
+      {1, 0});
+  std::swap(perChannel.end()[-2], perChannel.back());
+  Value gated = rewriter.emit<MulOp>(
+      loc, rewriter.reshape(loc, gate, perChannel), matrix);
+  return rewriter.replace(op, rewriter.emit<MatmulOp>(op.getLoc(), x, gated));
+}
+
 void addLayerTransforms(TransformSet &set) {
   set.add(absorbPad<ConvOp>, absorbPad<PoolOp>, expandBatchNorm, addNegated,
-          scaleWeights, mergeSteps<AddOp>, mergeSteps<MulOp>, distributeScale);
+          scaleWeights, mergeSteps<AddOp>, mergeSteps<MulOp>, distributeScale,
+          gateWeights);
 }
 
 } // namespace kiln

@@ -137,6 +137,12 @@ static bool areAdjacent(ArrayRef<int64_t> axes, ArrayRef<Dim> shape) {
          }) == axes.end();
 }
 
+/// Whether a transpose before `op` would cancel, or be read in place.
+static bool readsAnyOrder(Operation *op) {
+  return isa<TransposeOp, MatmulOp, AttentionOp>(op) ||
+         (isa<SliceOp>(op) && llvm::all_of(op->getUsers(), readsAnyOrder));
+}
+
 /// reshape(transpose(x))  ->  transpose(reshape(x)), where the reshape merges
 /// only dimensions that are adjacent in `x`. A reshape needs its input in
 /// memory, but a transpose can cancel, or be read in place.
@@ -147,9 +153,7 @@ static LogicalResult reshapeBeforeTranspose(GraphRewriter &rewriter,
     return rewriter.notifyMatchFailure(op, "input is not a transpose");
   Value x = transpose.getInput();
   bool isInMemory = !x.getDefiningOp() || x.getDefiningOp<ReshapeOp>();
-  if (!isInMemory &&
-      !llvm::all_of(op->getUsers(),
-                    llvm::IsaPred<TransposeOp, MatmulOp, AttentionOp>))
+  if (!isInMemory && !llvm::all_of(op->getUsers(), readsAnyOrder))
     return rewriter.notifyMatchFailure(op, "the producer can transpose");
   Shape source = rewriter.shapes.getShape(x),
         target = rewriter.shapes.getShape(op);

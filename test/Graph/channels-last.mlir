@@ -68,3 +68,17 @@ func.func @no_convolution(%x: !last) -> !last {
   %2 = kiln.transpose %1 [0, 2, 1] : (!first) -> !last
   return %2 : !last
 }
+
+// The shuffle's own copy can give either layout, so the slice follows its user.
+// CHECK-LABEL: @after_a_shuffle
+// CHECK: kiln.transpose %arg0
+// CHECK: kiln.transpose
+// CHECK: kiln.slice {{.*}} sizes [1, 7, 4]
+func.func @after_a_shuffle(%x: tensor<1x4x2x5xf32>, %w: !w) -> tensor<1x7x4xf32> {
+  %0 = kiln.transpose %x [0, 1, 3, 2] : (tensor<1x4x2x5xf32>) -> tensor<1x4x5x2xf32>
+  %1 = kiln.reshape %0 to [1, 4, 10] : tensor<1x4x5x2xf32> -> tensor<1x4x10xf32>
+  %2 = kiln.slice %1 offsets [0, 0, 1] sizes [1, 4, 7] strides [1, 1, 1] : tensor<1x4x10xf32> -> tensor<1x4x7xf32>
+  %3 = kiln.conv %2, %w strides [1] dilations [1] pads [0, 0] : (tensor<1x4x7xf32>, !w) -> tensor<1x4x7xf32>
+  %4 = kiln.transpose %3 [0, 2, 1] : (tensor<1x4x7xf32>) -> tensor<1x7x4xf32>
+  return %4 : tensor<1x7x4xf32>
+}

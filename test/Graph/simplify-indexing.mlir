@@ -4,7 +4,7 @@
 !table = tensor<9x4xf32>
 
 // CHECK-LABEL: @constant_indices
-// CHECK: kiln.slice %arg0 offsets [8, 0] sizes [1, 4]
+// CHECK: kiln.slice %{{.*}} offsets [32] sizes [4]
 // CHECK: kiln.slice %arg0 offsets [7, 0] sizes [3, 4] strides [-3, 1]
 // CHECK-NOT: kiln.gather
 func.func @constant_indices(%x: !table) -> (tensor<4xf32>, tensor<3x4xf32>) {

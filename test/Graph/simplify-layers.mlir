@@ -110,3 +110,25 @@ func.func @rounding_by_a_large_sum(%x: !m) -> !m {
   %2 = kiln.sub %1, %magic : (!m, tensor<f32>) -> !m
   return %2 : !m
 }
+
+!gate = tensor<2x1x3xf32>
+
+// CHECK-LABEL: @gate_into_weights
+// CHECK: %[[W:.*]] = kiln.mul {{.*}} -> tensor<2x3x2xf32>
+// CHECK: kiln.matmul %arg0, %[[W]]
+func.func @gate_into_weights(%x: tensor<2x9x3xf32>, %gate: !gate) -> (tensor<2x9x2xf32>, tensor<2x9x3xf32>) {
+  %w = kiln.constant dense<[[[1.0], [2.0], [3.0]], [[4.0], [5.0], [6.0]]]> : tensor<2x3x1xf32>
+  %0 = kiln.mul %gate, %x : (!gate, tensor<2x9x3xf32>) -> tensor<2x9x3xf32>
+  %1 = kiln.conv %0, %w strides [1] dilations [1] pads [0, 0] channels_last : (tensor<2x9x3xf32>, tensor<2x3x1xf32>) -> tensor<2x9x2xf32>
+  return %1, %x : tensor<2x9x2xf32>, tensor<2x9x3xf32>
+}
+
+// CHECK-LABEL: @gate_of_few_pixels
+// CHECK: kiln.mul %arg1, %arg0
+// CHECK: kiln.conv
+func.func @gate_of_few_pixels(%x: tensor<2x4x3xf32>, %gate: !gate) -> (tensor<2x4x2xf32>, tensor<2x4x3xf32>) {
+  %w = kiln.constant dense<[[[1.0], [2.0], [3.0]], [[4.0], [5.0], [6.0]]]> : tensor<2x3x1xf32>
+  %0 = kiln.mul %gate, %x : (!gate, tensor<2x4x3xf32>) -> tensor<2x4x3xf32>
+  %1 = kiln.conv %0, %w strides [1] dilations [1] pads [0, 0] channels_last : (tensor<2x4x3xf32>, tensor<2x3x1xf32>) -> tensor<2x4x2xf32>
+  return %1, %x : tensor<2x4x2xf32>, tensor<2x4x3xf32>
+}

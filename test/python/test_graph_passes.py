@@ -51,15 +51,19 @@ class Graph:
         scale, bias, mean, variance = self.random(4, channels)
         return self.BatchNormalization(x, scale, bias, mean, abs(variance), epsilon=0.1)
 
-    def check(self, *outputs):
-        """Compares the results, and counts the ops that the graph stage ends with."""
+    def save(self, *outputs, opset):
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, results, self.weights)
         path = self.folder / "model.onnx"
         onnx.save(
-            helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10),
+            helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10),
             path,
         )
+        return path
+
+    def check(self, *outputs, opset=17):
+        """Compares the results, and counts the ops that the graph stage ends with."""
+        path = self.save(*outputs, opset=opset)
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         expected = onnxruntime.InferenceSession(path, options).run(None, self.feed)
@@ -67,10 +71,17 @@ class Graph:
             scale = np.abs(want[np.isfinite(want)]).max(initial=0) if want.dtype == f32 else 0
             np.testing.assert_allclose(got, want, 1e-5, 1e-5 * scale, strict=True)
 
-        text = self.folder / "graph.mlir"
-        command = ["compile", path, "--stop-after", "graph", "--emit", "mlir", "-o", text]
+        return collections.Counter(re.findall(r"= kiln\.(\w+) ", self.stop_after("graph")))
+
+    def stop_after(self, stage):
+        path, text = self.folder / "model.onnx", self.folder / "stage.mlir"
+        command = ["compile", path, "--stop-after", stage, "--emit", "mlir", "-o", text]
         subprocess.run([BUILD / "bin/kiln", *command], check=True)
-        return collections.Counter(re.findall(r"= kiln\.(\w+) ", text.read_text()))
+        return text.read_text()
+
+    def get_launches(self):
+        """The kernels that the model last checked runs, without the numbers in their names."""
+        return re.findall(r"launch @kernels::@([a-z_]*[a-z])", self.stop_after("fusion"))
 
 
 @pytest.fixture(params=["static", "dynamic"])
@@ -124,6 +135,137 @@ def test_patch_embedding(g):
     assert ops["transpose"] == 1
 
 
+IMAGE = ("batch", None, "height", "width", "depth")
+
+
+def add_image(g, *shape):
+    return g.input(g.random(*shape), [s or n for s, n in zip(IMAGE, shape, strict=False)])
+
+
+def add_group_norm(g, x, form, channels, groups, rank):
+    if form == "instance":
+        return g.InstanceNormalization(x, *g.random(2, channels))
+    if form != "exported":
+        parameters = g.random(2, groups if form == 18 else channels)
+        return g.GroupNormalization(x, *parameters, num_groups=groups)
+    grouped = g.Reshape(x, i64([0, groups, -1]))
+    y = g.InstanceNormalization(grouped, np.ones(groups, f32), np.zeros(groups, f32))
+    scale, bias = g.random(2, channels, *[1] * rank)
+    return g.Add(g.Mul(g.Reshape(y, g.Shape(x)), scale), bias)
+
+
+@pytest.mark.parametrize(
+    ("form", "groups", "pixels"),
+    [
+        ("exported", 3, (5, 7)),
+        ("exported", 1, (9,)),
+        ("instance", 12, (3, 4, 5)),
+        (18, 4, (5, 7)),
+        (21, 2, (6, 3)),
+    ],
+)
+def test_image_norms_keep_channels_last(g, form, groups, pixels):
+    window = [1] * len(pixels)
+    x = g.Conv(add_image(g, 2, 3, *pixels), g.random(12, 3, *window), g.random(12))
+    y = g.Relu(add_group_norm(g, x, form, 12, groups, len(pixels)))
+    y = g.Conv(y, g.random(5, 12, *window))
+    ops = g.check(y, opset=form if isinstance(form, int) else 17)
+    assert (ops["transpose"], ops["layer_norm"]) == (2, 0)
+
+
+def test_group_norm_far_from_zero(g):
+    x = add_image(g, 2, 4, 40, 30)
+    g.feed[x] = g.feed[x].round(1) + f32(3000)
+    g.feed[x][1, 2, 0, 0] = np.inf
+    y = g.Conv(x, np.ones((4, 1, 1, 1), f32), group=4)
+    y = g.GroupNormalization(y, np.ones(4, f32), np.zeros(4, f32), num_groups=2)
+    grouped = g.feed[x].astype(np.float64).reshape(2, 2, -1)
+    with np.errstate(invalid="ignore"):
+        centred = grouped - grouped.mean(2, keepdims=True)
+        expected = centred / np.sqrt(grouped.var(2, keepdims=True) + 1e-5)
+    (got,) = kiln.compile(g.save(y, opset=21)).run(g.feed).values()
+    # The mean is a few roundings of 3000 off; a variance from raw squares would be wholly wrong.
+    np.testing.assert_allclose(got.reshape(2, 2, -1), expected, atol=2e-3)
+    assert "kiln.layer_norm" not in g.stop_after("graph")
+
+
+@pytest.mark.parametrize(("window", "pad"), [(2, 0), (4, 1), (3, 1)])
+def test_transposed_convolution_copies_whole_pixels(g, window, pad):
+    x = g.Conv(add_image(g, 2, 3, 4, 5), g.random(6, 3, 1, 1))
+    weight = g.random(6, 9, window, window)
+    x = g.ConvTranspose(x, weight, g.random(9), strides=[2, 2], pads=[pad] * 4)
+    x = g.Relu(add_group_norm(g, x, "exported", 9, 3, 2))
+    ops = g.check(g.Conv(x, g.random(4, 9, 3, 3)))
+    assert ops["transpose"] == 3
+    assert re.search(r"transpose %\w+ \[0, 1, 3, 2, 4, 5\]", g.stop_after("graph"))
+
+
+@pytest.mark.parametrize("mode", ["CRD", "DCR"])
+def test_pixel_shuffle_after_an_epilogue(g, mode):
+    x = g.Conv(add_image(g, 2, 3, 4, 5), g.random(45, 3, 1, 1), g.random(45))
+    x = g.DepthToSpace(g.Mul(g.Relu(x), g.random(45, 1, 1)), blocksize=3, mode=mode)
+    ops = g.check(g.Conv(x, g.random(4, 5, 2, 2)))
+    assert ops["transpose"] == 3
+    assert re.search(r"transpose %\w+ \[0, 1, 3, 2, 4, 5\]", g.stop_after("graph"))
+
+
+def test_gate_moves_into_weights(g):
+    x = g.Relu(g.Conv(add_image(g, 2, 3, 7, 6), g.random(20, 3, 1, 1)))
+    gate = g.Sigmoid(g.Conv(g.GlobalAveragePool(x), g.random(20, 20, 1, 1)))
+    y = g.Conv(g.Mul(x, gate), g.random(9, 20, 1, 1), g.random(9))
+    assert g.check(g.Conv(y, g.random(4, 9, 3, 3), pads=[1, 1, 1, 1]))["matmul"] == 1
+
+
+def attend(g, query, key, value):
+    scores = g.Mul(g.MatMul(query, g.Transpose(key, perm=[0, 1, 3, 2])), f32(0.01))
+    return g.MatMul(g.Softmax(scores, axis=-1), value)
+
+
+def split_heads(g, x):
+    return g.Transpose(g.Reshape(x, i64([0, 0, 3, 24])), perm=[0, 2, 1, 3])
+
+
+@pytest.mark.parametrize("form", ["apart", "transposed", "split", "stacked"])
+def test_attention_reads_one_projection_in_place(g, form):
+    x = g.input(g.random(2, 5, 64), ("batch", "seq"))
+    if form in ("apart", "transposed"):
+        weights = [
+            g.random(64, 72) if form == "apart" else g.Transpose(g.random(72, 64)) for _ in "qkv"
+        ]
+        q, k, v = (g.MatMul(x, weight) for weight in weights)
+        parts = [split_heads(g, y) for y in (g.Add(g.random(72), q), k, g.Add(v, g.random(72)))]
+    else:
+        y = g.Add(g.MatMul(x, g.random(64, 216)), g.random(216))
+    if form == "split":
+        parts = [
+            split_heads(g, g.Slice(y, i64([n]), i64([n + 72]), i64([2]))) for n in (0, 72, 144)
+        ]
+    if form == "stacked":
+        y = g.Transpose(g.Reshape(y, i64([0, 0, 3, 3, 24])), perm=[2, 0, 3, 1, 4])
+        parts = [g.Gather(y, i64(index)) for index in range(3)]
+    g.check(attend(g, *parts))
+    assert g.get_launches() == ["matmul_add", "attention"]
+
+
+def test_attention_reads_a_convolution_in_place(g):
+    y = g.Conv(add_image(g, 1, 5, 3, 4), g.random(48, 5, 1, 1), g.random(48))
+    parts = [g.Slice(y, i64([n]), i64([n + 16]), i64([1])) for n in (0, 16, 32)]
+    heads = [g.Transpose(g.Reshape(x, i64([0, 2, 8, -1])), perm=[0, 1, 3, 2]) for x in parts]
+    g.check(attend(g, *heads))
+    assert g.get_launches() == ["conv_add", "attention"]
+
+
+@pytest.mark.parametrize("kind", ["resize", "mirror"])
+def test_two_axes_are_gathered_at_once(g, kind):
+    x = g.Conv(add_image(g, 2, 3, 4, 5), g.random(11, 3, 1, 1))
+    if kind == "resize":
+        x = g.Resize(x, "", f32([1, 1, 2, 3]))
+    else:
+        x = g.Pad(x, i64([0, 0, 2, 1, 0, 0, 1, 3]), mode="reflect")
+    g.check(g.Conv(x, g.random(4, 11, 3, 3)))
+    assert g.get_launches().count("gather") == 1
+
+
 def test_gathers_of_positions(g):
     x = g.input(g.random(3, 5), ("batch", "seq"))
     batch, seq = (g.Gather(g.Shape(x), i64(axis)) for axis in (0, 1))
@@ -150,7 +292,7 @@ def test_slice_of_positions_is_still_checked(tmp_path):
 def add_random_op(g, x, value):
     """Applies an op that suits the shape of `value`, which stands in for the tensor `x`."""
     shape, rng = value.shape, g.rng
-    match rng.integers(7):
+    match rng.integers(9):
         case 0 | 1:
             order = rng.permutation(value.ndim).tolist()
             return g.Transpose(x, perm=order), value.transpose(order)
@@ -171,6 +313,13 @@ def add_random_op(g, x, value):
             return g.Conv(x, g.random(shape[1], shape[1], *[1] * (value.ndim - 2))), value
         case 6 if shape[-1] < 20:
             return g.MatMul(x, g.random(shape[-1], shape[-1])), value
+        case 7 | 8 if value.ndim > 1:
+            axis = int(rng.integers(1, value.ndim))
+            start = int(rng.integers(shape[axis]))
+            if rng.integers(2):
+                return g.Gather(x, i64(start), axis=axis), value.take(start, axis)
+            part = value.take(range(start, shape[axis]), axis)
+            return g.Slice(x, i64([start]), i64([shape[axis]]), i64([axis])), part
     return g.Abs(x), value
 
 
@@ -178,7 +327,7 @@ def add_random_op(g, x, value):
 def test_random_chains(g, seed):
     g.rng, outputs = np.random.default_rng(seed), []
     for _ in range(4):
-        value = g.random(2, 3, 1, 4)
+        value = g.random(2, 6, 1, 4)
         x = g.input(value)
         for _ in range(8):
             x, value = add_random_op(g, x, value)

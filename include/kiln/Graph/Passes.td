@@ -94,14 +94,20 @@ def SimplifyPass : Pass<"kiln-simplify", "::mlir::ModuleOp"> {
       comparisons of such indices.
     - Moves pads into convolutions and poolings, and batch norms and constant
       scales into weights.
+    - Applies a gate for each channel to the weights of the 1x1 convolution
+      after it, where those are much smaller than the image.
+    - Reshapes a stored tensor in place of its slice, joins a transpose to the
+      shuffle before it, and orders a convolution's filters as the pixel shuffle
+      after it reads them.
 
     NaN and infinity keep their places. `x + 0` may keep the sign of a zero, and
     constants after an `f32` or `f64` convolution or matrix product are
-    reassociated. The rewrites rely on the assertions of `kiln-check-shapes`.
+    reassociated, as is a gate before one. The rewrites rely on the assertions
+    of `kiln-check-shapes`.
   }];
   let options = [
     Option<"forFusion", "for-fusion", "bool", "true",
-           "Also move pointwise ops across reshapes, to share a kernel">
+           "Also move ops across reshapes, to share a kernel or save a copy">
   ];
   let dependentDialects = ["KilnDialect"];
 }
@@ -112,6 +118,27 @@ def ChannelsLastPass : Pass<"kiln-channels-last", "::mlir::ModuleOp"> {
     Every convolution and pooling becomes `channels_last`. The pointwise ops,
     pads, slices, concatenations, gathers, broadcasts, reductions and norms
     around them follow wherever that transposes fewer elements, or as many.
+  }];
+  let dependentDialects = ["KilnDialect"];
+}
+
+def SplitImageNormsPass : Pass<"kiln-split-image-norms", "::mlir::ModuleOp"> {
+  let summary = "Lets group and instance norms follow any layout";
+  let description = [{
+    Replaces a group or instance norm of `f32` or `f64` near a convolution by
+    means over each channel's pixels, a small step for each group, and pointwise
+    ops on the image. The variance is the mean of centred squares.
+  }];
+  let dependentDialects = ["KilnDialect"];
+}
+
+def MergeProjectionsPass : Pass<"kiln-merge-projections", "::mlir::ModuleOp"> {
+  let summary = "Computes query, key and value with one matrix product";
+  let description = [{
+    Merges the matmuls of one tensor, and their biases, if each has a constant
+    weight of its own, all are then split into heads of one size, and no
+    attention lies between them. Each result becomes a slice of the merged one,
+    which `kiln-simplify` lets its users read in place.
   }];
   let dependentDialects = ["KilnDialect"];
 }
