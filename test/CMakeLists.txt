@@ -1,3 +1,3 @@
 configure_file(lit.site.cfg.py.in lit.site.cfg.py @ONLY)
-add_subdirectory(Emulator)
 add_subdirectory(Runtime)
+add_subdirectory(Emulator)

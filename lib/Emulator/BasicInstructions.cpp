@@ -173,7 +173,7 @@ void elect(Thread &thread, const Statement &statement) {
   });
 }
 
-constexpr Instruction instructions[] = {
+constexpr Instruction basicInstructions[] = {
     {"mov.u32%(tid|ctaid|ntid|nctaid).(x|y|z)", readGeometry, 1},
     {"mov.u32%laneid",
      [](Thread &thread, const Statement &) { thread.set(0, thread.getLane()); },
@@ -215,6 +215,8 @@ constexpr Instruction instructions[] = {
 
 } // namespace
 
-std::span<const Instruction> getBasicInstructions() { return instructions; }
+std::span<const Instruction> getBasicInstructions() {
+  return basicInstructions;
+}
 
 } // namespace kiln::emulator

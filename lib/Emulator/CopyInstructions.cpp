@@ -258,7 +258,7 @@ void copyTensor(Thread &thread, const Statement &statement) {
 
 void doNothing(Thread &, const Statement &) {}
 
-constexpr Instruction instructions[] = {
+constexpr Instruction copyInstructions[] = {
     {"cp.async.(ca|cg).shared(|::cta).global", copyAsync, 3, 4},
     {"cp.async.commit_group",
      [](Thread &thread, const Statement &) { thread.copies.commit(); }},
@@ -281,6 +281,6 @@ constexpr Instruction instructions[] = {
 
 } // namespace
 
-std::span<const Instruction> getCopyInstructions() { return instructions; }
+std::span<const Instruction> getCopyInstructions() { return copyInstructions; }
 
 } // namespace kiln::emulator

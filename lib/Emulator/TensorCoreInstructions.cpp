@@ -284,7 +284,7 @@ void waitForWgmmas(Thread &thread, const Statement &) {
   thread.hasWgmmaFence = false;
 }
 
-constexpr Instruction instructions[] = {
+constexpr Instruction tensorCoreInstructions[] = {
     {"(ld|st)matrix.sync.aligned.m8n8.x(1|2|4)(|.trans)(|.shared|.shared::cta)"
      ".b16",
      moveMatrices, 2, 5},
@@ -303,7 +303,7 @@ constexpr Instruction instructions[] = {
 } // namespace
 
 std::span<const Instruction> getTensorCoreInstructions() {
-  return instructions;
+  return tensorCoreInstructions;
 }
 
 } // namespace kiln::emulator

@@ -14,7 +14,7 @@ SYNC_WARP = "call void @llvm.nvvm.bar.warp.sync(i32 -1)"
 PROXY_FENCE = "call void @llvm.nvvm.fence.proxy.async.shared_cta()"
 
 
-class Fault(Exception):
+class ReportError(Exception):
     """The emulator's report."""
 
 
@@ -51,7 +51,7 @@ def launch(body, *buffers, threads=32, blocks=1, shared=0, sizes=(), maps=(), de
         command = [TOOL, folder / "kernel.ll", folder / "launch.json"]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode == 1:
-            raise Fault(result.stderr.strip())
+            raise ReportError(result.stderr.strip())
         assert result.returncode == 0, result.stderr
         for buffer, path in zip(buffers, paths, strict=True):
             buffer[...] = np.fromfile(path, buffer.dtype).reshape(buffer.shape)

@@ -3,6 +3,8 @@
 With KILN_TEST_NEON=1, those files run there in full.
 """
 
+import subprocess
+
 import numpy as np
 import pytest
 import test_attention as attention
@@ -12,7 +14,7 @@ import test_maps as maps
 import test_matmul as matmul
 import test_numerics as numerics
 import toys
-from emulation import emulate_neon
+from emulation import QEMU, SERVER, emulate_neon
 from onnx_support import Fed, assert_matches_reference, floats, single_node
 from random_graphs.agreement import find_mismatch
 from random_graphs.steps import generate
@@ -107,3 +109,7 @@ def test_a_bad_input_is_an_error():
     inputs, culprit = toys.bad_inputs("unequal-symbol")
     with pytest.raises(kiln.Error, match=culprit):
         kiln.compile(toys.dense()).run(inputs)
+
+
+def test_the_gpu_emulator_switches_fibers():
+    subprocess.run([*QEMU, SERVER.with_name("kiln-fiber-test-aarch64")], check=True)
