@@ -38,7 +38,7 @@ compileModel(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
              const std::optional<std::string_view> &mlir,
              const std::map<std::string, Bytes> &weights, std::string target,
              decltype(CompileOptions::shapes) shapes, bool optimize,
-             bool winograd, const nb::bytes &tuning) {
+             bool winograd, std::string precision, const nb::bytes &tuning) {
   ModelSource source{std::string(name.c_str(), name.size())};
   if (onnx)
     source.onnxBytes = llvm::StringRef(onnx->c_str(), onnx->size());
@@ -51,6 +51,7 @@ compileModel(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
   options.shapes = std::move(shapes);
   options.optimize = optimize;
   options.winograd = winograd;
+  options.precision = std::move(precision);
   options.tuning.assign(tuning.c_str(), tuning.size());
   std::set<std::string> warnings;
   options.warn = [&](const std::string &message) { warnings.insert(message); };
@@ -73,5 +74,5 @@ NB_MODULE(_compiler, module) {
   module.def("compile", compileModel, nb::arg("name"), nb::arg("onnx").none(),
              nb::arg("mlir").none(), nb::arg("weights"), nb::kw_only(),
              nb::arg("target"), nb::arg("shapes"), nb::arg("optimize"),
-             nb::arg("winograd"), nb::arg("tuning"));
+             nb::arg("winograd"), nb::arg("precision"), nb::arg("tuning"));
 }

@@ -62,13 +62,19 @@ nb::list describe(const kiln_tensor_info *tensors, size_t count) {
 
 /// One entry point of a loaded artifact.
 struct Model {
-  Model(int fd, const std::optional<std::string> &entryName) {
+  Model(int fd, const std::optional<std::string> &device,
+        const std::optional<std::string> &entryName) {
     kiln_model *loaded = nullptr;
-    check(kiln_model_load_fd(fd, &loaded));
+    check(
+        kiln_model_load_fd_on(fd, device ? device->c_str() : nullptr, &loaded));
     handle.reset(loaded);
     check(kiln_model_find_entry(
         loaded, entryName ? entryName->c_str() : nullptr, &entry));
     info = kiln_model_get_entry(loaded, entry);
+  }
+
+  const char *getDevice() const {
+    return kiln_model_get_info(handle.get())->device;
   }
 
   nb::list getInputs() const {
@@ -123,6 +129,9 @@ using InputArray = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
 using OutputArray = nb::ndarray<nb::numpy>;
 /// A name, the value of a kiln_dtype, and an array of elements of that size.
 using Input = std::tuple<std::string, int, InputArray>;
+/// The same with a shape and an address on the GPU.
+using DeviceInput =
+    std::tuple<std::string, int, std::vector<int64_t>, uintptr_t>;
 
 /// The OpenMP runtime of a library that is already loaded. GCC's, LLVM's and
 /// Intel's all have the GOMP entry point.
@@ -177,8 +186,9 @@ void *allocateOutput(size_t bytes) {
 
 class Context {
 public:
-  Context(const Model &model, int threads, OpenMP *openMP) : model(model) {
-    kiln_context_options options{sizeof(options), threads};
+  Context(const Model &model, const kiln_context_options &options,
+          OpenMP *openMP)
+      : model(model) {
     kiln_context *created = nullptr;
     check(kiln_context_create(model.handle.get(), &options, &created));
     handle.reset(created);
@@ -187,15 +197,29 @@ public:
   }
 
   nb::list run(std::span<const kiln_tensor> inputs) {
+    return run(inputs, [&](size_t index) { return makeOutput(index); });
+  }
+
+  /// `allocate(type name, shape)` gives a new tensor and its address.
+  nb::list runOnDevice(std::span<const kiln_tensor> inputs, uintptr_t stream,
+                       nb::handle allocate) {
+    check(kiln_context_set_stream(handle.get(),
+                                  reinterpret_cast<void *>(stream)));
+    return run(inputs,
+               [&](size_t index) { return makeDeviceOutput(index, allocate); });
+  }
+
+private:
+  template <typename MakeOutput>
+  nb::list run(std::span<const kiln_tensor> inputs, MakeOutput make) {
     check(kiln_context_set_inputs(handle.get(), model.entry, inputs.data(),
                                   inputs.size()));
     size_t count = model.info->output_count;
     nb::list outputs;
     buffers.assign(count, {});
     for (size_t index = 0; index < count; ++index)
-      outputs.append(model.info->outputs[index].data_dependent
-                         ? nb::none()
-                         : makeOutput(index));
+      outputs.append(model.info->outputs[index].data_dependent ? nb::none()
+                                                               : make(index));
     kiln_status status = KILN_OK;
     {
       nb::gil_scoped_release release;
@@ -204,11 +228,24 @@ public:
     check(status);
     for (size_t index = 0; index < count; ++index)
       if (model.info->outputs[index].data_dependent)
-        outputs[index] = makeOutput(index);
+        outputs[index] = make(index);
     return outputs;
   }
 
-private:
+  nb::object makeDeviceOutput(size_t index, nb::handle allocate) {
+    kiln_tensor tensor{};
+    size_t bytes = 0;
+    check(kiln_context_get_output(handle.get(), index, &tensor, &bytes));
+    nb::object made =
+        allocate(kiln_dtype_name(tensor.dtype),
+                 std::vector(tensor.dims, tensor.dims + tensor.rank));
+    auto *data = reinterpret_cast<void *>(nb::cast<uintptr_t>(made[1]));
+    buffers[index] = {data, bytes};
+    if (tensor.data)
+      check(kiln_context_copy(handle.get(), data, tensor.data, bytes));
+    return made[0];
+  }
+
   /// A new array for an output, holding its value if the context has that.
   nb::object makeOutput(size_t index) {
     kiln_tensor tensor{};
@@ -267,8 +304,9 @@ private:
 /// other is using. The GIL guards the idle ones.
 class Runner {
 public:
-  Runner(const Model &model, int threads, OpenMP *openMP)
-      : model(model), threads(threads), openMP(openMP) {
+  Runner(const Model &model, int threads, OpenMP *openMP, bool onDevice)
+      : model(model), openMP(openMP) {
+    options = {sizeof(options), threads, onDevice ? KILN_DEVICE_TENSORS : 0U};
     for (nb::handle input : model.getInputs())
       inputNames.append(input[0]);
     for (nb::handle output : model.getOutputs())
@@ -284,6 +322,17 @@ public:
       tensors.push_back({name.c_str(), static_cast<kiln_dtype>(dtype),
                          array.ndim(), array.shape_ptr(), array.data()});
     return execute(tensors);
+  }
+
+  nb::list runOnDevice(const std::vector<DeviceInput> &inputs, uintptr_t stream,
+                       nb::handle allocate) {
+    std::vector<kiln_tensor> tensors;
+    tensors.reserve(inputs.size());
+    for (const auto &[name, dtype, shape, address] : inputs)
+      tensors.push_back({name.c_str(), static_cast<kiln_dtype>(dtype),
+                         shape.size(), shape.data(),
+                         reinterpret_cast<void *>(address)});
+    return borrowContext()->runOnDevice(tensors, stream, allocate);
   }
 
   /// The outputs by name, or None if the call is not a plain one.
@@ -322,18 +371,27 @@ public:
   }
 
 private:
-  nb::list execute(std::span<const kiln_tensor> inputs) {
+  struct PutBack {
+    void operator()(Context *context) const {
+      runner->idle.emplace_back(context);
+    }
+    Runner *runner;
+  };
+
+  std::unique_ptr<Context, PutBack> borrowContext() {
     if (idle.empty())
-      idle.push_back(std::make_unique<Context>(model, threads, openMP));
-    auto putBack = [this](Context *context) { idle.emplace_back(context); };
-    std::unique_ptr<Context, decltype(putBack)> context(idle.back().release(),
-                                                        putBack);
+      idle.push_back(std::make_unique<Context>(model, options, openMP));
+    std::unique_ptr<Context, PutBack> context(idle.back().release(), {this});
     idle.pop_back();
-    return context->run(inputs);
+    return context;
+  }
+
+  nb::list execute(std::span<const kiln_tensor> inputs) {
+    return borrowContext()->run(inputs);
   }
 
   const Model &model;
-  int threads;
+  kiln_context_options options = {};
   OpenMP *openMP;
   nb::list inputNames, outputNames;
   nb::object arrayClass = nb::module_::import_("numpy").attr("ndarray");
@@ -349,20 +407,30 @@ NB_MODULE(_runtime, module) {
     dtypes[kiln_dtype_name(static_cast<kiln_dtype>(dtype))] = dtype;
   module.attr("DTYPES") = dtypes;
   module.attr("VERSION") = KILN_VERSION;
+  module.def(
+      "check_device_name",
+      [](const std::optional<std::string> &device) {
+        check(kiln_device_check_name(device ? device->c_str() : nullptr));
+      },
+      nb::arg().none());
 
   nb::class_<Model>(module, "Model")
-      .def(nb::init<int, const std::optional<std::string> &>(), nb::arg("fd"),
-           nb::arg("entry").none())
+      .def(nb::init<int, const std::optional<std::string> &,
+                    const std::optional<std::string> &>(),
+           nb::arg("fd"), nb::arg("device").none(), nb::arg("entry").none())
+      .def("device", &Model::getDevice)
       .def("inputs", &Model::getInputs)
       .def("outputs", &Model::getOutputs)
       .def("kernels", &Model::getKernels)
       .def("file", &Model::getFile);
   nb::class_<OpenMP>(module, "OpenMP").def(nb::init<const std::string &>());
   nb::class_<Runner>(module, "Runner")
-      .def(nb::init<const Model &, int, OpenMP *>(), nb::arg("model"),
-           nb::arg("threads"), nb::arg("openmp").none(), nb::keep_alive<1, 2>(),
+      .def(nb::init<const Model &, int, OpenMP *, bool>(), nb::arg("model"),
+           nb::arg("threads"), nb::arg("openmp").none(),
+           nb::arg("on_device") = false, nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 4>())
       .def("run", &Runner::run)
+      .def("run_on_device", &Runner::runOnDevice)
       .def("try_run", &Runner::tryRun, nb::arg().none())
       .def("try_call", &Runner::tryCall);
 }

@@ -10,6 +10,7 @@
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Dialect/Ops.h"
+#include "kiln/Graph/Passes.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CrashRecoveryContext.h"
@@ -188,6 +189,17 @@ LogicalResult Compilation::chooseTarget() {
   return success();
 }
 
+LogicalResult Compilation::choosePrecision() {
+  if (options.precision.empty())
+    return success();
+  auto wanted = StringAttr::get(&context, options.precision);
+  if (next > Stage::Graph && (*module)->getAttr(kPrecisionAttr) != wanted)
+    return fail() << "the model is past the 'graph' stage, so it is too late "
+                     "to choose its precision";
+  (*module)->setAttr(kPrecisionAttr, wanted);
+  return success();
+}
+
 LogicalResult Compilation::applyTuning() {
   llvm::Error error = kiln::applyTuning(*module, target, options);
   if (!error)
@@ -216,7 +228,8 @@ LogicalResult Compilation::runStage(Stage stage) {
 
 /// Runs the stages up to `until`, in a compile that is to end after `last`.
 LogicalResult Compilation::runStages(Stage until, Stage last) {
-  if (!module && (failed(load(last)) || failed(chooseTarget())))
+  if (!module && (failed(load(last)) || failed(chooseTarget()) ||
+                  failed(choosePrecision())))
     return failure();
   for (; next <= until; next = getNext(next))
     if (failed(runStage(next)))

@@ -64,6 +64,7 @@ private:
   LogicalResult resumeAfter(StringRef name, Stage last);
   LogicalResult probe();
   LogicalResult chooseTarget();
+  LogicalResult choosePrecision();
   LogicalResult applyTuning();
   LogicalResult runStage(Stage stage);
   LogicalResult runStages(Stage until, Stage last = Stage::LLVM);

@@ -86,6 +86,7 @@ static void buildPlainStage(OpPassManager &manager, Stage stage) {
     break;
   case Stage::Graph:
     manager.addNestedPass<func::FuncOp>(createCheckShapesPass());
+    manager.addPass(createConvertPrecisionPass());
     break;
   case Stage::Fusion:
     manager.addPass(

@@ -10,6 +10,7 @@ kiln_library(KilnGraph
   MergeProjections.cpp
   Padding.cpp
   Pipeline.cpp
+  Precision.cpp
   Simplify.cpp
   SimplifyIndexing.cpp
   SimplifyLayers.cpp

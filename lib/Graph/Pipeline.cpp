@@ -19,6 +19,8 @@ void buildGraphPipeline(OpPassManager &manager) {
   manager.addPass(createMergeProjectionsPass());
   manager.addPass(createSimplifyPass());
   manager.addPass(createFoldConstantsPass());
+  // Last, so that weights are folded in f32 and then rounded once.
+  manager.addPass(createConvertPrecisionPass());
 }
 
 } // namespace kiln

@@ -44,6 +44,7 @@ class Options:
     opt_level: int = 2
     winograd: bool = True
     tuning: StrPath | None = None
+    precision: str | None = None
 
     def __post_init__(self) -> None:
         check_run_options(self.device, self.threads, None)
@@ -52,6 +53,8 @@ class Options:
             raise Error(f"target must be a name such as 'avx2', or several, not {self.target!r}")
         if self.opt_level not in range(4):
             raise Error(f"opt_level must be 0 (the plain path) to 3, not {self.opt_level!r}")
+        if self.precision not in (None, "f16", "bf16", "tf32"):
+            raise Error(f"precision must be 'f16', 'bf16' or 'tf32', not {self.precision!r}")
         if self.tuning == "" or not isinstance(self.tuning, str | os.PathLike | None):
             raise Error(f"tuning must be the path of a file or 'none', not {self.tuning!r}")
 
@@ -69,6 +72,7 @@ class Options:
             shapes={str(name): list(map(str, dims)) for name, dims in (shapes or {}).items()},
             optimize=self.opt_level > 0,
             winograd=bool(self.winograd),
+            precision=self.precision or "",
             tuning=os.fsencode(self.tuning or ""),
         )
         try:
@@ -87,6 +91,7 @@ def compile(
     device: str | None = None,
     threads: int | None = None,
     shapes: Shapes | None = None,
+    precision: str | None = None,
     opt_level: int = 2,
     winograd: bool = True,
     tuning: StrPath | None = None,
@@ -98,6 +103,9 @@ def compile(
 
     A module needs `example_inputs`: a tuple or dict of the arguments of its `forward`.
 
+    `precision="f16"` or "bf16" runs the contractions of an f32 model in that type, and "tf32" lets
+    a GPU use TF32 for them. Inputs and outputs keep their types.
+
     `shapes` overrides the dimensions of inputs, as in `{"input_ids": ("batch", 128)}`: a name is a
     dynamic size, and equal names are equal sizes. `opt_level=0` takes the plain path, and
     `winograd=False` computes every 3x3 convolution directly. `tuning` is a file that `kiln tune`
@@ -105,7 +113,7 @@ def compile(
     `kiln.load`.
     """
     check_run_options(device, threads, entry)
-    options = Options(target, device, threads, opt_level, winograd, tuning)
+    options = Options(target, device, threads, opt_level, winograd, tuning, precision)
     _check_shapes(shapes := shapes or {})
     if _is_from_torch(source):
         from kiln._torch.module import compile_module
@@ -117,7 +125,7 @@ def compile(
 
     def build(contents: Source) -> Model:
         with options.compile(contents, shapes) as fd:
-            return Model(fd, contents.name, threads, entry)
+            return Model(fd, contents.name, device, threads, entry)
 
     try:
         return build(contents)

@@ -13,5 +13,6 @@ def compile(
     shapes: dict[str, list[str]],
     optimize: bool,
     winograd: bool,
+    precision: str,
     tuning: bytes,
 ) -> tuple[int, list[bytes]]: ...

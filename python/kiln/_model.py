@@ -51,10 +51,13 @@ class Model:
 
     _direct: _runtime.Runner | None = None
     """Takes calls on plain arrays without `_run`, where that would add nothing."""
+    _device_runner: _runtime.Runner | None = None
 
-    def __init__(self, fd: int, name: str, threads: int | None, entry: str | None) -> None:
+    def __init__(
+        self, fd: int, name: str, device: str | None, threads: int | None, entry: str | None
+    ) -> None:
         try:
-            self._model = _runtime.Model(fd, entry)
+            self._model = _runtime.Model(fd, device, entry)
         except Error as error:
             raise Error(f"{name}: error: {error}") from None
         self._threads = int(threads or 0)
@@ -71,6 +74,11 @@ class Model:
     @cached_property
     def outputs(self) -> list[TensorInfo]:
         return [TensorInfo(n, _numpy_type(t), s) for n, t, s in self._model.outputs()]
+
+    @property
+    def device(self) -> str:
+        """Where the model runs: "cpu", "cuda:N" or "emulator"."""
+        return self._model.device()
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -138,6 +146,12 @@ class Model:
         """Runs on the threads of `team`, unless the model was given a number of its own."""
         return self._get_runner(None if self._threads else team).run(inputs)
 
+    def _get_device_runner(self) -> _runtime.Runner:
+        """Takes tensors that are in the GPU's memory."""
+        if self._device_runner is None:
+            self._device_runner = _runtime.Runner(self._model, self._threads, None, on_device=True)
+        return self._device_runner
+
     def _get_runner(self, team: Team | None) -> _runtime.Runner:
         if team not in self._runners:
             openmp, threads = team or (None, self._threads)
@@ -154,6 +168,7 @@ def load(
 ) -> Model:
     """Loads a .kiln file, which is native code: load only those you trust.
 
+    `device` is "cpu", "cuda", "cuda:N" or "emulator", and by default follows the model's target.
     `threads` defaults to the CPUs that the process may use. `entry` picks an entry point in a model
     that has several and no `main`.
     """
@@ -162,14 +177,15 @@ def load(
         raise Error(f"load takes a path, not a {type(path).__name__}")
     try:
         with Path(path).open("rb") as file:
-            return Model(file.fileno(), os.fspath(path), threads, entry)
+            return Model(file.fileno(), os.fspath(path), device, threads, entry)
     except OSError as error:
         raise Error(f"{os.fspath(path)}: error: {error.strerror}") from None
 
 
 def check_run_options(device: object, threads: object, entry: object) -> None:
-    if device not in (None, "cpu"):
-        raise Error(f"unknown device {device!r}; the only device is 'cpu'")
+    if not isinstance(device, str | None):
+        raise Error(f"device must be a name such as 'cuda:0', not {device!r}")
+    _runtime.check_device_name(device)
     if threads is not None and not (isinstance(threads, Integral) and 0 < int(threads) < 2**31):
         raise Error(f"threads must be a positive integer, not {threads!r}")
     if not isinstance(entry, str | None):

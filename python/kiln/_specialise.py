@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +45,10 @@ class SpecialisingModel(Model):
         return self._latest_build().outputs
 
     @property
+    def device(self) -> str:
+        return self._latest_build().device
+
+    @property
     def kernels(self) -> list[Kernel]:
         return self._latest_build().kernels
 
@@ -57,6 +61,12 @@ class SpecialisingModel(Model):
         raise Error(
             f"cannot save a model that is compiled anew for each value of input "
             f"'{self._deciding[0]}'; make that input an initializer"
+        )
+
+    def _get_device_runner(self) -> NoReturn:
+        raise Error(
+            f"the model is compiled anew for each value of input '{self._deciding[0]}', "
+            "so its inputs must be on the CPU"
         )
 
     def _execute(self, inputs: list[Input], team: Team | None = None) -> list[NDArray[Any]]:

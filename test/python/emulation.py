@@ -35,7 +35,7 @@ def stop(process, file):
 class EmulatedModel:
     """Has `run` and `kernels` of `kiln.Model`. test/Runtime/Serve.cpp describes the messages."""
 
-    def __init__(self, cpu, fd, name, threads, entry):
+    def __init__(self, cpu, fd, name, device, threads, entry):
         file = tempfile.NamedTemporaryFile(suffix=".kiln")  # noqa: SIM115
         self.path = shutil.copyfile(f"/proc/self/fd/{fd}", file.name)
         command = [*QEMU, "-cpu", cpu, SERVER, self.path, str(threads or 2)]

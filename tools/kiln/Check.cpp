@@ -47,9 +47,11 @@ struct Comparison {
   std::string text;
 };
 
-double getDefaultTolerance(kiln_dtype dtype) {
-  if (dtype == KILN_BF16)
+double getDefaultTolerance(kiln_dtype dtype, StringRef precision) {
+  if (dtype == KILN_BF16 || precision == "bf16")
     return 5e-2;
+  if (!precision.empty())
+    return 2e-2;
   return dtype == KILN_F16 ? 1e-2 : 1e-4;
 }
 
@@ -89,7 +91,8 @@ Comparison compare(const Tensor &actual, const Tensor &expected,
             describe(actual) + " should be " + describe(expected)};
   double rtol = 0, atol = 0;
   if (isFloat(actual.dtype)) {
-    rtol = options.rtol.value_or(getDefaultTolerance(actual.dtype));
+    rtol = options.rtol.value_or(
+        getDefaultTolerance(actual.dtype, options.compile.precision));
     atol = options.atol ? *options.atol : rtol * getLargestFinite(expected);
   }
   size_t wrong = 0, worst = 0;
@@ -141,6 +144,14 @@ private:
     Options changed = options;
     changed.compile.optimize = optimize;
     changed.compile.probe = std::move(probe);
+    // The reference is the model as it was written, on this machine's CPU.
+    if (!optimize) {
+      changed.compile.precision.clear();
+      if (session.getDevice() != "cpu") {
+        changed.compile.target = "native";
+        changed.device = "cpu";
+      }
+    }
     Expected<Session> other = Session::open(changed);
     if (!other)
       return other.takeError();

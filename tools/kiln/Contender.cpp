@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <cstring>
 #include <thread>
 #include <utility>
 
@@ -40,12 +39,13 @@ Contender::compile(const Options &options, Tuner &tuner,
   return self;
 }
 
-static Expected<Tensor> copyResult(const kiln_launch_state &state,
-                                   kiln_dtype dtype) {
+static Expected<Tensor>
+copyResult(Session &session, const kiln_launch_state &state, kiln_dtype dtype) {
   int64_t size = state.result_bytes / kiln_dtype_size(dtype);
   Expected<Tensor> values = Tensor::allocate("a kernel's result", dtype, size);
   if (values)
-    std::memcpy(values->data(), state.result, values->bytes());
+    if (Error error = session.read(state.result, *values))
+      return std::move(error);
   return values;
 }
 
@@ -59,7 +59,8 @@ Expected<StepResults> Contender::captureResults() {
       return;
     StepResult &result = results[step];
     ++result.calls;
-    error = copyResult(event.state, resultTypes[step]).moveInto(result.values);
+    error = copyResult(*session, event.state, resultTypes[step])
+                .moveInto(result.values);
   });
   if (Error any = joinErrors(std::move(error), time.takeError()))
     return std::move(any);
@@ -80,7 +81,8 @@ Contender::findWrongSteps(ArrayRef<size_t> checked,
     if (left == callsLeft.end() || steps[step].launch != event.launch ||
         --left->second != 0 || error)
       return;
-    Expected<Tensor> values = copyResult(event.state, resultTypes[step]);
+    Expected<Tensor> values =
+        copyResult(*session, event.state, resultTypes[step]);
     if (!values)
       error = values.takeError();
     else if (!matches(*values, expected.at(step).values))

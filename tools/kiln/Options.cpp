@@ -4,6 +4,8 @@
 
 #include "Options.h"
 
+#include "kiln/Runtime/kiln.h"
+
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/SmallVector.h"
 #include "llvm/ADT/StringExtras.h"
@@ -122,6 +124,12 @@ constexpr Flag flags[] = {
      storeForCompiler<&CompileOptions::target>},
     {"--shape", "NAME=DIM,...", compiling,
      "An input's sizes; a name in place of a size stays dynamic", parseShape},
+    {"--precision", "f16|bf16|tf32", compiling,
+     "Run an f32 model's contractions in this type",
+     [](Options &options, StringRef value) {
+       options.compile.precision = value;
+       return is_contained({"f16", "bf16", "tf32"}, value);
+     }},
     {"--no-winograd", "", compiling, "Compute every 3x3 convolution directly",
      [](Options &options, StringRef) {
        options.compile.winograd = false;
@@ -168,8 +176,12 @@ constexpr Flag flags[] = {
      [](Options &options, StringRef value) {
        return to_integer(value, options.threads, 10) && options.threads > 0;
      }},
-    {"--device", "cpu", running, "Where to run",
-     [](Options &, StringRef value) { return value == "cpu"; }},
+    {"--device", "cpu|cuda[:N]|emulator", running,
+     "Where to run (default: follows the target)",
+     [](Options &options, StringRef value) {
+       options.device = value;
+       return kiln_device_check_name(options.device.c_str()) == KILN_OK;
+     }},
     {"--json", "", loading, "Print JSON",
      [](Options &options, StringRef) { return options.json = true; }},
 };
@@ -211,7 +223,7 @@ Error finish(Options &options) {
   if (options.modelIsArtifact() &&
       (needsSource(options.command) || !compile.optimize ||
        !compile.tuning.empty() || !compile.winograd ||
-       compile.target != "native"))
+       !compile.precision.empty() || compile.target != "native"))
     return createStringError(options.model +
                              " is already compiled; give its source to "
                              "compile it again");
@@ -223,6 +235,10 @@ Error finish(Options &options) {
   if (options.command == Command::Tune &&
       StringRef(compile.target).contains(','))
     return createStringError("tune takes one target at a time");
+  if (options.device == "emulator" &&
+      (options.command == Command::Bench || options.command == Command::Tune))
+    return createStringError(
+        "time on the emulator says nothing about a GPU; use --device cuda");
   if (!compile.stopAfter.empty()) {
     if (compile.emit != CompileOptions::Emit::Kiln &&
         compile.emit != CompileOptions::Emit::MLIR)

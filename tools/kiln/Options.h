@@ -44,6 +44,8 @@ struct Options {
   std::string html, trace;
   /// The seconds that `tune` may take.
   double budget = 60;
+  /// Empty follows the target.
+  std::string device;
   int threads = 0;
   bool json = false;
 

@@ -126,15 +126,18 @@ Error Session::load(const ModelSource &source) {
   kiln_model *loaded = nullptr;
   kiln_status status = KILN_OK;
   bool inspects = options.command == Command::Inspect;
+  const char *device =
+      options.device.empty() ? nullptr : options.device.c_str();
   if (options.modelIsArtifact()) {
-    status = (inspects ? kiln_model_inspect_file
-                       : kiln_model_load_file)(options.model.c_str(), &loaded);
+    const char *path = options.model.c_str();
+    status = inspects ? kiln_model_inspect_file(path, &loaded)
+                      : kiln_model_load_file_on(path, device, &loaded);
   } else {
     Expected<int> fd = compileToMemoryFile(source, options.compile);
     if (!fd)
       return fd.takeError();
-    status =
-        (inspects ? kiln_model_inspect_fd : kiln_model_load_fd)(*fd, &loaded);
+    status = inspects ? kiln_model_inspect_fd(*fd, &loaded)
+                      : kiln_model_load_fd_on(*fd, device, &loaded);
     close(*fd);
   }
   model.reset(loaded);
@@ -144,8 +147,8 @@ Error Session::load(const ModelSource &source) {
 Error Session::reload() {
   const kiln_model_info &info = *kiln_model_get_info(model.get());
   kiln_model *copy = nullptr;
-  if (Error error =
-          check(kiln_model_load_memory(info.file_data, info.file_bytes, &copy)))
+  if (Error error = check(kiln_model_load_memory_on(
+          info.file_data, info.file_bytes, info.device, &copy)))
     return error;
   model.reset(copy);
   return Error::success();
@@ -207,7 +210,7 @@ Error Session::prepare() {
 }
 
 Error Session::prepare(ArrayRef<Tensor> given) {
-  kiln_context_options settings{sizeof(settings), options.threads};
+  kiln_context_options settings{sizeof(settings), options.threads, /*flags=*/0};
   kiln_context *created = nullptr;
   if (Error error =
           check(kiln_context_create(model.get(), &settings, &created)))
@@ -246,6 +249,19 @@ Error Session::allocateOutputs() {
 
 Error Session::run() {
   return check(kiln_context_run(context.get(), buffers.data(), buffers.size()));
+}
+
+Expected<double> Session::runTimed() {
+  double seconds = 0;
+  if (Error error = check(kiln_context_run_timed(context.get(), buffers.data(),
+                                                 buffers.size(), &seconds)))
+    return std::move(error);
+  return seconds;
+}
+
+Error Session::read(const void *result, Tensor &values) {
+  return check(
+      kiln_context_read(context.get(), values.data(), result, values.bytes()));
 }
 
 Expected<double> Session::run(function_ref<void(const LaunchEvent &)> observe) {

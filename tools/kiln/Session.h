@@ -47,6 +47,10 @@ public:
   llvm::ArrayRef<Tensor> getInputs() const { return inputs; }
   /// The session goes on reading them, so the caller keeps them alive.
   std::vector<Tensor> takeInputs() { return std::move(inputs); }
+  /// "cpu", "cuda:N" or "emulator".
+  llvm::StringRef getDevice() const {
+    return kiln_model_get_info(model.get())->device;
+  }
   int getThreads() const { return kiln_context_threads(context.get()); }
 
   /// Copies the model into other memory. The session must then be prepared.
@@ -58,6 +62,10 @@ public:
   /// The same for inputs that the caller keeps alive.
   llvm::Error prepare(llvm::ArrayRef<Tensor> given);
   llvm::Error run();
+  /// Gives the device's seconds, which leave out copies to and from a GPU.
+  llvm::Expected<double> runTimed();
+  /// Fills `values` from the device's memory.
+  llvm::Error read(const void *result, Tensor &values);
   /// Runs once, calls `observe` after each launch, and returns the seconds that
   /// it all took.
   llvm::Expected<double>

@@ -100,15 +100,16 @@ Error runOnce(Session &session, const Options &options) {
 
 /// The milliseconds of each run, sorted. Makes at least `minRuns`.
 Expected<std::vector<double>> timeRuns(Session &session, size_t minRuns,
-                                       double totalMilliseconds) {
+                                       int totalMilliseconds) {
   using Clock = std::chrono::steady_clock;
   std::vector<double> times;
-  for (double total = 0; times.size() < minRuns || total < totalMilliseconds;) {
-    Clock::time_point start = Clock::now();
-    if (Error error = session.run())
-      return std::move(error);
-    std::chrono::duration<double, std::milli> time = Clock::now() - start;
-    total += times.emplace_back(time.count());
+  Clock::time_point end =
+      Clock::now() + std::chrono::milliseconds(totalMilliseconds);
+  while (times.size() < minRuns || Clock::now() < end) {
+    Expected<double> seconds = session.runTimed();
+    if (!seconds)
+      return seconds.takeError();
+    times.push_back(*seconds * 1e3);
   }
   sort(times);
   return times;
@@ -129,11 +130,16 @@ Error bench(Session &session, const Options &options) {
                            {"min_ms", min},
                            {"p90_ms", p90},
                            {"runs", runs},
+                           {"device", session.getDevice()},
                            {"threads", session.getThreads()}});
   else
     outs() << format("median %.4g ms  min %.4g ms  p90 %.4g ms", median, min,
                      p90)
-           << "  runs " << runs << "  threads " << session.getThreads() << "\n";
+           << "  runs " << runs
+           << (session.getDevice() == "cpu"
+                   ? "  threads " + itostr(session.getThreads())
+                   : "  on " + session.getDevice().str())
+           << "\n";
   return Error::success();
 }
 

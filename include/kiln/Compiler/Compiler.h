@@ -61,6 +61,8 @@ struct CompileOptions {
   bool optimize = true;
   /// Whether 3x3 convolutions may use Winograd's algorithm.
   bool winograd = true;
+  /// "f16", "bf16" or "tf32" for the contractions of an f32 model, or empty.
+  std::string precision;
   /// New shapes for inputs, by name. Each dimension is a size or a symbol, and
   /// equal symbols are equal sizes.
   std::map<std::string, std::vector<std::string>> shapes;

@@ -142,3 +142,21 @@ def MergeProjectionsPass : Pass<"kiln-merge-projections", "::mlir::ModuleOp"> {
   }];
   let dependentDialects = ["KilnDialect"];
 }
+
+def ConvertPrecisionPass : Pass<"kiln-convert-precision", "::mlir::ModuleOp"> {
+  let summary = "Runs an f32 model's contractions in 16 bits";
+  let description = [{
+    Does what the module's `kiln.precision` asks for. With `f16` or `bf16`,
+    matmul, convolution and attention take and give that type, and the tensors
+    that they read are stored in it. Everything else still computes in `f32`,
+    and inputs and outputs keep their types. A float attention mask is clamped,
+    so that finite values stay finite.
+
+    A contraction stays in `f32` if a constant that it reads is outside the
+    type's range, or if its result goes on to a sine, cosine, tangent, rounding,
+    remainder or cast to an integer with no other layer in between.
+
+    `tf32` only marks the module with `kiln.tf32`, for GPU code generation.
+  }];
+  let dependentDialects = ["KilnDialect"];
+}

@@ -155,7 +155,7 @@ class Builder:
         if identity not in self._stored:
             key = f"weight{len(self.weights)}"
             flat = tensor.detach().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
-            self.weights[key] = flat.view(torch.uint8).numpy()
+            self.weights[key] = flat.view(torch.uint8).cpu().numpy()
             self._stored[identity] = self.make(f"constant dense_resource<{key}> : ", shape, dtype)
         return self._stored[identity]
 

@@ -69,7 +69,7 @@ class TorchModel(Model):
         if not results:
             raise Error(f"{trace.name}: error: it returns no tensor and changes none")
         with options.compile(_import(trace, state, results)) as fd:
-            super().__init__(fd, trace.name, options.threads, None)
+            super().__init__(fd, trace.name, options.device, options.threads, None)
         self._output_count = len(outputs)
         if self._changed:
             self._direct = None

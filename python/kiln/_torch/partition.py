@@ -53,12 +53,12 @@ class _Segment:
         results = {node.name: importer.output(node, order) for node, order in orders.items()}
         results = results or {"unused": importer.zero()}  # A run of checks alone has no result.
         with options.compile(importer.finish(name, results)) as fd:
-            model = Model(fd, name, options.threads, None)
+            model = Model(fd, name, options.device, options.threads, None)
 
         # Tensors cross with their axes in the order of memory, which needs no copy.
         entering = [_permutation(order) for order in inputs.values()]
         leaving = [
-            _permutation([order.index(axis) for axis in range(len(order))])
+            _restoration(order, nodes.example(node).device, model)
             if isinstance(nodes.example(node), torch.Tensor)
             else torch.Tensor.item
             for node, order in orders.items()
@@ -75,6 +75,12 @@ class _Segment:
 
 def _permutation(order: Sequence[int]) -> Callable[[Any], Any]:
     return (lambda x: x) if list(order) == sorted(order) else (lambda x: x.permute(order))
+
+
+def _restoration(order: Sequence[int], device: torch.device, model: Model) -> Callable[[Any], Any]:
+    """Gives an output its axes back, and the device that it has in eager."""
+    restore = _permutation([order.index(axis) for axis in range(len(order))])
+    return restore if device.type == model.device == "cpu" else lambda x: restore(x).to(device)
 
 
 class _Partitioner:

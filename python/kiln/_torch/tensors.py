@@ -1,4 +1,4 @@
-"""Runs a model on PyTorch's tensors, in their own memory, and on PyTorch's threads."""
+"""Runs a model on PyTorch's tensors, in their own memory, and on PyTorch's threads or stream."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -12,10 +12,23 @@ from kiln._errors import Error
 from kiln._model import Input, Model, as_input
 
 _BF16 = _runtime.DTYPES["bf16"]
+_ALIGNMENT = 16
+"""Of a tensor on a GPU."""
+_TYPES: dict[str, torch.dtype] = {
+    "bool": torch.bool,
+    "bf16": torch.bfloat16,
+    **{f"f{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"i{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_TYPE_CODES = {dtype: _runtime.DTYPES[name] for name, dtype in _TYPES.items()}
 
 
 def run(model: Model, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
     """Copies an input only if it is not dense and row-major, and never an output."""
+    for value in inputs.values():
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            return _run_on_gpu(model, inputs, value.device)
     given = [_as_input(name, value) for name, value in inputs.items()]
     openmp = _openmp()
     arrays = model._execute(given, (openmp, torch.get_num_threads()) if openmp else None)
@@ -25,16 +38,53 @@ def run(model: Model, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
     ]
 
 
-def _as_input(name: str, value: Any) -> Input:
+def _run_on_gpu(model: Model, inputs: Mapping[str, Any], gpu: torch.device) -> list[torch.Tensor]:
+    """Returns once the work is on PyTorch's current stream, as PyTorch's own operators do."""
+    runner = model._get_device_runner()
+    for name, value in inputs.items():
+        if isinstance(value, torch.Tensor) and value.is_cuda and str(value.device) != model.device:
+            raise Error(
+                f"input '{name}' is on {value.device}, but the model is on {model.device}; "
+                f"compile it with a GPU's target and device='{value.device}'"
+            )
+
+    def allocate(type: str, shape: list[int]) -> tuple[torch.Tensor, int]:
+        output = torch.empty(shape, dtype=_TYPES[type], device=gpu)
+        return output, output.data_ptr()
+
+    # PyTorch reuses the memory of a copy made here only later on the same stream.
+    dense = {name: _as_dense(name, value, gpu) for name, value in inputs.items()}
+    given = [(name, _TYPE_CODES[x.dtype], x.shape, x.data_ptr()) for name, x in dense.items()]
+    return runner.run_on_device(given, torch.cuda.current_stream(gpu).cuda_stream, allocate)
+
+
+def _as_dense(name: str, value: Any, gpu: torch.device) -> torch.Tensor:
+    """Numbers and tensors on the CPU, which may come beside CUDA tensors, are moved."""
     if not isinstance(value, torch.Tensor):
-        return as_input(name, value)
+        _, code, array = as_input(name, value)
+        value = torch.tensor(array)
+        value = value.view(torch.bfloat16) if code == _BF16 else value
+    _check_needs_no_gradients(name, value)
+    if value.dtype not in _TYPE_CODES or value.layout != torch.strided:
+        raise Error(f"input '{name}' is a {value.layout} tensor of {value.dtype}: not supported")
+    dense: torch.Tensor = value.to(gpu).resolve_neg().contiguous()
+    return dense.clone() if dense.data_ptr() % _ALIGNMENT else dense
+
+
+def _check_needs_no_gradients(name: str, value: torch.Tensor) -> None:
     if value.requires_grad and torch.is_grad_enabled():
         raise Error(
             f"input '{name}' needs gradients, which Kiln does not compute; "
             "call the model under torch.inference_mode()"
         )
+
+
+def _as_input(name: str, value: Any) -> Input:
+    if not isinstance(value, torch.Tensor):
+        return as_input(name, value)
+    _check_needs_no_gradients(name, value)
     if not value.is_cpu:
-        raise Error(f"input '{name}' is on the device {value.device}, not on the CPU")
+        raise Error(f"input '{name}' is on the device {value.device}, not on the CPU or a GPU")
     try:
         if value.dtype != torch.bfloat16:
             return as_input(name, value.numpy(force=True))

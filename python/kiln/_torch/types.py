@@ -69,8 +69,9 @@ def type_of(example: Any) -> TensorType:
     """The type of a traced value. A number travels as a tensor of rank 0."""
     if not isinstance(example, torch.Tensor):
         return TensorType((), scalar_dtype(expression(example)))
-    if example.device.type != "cpu" or example.layout != torch.strided or example.is_nested:
-        raise UnsupportedError("only dense tensors on the CPU are supported")
+    is_dense = example.layout == torch.strided and not example.is_nested
+    if example.device.type not in ("cpu", "cuda") or not is_dense:
+        raise UnsupportedError("only dense tensors on the CPU or a CUDA device are supported")
     element(example.dtype)
     return TensorType(tuple(map(expression, example.shape)), example.dtype)
 
