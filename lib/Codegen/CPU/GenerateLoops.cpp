@@ -61,20 +61,6 @@ static Dim emitTasks(KernelBuilder &b, ScheduleAttr schedule) {
   return tasks + 1;
 }
 
-/// Stops passing what the loops do not read, such as weights that were packed.
-static void eraseUnusedOperands(const BufferKernel &kernel,
-                                ArrayRef<LaunchOp> launches) {
-  func::FuncOp function = kernel.function;
-  eraseDeadOps(function);
-  for (unsigned index : llvm::reverse(llvm::seq(kernel.operands.size()))) {
-    if (!kernel.operands[index].use_empty())
-      continue;
-    (void)function.eraseArgument(index);
-    for (LaunchOp launch : launches)
-      launch.getArgumentsMutable().erase(index);
-  }
-}
-
 namespace {
 struct GenerateLoopsPass : impl::GenerateLoopsPassBase<GenerateLoopsPass> {
   void runOnOperation() override {

@@ -1,10 +1,9 @@
 // Turns each kernel that is one sequential op into loops on buffers.
 //
-// Every such op works along one axis, so its tensors are seen as
-// [outer, axis, inner]. Tasks share out the parts that are independent, and
-// vectors run along `inner`.
+// Tasks share out the parts that are independent, and vectors run along the
+// dimensions inside the op's axis.
 
-#include "Loops/KernelBuilder.h"
+#include "Loops/AxisKernel.h"
 #include "Loops/Launches.h"
 
 #include "kiln/Codegen/CPU/Passes.h"
@@ -16,9 +15,7 @@
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
-#include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/TypeSwitch.h"
-#include "llvm/Support/MathExtras.h"
 
 namespace kiln {
 #define GEN_PASS_DEF_SEQUENTIALLOOPSPASS
@@ -29,50 +26,6 @@ using enum arith::CmpIPredicate;
 
 /// A task with fewer elements costs more to hand out than it saves.
 constexpr int64_t kTaskElements = 1 << 14;
-
-static vector::CombiningKind getCombiningKind(ReduceKind kind, Type type) {
-  using enum vector::CombiningKind;
-  if (kind != ReduceKind::Max && kind != ReduceKind::Min)
-    return kind == ReduceKind::Prod ? MUL : ADD;
-  bool isMax = kind == ReduceKind::Max;
-  if (isa<FloatType>(type))
-    return isMax ? MAXIMUMF : MINIMUMF;
-  if (type.isUnsignedInteger())
-    return isMax ? MAXUI : MINUI;
-  return isMax ? MAXSI : MINSI;
-}
-
-static Value createInteger(KernelBuilder &b, int64_t value) {
-  return b.make<arith::ConstantOp>(b.getI64IntegerAttr(value));
-}
-
-/// A 64-bit integer whose signed order is that in which `element` is sorted.
-static Value createSortKey(KernelBuilder &b, Value element, Type type) {
-  Type i64 = b.getI64Type();
-  unsigned width = type.getIntOrFloatBitWidth();
-  if (type.isUnsignedInteger(64))
-    return b.make<arith::XOrIOp>(element, createInteger(b, INT64_MIN));
-  if (type.isUnsignedInteger() || width == 1)
-    return b.make<arith::ExtUIOp>(i64, element);
-  auto floatType = dyn_cast<FloatType>(type);
-  if (floatType)
-    element = b.make<arith::BitcastOp>(b.getIntegerType(width), element);
-  Value bits = width == 64 ? element : b.make<arith::ExtSIOp>(i64, element);
-  if (!floatType)
-    return bits;
-
-  APInt infinity =
-      APFloat::getInf(floatType.getFloatSemantics()).bitcastToAPInt();
-  Value zero = createInteger(b, 0);
-  Value nan = createInteger(b, infinity.getSExtValue() + 1);
-  Value magnitude =
-      b.make<arith::AndIOp>(bits, createInteger(b, llvm::maxIntN(width)));
-  Value number = b.make<arith::SelectOp>(b.make<arith::CmpIOp>(slt, bits, zero),
-                                         b.make<arith::SubIOp>(zero, magnitude),
-                                         magnitude);
-  return b.make<arith::SelectOp>(b.make<arith::CmpIOp>(sge, magnitude, nan),
-                                 nan, number);
-}
 
 namespace {
 /// A binary heap in scratch, with its greatest entry on top. No two entries
@@ -135,17 +88,12 @@ private:
 };
 
 /// Emits the body of one task. Each `emit` returns the number of tasks.
-class SequentialEmitter {
+class SequentialEmitter : AxisKernel {
 public:
   SequentialEmitter(KernelBuilder &b, Value tensor, int64_t axis,
                     bool vectorize)
-      : b(b), input(b.getArgument(tensor)), result(b.getResult(0)),
-        width(vectorize ? b.getVectorWidth(input.elementType) : 1) {
-    Shape shape = b.analysis.getShape(tensor);
-    outer = Dim::product(ArrayRef(shape).take_front(axis));
-    length = shape[axis];
-    inner = Dim::product(ArrayRef(shape).drop_front(axis + 1));
-  }
+      : AxisKernel(b, tensor, axis),
+        width(vectorize ? b.getVectorWidth(input.elementType) : 1) {}
 
   Dim emit(ScatterOp op) {
     Buffer indices = b.getArgument(op.getIndices());
@@ -172,8 +120,6 @@ public:
   }
 
   Dim emit(ScanOp op) {
-    Type stored = getStorageType(input.elementType);
-    Type wide = stored.isF16() || stored.isBF16() ? b.getF32Type() : stored;
     return forEachPart(outer, length * inner, [&](const Dim &part) {
       forEachElement(inner, [&](const Lanes &column, LaneSet lanes) {
         auto getAddress = [&](const Dim &i) {
@@ -181,13 +127,11 @@ public:
         };
         Value first = b.load(input, getAddress(0), lanes);
         b.store(first, result, getAddress(0), lanes);
-        b.loop(1, length, 1, convert<arith::ExtFOp>(first, wide),
+        b.loop(1, length, 1, widen(first),
                [&](const Dim &i, ValueRange before) {
                  Value next = b.load(input, getAddress(i), lanes);
-                 Value total = combine(op.getKind(), before[0],
-                                       convert<arith::ExtFOp>(next, wide));
-                 b.store(convert<arith::TruncFOp>(total, stored), result,
-                         getAddress(i), lanes);
+                 Value total = combine(op.getKind(), before[0], widen(next));
+                 b.store(narrow(total), result, getAddress(i), lanes);
                  return Values{total};
                });
       });
@@ -205,11 +149,7 @@ public:
         return (line.first * size + i) * inner + line.second;
       };
       auto read = [&](const Dim &i) -> Heap::Entry {
-        Value key = createSortKey(b, b.load(input, getAddress(i, length), {}),
-                                  input.elementType);
-        if (op.getDescending())
-          key = b.make<arith::XOrIOp>(key, createInteger(b, -1));
-        return {key,
+        return {loadSortKey(getAddress(i, length), op.getDescending()),
                 b.make<arith::IndexCastOp>(b.getI64Type(), b.materialize(i))};
       };
       b.loop(0, count, [&](const Dim &i) {
@@ -253,33 +193,7 @@ private:
                     [&](const Dim &i, LaneSet lanes) { body({i, 1}, lanes); });
   }
 
-  /// The host rejects an index that is out of range; the clamp keeps the kernel
-  /// within its buffer even so.
-  Dim loadIndex(Buffer indices, const Dim &at) {
-    Value element = b.load(indices, at, {});
-    Dim index =
-        Lanes(b.make<arith::IndexCastOp>(b.getIndexType(), element)).base;
-    index = b.select(b.isLess(index, 0), index + length, index);
-    return Dim::max(Dim::min(index, length - 1), 0);
-  }
-
-  Value combine(ReduceKind kind, Value lhs, Value rhs) {
-    return vector::makeArithReduction(
-        b, b.getLoc(), getCombiningKind(kind, input.elementType), lhs, rhs);
-  }
-
-  template <typename Op>
-  Value convert(Value value, Type elementType) {
-    if (getElementTypeOrSelf(value) == elementType)
-      return value;
-    auto vector = dyn_cast<VectorType>(value.getType());
-    return b.make<Op>(vector ? vector.clone(elementType) : elementType, value);
-  }
-
-  KernelBuilder &b;
-  Buffer input, result;
   int64_t width;
-  Dim outer, length, inner;
 };
 
 struct SequentialLoopsPass

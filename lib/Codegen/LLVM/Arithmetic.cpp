@@ -2,6 +2,7 @@
 // constant.
 
 #include "Arithmetic.h"
+#include "Lowering.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -161,11 +162,15 @@ static bool computes(Operation *op) {
           !isa<arith::ConstantOp, SelectOp, BitcastOp, ExtFOp, TruncFOp>(op));
 }
 
-void legalizeArithmetic(Operation *kernel, const CpuTarget &target) {
+void widen16BitArithmetic(Operation *kernel) {
   kernel->walk([](Operation *op) {
     if (computes(op))
       computeInF32(op);
   });
+}
+
+void legalizeArithmetic(Operation *kernel, const CpuTarget &target) {
+  widen16BitArithmetic(kernel);
   bool hasF16 = convertsF16(target), isX86 = target.hasFeature("sse2");
   IRRewriter rewriter(kernel->getContext());
   kernel->walk([&](Operation *op) {

@@ -2,6 +2,7 @@
 // the LLVM dialect.
 
 #include "Arithmetic.h"
+#include "Lowering.h"
 #include "Parallel.h"
 
 #include "kiln/Codegen/Passes.h"
@@ -47,8 +48,9 @@ static bool isDenseBuffer(Type type) {
   return buffer && buffer.getLayout().isIdentity();
 }
 
-static LogicalResult verifySignature(func::FuncOp kernel) {
+static LogicalResult verifySignature(func::FuncOp kernel, size_t extra = 0) {
   ArrayRef<Type> types = kernel.getArgumentTypes();
+  types = types.drop_back(std::min(extra, types.size()));
   Type scratch =
       MemRefType::get({ShapedType::kDynamic}, Builder(kernel).getI8Type());
   if (!kernel.isExternal() && kernel.getNumResults() == 0 &&
@@ -80,6 +82,31 @@ static LogicalResult verifyBody(func::FuncOp kernel) {
   return failure(result.wasInterrupted());
 }
 
+LogicalResult verifyKernel(func::FuncOp kernel, size_t extra) {
+  return failure(failed(verifySignature(kernel, extra)) ||
+                 failed(verifyBody(kernel)));
+}
+
+Value packBuffer(ImplicitLocOpBuilder &b, const LLVMTypeConverter &converter,
+                 MemRefType type, Value address,
+                 function_ref<Value()> getNextSize) {
+  auto constant = [&](int64_t value) -> Value {
+    return LLVM::ConstantOp::create(b, b.getI64Type(), value);
+  };
+  SmallVector<Value> sizes;
+  for (int64_t size : type.getShape())
+    sizes.push_back(ShapedType::isStatic(size) ? constant(size)
+                    : getNextSize              ? getNextSize()
+                                               : constant(0));
+  SmallVector<Value> strides(sizes.size(), constant(1));
+  for (int64_t i = type.getRank() - 2; i >= 0; --i)
+    strides[i] = LLVM::MulOp::create(b, strides[i + 1], sizes[i + 1]);
+  SmallVector<Value> fields{address, address, constant(0)};
+  llvm::append_range(fields, sizes);
+  llvm::append_range(fields, strides);
+  return MemRefDescriptor::pack(b, b.getLoc(), converter, type, fields);
+}
+
 namespace {
 /// Replaces a kernel by two LLVM functions: its body, which takes each pointer
 /// and size on its own so that pointers can be `noalias`, and the entry that
@@ -107,29 +134,17 @@ private:
     return function;
   }
 
-  Value constant(int64_t value) {
-    return LLVM::ConstantOp::create(b, integer, value);
-  }
-
-  /// Rebuilds a kernel's argument from new arguments of `block`. The ABI does
-  /// not give the scratch's size.
+  /// Rebuilds a kernel's argument from new arguments of `block`.
   Value unpack(Block &block, Type type, bool isScratch) {
+    auto addSize = [&]() -> Value {
+      return block.addArgument(integer, b.getLoc());
+    };
     auto buffer = dyn_cast<MemRefType>(type);
     if (!buffer)
-      return block.addArgument(integer, b.getLoc());
-    Value address = block.addArgument(pointer, b.getLoc());
-    SmallVector<Value> sizes;
-    for (int64_t size : buffer.getShape())
-      sizes.push_back(ShapedType::isStatic(size) ? constant(size)
-                      : isScratch ? constant(0)
-                                  : block.addArgument(integer, b.getLoc()));
-    SmallVector<Value> strides(sizes.size(), constant(1));
-    for (int64_t i = buffer.getRank() - 2; i >= 0; --i)
-      strides[i] = LLVM::MulOp::create(b, strides[i + 1], sizes[i + 1]);
-    SmallVector<Value> fields{address, address, constant(0)};
-    llvm::append_range(fields, sizes);
-    llvm::append_range(fields, strides);
-    return MemRefDescriptor::pack(b, b.getLoc(), converter, buffer, fields);
+      return addSize();
+    return packBuffer(b, converter, buffer,
+                      block.addArgument(pointer, b.getLoc()),
+                      isScratch ? nullptr : function_ref<Value()>(addSize));
   }
 
   LLVM::LLVMFuncOp createBody() {
@@ -206,16 +221,15 @@ static LogicalResult callLibm(ModuleOp kernels) {
           GreedyRewriteStrictness::ExistingAndNewOps));
 }
 
-static LogicalResult convert(ModuleOp kernels,
-                             const LLVMTypeConverter &converter) {
-  RewritePatternSet patterns(kernels.getContext());
+LogicalResult convertToLLVM(ModuleOp kernels,
+                            const LLVMTypeConverter &converter,
+                            RewritePatternSet patterns,
+                            ConversionTarget &target) {
   populateAffineToStdConversionPatterns(patterns);
   populateSCFToControlFlowConversionPatterns(patterns);
   arith::populateCeilFloorDivExpandOpsPatterns(patterns);
   vector::populateVectorBroadcastLoweringPatterns(patterns, /*benefit=*/0);
   vector::populateVectorMaskOpLoweringPatterns(patterns);
-  vector::populateVectorMaskMaterializationPatterns(
-      patterns, /*force32BitVectorIndices=*/true);
   vector::populateVectorStepLoweringPatterns(patterns);
 
   arith::populateArithToLLVMConversionPatterns(converter, patterns);
@@ -227,7 +241,6 @@ static LogicalResult convert(ModuleOp kernels,
                                          /*reassociateFPReductions=*/true);
   ub::populateUBToLLVMConversionPatterns(converter, patterns);
 
-  ConversionTarget target(*kernels.getContext());
   target.addLegalDialect<LLVM::LLVMDialect>();
   target.addLegalOp<ModuleOp, UnrealizedConversionCastOp>();
   if (failed(applyFullConversion(kernels, target, std::move(patterns))))
@@ -267,7 +280,12 @@ static LogicalResult lowerGroup(ModuleOp kernels, const CpuTarget &target) {
     legalizeArithmetic(kernel, target);
     AbiBuilder(kernel, converter).run();
   }
-  if (failed(callLibm(kernels)) || failed(convert(kernels, converter)))
+  RewritePatternSet patterns(kernels.getContext());
+  vector::populateVectorMaskMaterializationPatterns(
+      patterns, /*force32BitVectorIndices=*/true);
+  ConversionTarget legal(*kernels.getContext());
+  if (failed(callLibm(kernels)) ||
+      failed(convertToLLVM(kernels, converter, std::move(patterns), legal)))
     return failure();
   kernels.walk(markInBounds);
   return success();
@@ -306,7 +324,7 @@ namespace {
 struct VerifyKernelsPass : impl::VerifyKernelsPassBase<VerifyKernelsPass> {
   void runOnOperation() override {
     for (func::FuncOp kernel : getKernels(getOperation()))
-      if (failed(verifySignature(kernel)) || failed(verifyBody(kernel)))
+      if (failed(verifyKernel(kernel)))
         signalPassFailure();
     markAllAnalysesPreserved();
   }

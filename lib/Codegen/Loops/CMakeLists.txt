@@ -1,6 +1,7 @@
 kiln_library(KilnCodegenLoops
   Access.cpp
   Analysis.cpp
+  AxisKernel.cpp
   ElementEmitter.cpp
   KernelBuilder.cpp
   LINK KilnCodegen

@@ -6,6 +6,7 @@
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/TypeUtilities.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 namespace kiln::loops {
 
@@ -34,6 +35,7 @@ static bool isLongSum(linalg::GenericOp op, ArrayRef<Loop> reduced,
 ElementEmitter ElementEmitter::on(LaneSet others) const {
   ElementEmitter copy = *this;
   copy.lanes = others;
+  copy.team = nullptr;
   return copy;
 }
 
@@ -84,6 +86,12 @@ Lanes ElementEmitter::getAddress(Value tensor, const Position &position) {
 
 Lanes ElementEmitter::read(const Access &access, const Position &loops) {
   return read(access.tensor, apply(access.indices, loops));
+}
+
+Lanes ElementEmitter::readTogether(const Access &access, const Position &loops,
+                                   const Team &members) {
+  llvm::SaveAndRestore together(team, &members);
+  return read(access, loops);
 }
 
 Lanes ElementEmitter::read(Value tensor, const Position &position) {
@@ -175,6 +183,8 @@ ElementEmitter::Results ElementEmitter::evaluate(linalg::GenericOp op,
                   apply(op.getMatchingIndexingMap(&init).getResults(), loops)));
   if (reduced.empty())
     return evaluateBody(op, loops, inits);
+  if (team && getCombiner(op))
+    return {reduceInTeam(op, loops, reduced, inits[0])};
   if (isUniform(position) && getCombiner(op))
     return {reduceInParallel(op, loops, reduced, inits[0])};
 
@@ -426,6 +436,66 @@ Lanes ElementEmitter::reduceInParallel(linalg::GenericOp op,
                     : reduceToVector(loops, reduced);
   total = b.reduceLanes(total, combine);
   return combine(init, b.make<vector::ExtractOp>(total, 0));
+}
+
+/// The members take the terms in turn. Where the lanes have no positions of
+/// their own, they take neighbouring terms of the innermost loop.
+Lanes ElementEmitter::reduceInTeam(linalg::GenericOp op, Position loops,
+                                   ArrayRef<Loop> reduced, const Lanes &init) {
+  Operation *combiner = getCombiner(op);
+  bool spreadsTerms = isUniform(loops);
+  LaneSet all = spreadsTerms ? LaneSet{team->width} : lanes;
+  Value start =
+      b.toVector(b.make<arith::ConstantOp>(*arith::getNeutralElement(combiner)),
+                 all.width);
+  const Loop &inner = reduced.back();
+  Loops steps(reduced);
+  if (spreadsTerms)
+    steps.back().size = Dim::ceilDiv(inner.size, all.width);
+
+  auto accumulate = [&](const Dim &step, Value accumulator) {
+    Position term = loops;
+    b.delinearize(step, steps, term);
+    LaneSet active = all;
+    if (Lanes &at = term[inner.position]; spreadsTerms) {
+      at = {at.base * all.width, 1};
+      if (steps.back().size * all.width != inner.size)
+        active.mask = b.make<vector::CreateMaskOp>(
+            VectorType::get(all.width, b.getI1Type()),
+            b.materialize(inner.size - at.base));
+    }
+    Value next = b.toVector(
+        on(active).evaluateBody(op, term, Lanes(accumulator))[0], all.width);
+    return active.mask ? b.make<arith::SelectOp>(active.mask, next, accumulator)
+                       : next;
+  };
+  Dim count = getTripCount(steps);
+  auto [rounds, left] = b.divide(count, team->size);
+  auto reduceRounds = [&](const Position &first, ArrayRef<Loop> block) {
+    return b.unrolledLoop(
+        block[0].size, team->unroll, start,
+        [&](const Dim &i, int64_t, ValueRange in) {
+          Dim round = first[0].base + i;
+          return Values{accumulate(round * team->size + team->member, in[0])};
+        })[0];
+  };
+  Loop round{0, rounds};
+  Value total =
+      isLongSum(op, round, kSumBlock)
+          ? sumAccurately(Position(1), round, kSumBlock, start, reduceRounds)
+          : reduceRounds(Position(1), round);
+  if (left != 0)
+    total = b.branch(
+        b.isLess(team->member, left),
+        [&] { return Values{accumulate(count - left + team->member, total)}; },
+        [&] { return Values{total}; })[0];
+
+  auto combine = [&](const Lanes &lhs, const Lanes &rhs) {
+    return b.vectorize(combiner, {lhs, rhs}, {all.width})[0].value;
+  };
+  if (spreadsTerms)
+    total = b.make<vector::ExtractOp>(b.reduceLanes(total, combine), 0);
+  return combine(init, team->reduce(total, combine));
 }
 
 } // namespace kiln::loops

@@ -13,6 +13,21 @@
 
 namespace kiln::loops {
 
+using Combiner = function_ref<Value(Value, Value)>;
+
+/// Threads of a GPU that are at the same position, and share out the terms of
+/// its reductions.
+struct Team {
+  int64_t size;
+  /// Which of them this thread is.
+  Dim member;
+  /// The neighbouring terms that a thread takes at once, and how many times
+  /// in a row.
+  int64_t width, unroll;
+  /// Combines a value from each member, and gives each the result.
+  function_ref<Value(Value, Combiner)> reduce;
+};
+
 /// A copy of an emitter knows all that the original has evaluated. Use one for
 /// each nested block, so that nothing defined there is remembered outside it.
 class ElementEmitter {
@@ -26,6 +41,9 @@ public:
   Lanes read(Value tensor, const Position &position);
   /// The element that `access` names at the point `loops` of its nest.
   Lanes read(const Access &access, const Position &loops);
+  /// As `read`. All of `members` must get here, so it cannot be in a branch.
+  Lanes readTogether(const Access &access, const Position &loops,
+                     const Team &members);
   /// Evaluates `access`, and stores it as the kernel's result `index`.
   void write(unsigned index, const Access &access, const Position &loops);
   /// The second half of `write`.
@@ -74,9 +92,13 @@ private:
                           ArrayRef<Loop> reduced, ValueRange accumulators);
   Lanes reduceInParallel(linalg::GenericOp op, const Position &loops,
                          ArrayRef<Loop> reduced, const Lanes &init);
+  Lanes reduceInTeam(linalg::GenericOp op, Position loops,
+                     ArrayRef<Loop> reduced, const Lanes &init);
 
   KernelBuilder &b;
   LaneSet lanes;
+  /// Null in every nested block, where threads may have gone separate ways.
+  const Team *team = nullptr;
   std::optional<std::pair<Value, Value>> defined;
   SmallVector<Known, 0> known;
 };

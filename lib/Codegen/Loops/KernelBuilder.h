@@ -64,6 +64,7 @@ class KernelBuilder : public ImplicitLocOpBuilder {
 public:
   KernelBuilder(KernelAnalysis &analysis, const BufferKernel &target,
                 int64_t vectorBytes);
+  virtual ~KernelBuilder() = default;
 
   template <typename Op, typename... Args>
   Value make(Args &&...args) {
@@ -116,12 +117,14 @@ public:
 
   Buffer getArgument(Value tensor);
   Buffer getResult(unsigned index);
-  /// Reserves the next `count` elements of this thread's scratch.
+  /// Reserves the next `count` elements of scratch, which belongs to a thread
+  /// on a CPU and to the whole launch on a GPU.
   Buffer allocateScratch(Type elementType, const Dim &count);
 
   /// A scalar if the address is uniform. Lanes that are off read as zero.
-  Value load(Buffer buffer, const Lanes &address, LaneSet lanes);
-  void store(Value value, Buffer buffer, const Lanes &address, LaneSet lanes);
+  virtual Value load(Buffer buffer, const Lanes &address, LaneSet lanes);
+  virtual void store(Value value, Buffer buffer, const Lanes &address,
+                     LaneSet lanes);
   void prefetch(Buffer buffer, const Dim &address);
 
   /// A scalar if `lanes` is uniform, and otherwise a vector.
@@ -155,10 +158,12 @@ public:
   /// The bytes reserved so far, in the sizes of the kernel on tensors.
   Dim scratchBytes;
 
+protected:
+  BufferKernel target;
+
 private:
   Buffer flatten(Value memref, Value tensor);
 
-  BufferKernel target;
   int64_t vectorBytes;
   DenseMap<Value, Buffer> buffers;
   /// The value of each symbol of the kernel on tensors.

@@ -4,6 +4,9 @@
 
 #include "Analysis.h"
 
+#include "kiln/Codegen/KernelSignature.h"
+#include "kiln/Dialect/EntryPoint.h"
+
 namespace kiln::loops {
 
 /// The launches of each kernel, by its name.
@@ -49,6 +52,22 @@ inline void setTasks(LaunchOp launch, const Dim &tasks, const Dim &scratchBytes,
   launch.getTasksMutable().assign(getSize(tasks));
   if (scratchBytes != 0)
     launch.getScratchMutable().assign(getSize(scratchBytes));
+}
+
+/// Stops passing what the loops do not read, such as weights that were packed.
+inline void eraseUnusedOperands(const BufferKernel &kernel,
+                                ArrayRef<LaunchOp> launches,
+                                ArrayRef<Value> kept = {}) {
+  func::FuncOp function = kernel.function;
+  eraseDeadOps(function);
+  for (unsigned index : llvm::reverse(llvm::seq(kernel.operands.size()))) {
+    Value operand = kernel.operands[index];
+    if (!operand.use_empty() || llvm::is_contained(kept, operand))
+      continue;
+    (void)function.eraseArgument(index);
+    for (LaunchOp launch : launches)
+      launch.getArgumentsMutable().erase(index);
+  }
 }
 
 } // namespace kiln::loops

@@ -1,0 +1,100 @@
+// Reads and combines the elements of a scatter, a scan or a sort.
+
+#include "AxisKernel.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/Support/MathExtras.h"
+
+namespace kiln::loops {
+
+using enum arith::CmpIPredicate;
+
+static vector::CombiningKind getCombiningKind(ReduceKind kind, Type type) {
+  using enum vector::CombiningKind;
+  if (kind != ReduceKind::Max && kind != ReduceKind::Min)
+    return kind == ReduceKind::Prod ? MUL : ADD;
+  bool isMax = kind == ReduceKind::Max;
+  if (isa<FloatType>(type))
+    return isMax ? MAXIMUMF : MINIMUMF;
+  if (type.isUnsignedInteger())
+    return isMax ? MAXUI : MINUI;
+  return isMax ? MAXSI : MINSI;
+}
+
+static Value createInteger(KernelBuilder &b, int64_t value) {
+  return b.make<arith::ConstantOp>(b.getI64IntegerAttr(value));
+}
+
+static Value createSortKey(KernelBuilder &b, Value element, Type type) {
+  Type i64 = b.getI64Type();
+  unsigned width = type.getIntOrFloatBitWidth();
+  if (type.isUnsignedInteger(64))
+    return b.make<arith::XOrIOp>(element, createInteger(b, INT64_MIN));
+  if (type.isUnsignedInteger() || width == 1)
+    return b.make<arith::ExtUIOp>(i64, element);
+  auto floatType = dyn_cast<FloatType>(type);
+  if (floatType)
+    element = b.make<arith::BitcastOp>(b.getIntegerType(width), element);
+  Value bits = width == 64 ? element : b.make<arith::ExtSIOp>(i64, element);
+  if (!floatType)
+    return bits;
+
+  APInt infinity =
+      APFloat::getInf(floatType.getFloatSemantics()).bitcastToAPInt();
+  Value zero = createInteger(b, 0);
+  Value nan = createInteger(b, infinity.getSExtValue() + 1);
+  Value magnitude =
+      b.make<arith::AndIOp>(bits, createInteger(b, llvm::maxIntN(width)));
+  Value number = b.make<arith::SelectOp>(b.make<arith::CmpIOp>(slt, bits, zero),
+                                         b.make<arith::SubIOp>(zero, magnitude),
+                                         magnitude);
+  return b.make<arith::SelectOp>(b.make<arith::CmpIOp>(sge, magnitude, nan),
+                                 nan, number);
+}
+
+template <typename Op>
+static Value convert(KernelBuilder &b, Value value, Type elementType) {
+  if (getElementTypeOrSelf(value) == elementType)
+    return value;
+  auto vector = dyn_cast<VectorType>(value.getType());
+  return b.make<Op>(vector ? vector.clone(elementType) : elementType, value);
+}
+
+AxisKernel::AxisKernel(KernelBuilder &b, Value tensor, int64_t axis)
+    : b(b), input(b.getArgument(tensor)), result(b.getResult(0)) {
+  Shape shape = b.analysis.getShape(tensor);
+  outer = Dim::product(ArrayRef(shape).take_front(axis));
+  length = shape[axis];
+  inner = Dim::product(ArrayRef(shape).drop_front(axis + 1));
+}
+
+Dim AxisKernel::loadIndex(Buffer indices, const Dim &at) {
+  Value element = b.load(indices, at, {});
+  Dim index = Lanes(b.make<arith::IndexCastOp>(b.getIndexType(), element)).base;
+  index = b.select(b.isLess(index, 0), index + length, index);
+  return Dim::max(Dim::min(index, length - 1), 0);
+}
+
+Value AxisKernel::loadSortKey(const Dim &at, bool descending) {
+  Value key = createSortKey(b, b.load(input, at, {}), input.elementType);
+  return descending ? b.make<arith::XOrIOp>(key, createInteger(b, -1)) : key;
+}
+
+Value AxisKernel::combine(ReduceKind kind, Value lhs, Value rhs) {
+  return vector::makeArithReduction(
+      b, b.getLoc(), getCombiningKind(kind, input.elementType), lhs, rhs);
+}
+
+Value AxisKernel::widen(Value elements) {
+  if (!isa<Float16Type, BFloat16Type>(input.elementType))
+    return elements;
+  return convert<arith::ExtFOp>(b, elements, b.getF32Type());
+}
+
+Value AxisKernel::narrow(Value totals) {
+  return convert<arith::TruncFOp>(b, totals, getStorageType(input.elementType));
+}
+
+} // namespace kiln::loops
