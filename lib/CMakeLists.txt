@@ -1,5 +1,6 @@
 add_subdirectory(Codegen)
 add_subdirectory(Codegen/CPU)
+add_subdirectory(Codegen/GPU)
 add_subdirectory(Codegen/Host)
 add_subdirectory(Codegen/Loops)
 add_subdirectory(Compiler)

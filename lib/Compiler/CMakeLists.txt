@@ -17,7 +17,7 @@ kiln_library(KilnCompiler
   Source.cpp
   Tuner.cpp
   TuningRecords.cpp
-  LINK KilnArtifactWriter KilnCodegenCPU KilnGraph KilnImport
+  LINK KilnArtifactWriter KilnCodegenCPU KilnCodegenGPU KilnGraph KilnImport
 )
 # The cache tells builds of the compiler apart by this hash.
 target_link_options(KilnCompiler INTERFACE LINKER:--build-id=sha1)

@@ -6,6 +6,7 @@
 #include "Source.h"
 #include "TuningRecords.h"
 #include "kiln/Codegen/CPU/Passes.h"
+#include "kiln/Codegen/GPU/Ptx.h"
 #include "kiln/Codegen/ObjectCode.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
@@ -177,10 +178,18 @@ LogicalResult Compilation::chooseTarget() {
     return fail() << "the model is partly compiled for '" << recorded.getValue()
                   << "', not for '" << targetName << "'";
   StringRef name = recorded && !isRequested ? recorded.getValue() : targetName;
-  llvm::Expected<CpuTarget> found = lookupCpuTarget(name);
+  if (isGpuName(name))
+    if (llvm::Error error = lookupGpuTarget(name).moveInto(gpu))
+      return fail() << llvm::toString(std::move(error));
+  if (options.emit == Emit::Ptx && !gpu)
+    return fail() << "PTX is code for a GPU, and '" << name
+                  << "' is a CPU; give a target such as sm_80";
+  llvm::Expected<CpuTarget> found = lookupCpuTarget(gpu ? "native" : name);
   if (!found)
     return fail() << llvm::toString(found.takeError());
   target = std::move(*found);
+  if (gpu)
+    target.features.clear();
   (*module)->setAttr(kTargetAttr, StringAttr::get(&context, name));
   if (!options.winograd)
     (*module)->setAttr(kNoWinogradAttr, UnitAttr::get(&context));
@@ -210,14 +219,14 @@ LogicalResult Compilation::applyTuning() {
 
 LogicalResult Compilation::runStage(Stage stage) {
   TimingScope scope = time(getStageName(stage));
-  if (stage == Stage::Schedule && optimize && failed(applyTuning()))
+  if (stage == Stage::Schedule && optimize && !gpu && failed(applyTuning()))
     return failure();
   PassManager manager(&context, ModuleOp::getOperationName());
   manager.enableVerifier(stage == Stage::Import || isSwitchedOn("KILN_VERIFY"));
   manager.enableTiming(scope);
   if (reproducer)
     reproducer->watch(manager);
-  buildStage(manager, stage, optimize);
+  buildStage(manager, stage, optimize, gpu.has_value());
   if (failed(manager.run(*module)))
     return failure();
   // These two replace weights, by folding and by packing.
@@ -270,8 +279,11 @@ LogicalResult Compilation::printCode(raw_ostream &os) {
   FailureOr<ModuleOp> kernels = lowerKernels();
   if (failed(kernels))
     return failure();
-  return options.emit == Emit::LLVM ? printLLVMIR(*kernels, target, os)
-                                    : printAssembly(*kernels, target, os);
+  auto printFor = [&](const auto &machine) {
+    return options.emit == Emit::LLVM ? printLLVMIR(*kernels, machine, os)
+                                      : printAssembly(*kernels, machine, os);
+  };
+  return gpu ? printFor(*gpu) : printFor(target);
 }
 
 llvm::Error Compilation::print(raw_ostream &os) {
@@ -295,6 +307,9 @@ llvm::Error Compilation::findKernels() {
     if (!self.optimize)
       return self.fail() << "the model is on the plain path, which has no "
                             "schedules";
+    if (self.gpu)
+      return self.fail() << "schedules for a GPU cannot be tuned; give one by "
+                            "hand in kiln.schedule";
     return success();
   });
 }
@@ -304,18 +319,34 @@ llvm::Error Compilation::schedule() {
       [](Compilation &self) { return self.runStages(Stage::Schedule); });
 }
 
+LogicalResult Compilation::generateCode(CompiledCode &code) {
+  FailureOr<ModuleOp> kernels = lowerKernels();
+  if (failed(kernels))
+    return failure();
+  TimingScope scope = time("Generate machine code");
+  code.planned = *module;
+  code.target = target;
+  if (!gpu) {
+    FailureOr<std::string> library = createSharedObject(*kernels, target);
+    if (succeeded(library))
+      code.sharedObject = std::move(*library);
+    return library;
+  }
+  FailureOr<GpuKernels> compiled = compileGpuKernels(*kernels, *gpu);
+  if (failed(compiled))
+    return failure();
+  code.sharedObject = std::move(compiled->emulated);
+  code.gpu = GpuCode{gpu->name.str(), std::move(compiled->ptx),
+                     std::move(compiled->table)};
+  return success();
+}
+
 llvm::Expected<CompiledCode> Compilation::generateCode() {
-  FailureOr<std::string> library = failure();
-  if (llvm::Error error = attempt([&](Compilation &self) -> LogicalResult {
-        FailureOr<ModuleOp> kernels = self.lowerKernels();
-        if (failed(kernels))
-          return failure();
-        TimingScope scope = self.time("Generate machine code");
-        library = createSharedObject(*kernels, self.target);
-        return library;
-      }))
+  CompiledCode code;
+  if (llvm::Error error =
+          attempt([&](Compilation &self) { return self.generateCode(code); }))
     return error;
-  return CompiledCode{*module, target, std::move(*library)};
+  return code;
 }
 
 } // namespace kiln

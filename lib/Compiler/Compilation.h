@@ -8,6 +8,7 @@
 #include "kiln/Compiler/Compiler.h"
 #include "kiln/Compiler/Pipelines.h"
 #include "kiln/Target/CpuTarget.h"
+#include "kiln/Target/GpuTarget.h"
 
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Support/Timing.h"
@@ -44,6 +45,7 @@ public:
   llvm::Expected<CompiledCode> generateCode();
 
   ModuleOp getModule() const { return *module; }
+  /// For a GPU, the CPU that the emulator's code is for.
   const CpuTarget &getTarget() const { return target; }
   /// Adds a row to the report of `KILN_TIMING`.
   TimingScope time(StringRef name) { return timing.nest(name); }
@@ -69,6 +71,7 @@ private:
   LogicalResult runStage(Stage stage);
   LogicalResult runStages(Stage until, Stage last = Stage::LLVM);
   FailureOr<ModuleOp> lowerKernels();
+  LogicalResult generateCode(CompiledCode &code);
   LogicalResult printMLIR(raw_ostream &os);
   LogicalResult printCode(raw_ostream &os);
 
@@ -77,6 +80,7 @@ private:
   std::string targetName;
   bool optimize;
   CpuTarget target;
+  std::optional<GpuTarget> gpu;
   Stage next = Stage::Import;
   std::vector<std::string> errors;
   /// The first error that is the compiler's fault and not the model's.

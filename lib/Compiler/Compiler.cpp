@@ -7,11 +7,13 @@
 #include "kiln/Compiler/ArtifactWriter.h"
 #include "kiln/Compiler/Files.h"
 #include "kiln/Target/CpuTarget.h"
+#include "kiln/Target/GpuTarget.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CrashRecoveryContext.h"
 
 #include <future>
+#include <map>
 
 #include <malloc.h>
 
@@ -27,14 +29,22 @@ static llvm::Error errorIn(const ModelSource &source, llvm::Error error) {
   return errorIn(source, llvm::toString(std::move(error)));
 }
 
-/// The targets in `list`, best first, as the loader takes the first that it can
+/// The names in `list`, best first, as the loader takes the first that it can
 /// run. It would never reach one that needs the same as an earlier one.
-static llvm::Expected<SmallVector<CpuTarget, 1>> rankTargets(StringRef list) {
+static llvm::Expected<SmallVector<std::string, 1>> rankTargets(StringRef list) {
   auto getRank = [](const CpuTarget &target) {
     return std::pair(target.vectorBytes, target.getFeatureNames().size());
   };
   SmallVector<CpuTarget, 1> targets;
+  std::map<int, StringRef, std::greater<>> gpus;
   for (StringRef name : llvm::split(list, ',')) {
+    if (isGpuName(name.trim())) {
+      llvm::Expected<GpuTarget> gpu = lookupGpuTarget(name.trim());
+      if (!gpu)
+        return gpu.takeError();
+      gpus[gpu->computeCapability] = gpu->name;
+      continue;
+    }
     CpuTarget target;
     if (llvm::Error error = lookupCpuTarget(name.trim()).moveInto(target))
       return error;
@@ -47,7 +57,10 @@ static llvm::Expected<SmallVector<CpuTarget, 1>> rankTargets(StringRef list) {
     if (llvm::none_of(targets, needsTheSame))
       targets.insert(llvm::find_if(targets, isWorse), target);
   }
-  return targets;
+  SmallVector<std::string, 1> names(llvm::make_second_range(gpus));
+  for (const CpuTarget &target : targets)
+    names.push_back(target.name);
+  return names;
 }
 
 static llvm::Expected<ArtifactContents> finish(const ModelSource &source,
@@ -110,8 +123,8 @@ llvm::Error compile(const ModelSource &source, const CompileOptions &options,
   if (!targets)
     return errorIn(source, targets.takeError());
   Compilations compilations;
-  for (const CpuTarget &target : *targets)
-    compilations.push_back(Compilation::create(source, options, target.name));
+  for (const std::string &target : *targets)
+    compilations.push_back(Compilation::create(source, options, target));
 
   if (options.emit != CompileOptions::Emit::Kiln || emitsMLIR(options)) {
     if (compilations.size() > 1)

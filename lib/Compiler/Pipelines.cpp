@@ -2,6 +2,7 @@
 
 #include "kiln/Compiler/Pipelines.h"
 #include "kiln/Codegen/CPU/Passes.h"
+#include "kiln/Codegen/GPU/Passes.h"
 #include "kiln/Codegen/Host/Passes.h"
 #include "kiln/Codegen/ObjectCode.h"
 #include "kiln/Codegen/Passes.h"
@@ -112,6 +113,32 @@ static void buildPlainStage(OpPassManager &manager, Stage stage) {
   }
 }
 
+/// Adds the passes of a stage that differs on a GPU, and says whether it does.
+static bool buildGpuStage(OpPassManager &manager, Stage stage, bool optimize) {
+  if (stage == Stage::Schedule && optimize) {
+    manager.addPass(createGpuSelectSchedulePass());
+    manager.addPass(createGpuVerifySchedulePass());
+  } else if (stage == Stage::Loops && optimize) {
+    manager.addPass(createGpuVerifySchedulePass());
+    manager.addPass(createCountWorkPass());
+    manager.addPass(createGpuGenerateKernelsPass());
+    manager.addPass(createCSEPass());
+  } else if (stage == Stage::Loops) {
+    manager.addPass(createCountWorkPass());
+    manager.addPass(createPlainLoopsPass());
+    manager.addPass(createGpuGenerateKernelsPass());
+  } else if (stage == Stage::LLVM) {
+    if (optimize)
+      manager.addPass(createApproximateMathPass());
+    manager.addPass(createGpuExpandMathPass());
+    manager.addPass(createLowerToNVVMPass());
+    manager.addPass(createVerifyNVVMPass());
+  } else {
+    return false;
+  }
+  return true;
+}
+
 namespace {
 /// Records on the module what a later compile needs to resume from it.
 struct RecordPass : PassWrapper<RecordPass, OperationPass<ModuleOp>> {
@@ -135,7 +162,8 @@ struct RecordPass : PassWrapper<RecordPass, OperationPass<ModuleOp>> {
 struct PipelineOptions : PassPipelineOptions<PipelineOptions> {
   Option<std::string> target{
       *this, "target",
-      llvm::cl::desc("The CPU; by default the module's, or else native")};
+      llvm::cl::desc(
+          "The CPU or GPU; by default the module's, or else native")};
 
   void record(OpPassManager &manager) const {
     if (!target.empty())
@@ -146,16 +174,17 @@ struct PipelineOptions : PassPipelineOptions<PipelineOptions> {
 struct StageOptions : PassPipelineOptions<StageOptions> {
   Option<bool> plain{*this, "plain",
                      llvm::cl::desc("Run the stage as -O0 does")};
+  Option<bool> gpu{*this, "gpu",
+                   llvm::cl::desc("Run it for the GPU that the module names")};
 };
 } // namespace
 
-void buildStage(OpPassManager &manager, Stage stage, bool optimize) {
-  if (optimize) {
-    buildOptimizedStage(manager, stage);
-  } else {
-    buildPlainStage(manager, stage);
+void buildStage(OpPassManager &manager, Stage stage, bool optimize,
+                bool forGpu) {
+  if (!forGpu || !buildGpuStage(manager, stage, optimize))
+    (optimize ? buildOptimizedStage : buildPlainStage)(manager, stage);
+  if (!optimize)
     manager.addPass(std::make_unique<RecordPass>(kPlainAttr, ""));
-  }
   manager.addPass(
       std::make_unique<RecordPass>(kStageAttr, getStageName(stage)));
 }
@@ -167,15 +196,17 @@ void registerDialects(DialectRegistry &registry) {
                   scf::SCFDialect, tensor::TensorDialect, ub::UBDialect,
                   vector::VectorDialect>();
   registerLLVMTranslations(registry);
+  registerGpuDialects(registry);
 }
 
-static void registerPipeline(StringRef name, StringRef summary, bool optimize) {
+static void registerPipeline(StringRef name, StringRef summary, bool optimize,
+                             bool forGpu = false) {
   PassPipelineRegistration<PipelineOptions>(
       name, summary,
       [=](OpPassManager &manager, const PipelineOptions &options) {
         options.record(manager);
         for (StringRef stage : kStageNames)
-          buildStage(manager, *parseStage(stage), optimize);
+          buildStage(manager, *parseStage(stage), optimize, forGpu);
       });
 }
 
@@ -184,6 +215,7 @@ void registerPassesAndPipelines() {
   registerCSEPass();
   registerCodegenPasses();
   registerCpuCodegenPasses();
+  registerGpuCodegenPasses();
   registerGraphPasses();
   registerHostPasses();
 
@@ -191,9 +223,11 @@ void registerPassesAndPipelines() {
     PassPipelineRegistration<StageOptions>(
         ("kiln-stage-" + name).str(), ("Runs the " + name + " stage").str(),
         [=](OpPassManager &manager, const StageOptions &options) {
-          buildStage(manager, *parseStage(name), !options.plain);
+          buildStage(manager, *parseStage(name), !options.plain, options.gpu);
         });
   registerPipeline("kiln-cpu-pipeline", "Runs every stage", /*optimize=*/true);
+  registerPipeline("kiln-gpu-pipeline", "Runs every stage for a GPU",
+                   /*optimize=*/true, /*forGpu=*/true);
   registerPipeline("kiln-plain-pipeline", "Runs every stage as -O0 does",
                    /*optimize=*/false);
 }

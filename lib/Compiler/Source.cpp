@@ -152,7 +152,7 @@ struct Reader {
       if (llvm::Error error = setInputShape(*module, name, dims))
         return fail() << llvm::toString(std::move(error));
     PassManager manager(context, ModuleOp::getOperationName());
-    buildStage(manager, Stage::Import, options.optimize);
+    buildStage(manager, Stage::Import, options.optimize, /*forGpu=*/false);
     manager.addPass(createRefineShapesPass());
     return manager.run(*module);
   }

@@ -119,8 +119,8 @@ llvm::Expected<CpuTarget> lookupCpuTarget(StringRef name) {
     return describe(name, "aarch64", cpu, getFeatures("aarch64", cpu));
   return llvm::createStringError(
       "unknown target '" + name +
-      "'; use native, avx2, avx512, neon, or LLVM's name for an x86-64 or "
-      "AArch64 CPU");
+      "'; use native, avx2, avx512, neon, LLVM's name for an x86-64 or "
+      "AArch64 CPU, or sm_80, sm_89 or sm_90a for a GPU");
 }
 
 FailureOr<CpuTarget> getTarget(Operation *op) {

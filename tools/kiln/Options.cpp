@@ -94,6 +94,7 @@ bool parseEmit(Options &options, StringRef value) {
                   .Case("mlir", Emit::MLIR)
                   .Case("llvm", Emit::LLVM)
                   .Case("asm", Emit::Asm)
+                  .Case("ptx", Emit::Ptx)
                   .Default(std::nullopt);
   if (emit)
     options.compile.emit = *emit;
@@ -114,13 +115,14 @@ constexpr Flag flags[] = {
     {"-o", "FILE", bit(Command::Compile),
      "Where to write; text goes to standard output without it",
      store<&Options::output>},
-    {"--emit", "kiln|mlir|llvm|asm", bit(Command::Compile),
+    {"--emit", "kiln|mlir|llvm|asm|ptx", bit(Command::Compile),
      "What to write (default: kiln)", parseEmit},
     {"--stop-after", "STAGE", bit(Command::Compile),
      "Write the MLIR after this stage; compile resumes from it",
      storeForCompiler<&CompileOptions::stopAfter>},
-    {"--target", "CPU,...", compiling,
-     "Any of native (default), avx2, avx512, neon and LLVM's CPU names",
+    {"--target", "TARGET,...", compiling,
+     "Any of native (default), avx2, avx512, neon, LLVM's CPU names, sm_80, "
+     "sm_89 and sm_90a",
      storeForCompiler<&CompileOptions::target>},
     {"--shape", "NAME=DIM,...", compiling,
      "An input's sizes; a name in place of a size stays dynamic", parseShape},

@@ -48,7 +48,7 @@ struct NodeTensor {
 };
 
 struct CompileOptions {
-  enum class Emit : uint8_t { Kiln, MLIR, LLVM, Asm };
+  enum class Emit : uint8_t { Kiln, MLIR, LLVM, Asm, Ptx };
   static constexpr llvm::StringLiteral kNoTuning = "none";
 
   /// One name, or several with commas between them for an artifact that picks

@@ -29,7 +29,8 @@ std::optional<Stage> parseStage(llvm::StringRef name);
 
 /// Adds the passes of one stage, and one that records the stage on the module.
 /// The `import` stage is what a hand-written model needs once it is parsed.
-void buildStage(mlir::OpPassManager &manager, Stage stage, bool optimize);
+void buildStage(mlir::OpPassManager &manager, Stage stage, bool optimize,
+                bool forGpu);
 
 /// Registers the dialects that a model may hold at any stage.
 void registerDialects(mlir::DialectRegistry &registry);

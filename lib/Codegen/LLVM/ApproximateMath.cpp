@@ -6,6 +6,7 @@
 #include "Arithmetic.h"
 
 #include "kiln/Codegen/Passes.h"
+#include "kiln/Target/GpuTarget.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/PatternMatch.h"
@@ -194,9 +195,19 @@ struct ApproximateMathPass
                                   kTanhDenominator);
   }
 
-  void runOnOperation() override {
+  FailureOr<bool> targetHasFma() {
+    auto name = getOperation()->getAttrOfType<StringAttr>(kTargetAttr);
+    if (name && isGpuName(name))
+      return true;
     FailureOr<CpuTarget> target = getTarget(getOperation());
     if (failed(target))
+      return failure();
+    return target->hasFma;
+  }
+
+  void runOnOperation() override {
+    FailureOr<bool> hasFma = targetHasFma();
+    if (failed(hasFma))
       return signalPassFailure();
     IRRewriter rewriter(&getContext());
     getOperation()->walk([&](Operation *op) {
@@ -207,7 +218,7 @@ struct ApproximateMathPass
       if ((isLoose || isa<math::ExpOp, math::LogOp, math::Log1pOp, math::ErfOp,
                           math::TanhOp>(op)) &&
           getElementTypeOrSelf(op->getResult(0)).isF32())
-        rewriter.replaceOp(op, approximate(op, target->hasFma));
+        rewriter.replaceOp(op, approximate(op, *hasFma));
     });
   }
 };

@@ -1,0 +1,40 @@
+// An NVIDIA GPU as data: what LLVM needs to write PTX for it, and what a
+// schedule needs to fit its multiprocessors.
+
+#pragma once
+
+#include "mlir/IR/Operation.h"
+#include "llvm/Support/Error.h"
+
+#include <cstdint>
+
+namespace kiln {
+
+struct GpuTarget {
+  static constexpr int64_t kWarpThreads = 32;
+  static constexpr int64_t kMaxBlockThreads = 1024;
+  /// The most that a thread loads or stores at once. Every buffer is aligned to
+  /// it.
+  static constexpr int64_t kAccessBytes = 16;
+
+  /// As LLVM and ptxas spell it.
+  llvm::StringRef name;
+  /// 80 for `sm_80`.
+  int computeCapability;
+  /// Those of a typical GPU of this kind. Only the cost model reads it.
+  int64_t multiprocessors;
+  /// The most that one block may ask for.
+  int64_t sharedBytes;
+  /// Whether it has `wgmma`, and TMA to feed it.
+  bool hasWgmma;
+};
+
+/// Whether `name` is meant for a GPU, known or not.
+inline bool isGpuName(llvm::StringRef name) { return name.starts_with("sm_"); }
+
+llvm::Expected<GpuTarget> lookupGpuTarget(llvm::StringRef name);
+
+/// The GPU that the modules around `op` name. Emits an error if they name none.
+mlir::FailureOr<GpuTarget> getGpuTarget(mlir::Operation *op);
+
+} // namespace kiln

@@ -1,0 +1,239 @@
+// Aligned accesses, shared memory and the exchange of values between threads.
+
+#include "BlockBuilder.h"
+#include "KernelAttributes.h"
+
+#include "kiln/Dialect/Constants.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/TypeUtilities.h"
+
+namespace kiln::gpu {
+
+constexpr int64_t kWarp = GpuTarget::kWarpThreads;
+
+static bool isMultiple(const Dim &size, int64_t factor) {
+  return Dim::floorDiv(size, factor) * factor == size;
+}
+
+BlockBuilder::BlockBuilder(KernelAnalysis &analysis, const BufferKernel &kernel,
+                           const GpuTarget &gpu)
+    : KernelBuilder(analysis, kernel, GpuTarget::kAccessBytes), gpu(gpu),
+      thread(toDim(make<mlir::gpu::ThreadIdOp>(mlir::gpu::Dimension::x))) {}
+
+//===----------------------------------------------------------------------===//
+// Global memory
+//===----------------------------------------------------------------------===//
+
+LaneSet BlockBuilder::getLanes(const Dim &count, const Dim &total,
+                               int64_t width) {
+  return isMultiple(total, width) ? LaneSet{width}
+                                  : getFirstLanes(count, width);
+}
+
+Values BlockBuilder::accessLanes(Buffer buffer, const Lanes &address,
+                                 LaneSet lanes,
+                                 function_ref<Values(llvm::Align)> whole,
+                                 function_ref<Values()> apart) {
+  if (!address.isLinear() || address.step != 1 || lanes.width == 1 ||
+      !llvm::isPowerOf2_64(lanes.width))
+    return apart();
+  int64_t run = std::min(lanes.width, getVectorWidth(buffer.elementType));
+  Value isWhole = isLess(
+      isMultiple(address.base, run) ? 0 : divide(address.base, run).second, 1);
+  for (int64_t lane : llvm::seq(lanes.mask ? lanes.width : 0))
+    isWhole =
+        make<arith::AndIOp>(isWhole, make<vector::ExtractOp>(lanes.mask, lane));
+  llvm::Align alignment(run * getByteWidth(buffer.elementType));
+  return branch(isWhole, [&] { return whole(alignment); }, apart);
+}
+
+void BlockBuilder::forEachLane(
+    const Lanes &address, LaneSet lanes,
+    function_ref<void(int64_t, const Dim &, Value)> body) {
+  Dim first = pin(address.base);
+  for (int64_t lane : llvm::seq(lanes.width))
+    body(lane,
+         address.isLinear()
+             ? first + address.step * lane
+             : toDim(make<vector::ExtractOp>(address.value, lane)),
+         lanes.mask ? make<vector::ExtractOp>(lanes.mask, lane)
+                    : make<arith::ConstantOp>(getBoolAttr(true)));
+}
+
+Value BlockBuilder::load(Buffer buffer, const Lanes &address, LaneSet lanes) {
+  if (address.isUniform())
+    return KernelBuilder::load(buffer, address, lanes);
+  Type stored = getElementTypeOrSelf(buffer.memref);
+  auto type = VectorType::get(lanes.width, stored);
+  auto whole = [&](llvm::Align alignment) {
+    return Values{make<vector::LoadOp>(type, buffer.memref,
+                                       materialize(address.base),
+                                       /*nontemporal=*/false, alignment)};
+  };
+  auto apart = [&] {
+    Values elements;
+    forEachLane(address, lanes, [&](int64_t, const Dim &at, Value isOn) {
+      elements.append(branch(
+          isOn,
+          [&] {
+            return Values{make<memref::LoadOp>(buffer.memref, materialize(at))};
+          },
+          [&] {
+            return Values{make<arith::ConstantOp>(getZeroAttr(stored))};
+          }));
+    });
+    return Values{make<vector::FromElementsOp>(type, elements)};
+  };
+  return fromStorage(*this, getLoc(),
+                     accessLanes(buffer, address, lanes, whole, apart)[0],
+                     buffer.elementType);
+}
+
+void BlockBuilder::store(Value value, Buffer buffer, const Lanes &address,
+                         LaneSet lanes) {
+  if (address.isUniform() && !isa<VectorType>(value.getType()))
+    return KernelBuilder::store(value, buffer, address, lanes);
+  value = toVector(toStorage(*this, getLoc(), value), lanes.width);
+  auto whole = [&](llvm::Align alignment) {
+    vector::StoreOp::create(*this, value, buffer.memref,
+                            materialize(address.base), /*nontemporal=*/false,
+                            alignment);
+    return Values();
+  };
+  auto apart = [&] {
+    forEachLane(address, lanes, [&](int64_t lane, const Dim &at, Value isOn) {
+      when(isOn, [&] {
+        memref::StoreOp::create(*this, make<vector::ExtractOp>(value, lane),
+                                buffer.memref, materialize(at));
+      });
+    });
+    return Values();
+  };
+  accessLanes(buffer, address, lanes, whole, apart);
+}
+
+/// The cast cancels with the lowering of the memref. An address that went
+/// through an integer would hide from LLVM which buffer it points into.
+Value BlockBuilder::getGlobalPointer(Buffer buffer) {
+  Type pointer = getType<LLVM::LLVMPointerType>(), integer = getI64Type();
+  Type sizes = LLVM::LLVMArrayType::get(integer, 1);
+  Type descriptor = LLVM::LLVMStructType::getLiteral(
+      getContext(), {pointer, pointer, integer, sizes, sizes});
+  Value fields =
+      UnrealizedConversionCastOp::create(*this, descriptor, buffer.memref)
+          .getResult(0);
+  return make<LLVM::AddrSpaceCastOp>(
+      getType<LLVM::LLVMPointerType>(kGlobalSpace),
+      make<LLVM::ExtractValueOp>(fields, ArrayRef<int64_t>{1}));
+}
+
+Value BlockBuilder::addTensorMap(TensorMap map) {
+  tensorMaps.push_back(std::move(map));
+  func::FuncOp function = target.function;
+  (void)function.insertArgument(function.getNumArguments(),
+                                getType<LLVM::LLVMPointerType>(), {}, getLoc());
+  return function.getArguments().back();
+}
+
+//===----------------------------------------------------------------------===//
+// Between threads
+//===----------------------------------------------------------------------===//
+
+Value BlockBuilder::allocateShared(int64_t bytes, int64_t alignment) {
+  auto kernels = target.function->getParentOfType<ModuleOp>();
+  if (!kernels.lookupSymbol(kSharedMemory)) {
+    InsertionGuard guard(*this);
+    setInsertionPointToStart(kernels.getBody());
+    LLVM::GlobalOp::create(*this, LLVM::LLVMArrayType::get(getI8Type(), 0),
+                           /*isConstant=*/false, LLVM::Linkage::External,
+                           kSharedMemory, Attribute(), kSharedAlignment,
+                           kSharedSpace);
+  }
+  auto offset = static_cast<int32_t>(llvm::alignTo(sharedBytes, alignment));
+  sharedBytes = offset + bytes;
+  Type pointer = getType<LLVM::LLVMPointerType>(kSharedSpace);
+  return LLVM::GEPOp::create(
+      *this, pointer, getI8Type(),
+      LLVM::AddressOfOp::create(*this, pointer, kSharedMemory),
+      ArrayRef<LLVM::GEPArg>{offset});
+}
+
+void BlockBuilder::barrier() { mlir::gpu::BarrierOp::create(*this); }
+
+Value BlockBuilder::shuffle(Value value, Shuffle mode, int64_t offset) {
+  Type type = value.getType();
+  auto shuffleAs = [&](Value other) { return shuffle(other, mode, offset); };
+  if (auto vector = dyn_cast<VectorType>(type))
+    return make<vector::FromElementsOp>(
+        vector, llvm::map_to_vector(
+                    llvm::seq(vector.getNumElements()), [&](int64_t lane) {
+                      return shuffleAs(make<vector::ExtractOp>(value, lane));
+                    }));
+
+  // The instruction moves 32 bits.
+  unsigned bits = type.getIntOrFloatBitWidth();
+  if (bits != 32 && isa<FloatType>(type))
+    return make<arith::BitcastOp>(
+        type, shuffleAs(make<arith::BitcastOp>(getIntegerType(bits), value)));
+  if (bits < 32)
+    return make<arith::TruncIOp>(
+        type, shuffleAs(make<arith::ExtUIOp>(getI32Type(), value)));
+  if (bits > 32) {
+    Value halves = make<vector::BitCastOp>(VectorType::get(2, getI32Type()),
+                                           toVector(value, 1));
+    return make<vector::ExtractOp>(
+        make<vector::BitCastOp>(VectorType::get(1, type), shuffleAs(halves)),
+        0);
+  }
+  using enum mlir::gpu::ShuffleMode;
+  return mlir::gpu::ShuffleOp::create(*this, value, offset, kWarp,
+                                      mode == Shuffle::Xor  ? XOR
+                                      : mode == Shuffle::Up ? UP
+                                                            : IDX)
+      .getShuffleResult();
+}
+
+Value BlockBuilder::reduceThreads(Value value, int64_t count, int64_t spacing,
+                                  Combiner combine) {
+  int64_t span = count * spacing;
+  for (; spacing < std::min(span, kWarp); spacing *= 2)
+    value = combine(value, shuffle(value, Shuffle::Xor, spacing));
+  if (spacing == span)
+    return value;
+
+  // Each thread reads what the same lane of the other warps has found.
+  Type elementType = getElementTypeOrSelf(value);
+  Value stored = toStorage(*this, getLoc(), value);
+  auto vector = dyn_cast<VectorType>(value.getType());
+  int64_t bytes =
+      getByteWidth(elementType) * (vector ? vector.getNumElements() : 1);
+  int64_t alignment = std::min(bytes, GpuTarget::kAccessBytes);
+  Value slots = allocateShared(threads * bytes, alignment);
+  auto getSlot = [&](const Dim &index) -> Value {
+    Value offset =
+        make<arith::IndexCastOp>(getI32Type(), materialize(index * bytes));
+    return LLVM::GEPOp::create(*this, slots.getType(), getI8Type(), slots,
+                               ValueRange(offset));
+  };
+  LLVM::StoreOp::create(*this, stored, getSlot(thread), alignment);
+  barrier();
+  Dim first =
+      divide(thread, span).first * span + divide(thread, spacing).second;
+  Value total;
+  for (int64_t offset = 0; offset < span; offset += spacing) {
+    Value part =
+        fromStorage(*this, getLoc(),
+                    LLVM::LoadOp::create(*this, stored.getType(),
+                                         getSlot(first + offset), alignment),
+                    elementType);
+    total = total ? combine(total, part) : part;
+  }
+  return total;
+}
+
+} // namespace kiln::gpu

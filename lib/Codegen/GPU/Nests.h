@@ -1,0 +1,30 @@
+// The schedule and the code of each kind of GPU kernel.
+
+#pragma once
+
+#include "BlockBuilder.h"
+
+#include "kiln/Dialect/Schedule.h"
+
+namespace kiln::gpu {
+
+/// Starts the message that says why a schedule is illegal.
+using Refusal = function_ref<InFlightDiagnostic()>;
+
+/// Emits the reason if the kernel has no schedule that can be obeyed.
+LogicalResult verifySchedule(func::FuncOp kernel, const GpuTarget &target);
+
+ScheduleAttr selectMapSchedule(KernelAnalysis &analysis, const MapNest &nest,
+                               const GpuTarget &target);
+LogicalResult verifyMapSchedule(ScheduleAttr schedule, Refusal refuse);
+
+// Each `emit` function builds the code of one thread, and returns the number of
+// blocks in the sizes of the kernel on tensors.
+
+Dim emitMap(BlockBuilder &b, const MapNest &nest, ScheduleAttr schedule);
+/// `op` is a scatter, a scan or a sort.
+Dim emitSequential(BlockBuilder &b, Operation *op);
+/// Fills the border of a result that `pad` surrounds, as block number `block`.
+Dim emitBorder(BlockBuilder &b, tensor::PadOp pad, const Dim &block);
+
+} // namespace kiln::gpu

@@ -1,0 +1,96 @@
+// The passes that choose a GPU schedule for each kernel and check it.
+
+#include "Nests.h"
+
+#include "kiln/Codegen/GPU/Passes.h"
+#include "kiln/Codegen/Passes.h"
+#include "kiln/Dialect/Program.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Pass/PassManager.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_GPUSELECTSCHEDULEPASS
+#define GEN_PASS_DEF_GPUVERIFYSCHEDULEPASS
+#include "kiln/Codegen/GPU/Passes.h.inc"
+
+using namespace gpu;
+
+static bool hasAttention(func::FuncOp kernel) {
+  return !kernel.getOps<AttentionOp>().empty();
+}
+
+LogicalResult gpu::verifySchedule(func::FuncOp kernel,
+                                  const GpuTarget &target) {
+  auto refuse = [&] {
+    return emitError(kernel.getLoc(), "illegal schedule: ");
+  };
+  auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+  if (!schedule)
+    return refuse() << ScheduleAttr::kName << " must be a #kiln.schedule";
+  KernelAnalysis analysis(kernel);
+  switch (schedule.getStrategy()) {
+  case Strategy::Map:
+    if (hasAttention(kernel))
+      return refuse() << "attention can only become a `map` before the "
+                         "`schedule` stage";
+    if (failed(analysis.matchMap()))
+      return failure();
+    return verifyMapSchedule(schedule, refuse);
+  default:
+    return refuse() << target.name << " has no strategy `"
+                    << stringifyStrategy(schedule.getStrategy()) << "`";
+  }
+}
+
+namespace {
+struct GpuSelectSchedulePass
+    : impl::GpuSelectSchedulePassBase<GpuSelectSchedulePass> {
+  LogicalResult selectSchedule(func::FuncOp kernel, const GpuTarget &target) {
+    Attribute given = kernel->getAttr(ScheduleAttr::kName);
+    auto schedule = dyn_cast_if_present<ScheduleAttr>(given);
+    if (given && (!schedule || schedule.getStrategy() != Strategy::Map))
+      return success();
+
+    // Anything can be a map: attention then computes each score where it is
+    // needed, so that memory stays linear in the length.
+    if (hasAttention(kernel)) {
+      OpPassManager expand(func::FuncOp::getOperationName());
+      expand.addPass(createToLinalgPass({.expandAttention = true}));
+      if (failed(runPipeline(expand, kernel)))
+        return failure();
+    }
+    KernelAnalysis analysis(kernel);
+    FailureOr<MapNest> nest = analysis.matchMap();
+    if (succeeded(nest) && !given)
+      kernel->setAttr(ScheduleAttr::kName,
+                      selectMapSchedule(analysis, *nest, target));
+    return nest;
+  }
+
+  void runOnOperation() override {
+    FailureOr<GpuTarget> target = getGpuTarget(getOperation());
+    if (failed(target))
+      return signalPassFailure();
+    for (func::FuncOp kernel : getLinalgKernels(getOperation()))
+      if (failed(selectSchedule(kernel, *target)))
+        signalPassFailure();
+  }
+};
+
+struct GpuVerifySchedulePass
+    : impl::GpuVerifySchedulePassBase<GpuVerifySchedulePass> {
+  void runOnOperation() override {
+    FailureOr<GpuTarget> target = getGpuTarget(getOperation());
+    if (failed(target))
+      return signalPassFailure();
+    for (func::FuncOp kernel : getLinalgKernels(getOperation()))
+      if (failed(gpu::verifySchedule(kernel, *target)))
+        signalPassFailure();
+    markAllAnalysesPreserved();
+  }
+};
+} // namespace
+
+} // namespace kiln
