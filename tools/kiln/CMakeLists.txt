@@ -4,9 +4,11 @@ add_executable(kiln
   kiln.cpp
   Check.cpp
   Contender.cpp
+  EmulatorProfile.cpp
   Options.cpp
   Profile.cpp
   ProfileReports.cpp
+  Ptxas.cpp
   Session.cpp
   Tensor.cpp
   Tune.cpp

@@ -300,6 +300,8 @@ Usage &Usage::operator+=(const Usage &other) {
 }
 
 Error profile(Session &session, const Options &options) {
+  if (session.getDevice() == "emulator")
+    return profileOnEmulator(session, options);
   Expected<Profile> result = measure(session, options);
   if (!result)
     return result.takeError();

@@ -90,7 +90,11 @@ struct Profile {
 
 /// Measures a prepared session, and writes the reports that `options` ask for.
 llvm::Error profile(Session &session, const Options &options);
+/// The same on the emulator, which counts and does not time.
+llvm::Error profileOnEmulator(Session &session, const Options &options);
 
+/// As many of `nodes` as fit a line, and a count of the rest.
+std::string abridge(llvm::ArrayRef<llvm::StringRef> nodes, size_t width);
 void printTable(const Profile &profile, llvm::raw_ostream &os);
 llvm::json::Object getJson(const Profile &profile);
 /// In the Trace Event format, which Perfetto opens.

@@ -69,8 +69,7 @@ constexpr StringLiteral explanation =
 // Table
 //===----------------------------------------------------------------------===//
 
-/// As many of `nodes` as fit a line, and a count of the rest.
-static std::string abridge(ArrayRef<StringRef> nodes, size_t width) {
+std::string abridge(ArrayRef<StringRef> nodes, size_t width) {
   auto getText = [&](size_t count) {
     std::string text = getPrintable(join(nodes.take_front(count), ", "));
     if (count < nodes.size())

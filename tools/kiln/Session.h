@@ -40,6 +40,7 @@ public:
                                       const ModelSource &source);
 
   const kiln_model &getModel() const { return *model; }
+  kiln_context &getContext() { return *context; }
   size_t getEntry() const { return entry; }
   const kiln_entry_info &getInfo() const {
     return *kiln_model_get_entry(model.get(), entry);

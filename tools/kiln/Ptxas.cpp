@@ -1,0 +1,106 @@
+// Runs `ptxas -v`, reads its report, and works out occupancy.
+
+#include "Ptxas.h"
+
+#include "llvm/ADT/ScopeExit.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/MathExtras.h"
+#include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/Program.h"
+#include "llvm/Support/Regex.h"
+#include "llvm/Support/raw_ostream.h"
+
+#include <algorithm>
+#include <string>
+#include <tuple>
+
+using namespace llvm;
+
+namespace kiln::cli {
+
+static Expected<std::string> runPtxas(StringRef program, StringRef target,
+                                      StringRef ptx) {
+  SmallString<128> folder;
+  if (std::error_code error = sys::fs::createUniqueDirectory("kiln", folder))
+    return createStringError("no temporary folder: " + error.message());
+  scope_exit cleanUp(
+      [&] { std::ignore = sys::fs::remove_directories(folder); });
+  std::string input = (folder + "/kernels.ptx").str();
+  std::string output = (folder + "/kernels.cubin").str();
+  std::string log = (folder + "/log").str();
+  if (Error error = writeToOutput(input, [&](raw_ostream &os) {
+        os << ptx.rtrim('\0');
+        return Error::success();
+      }))
+    return std::move(error);
+  int status = sys::ExecuteAndWait(
+      program, {program, "-v", "--gpu-name", target, input, "-o", output},
+      std::nullopt, {std::nullopt, log, log});
+  auto report = MemoryBuffer::getFile(log);
+  std::string text = report ? (*report)->getBuffer().trim().str() : "";
+  if (status != 0)
+    return createStringError(program + " refused the kernels: " + text);
+  return text;
+}
+
+/// The number that `pattern` captures, or 0.
+static int64_t findNumber(StringRef text, StringRef pattern) {
+  SmallVector<StringRef> groups;
+  int64_t number = 0;
+  if (Regex(pattern).match(text, &groups))
+    groups[1].getAsInteger(10, number);
+  return number;
+}
+
+static void addOccupancy(Resources &resources, int64_t threads,
+                         uint32_t computeCapability) {
+  struct Multiprocessor {
+    int64_t warps, blocks, sharedBytes;
+  };
+  Multiprocessor limits =
+      computeCapability == 89   ? Multiprocessor{48, 24, 100 << 10}
+      : computeCapability == 90 ? Multiprocessor{64, 32, 228 << 10}
+                                : Multiprocessor{64, 32, 164 << 10};
+  // Each of four partitions has 512 registers a lane, given out in eights. The
+  // driver adds 1 KiB to each block's shared memory.
+  int64_t warpsByRegisters =
+      4 * (512 / alignTo(std::max<int64_t>(resources.registers, 1), 8));
+  int64_t shared = alignTo(resources.sharedBytes + 1024, 128);
+  int64_t warps = divideCeil(threads, 32);
+  resources.blocksPerMultiprocessor =
+      std::min({limits.blocks, std::min(limits.warps, warpsByRegisters) / warps,
+                limits.sharedBytes / shared});
+  resources.occupancy =
+      static_cast<double>(resources.blocksPerMultiprocessor * warps) /
+      limits.warps;
+}
+
+Expected<StringMap<Resources>> askPtxas(const runtime::Variant &variant,
+                                        StringRef ptx) {
+  StringMap<Resources> kernels;
+  ErrorOr<std::string> program = sys::findProgramByName("ptxas");
+  if (!program || variant.kernels.empty())
+    return kernels;
+  Expected<std::string> report = runPtxas(*program, variant.target, ptx);
+  if (!report)
+    return report.takeError();
+  constexpr StringLiteral heading = "Compiling entry function '";
+  for (const runtime::KernelInfo &kernel : variant.kernels) {
+    std::string start =
+        (heading + runtime::kernelSymbolPrefix + kernel.name + "'").str();
+    StringRef text =
+        StringRef(*report).split(start).second.split(heading).first;
+    if (text.empty())
+      return createStringError(*program + " says nothing of kernel '" +
+                               kernel.name + "'");
+    Resources &resources = kernels[kernel.name];
+    resources.registers = findNumber(text, "Used ([0-9]+) registers");
+    resources.spillBytes = findNumber(text, "([0-9]+) bytes spill stores");
+    resources.sharedBytes =
+        kernel.sharedBytes + findNumber(text, "([0-9]+) bytes smem");
+    addOccupancy(resources, kernel.threads, variant.computeCapability);
+  }
+  return kernels;
+}
+
+} // namespace kiln::cli
