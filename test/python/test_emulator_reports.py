@@ -192,7 +192,8 @@ def init(name, count):
 WAIT_FOR_EMPTY = wait_for_phase("drained", "%empty", "%flipped")
 WAIT_FOR_FULL = wait_for_phase("filled", "%full", "%parity")
 RELEASE = "call i64 @llvm.nvvm.mbarrier.arrive.shared(ptr addrspace(3) %empty)"
-USE = "%sum = fadd float %d0, %d1"
+USE = """%pinned = call float asm sideeffect "", "=f,0,~{memory}"(float %d0)
+  %sum = fadd float %pinned, 1.0"""
 PRODUCER_AND_CONSUMER = f"""
   {at("%full", "@shared", 0, offset=2048)} {at("%empty", "@shared", 0, offset=2056)}
   {only_thread(0, "init", init("full", 1) + init("empty", 128))}

@@ -35,10 +35,12 @@ static bool isWgmma(const Value *value) {
   return assembly && assembly->getAsmString().contains("wgmma.mma_async");
 }
 
-static ArrayRef<Type *> getResultTypes(Type *const &type) {
-  if (auto *fields = dyn_cast<StructType>(type))
-    return fields->elements();
-  return type->isVoidTy() ? ArrayRef<Type *>() : ArrayRef(type);
+static SmallVector<Type *> getResultTypes(const CallInst &call) {
+  if (auto *fields = dyn_cast<StructType>(call.getType()))
+    return to_vector(fields->elements());
+  if (call.getType()->isVoidTy())
+    return {};
+  return {call.getType()};
 }
 
 /// For each argument, the result that shares its register, or -1.
@@ -47,7 +49,7 @@ static SmallVector<int> getTiedResults(const CallInst &call) {
   const InlineAsm *assembly = getAssembly(&call);
   if (!assembly)
     return tied;
-  size_t results = getResultTypes(call.getType()).size();
+  size_t results = getResultTypes(call).size();
   for (auto [index, constraint] : enumerate(assembly->ParseConstraints()))
     if (constraint.hasMatchingInput())
       tied[constraint.MatchingInput - results] = index;
@@ -82,7 +84,7 @@ static void removeEmptyAssembly(Function &function) {
       calls.push_back(cast<CallInst>(&instruction));
   for (CallInst *call : calls) {
     SmallVector<Value *> results;
-    for (Type *type : getResultTypes(call->getType()))
+    for (Type *type : getResultTypes(*call))
       results.push_back(PoisonValue::get(type));
     for (auto [argument, result] : zip(call->args(), getTiedResults(*call)))
       if (result >= 0)
@@ -394,8 +396,7 @@ void Instrumenter::visitCallInst(CallInst &call) {
       !Intrinsic::isTargetIntrinsic(intrinsic))
     return;
 
-  Type *type = call.getType();
-  ArrayRef<Type *> resultTypes = getResultTypes(type);
+  SmallVector<Type *> resultTypes = getResultTypes(call);
   uint32_t slots = resultTypes.size();
   int parameter = -1;
   for (auto [use, result] : zip(call.args(), getTiedResults(call))) {
