@@ -220,9 +220,11 @@ static int64_t evaluate(const SizeProduct &product,
 static TensorMap evaluate(const TensorMapRecipe &recipe,
                           const KernelCall &call) {
   TensorMap map{&recipe};
-  for (size_t i = 0; i < recipe.dims.size(); ++i)
-    if ((map.dims[i] = evaluate(recipe.dims[i], call.sizes)) == 0)
+  for (size_t i = 0; i < recipe.dims.size(); ++i) {
+    map.dims[i] = evaluate(recipe.dims[i], call.sizes);
+    if (map.dims[i] == 0)
       return {&recipe};
+  }
   for (size_t i = 0; i < recipe.strides.size(); ++i)
     map.strides[i] = evaluate(recipe.strides[i], call.sizes);
   map.address = static_cast<char *>(call.buffers[recipe.buffer]) +

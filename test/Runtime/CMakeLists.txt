@@ -26,3 +26,15 @@ target_link_options(KilnRuntimeAArch64 PUBLIC ${cross_options})
 
 add_executable(kiln-serve-aarch64 EXCLUDE_FROM_ALL Serve.cpp)
 target_link_libraries(kiln-serve-aarch64 PRIVATE KilnRuntimeAArch64)
+
+# A libcuda.so.1 that checks its caller and runs kernels on the emulator. Only it needs cuda.h.
+file(GLOB cuda_wheels ${Python_SITEARCH}/nvidia/*/include)
+find_path(KILN_CUDA_INCLUDE cudaTypedefs.h HINTS ${cuda_wheels} $ENV{CUDA_HOME}/include /usr/local/cuda/include)
+if(KILN_CUDA_INCLUDE)
+  add_library(kiln-stand-in-driver SHARED StandIn.cpp StandInDriver.cpp StandInStreams.cpp)
+  target_include_directories(kiln-stand-in-driver SYSTEM PRIVATE ${KILN_CUDA_INCLUDE})
+  target_link_libraries(kiln-stand-in-driver PRIVATE KilnRuntime)
+  target_link_options(kiln-stand-in-driver PRIVATE LINKER:--exclude-libs,ALL)
+  set_target_properties(kiln-stand-in-driver PROPERTIES
+    OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/driver)
+endif()

@@ -1,0 +1,234 @@
+"""Tests that call the stand-in driver themselves. test_cuda.py runs them in a process of their own.
+
+The stand-in ends that process if Kiln breaks one of the driver's rules.
+"""
+
+import ctypes
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from ctypes import byref, c_size_t, c_void_p
+
+import numpy as np
+import pytest
+import toys
+from onnx_support import floats, parse
+
+import kiln
+from kiln import _runtime
+
+driver = ctypes.CDLL("libcuda.so.1")
+
+
+def call(function, *arguments):
+    assert getattr(driver, function)(*arguments) == 0
+
+
+def create(function, *arguments):
+    call(function, byref(handle := c_void_p()), *arguments)
+    return handle
+
+
+@contextmanager
+def counting(*functions):
+    """Fills a list with how often each function was called in the block."""
+    counts = [driver.standInCount(name.encode()) for name in functions]
+    yield counts
+    counts[:] = [
+        driver.standInCount(f.encode()) - n for f, n in zip(functions, counts, strict=True)
+    ]
+
+
+class Caller:
+    """Has memory and streams of its own on a GPU, as PyTorch would."""
+
+    def __init__(self, ordinal):
+        call("cuInit", 0)
+        call("cuDeviceGet", byref(device := ctypes.c_int()), ordinal)
+        self.device, self.context = device, create("cuDevicePrimaryCtxRetain", device)
+        self.blocks, self.streams = [], []
+
+    def call(self, function, *arguments):
+        call("cuCtxPushCurrent_v2", self.context)
+        call(function, *arguments)
+        create("cuCtxPopCurrent_v2")
+
+    def create_stream(self):
+        self.call("cuStreamCreate", byref(stream := c_void_p()), 1)
+        self.streams.append(stream)
+        return stream
+
+    def allocate(self, type, shape):
+        host = np.empty(shape, {"f32": np.float32, "i64": np.int64}[type])
+        self.call("cuMemAlloc_v2", byref(address := c_void_p()), c_size_t(host.nbytes + 16))
+        self.blocks.append(address)
+        return (host, address), address.value
+
+    def upload(self, inputs, stream):
+        given = []
+        for name, array in inputs.items():
+            (_, address), _ = self.allocate("f32", array.shape)
+            self.call("cuMemcpyHtoDAsync_v2", address, array.ctypes, c_size_t(array.nbytes), stream)
+            given.append((name, _runtime.DTYPES["f32"], array.shape, address.value))
+        return given
+
+    def run(self, model, given, stream):
+        return model._get_device_runner().run_on_device(given, stream.value or 0, self.allocate)
+
+    def download(self, outputs, stream):
+        for host, address in outputs:
+            self.call("cuMemcpyDtoHAsync_v2", host.ctypes, address, c_size_t(host.nbytes), stream)
+        self.call("cuStreamSynchronize", stream)
+        return [host for host, _ in outputs]
+
+    def close(self):
+        for stream in self.streams:
+            self.call("cuStreamSynchronize", stream)
+            self.call("cuStreamDestroy_v2", stream)
+        for address in self.blocks:
+            self.call("cuMemFree_v2", address)
+        call("cuDevicePrimaryCtxRelease_v2", self.device)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_leaks():
+    yield
+    gc.collect()
+    assert driver.standInCount(b"live") == 0
+
+
+@pytest.fixture
+def callers(_nothing_leaks):
+    callers = [Caller(0), Caller(1)]
+    yield callers
+    for caller in callers:
+        caller.close()
+
+
+def dense(**options):
+    return kiln.compile(toys.dense(), target="sm_80", **options)
+
+
+def check_dense(model, batch, seed=0):
+    inputs = toys.dense_inputs(batch, seed)
+    toys.assert_dense_outputs(model.run(inputs), inputs)
+
+
+@pytest.mark.parametrize(("device", "name"), [(None, "cuda:0"), ("cuda:1", "cuda:1")])
+def test_shapes_grow_and_shrink(device, name):
+    model = dense(device=device)
+    assert model.device == name
+    for seed, batch in enumerate([2, 2, 2, 300, 2, 0, 2, 2, 300]):
+        check_dense(model, batch, seed)
+
+
+def test_each_gpu_gets_its_best_code(tmp_path):
+    kiln.compile(toys.dense(), target="sm_80,sm_90a").save(tmp_path / "both.kiln")
+    for device in ("cuda:0", "cuda:1"):
+        check_dense(kiln.load(tmp_path / "both.kiln", device=device), 5)
+
+
+def test_a_repeated_run_is_one_graph_and_allocates_nothing():
+    model = dense()
+    assert len(model.kernels) > 1
+    check_dense(model, 4), check_dense(model, 4)
+    functions = "cuGraphLaunch", "cuLaunchKernel", "cuMemAlloc_v2", "cuMemcpyHtoDAsync_v2"
+    with counting(*functions) as counts:
+        check_dense(model, 4, seed=1)
+    assert counts == [1, 0, 0, len(model.inputs)]
+
+
+def test_old_graphs_are_dropped():
+    model = dense()
+    with counting("cuGraphInstantiateWithFlags", "cuGraphExecDestroy") as counts:
+        for batch in range(20, 0, -1):
+            check_dense(model, batch), check_dense(model, batch)
+    assert counts == [20, 4]
+
+
+def test_threads_share_the_weights():
+    with counting("cuModuleLoadDataEx") as counts, ThreadPoolExecutor(4) as pool:
+        model = dense()
+        list(pool.map(lambda seed: check_dense(model, 3, seed), range(24)))
+    assert counts == [1]
+
+
+def test_the_host_reads_device_values_in_loops_and_searches():
+    source = parse("""g (int64 n, float[m] x) => (float[n, m] steps, int64[1, k] found) {
+        last, steps = Loop(n, "", x) <body = step (int64 i, bool go, float[m] h)
+                                      => (bool more, float[m] next, float[m] seen) {
+            more = Identity(go)
+            next = Add(h, x)
+            seen = Neg(h)
+        }>
+        positive = Relu(last)
+        found = NonZero(positive)
+    }""")
+    model, reference = kiln.compile(source, target="sm_80"), kiln.compile(source)
+    for steps, size in [(3, 5), (3, 5), (20, 70), (1, 9)]:
+        inputs = {"n": np.array(steps), "x": floats(size)}
+        np.testing.assert_equal(model.run(inputs), reference.run(inputs))
+
+
+def test_a_model_survives_a_failed_check_and_a_full_gpu(monkeypatch):
+    source = parse("g (float[n] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }")
+    model = kiln.compile(source, target="sm_80")
+    monkeypatch.setenv("STAND_IN_MEMORY", "10000")
+    with pytest.raises(kiln.Error, match="index 9 is out"):
+        model(floats(3), np.array([9]))
+    with pytest.raises(kiln.Error, match=r"out of memory.* 40000 bytes .* on cuda:0"):
+        model(floats(10000), np.array([9]))
+    assert model(np.float32([4, 5]), np.array([1])) == 5
+
+
+@pytest.mark.parametrize("has_own_stream", [False, True])
+def test_device_tensors_are_neither_copied_nor_waited_for(callers, has_own_stream):
+    caller, model, inputs = callers[0], dense(), toys.dense_inputs(5)
+    stream = caller.create_stream() if has_own_stream else c_void_p()
+    given = caller.upload(inputs, stream)
+    with counting("cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuEventSynchronize") as counts:
+        outputs = caller.run(model, given, stream)
+    assert counts == [0, 0, 0]
+    y, total = caller.download(outputs, stream)
+    toys.assert_dense_outputs({"y": y, "sum": total}, inputs)
+
+
+def test_a_new_stream_waits_for_the_arena(callers):
+    source = parse(
+        "g (float[4, 8] x) => (float[4, 8] y) { s = Softmax(x) y = Softmax<axis = 0>(s) }"
+    )
+    caller, model, x = callers[0], kiln.compile(source, target="sm_80"), floats(4, 8)
+    streams = [caller.create_stream() for _ in range(2)]
+    results = [caller.run(model, caller.upload({"x": x}, stream), stream) for stream in streams]
+    for outputs, stream in reversed(list(zip(results, streams, strict=True))):
+        np.testing.assert_allclose(*caller.download(outputs, stream), kiln.compile(source)(x), 1e-5)
+
+
+def test_a_data_dependent_output_on_the_device(callers):
+    source = parse("g (float[n] x) => (int64[1, k] y) { y = NonZero(x) }")
+    caller, model = callers[0], kiln.compile(source, target="sm_80")
+    stream, x = caller.create_stream(), np.float32([0, 2, 0, 3])
+    outputs = caller.run(model, caller.upload({"x": x}, stream), stream)
+    assert caller.download(outputs, stream)[0].tolist() == [[1, 3]]
+
+
+def test_memory_and_streams_that_are_refused(callers):
+    (caller, other), model, inputs = callers, dense(), toys.dense_inputs()
+    stream, foreign = caller.create_stream(), other.create_stream()
+    (*x, address), bias = caller.upload(inputs, stream)
+    for where, message in [
+        (address + 4, "'x' is not aligned to 16 bytes"),
+        (inputs["x"].ctypes.data & ~15, "'x' is not in the memory of cuda:0"),
+        (other.upload(inputs, foreign)[0][3], "'x' is on cuda:1, but the model is on cuda:0"),
+    ]:
+        with pytest.raises(kiln.Error, match=message):
+            caller.run(model, [(*x, where), bias], stream)
+    with pytest.raises(kiln.Error, match="not in the primary context of cuda:0"):
+        caller.run(model, [(*x, address), bias], foreign)
+
+    caller.call("cuStreamBeginCapture_v2", stream, 1)
+    with pytest.raises(kiln.Error, match="being captured"):
+        caller.run(model, [(*x, address), bias], stream)
+    caller.call("cuStreamEndCapture", stream, byref(graph := c_void_p()))
+    caller.call("cuGraphDestroy", graph)
+    caller.download([], stream), other.download([], foreign)

@@ -1,0 +1,91 @@
+"""The CUDA device, in processes that find the stand-in driver of test/Runtime, or none."""
+
+import contextlib
+import ctypes
+import json
+import subprocess
+import sys
+
+import onnx
+import pytest
+import toys
+from stand_in import use_stand_in
+from toys import ROOT, kiln_cli
+
+import kiln
+
+
+@pytest.fixture
+def source(tmp_path):
+    onnx.save(toys.dense(), tmp_path / "net.onnx")
+    return tmp_path / "net.onnx"
+
+
+@pytest.fixture
+def _stand_in(monkeypatch):
+    use_stand_in(monkeypatch)
+
+
+@pytest.mark.usefixtures("_stand_in")
+def test_the_cases_that_need_the_driver_in_their_process():
+    command = [sys.executable, "-m", "pytest", "-qs", ROOT / "test/python/cuda_cases.py"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.usefixtures("_stand_in")
+def test_the_command_line(source):
+    kiln_cli("check", source, "--target=sm_80", "--device=cuda:1")
+    report = json.loads(kiln_cli("bench", source, "--target=sm_90a", "--json").stdout)
+    # The stand-in's clock gives each kernel a microsecond.
+    kernels = len(kiln.compile(source, target="sm_90a", device="emulator").kernels)
+    assert report["device"] == "cuda:0"
+    assert report["min_ms"] == pytest.approx(kernels * 1e-3, rel=0.1)
+
+
+@pytest.mark.usefixtures("_stand_in")
+@pytest.mark.parametrize(
+    ("setting", "arguments", "message"),
+    [
+        ("GPUS=", "--target=sm_80", "cannot start the driver: no device"),
+        ("GPUS=75", "--target=sm_80", "8.0 or later, and cuda:0 (Stand-in 75) has 7.5"),
+        ("GPUS=100", "--target=sm_90a", "9.0, and cuda:0 (Stand-in 100) has 10.0"),
+        ("GPUS=90,80", "--target=sm_90a --device=cuda:1", "cuda:1 (Stand-in 80) has 8.0"),
+        ("GPUS=90", "--target=sm_80 --device=cuda:1", "no cuda:1; the driver sees 1 GPU"),
+        ("VERSION=11080", "--target=sm_80", "CUDA 11.8, but Kiln needs CUDA 12.0"),
+        ("VERSION=12000", "--target=sm_90a", "too old for this model's PTX"),
+        ("MEMORY=16", "--target=sm_80", "for the weights on cuda:0, where 16 of 16 are free"),
+    ],
+)
+def test_a_machine_that_cannot_run_the_model(source, monkeypatch, setting, arguments, message):
+    monkeypatch.setenv(*f"STAND_IN_{setting}".split("="))
+    assert message in kiln_cli("run", source, *arguments.split(), status=1).stderr
+
+
+def test_no_driver(source):
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1")
+        pytest.skip("this machine has a driver")
+    with pytest.raises(kiln.Error, match=r"needs NVIDIA's driver .* 'emulator'"):
+        kiln.compile(source, target="sm_80")
+    assert "cannot run it" in kiln_cli("inspect", source, "--target=sm_80").stdout
+
+
+@pytest.mark.parametrize(
+    ("target", "device"), [("sm_80", "cpu"), ("native", "cuda"), ("native", "emulator")]
+)
+def test_no_device_stands_in_for_another(source, target, device):
+    with pytest.raises(kiln.Error, match=f"which the device '{device}.*' cannot run"):
+        kiln.compile(source, target=target, device=device)
+
+
+@pytest.mark.parametrize("device", ["cuda:", "cuda:-1", "cuda:1x", "cuda:99999999999", "", 0])
+def test_a_bad_device_name(source, device):
+    with pytest.raises(kiln.Error, match="device"):
+        kiln.compile(source, target="sm_80", device=device)
+
+
+@pytest.mark.parametrize("command", ["bench", "tune"])
+def test_the_emulator_is_not_timed(source, command):
+    result = kiln_cli(command, source, "--target=sm_80", "--device=emulator", status=2)
+    assert "says nothing about a GPU" in result.stderr
