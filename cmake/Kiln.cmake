@@ -8,7 +8,7 @@ target_include_directories(KilnMLIR SYSTEM INTERFACE
   ${PROJECT_BINARY_DIR}/include ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})
 target_compile_options(KilnMLIR INTERFACE
   "$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
-target_link_libraries(KilnMLIR INTERFACE MLIR LLVM)
+target_link_libraries(KilnMLIR INTERFACE ${KILN_MLIR_LIBRARIES})
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include)
 
 add_custom_target(KilnGenerated)

@@ -10,6 +10,7 @@ usage: ./dev COMMAND [ARGUMENTS]
   test --models          check published models against their frameworks (downloads them)
   fuzz SEED [COUNT]      check random graphs against -O0 and ONNX Runtime; see ./dev fuzz --help
   bench [ARG...]         time Kiln beside other CPU runtimes; see ./dev bench --help
+  gpu-kit [TEST...]      pack a static kiln, its GPU tests and its benchmark for a real GPU
   lint [PATH...]         run clang-format, clang-tidy, ruff and mypy
   format [PATH...]       reformat the sources in place, and regenerate the reference pages
   python [ARG...]        Python with kiln, numpy, onnx, onnxruntime, torch and transformers
@@ -24,6 +25,7 @@ from typing import NoReturn
 
 from scripts import install
 from scripts.build import build
+from scripts.gpu_kit import pack_gpu_kit
 from scripts.lint import format_sources, lint
 from scripts.shell import BUILD, DevError
 from scripts.testing import run_tests
@@ -53,6 +55,10 @@ def dispatch(command: list[str]) -> int:
         case ["bench", *arguments]:
             build()
             become_python(install.bench_python(), "-m", "bench", *arguments)
+        case ["gpu-kit", *tests]:
+            build()
+            pack_gpu_kit(tests)
+            return 0
         case ["lint", *paths]:
             return 0 if lint([Path(path) for path in paths]) else 1
         case ["format", *paths]:

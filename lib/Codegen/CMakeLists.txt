@@ -16,5 +16,5 @@ kiln_library(KilnCodegen
   Recompile/Instrument.cpp
   Recompile/Recompile.cpp
   ToLinalg.cpp
-  LINK KilnDialect KilnTarget lldELF
+  LINK KilnDialect KilnTarget ${KILN_LLD_LIBRARIES}
 )

@@ -2,10 +2,12 @@
 
 import os
 import sysconfig
+from pathlib import Path
 
 import pytest
 from emulation import emulate_neon
 from gpu_support import emulate_gpu
+from recording import record
 
 os.environ.setdefault("KILN_VERIFY", "1")
 # NVIDIA's package puts ptxas here.
@@ -17,6 +19,12 @@ def on_neon(monkeypatch):
     emulate_neon(monkeypatch)
 
 
+@pytest.fixture(autouse=True)
+def recorded(monkeypatch, request):
+    if folder := os.environ.get("KILN_TEST_RECORD"):
+        record(monkeypatch, Path(folder), request.node.nodeid.removeprefix("test/python/"))
+
+
 @pytest.fixture(autouse="KILN_TEST_GPU" in os.environ)
-def on_gpu(monkeypatch):
+def on_gpu(monkeypatch, recorded):
     emulate_gpu(monkeypatch, os.environ.get("KILN_TEST_GPU", "sm_80"))

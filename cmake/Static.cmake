@@ -1,0 +1,26 @@
+# Links the tools against archives, so that they need only the C library. That one stays shared,
+# since kernels and the CUDA driver are loaded with dlopen.
+
+find_package(ZLIB REQUIRED)
+find_library(KILN_ZSTD libzstd.a REQUIRED)
+
+# The installed static targets still depend on the shared libLLVM, so the archives are named as
+# files. lld takes from them only what is used, in any order.
+file(GLOB KILN_MLIR_LIBRARIES ${LLVM_LIBRARY_DIR}/libMLIR*.a ${LLVM_LIBRARY_DIR}/libLLVM*.a)
+list(APPEND KILN_MLIR_LIBRARIES ZLIB::ZLIB ${KILN_ZSTD})
+set(KILN_LLD_LIBRARIES ${LLVM_LIBRARY_DIR}/liblldELF.a ${LLVM_LIBRARY_DIR}/liblldCommon.a)
+
+add_link_options(-static-libstdc++ -static-libgcc -s LINKER:--gc-sections,--as-needed)
+# Debian has no archive of Polly. Only lld's link-time optimisation calls it, which Kiln never uses.
+add_link_options(LINKER:--defsym=_Z18getPollyPluginInfov=0)
+
+# lld also registers every back end for that purpose, which would double the size. So the others
+# are left out, and their functions become one that is harmless to repeat.
+set(unused_targets ${LLVM_TARGETS_TO_BUILD})
+list(REMOVE_ITEM unused_targets AArch64 NVPTX X86)
+foreach(target IN LISTS unused_targets)
+  list(FILTER KILN_MLIR_LIBRARIES EXCLUDE REGEX "/libLLVM${target}(Asm[A-Za-z]+|CodeGen|Desc|Info)\\.a$")
+  foreach(part TargetInfo Target TargetMC AsmPrinter AsmParser)
+    add_link_options(LINKER:--defsym=LLVMInitialize${target}${part}=LLVMInitializeX86TargetInfo)
+  endforeach()
+endforeach()
