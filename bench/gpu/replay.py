@@ -27,7 +27,8 @@ def find(cases: Path, targets: Sequence[str]) -> list[Run]:
             continue
         number = inputs.name.partition("-")[0]
         outputs = inputs.with_name(f"{number}-outputs.npz")
-        files = [next(inputs.parent.glob("model.*")), "--input", inputs, "--expect", outputs]
+        model = next(inputs.parent.glob("model.*"))
+        files: list[str | Path] = [model, "--input", inputs, "--expect", outputs]
         runs.append(Run(f"{inputs.parent.name}/{number}", ["check", *files, *flags]))
     if not runs:
         raise ToolError(f"{cases} has no tests for this GPU; ./dev gpu-kit records them")
