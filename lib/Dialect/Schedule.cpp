@@ -16,9 +16,9 @@ void KilnDialect::registerAttributes() { addAttributes<ScheduleAttr>(); }
 LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                                    Strategy, DenseI64ArrayAttr tile,
                                    DenseI64ArrayAttr task, int64_t depth,
-                                   int64_t unroll, Side, Side, bool, bool,
-                                   bool, Instruction, int64_t stages,
-                                   int64_t slices, bool) {
+                                   int64_t unroll, Side, Side, bool, bool, bool,
+                                   Instruction, int64_t stages, int64_t slices,
+                                   bool) {
   constexpr int64_t kMaxSize = 1 << 24, kMaxUnroll = 64, kMaxStages = 16;
   auto isSize = [](int64_t size) { return size > 0 && size <= kMaxSize; };
   for (ArrayRef<int64_t> sizes : {tile.asArrayRef(), task.asArrayRef()})

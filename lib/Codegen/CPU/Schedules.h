@@ -46,11 +46,10 @@ struct Choice {
   }
 
   ScheduleAttr get(MLIRContext *context) const {
-    return ScheduleAttr::get(context, strategy,
-                             DenseI64ArrayAttr::get(context, tile),
-                             DenseI64ArrayAttr::get(context, task), depth,
-                             unroll, outer, split, pack, prefetch, stage,
-                             instruction, stages, slices, tma);
+    return ScheduleAttr::get(
+        context, strategy, DenseI64ArrayAttr::get(context, tile),
+        DenseI64ArrayAttr::get(context, task), depth, unroll, outer, split,
+        pack, prefetch, stage, instruction, stages, slices, tma);
   }
 };
 

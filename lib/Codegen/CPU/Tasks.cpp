@@ -92,7 +92,7 @@ void ContractionTiles::forEach(KernelBuilder &b, const Dim &begin,
   b.loop(b.divide(begin, tiles.count).first,
          b.divide(end + tiles.count - 1, tiles.count).first,
          [&](const Dim &index) {
-           Position line = origin;
+           Position line(origin.begin(), origin.end());
            b.delinearize(index, lines, line);
            visitLine(line, index);
          });
