@@ -121,6 +121,7 @@ static bool buildGpuStage(OpPassManager &manager, Stage stage, bool optimize) {
   } else if (stage == Stage::Loops && optimize) {
     manager.addPass(createGpuVerifySchedulePass());
     manager.addPass(createCountWorkPass());
+    manager.addPass(createGpuPrepareContractionsPass());
     manager.addPass(createGpuGenerateKernelsPass());
     manager.addPass(createCSEPass());
   } else if (stage == Stage::Loops) {

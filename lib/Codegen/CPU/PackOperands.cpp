@@ -1,11 +1,9 @@
 // Packs the operand B of each contraction into panels, so that its register
-// tile reads memory in one ascending stream:
-//
-//   packed[batch..., panel, depth..., lane] = B[batch..., depth..., column]
-//   where column = panel * width + lane
+// tile reads memory in one ascending stream.
 
 #include "Loops/Analysis.h"
 #include "Loops/Launches.h"
+#include "Loops/Packing.h"
 #include "Schedules.h"
 #include "Winograd.h"
 
@@ -18,93 +16,12 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
-#include "mlir/Dialect/Utils/IndexingUtils.h"
-#include "mlir/IR/Threading.h"
-#include "mlir/IR/TypeUtilities.h"
 
 namespace kiln {
 #define GEN_PASS_DEF_PACKOPERANDSPASS
 #include "kiln/Codegen/CPU/Passes.h.inc"
 
 using namespace cpu;
-
-namespace {
-/// The packed form of one contraction's B.
-struct Packing {
-  Packing(const Contraction &contraction, int64_t width)
-      : c(contraction), width(width), loops(c.batch), panelAxis(loops.size()) {
-    loops.push_back({c.columns.position, Dim::ceilDiv(c.columns.size, width)});
-    loops.append(c.wholeDepth);
-    for (const Loop &loop : loops)
-      shape.push_back(loop.size);
-    shape.push_back(width);
-    type = RankedTensorType::get(getStaticShape(shape),
-                                 getElementTypeOrSelf(c.b.memory.buffer));
-  }
-
-  const Contraction &c;
-  int64_t width;
-  /// The contraction's loop for each dimension but the last.
-  Loops loops;
-  size_t panelAxis;
-  Shape shape;
-  RankedTensorType type;
-};
-} // namespace
-
-template <typename T>
-static void copyLanes(const ConstantData &source, int64_t first, int64_t stride,
-                      int64_t count, char *packed) {
-  for (int64_t lane = 0; lane < count; ++lane) {
-    T value = source.load<T>(first + lane * stride);
-    std::memcpy(packed + lane * sizeof(T), &value, sizeof(T));
-  }
-}
-
-static ElementsAttr packConstant(const Packing &packing,
-                                 const ConstantData &source) {
-  const StridedAccess &memory = packing.c.b.memory;
-  int64_t columns = packing.c.columns.size.getStaticSize();
-  int64_t laneStride =
-      memory.strides[packing.c.columns.position].getStaticSize();
-  ArrayRef<int64_t> sizes = packing.type.getShape().drop_back();
-  auto strides = llvm::map_to_vector(packing.loops, [&](const Loop &loop) {
-    return memory.strides[loop.position].getStaticSize();
-  });
-  strides[packing.panelAxis] *= packing.width;
-  int64_t bytes = getByteWidth(packing.type), rowBytes = packing.width * bytes;
-  auto copy = bytes == 1   ? copyLanes<uint8_t>
-              : bytes == 2 ? copyLanes<uint16_t>
-              : bytes == 4 ? copyLanes<uint32_t>
-                           : copyLanes<uint64_t>;
-
-  auto packRows = [&](int64_t firstRow, MutableArrayRef<char> packed) {
-    SmallVector<int64_t> index = delinearize(firstRow, computeStrides(sizes));
-    int64_t first = memory.offset.getStaticSize() + linearize(index, strides);
-    for (char *row = packed.begin(); row != packed.end(); row += rowBytes) {
-      int64_t count = std::min(
-          packing.width, columns - index[packing.panelAxis] * packing.width);
-      copy(source, first, laneStride, count, row);
-      std::fill(row + count * bytes, row + rowBytes, 0);
-      for (size_t axis = sizes.size(); axis-- > 0;) {
-        first += strides[axis];
-        if (++index[axis] < sizes[axis])
-          break;
-        first -= strides[axis] * std::exchange(index[axis], 0);
-      }
-    }
-  };
-  return getConstantAttr(packing.type, [&](MutableArrayRef<char> packed) {
-    constexpr int64_t kRowsPerTask = 4096;
-    int64_t taskBytes = kRowsPerTask * rowBytes;
-    parallelFor(
-        packing.type.getContext(), 0,
-        llvm::divideCeil(packed.size(), taskBytes), [&](size_t task) {
-          packRows(task * kRowsPerTask,
-                   packed.drop_front(task * taskBytes).take_front(taskBytes));
-        });
-  });
-}
 
 /// A kernel from (B, its columns, each dynamic size of the result) to packed B.
 static func::FuncOp createPackKernel(const Packing &packing,
@@ -167,30 +84,6 @@ static func::FuncOp createPackKernel(const Packing &packing,
   return kernel;
 }
 
-static Value appendArgument(func::FuncOp kernel, Type type) {
-  (void)kernel.insertArgument(kernel.getNumArguments(), type, {},
-                              kernel.getLoc());
-  return kernel.getArguments().back();
-}
-
-/// Has the contraction read a new last argument, the packed B.
-static void readPacked(func::FuncOp kernel, const Packing &packing) {
-  Value packed = appendArgument(kernel, packing.type);
-  linalg::GenericOp op = packing.c.op;
-  Builder builder(op);
-  Indices indices = llvm::map_to_vector(packing.loops, [&](const Loop &loop) {
-    return builder.getAffineDimExpr(loop.position);
-  });
-  indices.push_back(indices[packing.panelAxis] % packing.width);
-  indices[packing.panelAxis] =
-      indices[packing.panelAxis].floorDiv(packing.width);
-  SmallVector<AffineMap> maps = op.getIndexingMapsArray();
-  maps[packing.c.operandOfB] =
-      AffineMap::get(op.getNumLoops(), 0, indices, op.getContext());
-  op.setIndexingMapsAttr(builder.getAffineMapArrayAttr(maps));
-  op.setOperand(packing.c.operandOfB, packed);
-}
-
 /// Gives the kernel a last argument with the transformed weights. Its linalg op
 /// stays as it is, since it still says what is computed.
 static void packForWinograd(func::FuncOp kernel, const Contraction &contraction,
@@ -247,26 +140,19 @@ struct PackOperandsPass : impl::PackOperandsPassBase<PackOperandsPass> {
                                   FlatSymbolRefAttr::get(packKernel));
       };
       packAtLaunches(packing, callers, getPackKernel);
-      readPacked(kernel, packing);
+      packing.readIn(kernel);
     }
   }
 
-  static void packAtLaunches(const Packing &packing,
-                             ArrayRef<LaunchOp> launches,
+  static void packAtLaunches(Packing &packing, ArrayRef<LaunchOp> launches,
                              function_ref<SymbolRefAttr()> getPackKernel) {
     ShapeAnalysis shapes;
-    DenseMap<Attribute, ElementsAttr> packedConstants;
     for (LaunchOp launch : launches) {
       ImplicitLocOpBuilder b(launch.getLoc(), launch);
       Value source = getOperandB(packing.c, launch);
-      auto constant = source.getDefiningOp<ConstantOp>();
-      if (constant && packing.type.hasStaticShape() &&
+      if (source.getDefiningOp<ConstantOp>() && packing.type.hasStaticShape() &&
           packing.c.columns.size.isConstant()) {
-        ElementsAttr &packed = packedConstants[constant.getValue()];
-        if (!packed)
-          packed = packConstant(packing, getConstantData(constant.getValue()));
-        launch.getArgumentsMutable().append(
-            ConstantOp::create(b, packed).getResult());
+        packing.passConstant(launch);
         continue;
       }
       auto getSize = [&](const Dim &size) {

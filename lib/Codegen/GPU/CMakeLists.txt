@@ -1,14 +1,24 @@
 kiln_passes(kiln/Codegen/GPU GpuCodegen)
 
 kiln_library(KilnCodegenGPU
+  AttentionNest.cpp
   BlockBuilder.cpp
+  ContractionNest.cpp
+  CostModel.cpp
   ExpandMath.cpp
   Functions.cpp
   GenerateKernels.cpp
+  Layout.cpp
   LowerToNVVM.cpp
   MapNest.cpp
+  Matrix.cpp
+  Multiplier.cpp
+  Pipeline.cpp
+  PrepareContractions.cpp
   Ptx.cpp
   Schedules.cpp
   SequentialNests.cpp
+  TileBuilder.cpp
+  VerifyEngine.cpp
   LINK KilnCodegenLoops
 )

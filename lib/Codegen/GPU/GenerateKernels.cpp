@@ -1,6 +1,7 @@
 // Replaces each kernel on tensors by the code of one thread, and says how it is
 // to be launched.
 
+#include "Engine.h"
 #include "KernelAttributes.h"
 #include "Loops/Launches.h"
 #include "Nests.h"
@@ -23,6 +24,15 @@ namespace kiln {
 
 using namespace gpu;
 
+static bool isPrepared(func::FuncOp kernel) {
+  auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+  if (!schedule || schedule.getStrategy() != Strategy::Contraction)
+    return true;
+  return schedule.getSlices() == 1 &&
+         (!schedule.getPack() ||
+          KernelAnalysis(kernel).matchContraction()->panelWidth);
+}
+
 static Dim emitNest(BlockBuilder &b, ScheduleAttr schedule) {
   if (llvm::is_contained(
           b.analysis.getShape(b.analysis.getComputedResults()[0]), 0))
@@ -32,6 +42,10 @@ static Dim emitNest(BlockBuilder &b, ScheduleAttr schedule) {
   switch (schedule.getStrategy()) {
   case Strategy::Map:
     return emitMap(b, *b.analysis.matchMap(), schedule);
+  case Strategy::Contraction:
+    return emitContraction(b, *b.analysis.matchContraction(), schedule);
+  case Strategy::Attention:
+    return emitAttention(b, *b.analysis.matchAttention(), schedule);
   default:
     llvm_unreachable("the schedule has been verified");
   }
@@ -191,8 +205,13 @@ struct GpuGenerateKernelsPass
       if (kernel.getNumResults() == 0)
         continue;
       if (!getSequentialOp(kernel) &&
-          failed(kiln::gpu::verifySchedule(kernel, *target)))
+          failed(kiln::gpu::verifySchedule(
+              kernel, launches[kernel.getNameAttr()], *target)))
         return signalPassFailure();
+      if (!isPrepared(kernel)) {
+        kernel.emitError("kiln-gpu-prepare-contractions must run first");
+        return signalPassFailure();
+      }
       generateKernel(kernel, launches[kernel.getNameAttr()], *target, shapes);
     }
     for (func::FuncOp entry : getEntryPoints(getOperation()))

@@ -12,7 +12,8 @@ namespace kiln::gpu {
 using Refusal = function_ref<InFlightDiagnostic()>;
 
 /// Emits the reason if the kernel has no schedule that can be obeyed.
-LogicalResult verifySchedule(func::FuncOp kernel, const GpuTarget &target);
+LogicalResult verifySchedule(func::FuncOp kernel, ArrayRef<LaunchOp> launches,
+                             const GpuTarget &target);
 
 ScheduleAttr selectMapSchedule(KernelAnalysis &analysis, const MapNest &nest,
                                const GpuTarget &target);

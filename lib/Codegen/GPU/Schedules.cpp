@@ -1,5 +1,7 @@
 // The passes that choose a GPU schedule for each kernel and check it.
 
+#include "Engine.h"
+#include "Loops/Launches.h"
 #include "Nests.h"
 
 #include "kiln/Codegen/GPU/Passes.h"
@@ -22,6 +24,7 @@ static bool hasAttention(func::FuncOp kernel) {
 }
 
 LogicalResult gpu::verifySchedule(func::FuncOp kernel,
+                                  ArrayRef<LaunchOp> launches,
                                   const GpuTarget &target) {
   auto refuse = [&] {
     return emitError(kernel.getLoc(), "illegal schedule: ");
@@ -38,6 +41,12 @@ LogicalResult gpu::verifySchedule(func::FuncOp kernel,
     if (failed(analysis.matchMap()))
       return failure();
     return verifyMapSchedule(schedule, refuse);
+  case Strategy::Contraction:
+    if (!hasAttention(kernel) && failed(analysis.matchMap()))
+      return failure();
+    [[fallthrough]];
+  case Strategy::Attention:
+    return verifyEngineSchedule(analysis, schedule, launches, target, refuse);
   default:
     return refuse() << target.name << " has no strategy `"
                     << stringifyStrategy(schedule.getStrategy()) << "`";
@@ -47,11 +56,19 @@ LogicalResult gpu::verifySchedule(func::FuncOp kernel,
 namespace {
 struct GpuSelectSchedulePass
     : impl::GpuSelectSchedulePassBase<GpuSelectSchedulePass> {
-  LogicalResult selectSchedule(func::FuncOp kernel, const GpuTarget &target) {
+  LogicalResult selectSchedule(func::FuncOp kernel, ArrayRef<LaunchOp> launches,
+                               const GpuTarget &target) {
     Attribute given = kernel->getAttr(ScheduleAttr::kName);
     auto schedule = dyn_cast_if_present<ScheduleAttr>(given);
     if (given && (!schedule || schedule.getStrategy() != Strategy::Map))
       return success();
+
+    KernelAnalysis whole(kernel);
+    if (ScheduleAttr tiled =
+            given ? nullptr : selectEngineSchedule(whole, launches, target)) {
+      kernel->setAttr(ScheduleAttr::kName, tiled);
+      return success();
+    }
 
     // Anything can be a map: attention then computes each score where it is
     // needed, so that memory stays linear in the length.
@@ -73,8 +90,10 @@ struct GpuSelectSchedulePass
     FailureOr<GpuTarget> target = getGpuTarget(getOperation());
     if (failed(target))
       return signalPassFailure();
+    auto launches = findLaunches(getOperation());
     for (func::FuncOp kernel : getLinalgKernels(getOperation()))
-      if (failed(selectSchedule(kernel, *target)))
+      if (failed(
+              selectSchedule(kernel, launches[kernel.getNameAttr()], *target)))
         signalPassFailure();
   }
 };
@@ -85,8 +104,10 @@ struct GpuVerifySchedulePass
     FailureOr<GpuTarget> target = getGpuTarget(getOperation());
     if (failed(target))
       return signalPassFailure();
+    auto launches = findLaunches(getOperation());
     for (func::FuncOp kernel : getLinalgKernels(getOperation()))
-      if (failed(gpu::verifySchedule(kernel, *target)))
+      if (failed(gpu::verifySchedule(kernel, launches[kernel.getNameAttr()],
+                                     *target)))
         signalPassFailure();
     markAllAnalysesPreserved();
   }

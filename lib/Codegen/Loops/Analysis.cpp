@@ -269,6 +269,19 @@ static int64_t getPanelWidth(ArrayRef<AffineExpr> indices) {
              : 0;
 }
 
+/// Whether `index` goes through `depth` once for each value of a `parallel`
+/// loop, with no overlap between them.
+static bool isSliced(AffineExpr index, const Loop &depth,
+                     ArrayRef<Loop> parallel, size_t numLoops) {
+  StridedAccess steps{nullptr, 0, Shape(numLoops)};
+  return accumulate(index, 1, steps) &&
+         llvm::count(steps.strides, 0) + 2 == std::ssize(steps.strides) &&
+         llvm::any_of(parallel, [&](const Loop &loop) {
+           return steps.strides[loop.position] ==
+                  steps.strides[depth.position] * depth.size;
+         });
+}
+
 /// The product that `op` sums, if that is all it does.
 static Operation *matchProduct(linalg::GenericOp op) {
   Operation *sum = getCombiner(op);
@@ -345,13 +358,13 @@ std::optional<Contraction> KernelAnalysis::matchContraction() {
       return index.isFunctionOfDim(loop) && sizes[loop] != 1;
     });
   };
-  if (llvm::any_of(b.indices,
-                   [&](AffineExpr index) {
-                     return countLoops(index) > 1 &&
-                            llvm::any_of(depth, [&](const Loop &loop) {
-                              return index.isFunctionOfDim(loop.position);
-                            });
-                   }) ||
+  auto isWindow = [&](AffineExpr index) {
+    return countLoops(index) > 1 && llvm::any_of(depth, [&](const Loop &loop) {
+             return index.isFunctionOfDim(loop.position) &&
+                    !isSliced(index, loop, parallel, sizes.size());
+           });
+  };
+  if (llvm::any_of(b.indices, isWindow) ||
       (match.isDepthwise() && match.a.memory.strides[column] != 1))
     return std::nullopt;
 

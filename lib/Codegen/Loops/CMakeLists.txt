@@ -4,6 +4,7 @@ kiln_library(KilnCodegenLoops
   AxisKernel.cpp
   ElementEmitter.cpp
   KernelBuilder.cpp
+  Packing.cpp
   LINK KilnCodegen
 )
 # Only the back ends include these headers, as "Loops/...".

@@ -18,6 +18,17 @@ def GpuVerifySchedulePass : Pass<"kiln-gpu-verify-schedule", "::mlir::ModuleOp">
   let summary = "Refuses a schedule that does not suit its kernel or GPU";
 }
 
+def GpuPrepareContractionsPass
+    : Pass<"kiln-gpu-prepare-contractions", "::mlir::ModuleOp"> {
+  let summary = "Splits contractions along their depth, and packs their weights";
+  let description = [{
+    A contraction whose schedule has `slices` becomes two kernels: one computes
+    the sums of each slice, and a map adds them up in order and runs the
+    epilogue. With `pack`, constant weights become panels as wide as a task.
+  }];
+  let dependentDialects = ["KilnDialect", "::mlir::linalg::LinalgDialect"];
+}
+
 def GpuGenerateKernelsPass : Pass<"kiln-gpu-generate-kernels", "::mlir::ModuleOp"> {
   let summary = "Turns each kernel into the code of one thread";
   let description = [{

@@ -1,0 +1,89 @@
+// The kernels that multiply tiles: matmuls, convolutions and attention.
+//
+// A plan is what a schedule makes of a kernel: its tiles, its warps and its
+// shared memory. The cost model, the verifier and the emitters all read it.
+
+#pragma once
+
+#include "Multiplier.h"
+#include "Nests.h"
+
+namespace kiln::gpu {
+
+/// What a block takes of a multiprocessor.
+struct Resources {
+  /// The warps that compute.
+  int64_t warps;
+  int64_t sharedBytes;
+  /// For each thread's sums and operands, without its addresses.
+  int64_t registers;
+};
+
+/// A schedule with no stages reads its operands straight into registers, which
+/// suits a product of so few rows that no element is used often.
+inline bool isGemv(ScheduleAttr schedule) { return schedule.getStages() == 0; }
+
+struct ContractionPlan {
+  /// For the contraction as it is once split and packed.
+  ContractionPlan(const Contraction &contraction, ScheduleAttr schedule);
+
+  Multiplier getMultiplier() const;
+  /// The elements of B that each thread of a GEMV reads in one step.
+  Layout getGemvFragment() const;
+  Resources getResources() const;
+
+  ScheduleAttr schedule;
+  Matrix lhs, rhs;
+  TileShape lhsTile, rhsTile;
+};
+
+/// Features are padded with zeros to a power of two.
+struct AttentionPlan {
+  AttentionPlan(KernelAnalysis &analysis, const Attention &attention,
+                ScheduleAttr schedule);
+
+  /// Queries by keys, and weights by values.
+  Multiplier getScorer() const;
+  Multiplier getMixer() const;
+  /// Where the parts of shared memory start.
+  int64_t getQueryStart() const;
+  int64_t getWeightStart() const;
+  int64_t getRingStart() const;
+  Resources getResources() const;
+
+  ScheduleAttr schedule;
+  Matrix queries, keys, values;
+  TileShape queryTile, keyTile, valueTile, weightTile;
+};
+
+/// The loop that `slices` cuts up: the longest along the depth.
+const Loop &getSlicedLoop(const Contraction &contraction);
+
+bool suitsEngine(const Contraction &contraction);
+bool suitsEngine(AttentionOp op);
+bool canPack(const Contraction &contraction, ArrayRef<LaunchOp> launches);
+/// Whether the module around `op` lets products of f32 round to TF32.
+bool allowsTF32(Operation *op);
+
+/// Why a kernel that suits the engine cannot obey a schedule, if it cannot.
+using Obstacle = std::optional<std::string>;
+Obstacle findObstacle(const Contraction &contraction, ScheduleAttr schedule,
+                      ArrayRef<LaunchOp> launches, const GpuTarget &target);
+Obstacle findObstacle(KernelAnalysis &analysis, const Attention &attention,
+                      ScheduleAttr schedule, const GpuTarget &target);
+
+/// Null if the kernel is better off as a map, or can only be one.
+ScheduleAttr selectEngineSchedule(KernelAnalysis &analysis,
+                                  ArrayRef<LaunchOp> launches,
+                                  const GpuTarget &target);
+LogicalResult verifyEngineSchedule(KernelAnalysis &analysis,
+                                   ScheduleAttr schedule,
+                                   ArrayRef<LaunchOp> launches,
+                                   const GpuTarget &target, Refusal refuse);
+
+Dim emitContraction(BlockBuilder &b, const Contraction &contraction,
+                    ScheduleAttr schedule);
+Dim emitAttention(BlockBuilder &b, const Attention &attention,
+                  ScheduleAttr schedule);
+
+} // namespace kiln::gpu

@@ -1,0 +1,122 @@
+// Describes operands as matrices, and finds how they can be copied.
+
+#include "Matrix.h"
+
+#include "kiln/Dialect/Constants.h"
+
+#include "mlir/IR/TypeUtilities.h"
+
+namespace kiln::gpu {
+
+using enum Axis;
+
+/// Drops the extents of size 1 and joins those that continue each other.
+static Extents merge(ArrayRef<Extent> extents) {
+  Extents merged;
+  for (Extent extent : extents) {
+    if (extent.size == 1)
+      continue;
+    if (!merged.empty() && merged.back().stride == extent.stride * extent.size)
+      extent.size = extent.size * merged.pop_back_val().size;
+    merged.push_back(extent);
+  }
+  if (merged.empty())
+    merged.push_back({1, 0});
+  return merged;
+}
+
+static Extents measure(const StridedAccess &memory, ArrayRef<Loop> nest) {
+  return llvm::map_to_vector<3>(nest, [&](const Loop &loop) {
+    return Extent{loop.size, memory.strides[loop.position]};
+  });
+}
+
+Matrix::Matrix(const StridedAccess &memory, ArrayRef<Loop> batch,
+               ArrayRef<Loop> rows, ArrayRef<Loop> columns)
+    : buffer(memory.buffer), type(getElementTypeOrSelf(buffer)),
+      offset(memory.offset), batch(measure(memory, batch)),
+      rows(merge(measure(memory, rows))),
+      columns(merge(measure(memory, columns))) {}
+
+Matrix getLhs(const Contraction &contraction) {
+  return {contraction.a.memory, contraction.batch, contraction.wholeRows,
+          contraction.wholeDepth};
+}
+
+Matrix getRhs(const Contraction &contraction) {
+  Matrix matrix(contraction.b.memory, contraction.batch, contraction.columns,
+                contraction.wholeDepth);
+  if (int64_t width = contraction.panelWidth) {
+    auto [size, stride] = matrix.rows.front();
+    matrix.rows =
+        merge({{Dim::ceilDiv(size, width), stride * width}, {width, 1}});
+  }
+  return matrix;
+}
+
+Dim Matrix::getSize(Axis side) const {
+  Dim size = 1;
+  for (const Extent &extent : getExtents(side))
+    size = size * extent.size;
+  return size;
+}
+
+Axis Matrix::getInner() const {
+  return rows.back().stride == 1 && columns.back().stride != 1 ? Row : Column;
+}
+
+TileShape Matrix::getTile(int64_t tileRows, int64_t tileColumns) const {
+  return {tileRows, tileColumns, getInner(), getByteWidth(type)};
+}
+
+Shape Matrix::getAlignments() const {
+  ArrayRef<Extent> inner = getExtents(getInner());
+  if (inner.back().stride != 1)
+    return {1};
+  Shape alignments{offset, inner.back().size};
+  for (ArrayRef<Extent> extents : {ArrayRef<Extent>(batch), inner.drop_back(),
+                                   getExtents(getOther(getInner()))})
+    for (const Extent &extent : extents)
+      if (extent.size != 1)
+        alignments.push_back(extent.stride);
+  return alignments;
+}
+
+int64_t Matrix::getRun() const {
+  int64_t run = kChunkBytes / getByteWidth(type);
+  for (const Dim &alignment : getAlignments())
+    while (!isMultiple(alignment, run))
+      run /= 2;
+  return run;
+}
+
+bool Matrix::isLinearWithin(Axis side, int64_t tileSize) const {
+  ArrayRef<Extent> extents = getExtents(side);
+  return extents.size() == 1 || isMultiple(extents.back().size, tileSize);
+}
+
+/// The order is the last loop of each side, then their other loops, then the
+/// batch loops that move.
+std::optional<Extents>
+Matrix::getTensorMapExtents(const TileShape &tile) const {
+  constexpr size_t kMaxRank = 5;
+  if (getRun() != tile.getChunk() || !isLinearWithin(Row, tile.rows) ||
+      !isLinearWithin(Column, tile.columns))
+    return std::nullopt;
+  ArrayRef<Extent> inner = getExtents(tile.inner),
+                   outer = getExtents(getOther(tile.inner));
+  Extents extents{inner.back(), outer.back()};
+  llvm::append_range(extents, inner.drop_back());
+  llvm::append_range(extents, outer.drop_back());
+  for (const Extent &extent : batch)
+    if (extent.size != 1 && extent.stride != 0)
+      extents.push_back(extent);
+  auto moves = [](const Extent &extent) {
+    return extent.stride != 0 && Dim(0).isAtMost(extent.stride);
+  };
+  if (extents.size() > kMaxRank || !llvm::all_of(extents, moves))
+    return std::nullopt;
+  return extents;
+}
+
+} // namespace kiln::gpu

@@ -1,0 +1,296 @@
+// Multiplies tiles with FMA, `mma.sync` or `wgmma`.
+
+#include "Multiplier.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+namespace kiln::gpu {
+
+using enum Axis;
+
+/// The registers of one `mma.sync`, and the columns that it covers.
+constexpr int64_t kLhsWords = 4, kRhsWords = 2, kSums = 4, kMmaColumns = 8;
+/// The depth of one tensor-core instruction.
+constexpr int64_t kStepBytes = 32;
+
+Granule getGranule(Instruction instruction, int64_t elementBytes) {
+  switch (instruction) {
+  case Instruction::Fma:
+    return {4, 8, 4};
+  case Instruction::Mma:
+    // An `ldmatrix.x4` fills the right operands of two.
+    return {16, 2 * kMmaColumns, kStepBytes / elementBytes};
+  case Instruction::Wgmma:
+    return {16 * kWarpsInGroup, 2 * kMmaColumns, kStepBytes / elementBytes};
+  }
+  llvm_unreachable("unknown instruction");
+}
+
+Multiplier::Multiplier(Instruction instruction, const TileShape &lhs,
+                       const TileShape &rhs, int64_t warpRows,
+                       int64_t warpColumns)
+    : instruction(instruction), elementBytes(rhs.elementBytes),
+      granule(getGranule(instruction, elementBytes)),
+      rowTiles(warpRows / granule.rows) {
+  if (instruction == Instruction::Fma) {
+    // Neighbouring lanes read neighbouring chunks, whichever way these run.
+    int64_t each = warpColumns / granule.columns;
+    int64_t run = rhs.inner == Row ? std::min(each, rhs.getChunk()) : 1;
+    layout = Layout::identity(Register, run, Column) *
+             Layout::identity(Lane, granule.columns, Column) *
+             Layout::identity(Register, each / run, Column) *
+             Layout::identity(Lane, granule.rows, Row);
+  } else {
+    layout = getMmaSums() *
+             Layout::identity(Register, warpColumns / kMmaColumns, Column) *
+             Layout::identity(Warp, isAsynchronous() ? kWarpsInGroup : 1, Row);
+  }
+  layout = layout * Layout::identity(Register, rowTiles, Row) *
+           Layout::identity(Warp, rhs.rows / warpColumns, Column) *
+           Layout::identity(Warp, lhs.rows / warpRows, Row);
+}
+
+int64_t Multiplier::getOperandRegisters() const {
+  int64_t rows = layout.project(Row, Row).getInputSize(Register);
+  switch (instruction) {
+  case Instruction::Fma:
+    return granule.depth * rows + getRegisters() / rows;
+  case Instruction::Mma:
+    return rowTiles * kLhsWords + getRegisters() / rows;
+  case Instruction::Wgmma:
+    return 0;
+  }
+  llvm_unreachable("unknown instruction");
+}
+
+Values Multiplier::getZeros(TileBuilder &t) const {
+  Values zeros(getRegisters(),
+               t.b.make<arith::ConstantOp>(t.b.getF32FloatAttr(0)));
+  return isAsynchronous() ? t.pin(zeros) : zeros;
+}
+
+Values Multiplier::finish(TileBuilder &t, ValueRange sums) const {
+  if (!isAsynchronous())
+    return sums;
+  t.waitForWgmma(0);
+  return t.pin(sums);
+}
+
+//===----------------------------------------------------------------------===//
+// FMA
+//===----------------------------------------------------------------------===//
+
+Values Multiplier::runFma(TileBuilder &t, const SharedTile &lhs,
+                          const SharedTile &rhs, ValueRange sums,
+                          int64_t depth) const {
+  auto getFragment = [&](Axis side, const TileShape &shape) {
+    Layout rows = layout.project(side, Row);
+    Layout run = Layout::identity(Register, granule.depth, Column);
+    return (shape.inner == Column ? run * rows : rows * run) *
+           Layout::identity(Step, shape.columns / granule.depth, Column);
+  };
+  Layout ofLhs = getFragment(Row, lhs.shape),
+         ofRhs = getFragment(Column, rhs.shape);
+  auto addStep = [&](const Dim &step, ValueRange before) {
+    Values left = t.load(lhs, ofLhs, t.toInt(step));
+    Values right = t.load(rhs, ofRhs, t.toInt(step));
+    Values after(before);
+    for (int64_t k : llvm::seq(granule.depth)) {
+      for (auto [slot, sum] : llvm::enumerate(after)) {
+        Point at = layout({Register, static_cast<int64_t>(slot)});
+        auto find = [&](const Layout &fragment, Axis side) {
+          return *fragment.find(Register,
+                                Point(Row, at[side]) ^ Point(Column, k));
+        };
+        sum = t.b.make<math::FmaOp>(left[find(ofLhs, Row)],
+                                    right[find(ofRhs, Column)], sum);
+      }
+    }
+    return after;
+  };
+  return t.b.loop(0, Dim::ceilDiv(depth, granule.depth), 1, sums, addStep);
+}
+
+//===----------------------------------------------------------------------===//
+// mma.sync
+//===----------------------------------------------------------------------===//
+
+/// Registers come in the order of one instruction's, then the instructions
+/// along `side`, then the steps along the depth.
+Layout Multiplier::getOperandLayout(Axis side, int64_t depth) const {
+  Layout single =
+      side == Row ? getMmaLhs(elementBytes) : getMmaRhs(elementBytes);
+  Layout spread = layout.project(side, Row);
+  SmallVector<Point, 0> registers(single.getImages(Register));
+  llvm::append_range(registers, spread.getImages(Register).drop_front());
+  return single.with(Register, registers).with(Warp, spread.getImages(Warp)) *
+         Layout::identity(Register, depth / granule.depth, Column);
+}
+
+/// The registers of `fragment` for one step along the depth.
+static Values loadWords(TileBuilder &t, const SharedTile &tile,
+                        const Layout &fragment, int64_t step) {
+  // `ldmatrix` can only transpose 16-bit elements.
+  bool transposes = tile.shape.inner == Row, isWide = tile.type.isF32();
+  bool isPlain = transposes && isWide;
+  Layout accesses =
+      isPlain ? fragment : getLdmatrixLayout(fragment, tile.shape);
+  TileBuilder::Locator locate(t, tile, accesses);
+  int64_t count = accesses.getInputSize(Register) * kStepBytes /
+                  (tile.shape.columns * tile.shape.elementBytes);
+  Values words;
+  for (int64_t slot : llvm::seq(step * count, (step + 1) * count))
+    words.append(isPlain ? t.load(locate(slot), t.b.getI32Type(), 1)
+                         : t.loadMatrices(locate(slot), transposes));
+  if (isWide)
+    for (Value &word : words)
+      word = t.roundToTF32(t.b.make<arith::BitcastOp>(tile.type, word));
+  return words;
+}
+
+Values Multiplier::runMma(TileBuilder &t, WordsAt lhs, const SharedTile &rhs,
+                          ValueRange sums, int64_t depth) const {
+  Layout ofRhs = getOperandLayout(Column, rhs.shape.columns);
+  int64_t columnTiles = getRegisters() / kSums / rowTiles;
+  Values current(sums);
+  for (int64_t step : llvm::seq(llvm::divideCeilSigned(depth, granule.depth))) {
+    Values left = lhs(step), right = loadWords(t, rhs, ofRhs, step);
+    for (int64_t tile : llvm::seq(rowTiles * columnTiles)) {
+      auto part = MutableArrayRef(current).slice(tile * kSums, kSums);
+      llvm::copy(
+          t.mma(
+              rhs.type,
+              ArrayRef(left).slice(tile / columnTiles * kLhsWords, kLhsWords),
+              ArrayRef(right).slice(tile % columnTiles * kRhsWords, kRhsWords),
+              ValueRange(part)),
+          part.begin());
+    }
+  }
+  return current;
+}
+
+//===----------------------------------------------------------------------===//
+// wgmma
+//===----------------------------------------------------------------------===//
+
+/// The descriptor of the part of `tile` that starts `origin` after the first
+/// row that `groups` gives this warp.
+static TileBuilder::WgmmaOperand describe(TileBuilder &t,
+                                          const SharedTile &tile,
+                                          const Layout &groups, Point origin) {
+  constexpr int kLeadingShift = 16, kStrideShift = 32, kSwizzleShift = 62;
+  constexpr int64_t kAddressMask = 0x3FFFF, kCoreRows = 8;
+  BlockBuilder &b = t.b;
+  const TileShape &shape = tile.shape;
+  auto countChunks = [&](Axis side, int64_t distance) -> uint64_t {
+    if (distance >= shape.getSize(side))
+      return 1;
+    return tile.layout({side, distance})[Offset] / shape.getChunk();
+  };
+  // 1, 2 and 3 stand for swizzles of 128, 64 and 32 bytes.
+  uint64_t swizzle =
+      1 + llvm::Log2_64(kBankRowBytes / shape.elementBytes / shape.getSpan());
+  uint64_t leading = shape.inner == Row ? countChunks(Row, shape.getSpan()) : 1;
+  uint64_t stride = countChunks(getOther(shape.inner), kCoreRows);
+  uint64_t fields = swizzle << kSwizzleShift | stride << kStrideShift |
+                    leading << kLeadingShift;
+
+  Value first = b.make<arith::MulIOp>(t.apply(groups.then(tile.layout), Offset),
+                                      t.getInt(shape.elementBytes));
+  Value address = t.getSharedAddress(b.make<arith::AddIOp>(tile.start, first));
+  address = b.make<arith::DivUIOp>(
+      b.make<arith::AndIOp>(address, t.getInt(kAddressMask)),
+      t.getInt(kChunkBytes));
+  address = b.make<arith::AddIOp>(
+      address, t.getInt(tile.layout(origin)[Offset] / shape.getChunk()));
+  return {{b.make<arith::OrIOp>(
+              b.make<arith::ExtUIOp>(b.getI64Type(), address),
+              b.make<arith::ConstantIntOp>(static_cast<int64_t>(fields), 64))},
+          shape.inner == Row};
+}
+
+Values Multiplier::runWgmma(TileBuilder &t, OperandAt lhs,
+                            const SharedTile &rhs, ValueRange sums,
+                            int64_t depth) const {
+  int64_t each = getRegisters() / rowTiles;
+  Values current(sums);
+  t.fenceWgmma();
+  for (int64_t step : llvm::seq(llvm::divideCeilSigned(depth, granule.depth))) {
+    auto right = describe(t, rhs, {}, {Column, step * granule.depth});
+    for (int64_t tile : llvm::seq(rowTiles)) {
+      auto part = MutableArrayRef(current).slice(tile * each, each);
+      llvm::copy(t.wgmma(rhs.type, lhs(tile, step), right, ValueRange(part)),
+                 part.begin());
+    }
+  }
+  t.commitWgmma();
+  return current;
+}
+
+//===----------------------------------------------------------------------===//
+// Products
+//===----------------------------------------------------------------------===//
+
+Values Multiplier::multiply(TileBuilder &t, const SharedTile &lhs,
+                            const SharedTile &rhs, ValueRange sums,
+                            int64_t depth) const {
+  if (instruction == Instruction::Fma)
+    return runFma(t, lhs, rhs, sums, depth);
+  if (instruction == Instruction::Mma) {
+    Layout fragment = getOperandLayout(Row, lhs.shape.columns);
+    return runMma(
+        t, [&](int64_t step) { return loadWords(t, lhs, fragment, step); }, rhs,
+        sums, depth);
+  }
+  // The warps of a group all give the group's first row.
+  SmallVector<Point, 0> warps(layout.getImages(Warp));
+  std::fill_n(warps.begin(), llvm::Log2_64(kWarpsInGroup), Point());
+  Layout groups = Layout().with(Warp, warps);
+  return runWgmma(
+      t,
+      [&](int64_t tile, int64_t step) {
+        return describe(t, lhs, groups,
+                        Point(Row, tile * granule.rows) ^
+                            Point(Column, step * granule.depth));
+      },
+      rhs, sums, depth);
+}
+
+Values Multiplier::multiply(TileBuilder &t, const Multiplier &source,
+                            ValueRange lhs, const SharedTile &rhs,
+                            ValueRange sums) const {
+  BlockBuilder &b = t.b;
+  int64_t depth = rhs.shape.columns;
+  Layout fragment = getOperandLayout(Row, depth);
+  auto getElement = [&](int64_t slot) {
+    return lhs[*source.layout.find(Register, fragment({Register, slot}))];
+  };
+  Values words;
+  for (int64_t slot = 0; slot < fragment.getInputSize(Register); slot += 2) {
+    Value pair = b.make<vector::FromElementsOp>(
+        VectorType::get(2, b.getF32Type()),
+        Values{getElement(slot), getElement(slot + 1)});
+    words.push_back(b.make<LLVM::BitcastOp>(
+        b.getI32Type(),
+        b.make<arith::TruncFOp>(VectorType::get(2, rhs.type), pair)));
+  }
+  auto getWords = [&](int64_t first, int64_t tiles) {
+    return Values(ArrayRef(words).slice(first * kLhsWords, tiles * kLhsWords));
+  };
+  if (instruction == Instruction::Mma)
+    return runMma(
+        t, [&](int64_t step) { return getWords(step * rowTiles, rowTiles); },
+        rhs, sums, depth);
+  words = t.pin(words);
+  return runWgmma(
+      t,
+      [&](int64_t tile, int64_t step) {
+        return TileBuilder::WgmmaOperand{getWords(step * rowTiles + tile, 1)};
+      },
+      rhs, t.pin(sums), depth);
+}
+
+} // namespace kiln::gpu

@@ -1,0 +1,390 @@
+// Layouts as bit arithmetic, and tile instructions as NVVM ops.
+
+#include "TileBuilder.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FormatVariadic.h"
+
+#include <map>
+
+namespace kiln::gpu {
+
+using enum Axis;
+
+TileBuilder::TileBuilder(BlockBuilder &b, int64_t warps, bool hasProducer,
+                         int64_t sharedBytes)
+    : b(b), warps(warps), hasProducer(hasProducer) {
+  b.threads = (warps + (hasProducer ? 1 : 0)) * kWarpLanes;
+  Value thread = toInt(b.thread);
+  lane = b.make<arith::RemUIOp>(thread, getInt(kWarpLanes));
+  warp = b.make<arith::DivUIOp>(thread, getInt(kWarpLanes));
+  shared = b.allocateShared(sharedBytes);
+}
+
+Value TileBuilder::getInt(int64_t value) {
+  return arith::ConstantIntOp::create(b, value, 32);
+}
+
+Value TileBuilder::toInt(const Dim &index) {
+  return b.make<arith::IndexCastOp>(b.getI32Type(), b.materialize(index));
+}
+
+Dim TileBuilder::toIndex(Value integer) {
+  return toDim(b.make<arith::IndexCastUIOp>(b.getIndexType(), integer));
+}
+
+Value TileBuilder::isEqual(Value integer, int64_t constant) {
+  return b.make<arith::CmpIOp>(arith::CmpIPredicate::eq, integer,
+                               getInt(constant));
+}
+
+Value TileBuilder::both(Value first, Value second) {
+  if (!first || !second)
+    return first ? first : second;
+  return b.make<arith::AndIOp>(first, second);
+}
+
+void TileBuilder::when(Value condition, function_ref<void()> body) {
+  if (condition)
+    b.when(condition, body);
+  else
+    body();
+}
+
+//===----------------------------------------------------------------------===//
+// Layouts
+//===----------------------------------------------------------------------===//
+
+/// The bits that move by the same distance share one mask and one shift.
+Value TileBuilder::apply(const Layout &layout, Axis to, Value step) {
+  Value result = getInt(0);
+  for (auto [from, input] :
+       {std::pair(Lane, lane), {Warp, warp}, {Step, step}}) {
+    std::map<int, int64_t> masks;
+    for (auto [bit, image] : llvm::enumerate(layout.getImages(from)))
+      for (uint64_t rest = image[to]; rest != 0; rest &= rest - 1)
+        masks[llvm::countr_zero(rest) - static_cast<int>(bit)] |= 1 << bit;
+    for (auto [distance, mask] : masks) {
+      Value bits = b.make<arith::AndIOp>(input, getInt(mask));
+      bits = distance >= 0 ? b.make<arith::ShLIOp>(bits, getInt(distance))
+                           : b.make<arith::ShRUIOp>(bits, getInt(-distance));
+      result = b.make<arith::XOrIOp>(result, bits);
+    }
+  }
+  return result;
+}
+
+Value TileBuilder::isFirstHolder(const Layout &fragment) {
+  Value isFirst;
+  for (auto [from, input] : {std::pair(Lane, lane), {Warp, warp}})
+    if (int64_t mask = fragment.getBroadcastMask(from))
+      isFirst =
+          both(isFirst, isEqual(b.make<arith::AndIOp>(input, getInt(mask)), 0));
+  return isFirst;
+}
+
+Value TileBuilder::reduceLanes(Value value, int64_t mask,
+                               function_ref<Value(Value, Value)> combine) {
+  for (int64_t distance = 1; distance < kWarpLanes; distance *= 2)
+    if (mask & distance)
+      value = combine(value,
+                      b.shuffle(value, BlockBuilder::Shuffle::Xor, distance));
+  return value;
+}
+
+TileBuilder::Locator::Locator(TileBuilder &t, const SharedTile &tile,
+                              const Layout &fragment, Value step)
+    : t(t), tile(tile), offsets(fragment.then(tile.layout)),
+      base(t.apply(offsets, Offset, step)) {
+  for (Axis from : {Lane, Warp, Step})
+    for (const Point &image : offsets.getImages(from))
+      baseBits |= image[Offset];
+}
+
+/// XOR is addition where bits do not meet, and additions cost nothing in an
+/// address.
+Value TileBuilder::Locator::operator()(int64_t slot) const {
+  BlockBuilder &b = t.b;
+  int64_t offset = offsets({Register, slot})[Offset];
+  int64_t bytes = tile.shape.elementBytes;
+  Value mixed = b.make<arith::MulIOp>(
+      b.make<arith::XOrIOp>(base, t.getInt(offset & baseBits)),
+      t.getInt(bytes));
+  Value pointer = t.getShared(b.make<arith::AddIOp>(tile.start, mixed));
+  return LLVM::GEPOp::create(b, pointer.getType(), b.getI8Type(), pointer,
+                             t.getInt((offset & ~baseBits) * bytes),
+                             LLVM::GEPNoWrapFlags::inbounds);
+}
+
+int64_t TileBuilder::Locator::getRun() const {
+  return std::min(offsets.getRun(Register, Offset), tile.shape.getChunk());
+}
+
+Values TileBuilder::load(const SharedTile &tile, const Layout &fragment,
+                         Value step) {
+  Locator locate(*this, tile, fragment, step);
+  int64_t run = locate.getRun();
+  Values elements;
+  for (int64_t slot = 0; slot < fragment.getInputSize(Register); slot += run)
+    elements.append(load(locate(slot), tile.type, run));
+  return elements;
+}
+
+void TileBuilder::store(ValueRange elements, const SharedTile &tile,
+                        const Layout &fragment) {
+  Locator locate(*this, tile, fragment);
+  int64_t run = locate.getRun();
+  when(isFirstHolder(fragment), [&] {
+    for (int64_t slot = 0; slot < std::ssize(elements); slot += run)
+      store(elements.slice(slot, run), locate(slot));
+  });
+}
+
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+Value TileBuilder::getShared(Value bytes) {
+  return LLVM::GEPOp::create(b, shared.getType(), b.getI8Type(), shared, bytes,
+                             LLVM::GEPNoWrapFlags::inbounds);
+}
+
+Value TileBuilder::getSharedAddress(Value bytes) {
+  return LLVM::PtrToIntOp::create(b, b.getI32Type(), getShared(bytes));
+}
+
+Value TileBuilder::getGlobal(Value buffer, const Dim &address) {
+  Value pointer = b.getGlobalPointer(b.getArgument(buffer));
+  return LLVM::GEPOp::create(
+      b, pointer.getType(), getElementTypeOrSelf(buffer), pointer,
+      b.make<arith::IndexCastOp>(b.getI64Type(), b.materialize(address)));
+}
+
+Values TileBuilder::load(Value pointer, Type type, int64_t count) {
+  unsigned bytes = count * type.getIntOrFloatBitWidth() / 8;
+  if (count == 1)
+    return {LLVM::LoadOp::create(b, type, pointer, bytes)};
+  Value loaded =
+      LLVM::LoadOp::create(b, VectorType::get(count, type), pointer, bytes);
+  return llvm::map_to_vector(llvm::seq(count), [&](int64_t i) {
+    return b.make<vector::ExtractOp>(loaded, i);
+  });
+}
+
+void TileBuilder::store(ValueRange elements, Value pointer) {
+  Type type = elements.front().getType();
+  Value stored = elements.front();
+  if (elements.size() > 1)
+    stored = b.make<vector::FromElementsOp>(
+        VectorType::get(std::ssize(elements), type), elements);
+  LLVM::StoreOp::create(b, stored, pointer,
+                        elements.size() * type.getIntOrFloatBitWidth() / 8);
+}
+
+void TileBuilder::synchronize() {
+  if (!hasProducer)
+    return b.barrier();
+  // NVVM's op for this does not parse back once it has a location.
+  LLVM::CallIntrinsicOp::create(
+      b, b.getStringAttr("llvm.nvvm.barrier.cta.sync.aligned.count"),
+      Values{getInt(1), getInt(warps * kWarpLanes)});
+}
+
+void TileBuilder::fenceAsyncProxy() {
+  NVVM::FenceProxyOp::create(
+      b, NVVM::ProxyKind::async_shared,
+      NVVM::SharedSpaceAttr::get(b.getContext(),
+                                 NVVM::SharedSpace::shared_cta));
+}
+
+void TileBuilder::copyAsync(Value shared, Value global, int64_t bytes,
+                            Value isValid) {
+  // Only whole chunks can bypass the first-level cache.
+  NVVM::CpAsyncOp::create(
+      b, shared, global, bytes,
+      bytes == kChunkBytes ? NVVM::LoadCacheModifierKind::CG
+                           : NVVM::LoadCacheModifierKind::CA,
+      isValid ? b.make<arith::SelectOp>(isValid, getInt(bytes), getInt(0))
+              : Value());
+}
+
+void TileBuilder::commitCopies() { NVVM::CpAsyncCommitGroupOp::create(b); }
+
+void TileBuilder::waitForCopies(int64_t pendingGroups) {
+  NVVM::CpAsyncWaitGroupOp::create(b, pendingGroups);
+}
+
+void TileBuilder::initBarrier(Value barrier, int64_t arrivals) {
+  NVVM::MBarrierInitOp::create(b, barrier, getInt(arrivals), nullptr);
+}
+
+void TileBuilder::publishBarriers() { NVVM::FenceMbarrierInitOp::create(b); }
+
+void TileBuilder::arrive(Value barrier) {
+  NVVM::MBarrierArriveOp::create(b, Type(), barrier, Value());
+}
+
+void TileBuilder::arriveExpecting(Value barrier, int64_t bytes) {
+  NVVM::MBarrierArriveExpectTxOp::create(b, Type(), barrier, getInt(bytes),
+                                         NVVM::MemScopeKind::CTA,
+                                         /*relaxed=*/false, Value());
+}
+
+void TileBuilder::waitForPhase(Value barrier, Value parity) {
+  scf::WhileOp::create(
+      b, TypeRange(), ValueRange(),
+      [&](OpBuilder &nested, Location loc, ValueRange) {
+        Value isOver = NVVM::MBarrierTryWaitOp::create(
+            nested, loc, nested.getI1Type(), barrier, parity, Value());
+        Value yes = arith::ConstantIntOp::create(nested, loc, 1, 1);
+        scf::ConditionOp::create(
+            nested, loc, arith::XOrIOp::create(nested, loc, isOver, yes),
+            ValueRange());
+      },
+      [](OpBuilder &nested, Location loc, ValueRange) {
+        scf::YieldOp::create(nested, loc);
+      });
+}
+
+Value TileBuilder::addTensorMap(const Matrix &matrix, const TileShape &tile) {
+  int64_t bytes = tile.elementBytes;
+  Extents extents = *matrix.getTensorMapExtents(tile);
+  TensorMap map{matrix.buffer,         matrix.offset * bytes, {}, {}, {},
+                tile.getSpan() * bytes};
+  for (const Extent &extent : extents)
+    map.sizes.push_back(extent.size);
+  for (const Extent &extent : llvm::drop_begin(extents))
+    map.strideBytes.push_back(extent.stride * bytes);
+  map.box = {tile.getSpan(), tile.getSize(getOther(tile.inner))};
+  map.box.resize(extents.size(), 1);
+  return b.addTensorMap(map);
+}
+
+void TileBuilder::copyBox(Value shared, Value tensorMap, ValueRange coordinates,
+                          Value barrier) {
+  NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
+      b, shared, tensorMap, coordinates, barrier, ValueRange(), Value(),
+      Value(), NVVM::TMALoadMode::TILE, /*isCTAOnly=*/true, nullptr, Value());
+}
+
+//===----------------------------------------------------------------------===//
+// Tensor cores
+//===----------------------------------------------------------------------===//
+
+static Type getStruct(TypeRange members) {
+  return LLVM::LLVMStructType::getLiteral(members.front().getContext(),
+                                          SmallVector<Type>(members));
+}
+
+Values TileBuilder::unpack(Value aggregate) {
+  auto type = cast<LLVM::LLVMStructType>(aggregate.getType());
+  return llvm::map_to_vector(
+      llvm::seq(std::ssize(type.getBody())), [&](int64_t i) -> Value {
+        return LLVM::ExtractValueOp::create(b, aggregate, i);
+      });
+}
+
+Values TileBuilder::loadMatrices(Value pointer, bool transposes) {
+  return unpack(NVVM::LdMatrixOp::create(
+      b, getStruct(SmallVector<Type>(4, b.getI32Type())), pointer, 4,
+      transposes ? NVVM::MMALayout::col : NVVM::MMALayout::row,
+      NVVM::LdStMatrixShapeAttr::get(b.getContext(), 8, 8),
+      NVVM::LdStMatrixEltType::B16));
+}
+
+Value TileBuilder::roundToTF32(Value value) {
+  return NVVM::ConvertFloatToTF32Op::create(b, b.getI32Type(), value,
+                                            NVVM::FPRoundingMode::RNA);
+}
+
+Values TileBuilder::mma(Type type, ValueRange lhs, ValueRange rhs,
+                        ValueRange sums) {
+  NVVM::MMATypes kind = type.isF16()    ? NVVM::MMATypes::f16
+                        : type.isBF16() ? NVVM::MMATypes::bf16
+                                        : NVVM::MMATypes::tf32;
+  auto convert = [&](ValueRange words) {
+    return llvm::map_to_vector(words, [&](Value word) {
+      return type.isF16()
+                 ? b.make<LLVM::BitcastOp>(VectorType::get(2, type), word)
+                 : word;
+    });
+  };
+  Values left = convert(lhs), right = convert(rhs);
+  return unpack(NVVM::MmaOp::create(
+      b, getStruct(sums.getTypes()), left, right, sums,
+      {16, 8, type.isF32() ? 8 : 16}, std::nullopt, std::nullopt,
+      std::array{kind, kind},
+      std::array{NVVM::MMALayout::row, NVVM::MMALayout::col}));
+}
+
+Value TileBuilder::callAssembly(Type result, StringRef text,
+                                StringRef constraints, ValueRange operands) {
+  return LLVM::InlineAsmOp::create(
+             b, result, operands, text, (constraints + ",~{memory}").str(),
+             /*has_side_effects=*/true, /*is_align_stack=*/false,
+             LLVM::tailcallkind::TailCallKind::None, nullptr, nullptr)
+      .getRes();
+}
+
+/// Written out, since NVVM's op cannot take its left operand from registers.
+Values TileBuilder::wgmma(Type type, const WgmmaOperand &lhs,
+                          const WgmmaOperand &rhs, ValueRange sums) {
+  auto list = [](size_t first, size_t count) {
+    auto names = llvm::map_range(llvm::seq(first, first + count), [](size_t i) {
+      return "$" + std::to_string(i);
+    });
+    std::string joined = llvm::join(SmallVector<std::string>(names), ", ");
+    return count == 1 ? joined : "{" + joined + "}";
+  };
+  size_t count = sums.size();
+  bool isInRegisters = lhs.values.size() > 1;
+  std::string text = llvm::formatv(
+      "wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {2}, {3}, {4}, "
+      "1, 1, 1",
+      2 * count, type.isF16() ? "f16" : "bf16", list(0, count),
+      list(2 * count, lhs.values.size()),
+      list(2 * count + lhs.values.size(), 1));
+  if (!isInRegisters)
+    text += lhs.isTransposed ? ", 1" : ", 0";
+  text += rhs.isTransposed ? ", 1;" : ", 0;";
+
+  SmallVector<std::string> constraints(count, "=f");
+  for (size_t i : llvm::seq(count))
+    constraints.push_back(std::to_string(i));
+  constraints.append(lhs.values.size(), isInRegisters ? "r" : "l");
+  constraints.emplace_back("l");
+  Values operands(sums);
+  operands.append(lhs.values);
+  operands.append(rhs.values);
+  return unpack(callAssembly(getStruct(sums.getTypes()), text,
+                             llvm::join(constraints, ","), operands));
+}
+
+void TileBuilder::fenceWgmma() { NVVM::WgmmaFenceAlignedOp::create(b); }
+
+void TileBuilder::commitWgmma() { NVVM::WgmmaGroupSyncAlignedOp::create(b); }
+
+void TileBuilder::waitForWgmma(int64_t pendingGroups) {
+  NVVM::WgmmaWaitGroupSyncOp::create(b, pendingGroups);
+}
+
+Values TileBuilder::pin(ValueRange registers) {
+  return llvm::map_to_vector(registers, [&](Value value) {
+    Type type = value.getType();
+    return callAssembly(type, "", type.isF32() ? "=f,0" : "=r,0", value);
+  });
+}
+
+Value TileBuilder::exp2(Value exponent) {
+  return LLVM::CallIntrinsicOp::create(
+             b, exponent.getType(), b.getStringAttr("llvm.nvvm.ex2.approx.ftz"),
+             exponent)
+      .getResult(0);
+}
+
+} // namespace kiln::gpu

@@ -1,0 +1,140 @@
+// Turns layouts into addresses, and emits the instructions that move and
+// multiply tiles.
+
+#pragma once
+
+#include "BlockBuilder.h"
+#include "Matrix.h"
+
+namespace kiln::gpu {
+
+/// A swizzle is a function of the address, so swizzled tiles start at a
+/// multiple of its period.
+constexpr int64_t kTileAlignment = BlockBuilder::kSharedAlignment;
+
+inline int64_t getAlignedBytes(const TileShape &shape) {
+  return static_cast<int64_t>(llvm::alignTo(shape.getBytes(), kTileAlignment));
+}
+
+struct SharedTile {
+  TileShape shape;
+  Layout layout;
+  Type type;
+  /// Its first byte in the block's shared memory, as an i32.
+  Value start;
+};
+
+class TileBuilder {
+public:
+  /// The first `warps` warps of the block compute. One more may copy for them.
+  TileBuilder(BlockBuilder &b, int64_t warps, bool hasProducer,
+              int64_t sharedBytes);
+
+  Value getInt(int64_t value);
+  Value toInt(const Dim &index);
+  Dim toIndex(Value integer);
+  Value isEqual(Value integer, int64_t constant);
+  /// The conjunction of two conditions, either of which may be null for true.
+  Value both(Value first, Value second);
+  /// Runs `body` if `condition` is null or true.
+  void when(Value condition, function_ref<void()> body);
+
+  /// This thread's coordinate along `to`, for register 0, as an i32.
+  Value apply(const Layout &layout, Axis to, Value step = nullptr);
+  Dim getCoordinate(const Layout &layout, Axis to, Value step = nullptr) {
+    return toIndex(apply(layout, to, step));
+  }
+  /// Whether this thread is the first of those that hold the same elements;
+  /// null if none do.
+  Value isFirstHolder(const Layout &fragment);
+  /// Combines `value` over the lanes that differ in the bits of `mask`.
+  Value reduceLanes(Value value, int64_t mask,
+                    function_ref<Value(Value, Value)> combine);
+
+  /// Where each of this thread's registers of a fragment is in a tile.
+  class Locator {
+  public:
+    Locator(TileBuilder &t, const SharedTile &tile, const Layout &fragment,
+            Value step = nullptr);
+    Value operator()(int64_t slot) const;
+    /// The registers that one access can move.
+    int64_t getRun() const;
+
+  private:
+    TileBuilder &t;
+    const SharedTile &tile;
+    Layout offsets;
+    /// This thread's part of the offset, and the bits that it may have.
+    Value base;
+    int64_t baseBits = 0;
+  };
+
+  /// An element for each register of `fragment`.
+  Values load(const SharedTile &tile, const Layout &fragment,
+              Value step = nullptr);
+  void store(ValueRange elements, const SharedTile &tile,
+             const Layout &fragment);
+
+  /// Pointers to a byte of shared memory, and an element of an argument.
+  Value getShared(Value bytes);
+  Value getGlobal(Value buffer, const Dim &address);
+  /// Moves neighbouring elements in one aligned access.
+  Values load(Value pointer, Type type, int64_t count);
+  void store(ValueRange elements, Value pointer);
+
+  /// A barrier among the warps that compute.
+  void synchronize();
+  /// Lets `wgmma` see what this thread has written to shared memory.
+  void fenceAsyncProxy();
+
+  /// Writes zeros unless `isValid` is null or true.
+  void copyAsync(Value shared, Value global, int64_t bytes, Value isValid);
+  void commitCopies();
+  void waitForCopies(int64_t pendingGroups);
+
+  void initBarrier(Value barrier, int64_t arrivals);
+  void publishBarriers();
+  void arrive(Value barrier);
+  void arriveExpecting(Value barrier, int64_t bytes);
+  void waitForPhase(Value barrier, Value parity);
+  Value addTensorMap(const Matrix &matrix, const TileShape &tile);
+  void copyBox(Value shared, Value tensorMap, ValueRange coordinates,
+               Value barrier);
+
+  /// Four registers, as i32.
+  Values loadMatrices(Value pointer, bool transposes);
+  Value roundToTF32(Value value);
+  /// One `mma.sync` on registers of `type`, given as i32.
+  Values mma(Type type, ValueRange lhs, ValueRange rhs, ValueRange sums);
+
+  /// A descriptor, or four registers.
+  struct WgmmaOperand {
+    Values values;
+    bool isTransposed = false;
+  };
+  Values wgmma(Type type, const WgmmaOperand &lhs, const WgmmaOperand &rhs,
+               ValueRange sums);
+  Value getSharedAddress(Value bytes);
+  void fenceWgmma();
+  void commitWgmma();
+  void waitForWgmma(int64_t pendingGroups);
+  /// Keeps what computes or uses `registers` on its own side of this point.
+  /// LLVM does not know that a `wgmma` goes on using them.
+  Values pin(ValueRange registers);
+
+  Value exp2(Value exponent);
+
+  BlockBuilder &b;
+  const int64_t warps;
+  const bool hasProducer;
+  Value lane, warp;
+
+private:
+  Values unpack(Value aggregate);
+  Value callAssembly(Type result, StringRef text, StringRef constraints,
+                     ValueRange operands);
+
+  Value shared;
+};
+
+} // namespace kiln::gpu

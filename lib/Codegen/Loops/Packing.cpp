@@ -1,0 +1,112 @@
+// Packs constant weights, and points their contraction at the result.
+
+#include "Packing.h"
+#include "Launches.h"
+
+#include "kiln/Dialect/Constants.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/IR/Threading.h"
+#include "mlir/IR/TypeUtilities.h"
+
+namespace kiln::loops {
+
+Packing::Packing(const Contraction &contraction, int64_t width)
+    : c(contraction), width(width), loops(c.batch), panelAxis(loops.size()) {
+  loops.push_back({c.columns.position, Dim::ceilDiv(c.columns.size, width)});
+  loops.append(c.wholeDepth);
+  for (const Loop &loop : loops)
+    shape.push_back(loop.size);
+  shape.push_back(width);
+  type = RankedTensorType::get(getStaticShape(shape),
+                               getElementTypeOrSelf(c.b.memory.buffer));
+}
+
+template <typename T>
+static void copyLanes(const ConstantData &source, int64_t first, int64_t stride,
+                      int64_t count, char *packed) {
+  for (int64_t lane = 0; lane < count; ++lane) {
+    T value = source.load<T>(first + lane * stride);
+    std::memcpy(packed + lane * sizeof(T), &value, sizeof(T));
+  }
+}
+
+static ElementsAttr packConstant(const Packing &packing,
+                                 const ConstantData &source) {
+  const StridedAccess &memory = packing.c.b.memory;
+  int64_t columns = packing.c.columns.size.getStaticSize();
+  int64_t laneStride =
+      memory.strides[packing.c.columns.position].getStaticSize();
+  ArrayRef<int64_t> sizes = packing.type.getShape().drop_back();
+  auto strides = llvm::map_to_vector(packing.loops, [&](const Loop &loop) {
+    return memory.strides[loop.position].getStaticSize();
+  });
+  strides[packing.panelAxis] *= packing.width;
+  int64_t bytes = getByteWidth(packing.type), rowBytes = packing.width * bytes;
+  auto copy = bytes == 1   ? copyLanes<uint8_t>
+              : bytes == 2 ? copyLanes<uint16_t>
+              : bytes == 4 ? copyLanes<uint32_t>
+                           : copyLanes<uint64_t>;
+
+  auto packRows = [&](int64_t firstRow, MutableArrayRef<char> packed) {
+    SmallVector<int64_t> index = delinearize(firstRow, computeStrides(sizes));
+    int64_t first = memory.offset.getStaticSize() + linearize(index, strides);
+    for (char *row = packed.begin(); row != packed.end(); row += rowBytes) {
+      int64_t count = std::min(
+          packing.width, columns - index[packing.panelAxis] * packing.width);
+      copy(source, first, laneStride, count, row);
+      std::fill(row + count * bytes, row + rowBytes, 0);
+      for (size_t axis = sizes.size(); axis-- > 0;) {
+        first += strides[axis];
+        if (++index[axis] < sizes[axis])
+          break;
+        first -= strides[axis] * std::exchange(index[axis], 0);
+      }
+    }
+  };
+  return getConstantAttr(packing.type, [&](MutableArrayRef<char> packed) {
+    constexpr int64_t kRowsPerTask = 4096;
+    int64_t taskBytes = kRowsPerTask * rowBytes;
+    parallelFor(
+        packing.type.getContext(), 0,
+        llvm::divideCeil(packed.size(), taskBytes), [&](size_t task) {
+          packRows(task * kRowsPerTask,
+                   packed.drop_front(task * taskBytes).take_front(taskBytes));
+        });
+  });
+}
+
+void Packing::passConstant(LaunchOp launch) {
+  ElementsAttr source =
+      getOperandB(c, launch).getDefiningOp<ConstantOp>().getValue();
+  ElementsAttr &packed = packedConstants[source];
+  if (!packed)
+    packed = packConstant(*this, getConstantData(source));
+  OpBuilder builder(launch);
+  launch.getArgumentsMutable().append(
+      ConstantOp::create(builder, launch.getLoc(), packed).getResult());
+}
+
+Value appendArgument(func::FuncOp kernel, Type type) {
+  (void)kernel.insertArgument(kernel.getNumArguments(), type, {},
+                              kernel.getLoc());
+  return kernel.getArguments().back();
+}
+
+void Packing::readIn(func::FuncOp kernel) const {
+  Value packed = appendArgument(kernel, type);
+  linalg::GenericOp op = c.op;
+  Builder builder(op);
+  Indices indices = llvm::map_to_vector(loops, [&](const Loop &loop) {
+    return builder.getAffineDimExpr(loop.position);
+  });
+  indices.push_back(indices[panelAxis] % width);
+  indices[panelAxis] = indices[panelAxis].floorDiv(width);
+  SmallVector<AffineMap> maps = op.getIndexingMapsArray();
+  maps[c.operandOfB] =
+      AffineMap::get(op.getNumLoops(), 0, indices, op.getContext());
+  op.setIndexingMapsAttr(builder.getAffineMapArrayAttr(maps));
+  op.setOperand(c.operandOfB, packed);
+}
+
+} // namespace kiln::loops

@@ -1,0 +1,36 @@
+// The operand B of a contraction, as panels that are each one run of memory:
+//
+//   packed[batch..., panel, depth..., lane] = B[batch..., depth..., column]
+//   where column = panel * width + lane
+
+#pragma once
+
+#include "Analysis.h"
+
+namespace kiln::loops {
+
+/// The packed form of one contraction's B.
+class Packing {
+public:
+  Packing(const Contraction &contraction, int64_t width);
+
+  /// Gives `launch`, whose B is a constant, the packed B as a last operand.
+  void passConstant(LaunchOp launch);
+  /// Has the contraction read a new last argument, the packed B.
+  void readIn(func::FuncOp kernel) const;
+
+  const Contraction &c;
+  int64_t width;
+  /// The contraction's loop for each dimension but the last.
+  Loops loops;
+  size_t panelAxis;
+  Shape shape;
+  RankedTensorType type;
+
+private:
+  DenseMap<Attribute, ElementsAttr> packedConstants;
+};
+
+Value appendArgument(func::FuncOp kernel, Type type);
+
+} // namespace kiln::loops
