@@ -20,6 +20,12 @@ TRANSPOSE = """func.func @main(%x: tensor<256x256xf32>) -> tensor<256x256xf32> {
   %y = kiln.transpose %x [1, 0] : (tensor<256x256xf32>) -> tensor<256x256xf32>
   return %y : tensor<256x256xf32>
 }"""
+MATMUL = """func.func @main(%a: tensor<64x512xf16>, %b: tensor<512x16xf16>) -> tensor<64x16xf16> {
+  %y = kiln.matmul %a, %b : (tensor<64x512xf16>, tensor<512x16xf16>) -> tensor<64x16xf16>
+      loc("/layer")
+  return %y : tensor<64x16xf16>
+}"""
+TRUE = "llvm.mlir.constant(true) : i1"
 ON_EMULATOR = ("--device", "emulator")
 
 
@@ -46,8 +52,20 @@ def test_a_removed_barrier_is_caught(path):
 
 
 def test_a_removed_bounds_check_is_caught(path):
-    less, true = r'llvm\.icmp "[su]lt".*', "llvm.mlir.constant(true) : i1"
-    assert_caught(path, RELU, less, true, "out-of-bounds access")
+    assert_caught(path, RELU, r'llvm\.icmp "[su]lt".*', TRUE, "out-of-bounds access")
+
+
+@pytest.mark.parametrize(
+    ("target", "wait", "replacement", "report"),
+    [
+        ("sm_80", r"nvvm\.cp\.async\.wait\.group.*", "", "missing wait"),
+        ("sm_90a", r"nvvm\.wgmma\.wait\.group.*", "", "missing wait"),
+        ("sm_90a", r"nvvm\.mbarrier\.try_wait.*", TRUE, "(missing wait|shared-memory race)"),
+    ],
+    ids=["cp.async", "wgmma", "mbarrier"],
+)
+def test_a_removed_wait_is_caught(path, target, wait, replacement, report):
+    assert_caught(path, MATMUL, wait, replacement, report, target)
 
 
 def test_an_unknown_instruction_stops_only_the_emulator(path):
