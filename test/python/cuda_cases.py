@@ -181,6 +181,20 @@ def test_a_model_survives_a_failed_check_and_a_full_gpu(monkeypatch):
     assert model(np.float32([4, 5]), np.array([1])) == 5
 
 
+def test_tensor_maps_follow_sizes_and_are_replayed():
+    source = parse("""g (float16[m, 128] a, float16[128, 256] b)
+                        => (float16[m, 256] y, float16[m, 128] z) {
+        y = MatMul(a, b)
+        z = Neg(a)
+    }""")
+    model, rng = kiln.compile(source, target="sm_90a"), np.random.default_rng(0)
+    with counting("cuTensorMapEncodeTiled", "cuGraphLaunch") as counts:
+        for rows in (130, 130, 130, 67):
+            a, b = (np.float16(rng.integers(-3, 4, shape)) for shape in [(rows, 128), (128, 256)])
+            np.testing.assert_array_equal(model(a, b)[0], a @ b)
+    assert min(counts) > 0
+
+
 @pytest.mark.parametrize("has_own_stream", [False, True])
 def test_device_tensors_are_neither_copied_nor_waited_for(callers, has_own_stream):
     caller, model, inputs = callers[0], dense(), toys.dense_inputs(5)
