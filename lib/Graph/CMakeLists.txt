@@ -21,5 +21,5 @@ kiln_library(KilnGraph
   RecognizeAttention.cpp
   RecognizeFormulas.cpp
   RecognizeMasks.cpp
-  LINK KilnDialect
+  LINK KilnDialect KilnTarget
 )

@@ -7,6 +7,7 @@
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/Evaluate.h"
 #include "kiln/Graph/Passes.h"
+#include "kiln/Target/GpuTarget.h"
 
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Iterators.h"

@@ -11,8 +11,6 @@ namespace kiln {
 
 /// On the module: "f16", "bf16" or "tf32", as `--precision` gave it.
 constexpr llvm::StringLiteral kPrecisionAttr = "kiln.precision";
-/// On the module: present if f32 contractions may round their operands to TF32.
-constexpr llvm::StringLiteral kTF32Attr = "kiln.tf32";
 
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION

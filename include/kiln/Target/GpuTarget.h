@@ -10,6 +10,9 @@
 
 namespace kiln {
 
+/// On the module: present if f32 contractions may round their operands to TF32.
+constexpr llvm::StringLiteral kTF32Attr = "kiln.tf32";
+
 struct GpuTarget {
   static constexpr int64_t kWarpThreads = 32;
   static constexpr int64_t kMaxBlockThreads = 1024;

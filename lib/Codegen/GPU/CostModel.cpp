@@ -69,6 +69,7 @@ static Instruction getBestInstruction(Type type, Operation *op,
 /// of shared memory, from which every warp reads the operands of its own tile.
 static double estimateProduct(ScheduleAttr schedule, int64_t elementBytes) {
   constexpr double kFmaRate = 128, kMmaBytes = 2048, kWgmmaBytes = 4096;
+  constexpr double kWgmmaRows = 64;
   auto bytes = static_cast<double>(elementBytes);
   double rate = kFmaRate, group = 1;
   if (schedule.getInstruction() == Instruction::Mma)
@@ -81,7 +82,9 @@ static double estimateProduct(ScheduleAttr schedule, int64_t elementBytes) {
       static_cast<double>(schedule.getTaskRows() * schedule.getTaskColumns());
   double tiles = all / (rows * columns);
   double multiplying = all / rate * std::max(1.0, kSchedulers / tiles / group);
-  double reading = tiles * (rows + columns) * bytes / kBankRowBytes;
+  // Nothing stays in registers from one `wgmma` to the next.
+  double passes = group == 1 ? 1 : rows / kWgmmaRows;
+  double reading = tiles * (rows + passes * columns) * bytes / kBankRowBytes;
   // They overlap, but never quite.
   return std::max(multiplying, reading) + std::min(multiplying, reading) / 4;
 }

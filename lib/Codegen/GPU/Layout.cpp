@@ -184,14 +184,16 @@ Layout getSharedLayout(const TileShape &tile) {
 Layout getExchangeLayout(int64_t rows, int64_t columns) {
   constexpr int kChunkBit = 2, kBankRowBit = 5;
   int64_t size = rows * columns;
-  int rowBit = std::max(getLog2(columns), kBankRowBit);
-  // Four rows of eight columns fill the banks, and so do the same chunk of
-  // eight rows and every other chunk of one.
-  return (Layout::identity(Column, columns, Offset) *
-          Layout::identity(Row, rows, Offset))
-      .then(Layout::swizzle(size, 2, rowBit, kChunkBit + 1))
-      .then(Layout::swizzle(size, 1, rowBit + 2, kChunkBit))
-      .then(Layout::swizzle(size, 1, kBankRowBit, kChunkBit));
+  Layout layout = Layout::identity(Column, columns, Offset) *
+                  Layout::identity(Row, rows, Offset);
+  // Two rows of sixteen columns fill the banks, and so do four rows of eight,
+  // the same chunk of eight rows, and every other chunk of one.
+  int rowBit = std::max(getLog2(columns), kBankRowBit - 1);
+  for (int bit : llvm::seq(kBankRowBit - kChunkBit))
+    if (rowBit + bit >= kBankRowBit)
+      layout = layout.then(
+          Layout::swizzle(size, 1, rowBit + bit, kBankRowBit - 1 - bit));
+  return layout.then(Layout::swizzle(size, 1, kBankRowBit, kChunkBit));
 }
 
 Layout getCoalescedLayout(const TileShape &tile, int64_t width, int64_t span,

@@ -111,6 +111,10 @@ private:
     auto threads = static_cast<int32_t>(getCount(kernel, kThreadsAttr, 1));
     entry->setAttr(NVVMDialect::getMaxntidAttrName(),
                    b.getDenseI32ArrayAttr({threads, 1, 1}));
+    // Or ptxas would spill a tile's registers to make room for one more block.
+    if (kernel->hasAttr(kSharedBytesAttr))
+      entry->setAttr(NVVMDialect::getMinctasmAttrName(),
+                     b.getI32IntegerAttr(1));
     kernel.walk([&](mlir::gpu::ThreadIdOp id) {
       id.setUpperBoundAttr(b.getIndexAttr(threads));
     });

@@ -17,8 +17,6 @@ using llvm::formatv;
 /// The longest side of a box of TMA, and of a `wgmma`.
 constexpr int64_t kMaxSide = 256;
 constexpr int64_t kMaxWarps = 8;
-/// What `--precision tf32` leaves on the module.
-constexpr llvm::StringLiteral kAllowsTF32 = "kiln.tf32";
 
 static bool isEngineType(Type type) {
   return type.isF16() || type.isBF16() || type.isF32();
@@ -26,7 +24,7 @@ static bool isEngineType(Type type) {
 
 bool allowsTF32(Operation *op) {
   for (; op; op = op->getParentOp())
-    if (op->hasAttr(kAllowsTF32))
+    if (op->hasAttr(kTF32Attr))
       return true;
   return false;
 }

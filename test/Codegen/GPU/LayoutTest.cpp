@@ -101,6 +101,14 @@ static void testExchange(int64_t columns) {
   TileShape tile{16, columns, Column, 4};
   Layout shared = getExchangeLayout(tile.rows, columns);
   EXPECT(getMmaSums().then(shared).getBankConflicts(4, 8) == 1);
+  // The sums of FMA tiles.
+  for (int64_t run : {1, 2, 4})
+    if (8 * run <= columns)
+      EXPECT((Layout::identity(Register, run, Column) *
+              Layout::identity(Lane, 8, Column) *
+              Layout::identity(Lane, 4, Row))
+                 .then(shared)
+                 .getBankConflicts(4, 4 * run) == 1);
   for (const Layout &reads : {getCoalescedLayout(tile, 4, columns, 1),
                               getCoalescedLayout(tile, 8, columns, 1),
                               getLdmatrixLayout(getMmaLhs(4), tile)})
@@ -108,7 +116,7 @@ static void testExchange(int64_t columns) {
 }
 
 int main() {
-  for (int64_t columns : {32, 64, 256})
+  for (int64_t columns : {16, 32, 64, 256})
     testExchange(columns);
   testAlgebra();
   testFragments();
