@@ -9,6 +9,7 @@ kiln_library(KilnCodegen
   LLVM/Arithmetic.cpp
   LLVM/LowerToLLVM.cpp
   LLVM/ObjectCode.cpp
+  LowerConversions.cpp
   LowerElementwise.cpp
   LowerLayers.cpp
   Normalize.cpp

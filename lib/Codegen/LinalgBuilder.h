@@ -95,9 +95,14 @@ private:
 Value combine(LinalgBuilder &b, ReduceKind kind, Type elementType, Value lhs,
               Value rhs);
 
+/// `x`, an element of type `from`, as one of `to`. A float result may be wider
+/// than `to`; storing it rounds it.
+Value convert(LinalgBuilder &b, Value x, Type from, Type to);
+
 // Each returns the value that replaces `op`, or null if `op` is not its kind.
 Value lowerElementwiseOp(LinalgBuilder &b, Operation *op);
 Value lowerLayerOp(LinalgBuilder &b, Operation *op);
+Value lowerConversionOp(LinalgBuilder &b, Operation *op);
 
 /// Whether `op` is in a kernel, as opposed to an entry point.
 bool isInKernel(Operation *op);

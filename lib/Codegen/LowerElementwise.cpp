@@ -186,8 +186,7 @@ static Value saturateToInteger(LinalgBuilder &b, Value x, Type to) {
   return result;
 }
 
-/// A float result may be wider than `to`; storing it rounds it.
-static Value convert(LinalgBuilder &b, Value x, Type from, Type to) {
+Value convert(LinalgBuilder &b, Value x, Type from, Type to) {
   if (to.isInteger(1))
     return compare(b, CompareKind::Ne, from, x,
                    b.createConstant(x.getType(), 0));

@@ -24,16 +24,26 @@ static Value narrow(LinalgBuilder &b, Value tensor, Type elementType) {
                              [](ValueRange x) { return x[0]; });
 }
 
+/// The number that an element of a quantised operand stands for, as `type`.
+static Value decode(LinalgBuilder &b, Value element, Value tensor, Type type) {
+  Type stored = getElementTypeOrSelf(tensor);
+  if (!stored.isInteger(1))
+    return convert(b, element, stored, type);
+  return b.make<arith::SelectOp>(element, b.createConstant(type, 1),
+                                 b.createConstant(type, -1));
+}
+
 /// result[indices] = the sum of lhs * rhs over the other loops.
 static Value contract(LinalgBuilder &b, ArrayRef<OpFoldResult> sizes,
-                      int64_t numLoops, ArrayRef<AffineExpr> indices,
-                      const Access &lhs, const Access &rhs) {
-  Type type = getComputeType(lhs.tensor);
+                      Type elementType, int64_t numLoops,
+                      ArrayRef<AffineExpr> indices, const Access &lhs,
+                      const Access &rhs) {
+  Type type = getComputeType(elementType);
   return b.createReduction(ReduceKind::Sum, sizes, type, numLoops, indices,
                            {lhs, rhs}, [&](ValueRange x) {
-                             Value left = b.widen(x[0]);
+                             Value left = decode(b, x[0], lhs.tensor, type);
                              return combine(b, ReduceKind::Prod, type, left,
-                                            b.widen(x[1]));
+                                            decode(b, x[1], rhs.tensor, type));
                            });
 }
 
@@ -103,7 +113,9 @@ static Value scale(LinalgBuilder &b, Value tensor, Value factors,
 // Contractions and windows
 //===----------------------------------------------------------------------===//
 
-static Value lower(LinalgBuilder &b, MatmulOp op) {
+template <typename Matmul>
+static Value lowerMatmul(LinalgBuilder &b, Matmul op) {
+  Type elementType = op.getType().getElementType();
   Sizes sizes = b.getSizes(op);
   int64_t rank = std::ssize(sizes);
   Indices loops = b.getLoops(rank + 1);
@@ -115,9 +127,49 @@ static Value lower(LinalgBuilder &b, MatmulOp op) {
     return result;
   };
   Value product =
-      contract(b, sizes, rank + 1, ArrayRef(loops).drop_back(),
+      contract(b, sizes, elementType, rank + 1, ArrayRef(loops).drop_back(),
                access(op.getLhs(), m, k), access(op.getRhs(), k, n));
-  return narrow(b, product, op.getType().getElementType());
+  return narrow(b, product, elementType);
+}
+
+static Value lower(LinalgBuilder &b, GroupedMatmulOp op) {
+  Sizes sizes = b.getSizes(op);
+  int64_t rank = std::ssize(sizes);
+  Indices loops = b.getLoops(rank + 2);
+  AffineExpr n = loops[rank - 1], group = loops[rank], k = loops[rank + 1];
+  AffineExpr first = b.getAffineConstantExpr(0);
+  auto onLeft = [&](AffineExpr element) {
+    Indices indices(ArrayRef(loops).take_front(rank - 1));
+    indices.append({group, element});
+    return indices;
+  };
+  SmallVector<Access, 0> inputs{{op.getLhs(), onLeft(k)},
+                                {op.getRhs(), {group, k, n}}};
+  if (op.getLhsScale())
+    inputs.push_back({op.getLhsScale(), onLeft(first)});
+  for (Value parameter : {Value(op.getRhsZero()), Value(op.getRhsScale())})
+    if (parameter)
+      inputs.push_back({parameter, {group, first, n}});
+
+  Type type = b.getF32Type();
+  return b.createReduction(
+      ReduceKind::Sum, sizes, type, rank + 2, ArrayRef(loops).take_front(rank),
+      inputs, [&](ValueRange x) {
+        size_t index = 0;
+        auto next = [&] {
+          Value element = decode(b, x[index], inputs[index].tensor, type);
+          ++index;
+          return b.toElement(element, type);
+        };
+        Value lhs = next(), rhs = next();
+        if (op.getLhsScale())
+          lhs = b.make<arith::MulFOp>(lhs, next());
+        if (op.getRhsZero())
+          rhs = b.make<arith::SubFOp>(rhs, next());
+        if (op.getRhsScale())
+          rhs = b.make<arith::MulFOp>(rhs, next());
+        return b.make<arith::MulFOp>(lhs, rhs);
+      });
 }
 
 /// The input of a convolution or pooling, with its border of `value`.
@@ -149,7 +201,8 @@ static Indices slide(WindowOp op, Indices position,
 }
 
 /// Merges the group and filter dimensions that `op` was computed with.
-static Value mergeGroups(LinalgBuilder &b, ConvOp op, Value grouped) {
+template <typename Conv>
+static Value mergeGroups(LinalgBuilder &b, Conv op, Value grouped) {
   if (!isInKernel(op))
     return b.make<ReshapeOp>(grouped, b.getSizes(op));
   SmallVector<ReassociationIndices> merged(op.getType().getRank());
@@ -158,7 +211,8 @@ static Value mergeGroups(LinalgBuilder &b, ConvOp op, Value grouped) {
   return b.make<tensor::CollapseShapeOp>(grouped, merged);
 }
 
-static Value lower(LinalgBuilder &b, ConvOp op) {
+template <typename Conv>
+static Value lowerConv(LinalgBuilder &b, Conv op) {
   Type elementType = op.getType().getElementType();
   auto groups = static_cast<int64_t>(op.getGroups());
   ArrayRef<int64_t> weightShape = getTensorType(op.getWeight()).getShape();
@@ -191,9 +245,9 @@ static Value lower(LinalgBuilder &b, ConvOp op) {
     position[channelAxis] = loops.back();
   }
 
-  Value input = padInput(b, op, getIdentity(ReduceKind::Sum, elementType));
+  Value input = padInput(b, op, op.getBorderValue());
   Value sums =
-      contract(b, sizes, std::ssize(loops), parallel,
+      contract(b, sizes, elementType, std::ssize(loops), parallel,
                {input, slide(op, position, window)}, {op.getWeight(), weight});
   Value result = narrow(b, sums, elementType);
   return splitsChannel ? mergeGroups(b, op, result) : result;
@@ -206,7 +260,7 @@ static Value lower(LinalgBuilder &b, PoolOp op) {
   Indices position(ArrayRef(loops).take_front(sizes.size()));
   Indices window(ArrayRef(loops).drop_front(sizes.size()));
 
-  Value input = padInput(b, op, getIdentity(op.getKind(), elementType));
+  Value input = padInput(b, op, op.getBorderValue());
   // Never read: it only bounds the window's loops.
   Value extent = b.make<tensor::EmptyOp>(op.getWindow(), elementType);
   Value result = b.createReduction(
@@ -366,14 +420,14 @@ static Value lower(LinalgBuilder &b, AttentionOp op) {
 
   Sizes sizes = b.getSizes(op), scoreSizes = sizes;
   scoreSizes[3] = b.getSizes(op.getKey())[2];
-  Value products =
-      contract(b, scoreSizes, 5, parallel, {op.getQuery(), {batch, head, m, k}},
-               {op.getKey(), {batch, group, n, k}});
+  Value products = contract(b, scoreSizes, op.getType().getElementType(), 5,
+                            parallel, {op.getQuery(), {batch, head, m, k}},
+                            {op.getKey(), {batch, group, n, k}});
   auto [maxima, weights, sums] =
       exponentiate(b, maskScores(b, op, products), /*axis=*/3);
-  Value weighted =
-      contract(b, sizes, 5, parallel, {weights, {batch, head, m, k}},
-               {op.getValue(), {batch, group, k, n}});
+  Value weighted = contract(b, sizes, op.getType().getElementType(), 5,
+                            parallel, {weights, {batch, head, m, k}},
+                            {op.getValue(), {batch, group, k, n}});
   return b.createElementwise(sizes, op.getType().getElementType(),
                              {weighted, maxima, sums}, [&](ValueRange x) {
                                return finishRow(b, op.getZeroRows(), x[0], x[1],
@@ -383,7 +437,11 @@ static Value lower(LinalgBuilder &b, AttentionOp op) {
 
 Value lowerLayerOp(LinalgBuilder &b, Operation *op) {
   return llvm::TypeSwitch<Operation *, Value>(op)
-      .Case<MatmulOp, ConvOp, PoolOp, ReduceOp, SoftmaxOp, RmsNormOp,
+      .Case<MatmulOp, QuantizedMatmulOp>(
+          [&](auto matmul) { return lowerMatmul(b, matmul); })
+      .Case<ConvOp, QuantizedConvOp>(
+          [&](auto conv) { return lowerConv(b, conv); })
+      .Case<GroupedMatmulOp, PoolOp, ReduceOp, SoftmaxOp, RmsNormOp,
             LayerNormOp, BatchNormOp, AttentionOp>(
           [&](auto layer) { return lower(b, layer); })
       .Default(Value());

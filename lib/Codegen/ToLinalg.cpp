@@ -226,6 +226,8 @@ static Value lowerOp(LinalgBuilder &b, Operation *op) {
   RankedTensorType type = getTensorType(op->getResult(0));
   if (llvm::is_contained(type.getShape(), 0))
     return fill(b, op->getResult(0), b.getZeroAttr(type.getElementType()));
+  if (Value result = lowerConversionOp(b, op))
+    return result;
   if (Value result = lowerElementwiseOp(b, op))
     return result;
   if (Value result = lowerLayerOp(b, op))

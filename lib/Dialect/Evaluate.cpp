@@ -348,7 +348,7 @@ static FailureOr<ElementsAttr> evaluateGather(GatherOp op,
 
 FailureOr<ElementsAttr> evaluate(Operation *op) {
   if (!isa<ShapedOpInterface>(op) || op->hasTrait<Sequential>() ||
-      isa<AppendOp>(op))
+      op->hasTrait<Quantized>() || isa<AppendOp>(op))
     return failure();
   SmallVector<ConstantData, 3> operands;
   for (Value operand : op->getOperands()) {

@@ -120,6 +120,19 @@ TypedAttr getIdentity(ReduceKind kind, Type elementType) {
                                  : APSInt::getMaxValue(width, isUnsigned));
 }
 
+TypedAttr ConvOp::getBorderValue() {
+  return getScalarAttr(getType().getElementType(), 0);
+}
+
+TypedAttr PoolOp::getBorderValue() {
+  return getIdentity(getKind(), getType().getElementType());
+}
+
+TypedAttr QuantizedConvOp::getBorderValue() {
+  return getScalarAttr(getInput().getType().getElementType(),
+                       static_cast<double>(static_cast<int64_t>(getBorder())));
+}
+
 OpFoldResult ConstantOp::fold(FoldAdaptor) { return getValue(); }
 
 LogicalResult ConstantOp::verify() {

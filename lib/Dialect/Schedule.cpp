@@ -18,7 +18,7 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                                    DenseI64ArrayAttr task, int64_t depth,
                                    int64_t unroll, Side, Side, bool, bool, bool,
                                    Instruction, int64_t stages, int64_t slices,
-                                   bool) {
+                                   bool, int64_t bits, int64_t sparse) {
   constexpr int64_t kMaxSize = 1 << 24, kMaxUnroll = 64, kMaxStages = 16;
   auto isSize = [](int64_t size) { return size > 0 && size <= kMaxSize; };
   for (ArrayRef<int64_t> sizes : {tile.asArrayRef(), task.asArrayRef()})
@@ -34,6 +34,10 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
     return emitError() << "stages must be from 0 to " << kMaxStages;
   if (!isSize(slices))
     return emitError() << "slices must be from 1 to " << kMaxSize;
+  if (!llvm::is_contained({0, 1, 2, 4, 8, 16}, bits))
+    return emitError() << "bits must be 0, 1, 2, 4, 8 or 16";
+  if (sparse < 0 || sparse > kMaxUnroll)
+    return emitError() << "sparse must be from 0 to " << kMaxUnroll;
   return success();
 }
 

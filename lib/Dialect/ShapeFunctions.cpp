@@ -113,22 +113,28 @@ Inferred CastOp::inferType(Adaptor op, ShapeContext &context) {
 // Layers
 //===----------------------------------------------------------------------===//
 
-Inferred MatmulOp::inferType(Adaptor op, ShapeContext &context) {
+template <typename Adaptor>
+static FailureOr<Shape> multiplyShapes(Adaptor op, ShapeContext &context) {
   Shape lhs = context.getShape(op.getLhs());
   Shape rhs = context.getShape(op.getRhs());
   if (lhs.size() < 2 || rhs.size() < 2)
     return context.fail(formatv("operands need rank 2 or more, but are {0} and "
                                 "{1}",
                                 toString(lhs), toString(rhs)));
-  if (failed(checkSameElements(op.getOperands(), context)) ||
-      failed(context.require(
+  if (failed(context.require(
           lhs.back(), Equal, rhs.end()[-2],
           "the left operand has {0} columns but the right one has {1} rows")))
     return failure();
   FailureOr<Shape> shape = context.broadcast(op.getOperands(), /*ignored=*/2);
   if (succeeded(shape))
     shape->append({lhs.end()[-2], rhs.back()});
-  return withElementsOf(op.getLhs(), shape);
+  return shape;
+}
+
+Inferred MatmulOp::inferType(Adaptor op, ShapeContext &context) {
+  if (failed(checkSameElements(op.getOperands(), context)))
+    return failure();
+  return withElementsOf(op.getLhs(), multiplyShapes(op, context));
 }
 
 /// The input's shape, with each spatial size replaced by its number of windows.
@@ -165,10 +171,10 @@ static FailureOr<Shape> slideWindow(Adaptor op, ArrayRef<Dim> window,
   return shape;
 }
 
-Inferred ConvOp::inferType(Adaptor op, ShapeContext &context) {
+template <typename Adaptor>
+static FailureOr<Shape> convolveShapes(Adaptor op, ShapeContext &context) {
   Shape weight = context.getShape(op.getWeight());
-  if (failed(checkSameElements(op.getOperands(), context)) ||
-      failed(checkLength("the weight's shape", weight.size(),
+  if (failed(checkLength("the weight's shape", weight.size(),
                          getRank(op.getInput()), context)))
     return failure();
   FailureOr<Shape> shape = slideWindow(
@@ -191,7 +197,13 @@ Inferred ConvOp::inferType(Adaptor op, ShapeContext &context) {
           "the input has {0} channels but the weight expects {1}")))
     return failure();
   channels = weight[0];
-  return withElementsOf(op.getInput(), shape);
+  return shape;
+}
+
+Inferred ConvOp::inferType(Adaptor op, ShapeContext &context) {
+  if (failed(checkSameElements(op.getOperands(), context)))
+    return failure();
+  return withElementsOf(op.getInput(), convolveShapes(op, context));
 }
 
 static LogicalResult checkKind(ReduceKind kind, Value input,
@@ -294,6 +306,129 @@ Inferred BatchNormOp::inferType(Adaptor op, ShapeContext &context) {
       return failure();
   }
   return type;
+}
+
+//===----------------------------------------------------------------------===//
+// Quantised ops
+//===----------------------------------------------------------------------===//
+
+static LogicalResult checkZero(Value zero, Type type, ShapeContext &context) {
+  if (zero && isa<FloatType>(type))
+    return context.fail(formatv("{0} takes no zero point", type));
+  if (zero && getElementTypeOrSelf(zero) != type)
+    return context.fail(formatv("the zero point must hold {0}", type));
+  return success();
+}
+
+/// Checks that each of `parameters`, unless it is absent, has `shape`.
+static LogicalResult checkParameters(ArrayRef<Value> parameters,
+                                     ArrayRef<Dim> shape,
+                                     ShapeContext &context) {
+  for (Value parameter : parameters) {
+    if (!parameter)
+      continue;
+    if (failed(checkLength("the shape of a scale or zero point",
+                           getRank(parameter), std::ssize(shape), context)))
+      return failure();
+    for (auto [size, wanted] : llvm::zip(context.getShape(parameter), shape))
+      if (failed(context.require(
+              size, Equal, wanted,
+              "a scale or zero point has size {0} where {1} is needed")))
+        return failure();
+  }
+  return success();
+}
+
+Inferred QuantizeOp::inferType(Adaptor op, ShapeContext &context) {
+  Type to = op.getTo();
+  if (!to.isInteger(8) && !to.isInteger(16) && !to.isSignlessInteger(32) &&
+      !isa<Float8E4M3FNType>(to))
+    return context.fail(formatv("cannot quantise to {0}", to));
+  FailureOr<Shape> shape = context.broadcast(op.getOperands());
+  if (failed(shape) ||
+      failed(checkSameElements({op.getInput(), op.getScale()}, context)) ||
+      failed(checkZero(op.getZero(), to, context)))
+    return failure();
+  return SymbolicType{*shape, to};
+}
+
+Inferred DequantizeOp::inferType(Adaptor op, ShapeContext &context) {
+  Type from = getElementTypeOrSelf(op.getInput());
+  Type to = getElementTypeOrSelf(op.getScale());
+  if (!isa<FloatType>(to) && !(to.isSignlessInteger(32) && from.isInteger()))
+    return context.fail(formatv("cannot dequantise {0} to {1}", from, to));
+  if (failed(checkZero(op.getZero(), from, context)))
+    return failure();
+  return withElementsOf(op.getScale(), context.broadcast(op.getOperands()));
+}
+
+Inferred DequantizeGroupsOp::inferType(Adaptor op, ShapeContext &context) {
+  auto axis = static_cast<int64_t>(op.getAxis());
+  auto size = static_cast<int64_t>(op.getSize());
+  if (size < 1)
+    return context.fail("the size of a group must be positive");
+  if (failed(checkAxes(axis, op.getInput(), context)))
+    return failure();
+  Shape shape = context.getShape(op.getInput()), groups = shape;
+  groups[axis] = Dim::ceilDiv(shape[axis], size);
+  if (failed(checkZero(op.getZero(), getElementTypeOrSelf(op.getInput()),
+                       context)) ||
+      failed(checkParameters({op.getScale(), op.getZero()}, groups, context)))
+    return failure();
+  return withElementsOf(op.getScale(), shape);
+}
+
+static Inferred withSumsOf(ValueRange factors, const FailureOr<Shape> &shape) {
+  if (failed(shape))
+    return failure();
+  Builder builder(factors[0].getContext());
+  if (llvm::all_of(factors, [](Value factor) {
+        return getElementTypeOrSelf(factor).isInteger();
+      }))
+    return SymbolicType{*shape, builder.getI32Type()};
+  return SymbolicType{*shape, builder.getF32Type()};
+}
+
+Inferred QuantizedMatmulOp::inferType(Adaptor op, ShapeContext &context) {
+  return withSumsOf(op.getOperands(), multiplyShapes(op, context));
+}
+
+Inferred QuantizedConvOp::inferType(Adaptor op, ShapeContext &context) {
+  Type type = getElementTypeOrSelf(op.getInput());
+  auto border = static_cast<int64_t>(op.getBorder());
+  if (type.isInteger(1) &&
+      llvm::any_of(op.getPads(), [](int64_t pad) { return pad != 0; }))
+    return context.fail("booleans have no zero to pad with");
+  unsigned width = type.getIntOrFloatBitWidth();
+  if (isa<FloatType>(type)       ? border != 0
+      : type.isUnsignedInteger() ? !llvm::isUIntN(width, border)
+                                 : !llvm::isIntN(width, border))
+    return context.fail(formatv("{0} cannot be padded with {1}", type, border));
+  return withSumsOf(op.getOperands(), convolveShapes(op, context));
+}
+
+Inferred GroupedMatmulOp::inferType(Adaptor op, ShapeContext &context) {
+  Shape lhs = context.getShape(op.getLhs());
+  Shape rhs = context.getShape(op.getRhs());
+  if (lhs.size() < 2 || rhs.size() != 3)
+    return context.fail(formatv("operands must be [..., G, K] and [G, K, N], "
+                                "but are {0} and {1}",
+                                toString(lhs), toString(rhs)));
+  if (failed(context.require(lhs.end()[-2], Equal, rhs[0],
+                             "the operands have {0} and {1} groups")) ||
+      failed(context.require(lhs.back(), Equal, rhs[1],
+                             "the operands have groups of {0} and {1}")))
+    return failure();
+  lhs.back() = rhs[1] = 1;
+  if (failed(checkParameters(op.getLhsScale(), lhs, context)) ||
+      failed(
+          checkParameters({op.getRhsScale(), op.getRhsZero()}, rhs, context)) ||
+      failed(checkZero(op.getRhsZero(), getElementTypeOrSelf(op.getRhs()),
+                       context)))
+    return failure();
+  lhs.pop_back();
+  lhs.back() = rhs.back();
+  return SymbolicType{lhs, Float32Type::get(op.getLhs().getContext())};
 }
 
 //===----------------------------------------------------------------------===//

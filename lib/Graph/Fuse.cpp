@@ -20,7 +20,6 @@
 
 namespace kiln {
 #define GEN_PASS_DEF_FUSEPASS
-#include "kiln/Dialect/Schedule.h"
 #include "kiln/Graph/Passes.h.inc"
 
 /// Takes each tensor.dim from the symbols, so that it keeps no tensor alive.

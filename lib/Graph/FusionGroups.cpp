@@ -20,7 +20,8 @@ constexpr size_t kMaxComputedOps = 32;
 
 /// Reads each operand element many times, so its operands must be in memory.
 static bool isContraction(Operation *op) {
-  return isa<MatmulOp, ConvOp, PoolOp, AttentionOp>(op);
+  return isa<MatmulOp, ConvOp, QuantizedMatmulOp, QuantizedConvOp,
+             GroupedMatmulOp, PoolOp, AttentionOp>(op);
 }
 
 bool isAnchor(Operation *op) {
@@ -67,7 +68,7 @@ static bool needsKernel(Operation *op) {
 /// Whether the user reads some element of this operand for several results.
 static bool isRepeated(OpOperand &use) {
   Operation *user = use.getOwner();
-  if (isa<BroadcastOp, GatherOp>(user))
+  if (isa<BroadcastOp, GatherOp, DequantizeGroupsOp>(user))
     return true;
   if (!isPointwise(user))
     return false;

@@ -7,6 +7,7 @@
 
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 namespace kiln {
 
@@ -40,7 +41,7 @@ static void padInPlace(PadOp pad) {
 }
 
 template <typename WindowOp>
-static PadOp extractPadding(WindowOp op, ReduceKind kind) {
+static PadOp extractBorder(WindowOp op) {
   ArrayRef<int64_t> pads = op.getPads();
   if (llvm::all_of(pads, [](int64_t pad) { return pad == 0; }))
     return {};
@@ -49,7 +50,7 @@ static PadOp extractPadding(WindowOp op, ReduceKind kind) {
     low[op.getFirstSpatialAxis() + i] = pads[i];
     high[op.getFirstSpatialAxis() + i] = pads[op.getSpatialRank() + i];
   }
-  TypedAttr value = getIdentity(kind, op.getType().getElementType());
+  TypedAttr value = op.getBorderValue();
   op.setPads(SmallVector<int64_t>(pads.size()));
 
   for (Operation *user : op.getInput().getUsers()) {
@@ -128,10 +129,8 @@ static PadOp skewPixels(PadOp pad) {
 void extractPadding(func::FuncOp function) {
   SmallVector<PadOp> pads;
   function.walk([&](Operation *op) {
-    if (auto conv = dyn_cast<ConvOp>(op))
-      pads.push_back(extractPadding(conv, ReduceKind::Sum));
-    if (auto pool = dyn_cast<PoolOp>(op))
-      pads.push_back(extractPadding(pool, pool.getKind()));
+    llvm::TypeSwitch<Operation *>(op).Case<ConvOp, QuantizedConvOp, PoolOp>(
+        [&](auto window) { pads.push_back(extractBorder(window)); });
   });
   for (PadOp pad : pads)
     if (pad && failed(padBeforeTranspose(pad)))

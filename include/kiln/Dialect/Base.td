@@ -37,12 +37,17 @@ def Kiln_Float : AnyTypeOf<[F16, BF16, F32, F64], "floating-point">;
 def Kiln_Integer
     : AnyTypeOf<[I8, I16, I32, I64, UI8, UI16, UI32, UI64], "integer">;
 
-def Kiln_Tensor : RankedTensorOf<[Kiln_Float, Kiln_Integer, I1]>;
+// An 8-bit float is only stored, moved and multiplied by the quantised ops.
+def Kiln_Tensor : RankedTensorOf<[Kiln_Float, Kiln_Integer, I1, F8E4M3FN]>;
 def Kiln_FloatTensor : RankedTensorOf<[Kiln_Float]>;
 def Kiln_NumberTensor : RankedTensorOf<[Kiln_Float, Kiln_Integer]>;
 def Kiln_BitsTensor : RankedTensorOf<[Kiln_Integer, I1]>;
 def Kiln_BoolTensor : RankedTensorOf<[I1]>;
 def Kiln_IndexTensor : RankedTensorOf<[I32, I64]>;
+def Kiln_QuantizedTensor
+    : RankedTensorOf<[I8, UI8, I16, UI16, I32, F8E4M3FN]>;
+def Kiln_FactorTensor
+    : RankedTensorOf<[I1, I8, UI8, I16, F8E4M3FN, F16, BF16, F32]>;
 
 // An enum whose cases are spelled in lower case.
 class Kiln_Enum<string name, string summary, list<string> cases>
@@ -69,7 +74,8 @@ def Kiln_Strategy : Kiln_Enum<"Strategy", "kind of loop nest",
                                "Winograd4"]>;
 def Kiln_Side : Kiln_Enum<"Side", "side of a result", ["Rows", "Columns"]>;
 def Kiln_Instruction : Kiln_Enum<"Instruction", "instruction that multiplies",
-                                 ["Fma", "Mma", "Wgmma"]>;
+                                 ["Fma", "Mma", "Wgmma", "Dot2", "Dot4",
+                                  "Popcount"]>;
 
 def Kiln_ShapedOpInterface : OpInterface<"ShapedOpInterface"> {
   let cppNamespace = "::kiln";

@@ -1,5 +1,8 @@
 // The ops that combine many elements: contractions, pooling, norms, reductions.
 
+#ifndef KILN_DIALECT_LAYEROPS_TD
+#define KILN_DIALECT_LAYEROPS_TD
+
 include "kiln/Dialect/Base.td"
 
 def Kiln_MatmulOp : Kiln_TensorOp<"matmul"> {
@@ -16,11 +19,14 @@ def Kiln_MatmulOp : Kiln_TensorOp<"matmul"> {
 }
 
 // An op that slides a window over the spatial dimensions of an image.
-class Kiln_WindowOp<string mnemonic> : Kiln_TensorOp<mnemonic> {
+class Kiln_WindowOp<string mnemonic, list<Trait> traits = []>
+    : Kiln_TensorOp<mnemonic, traits> {
   dag geometry = (ins DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$dilations,
                       DenseI64ArrayAttr:$pads);
   code geometryFormat = " `strides` $strides `dilations` $dilations `pads` $pads ";
   let members = [{
+    /// What the input is padded with.
+    TypedAttr getBorderValue();
     int64_t getSpatialRank() { return getType().getRank() - 2; }
     int64_t getFirstSpatialAxis() { return getChannelsLast() ? 1 : 2; }
     int64_t getChannelAxis() {
@@ -151,3 +157,5 @@ def Kiln_BatchNormOp : Kiln_TensorOp<"batch_norm"> {
     `epsilon` $epsilon
   }] # signature;
 }
+
+#endif // KILN_DIALECT_LAYEROPS_TD

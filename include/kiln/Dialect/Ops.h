@@ -21,6 +21,10 @@ class Pointwise : public OpTrait::TraitBase<ConcreteOp, Pointwise> {};
 template <typename ConcreteOp>
 class Sequential : public OpTrait::TraitBase<ConcreteOp, Sequential> {};
 
+/// Works on narrow numbers, which constant folding would widen.
+template <typename ConcreteOp>
+class Quantized : public OpTrait::TraitBase<ConcreteOp, Quantized> {};
+
 namespace detail {
 FailureOr<SymbolicType> inferArithmetic(ValueRange operands,
                                         ShapeContext &context);

@@ -3,6 +3,7 @@
 include "kiln/Dialect/ElementwiseOps.td"
 include "kiln/Dialect/LayerOps.td"
 include "kiln/Dialect/ProgramOps.td"
+include "kiln/Dialect/QuantizedOps.td"
 include "kiln/Dialect/Schedule.td"
 include "kiln/Dialect/SequentialOps.td"
 include "kiln/Dialect/ShapeOps.td"

@@ -24,6 +24,8 @@ def Kiln_ScheduleAttr : AttrDef<Kiln_Dialect, "Schedule"> {
                    unroll = 4, outer = columns, split = columns, pack = true>
     #kiln.schedule<contraction, tile = [64, 256], task = [128, 256], depth = 64,
                    instruction = wgmma, stages = 4, tma = true>
+    #kiln.schedule<contraction, tile = [4, 16], task = [64, 64], pack = true,
+                   instruction = dot4, bits = 4>
     ```
   }];
   let parameters = (ins
@@ -40,11 +42,13 @@ def Kiln_ScheduleAttr : AttrDef<Kiln_Dialect, "Schedule"> {
     Kiln_InstructionParameter:$instruction,
     DefaultValuedParameter<"int64_t", "0">:$stages,
     DefaultValuedParameter<"int64_t", "1">:$slices,
-    DefaultValuedParameter<"bool", "false">:$tma);
+    DefaultValuedParameter<"bool", "false">:$tma,
+    DefaultValuedParameter<"int64_t", "0">:$bits,
+    DefaultValuedParameter<"int64_t", "0">:$sparse);
   let assemblyFormat = [{
     `<` $strategy `,`
     struct($tile, $task, $depth, $unroll, $outer, $split, $pack, $prefetch,
-           $stage, $instruction, $stages, $slices, $tma) `>`
+           $stage, $instruction, $stages, $slices, $tma, $bits, $sparse) `>`
   }];
   let extraClassDeclaration = [{
     /// The name under which a kernel, or the op it comes from, holds one.

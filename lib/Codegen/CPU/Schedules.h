@@ -27,6 +27,7 @@ struct Choice {
   Instruction instruction = Instruction::Fma;
   int64_t stages = 0, slices = 1;
   bool tma = false;
+  int64_t bits = 0, sparse = 0;
 
   static Choice of(ScheduleAttr schedule) {
     return {schedule.getStrategy(),
@@ -42,14 +43,16 @@ struct Choice {
             schedule.getInstruction(),
             schedule.getStages(),
             schedule.getSlices(),
-            schedule.getTma()};
+            schedule.getTma(),
+            schedule.getBits(),
+            schedule.getSparse()};
   }
 
   ScheduleAttr get(MLIRContext *context) const {
     return ScheduleAttr::get(
         context, strategy, DenseI64ArrayAttr::get(context, tile),
         DenseI64ArrayAttr::get(context, task), depth, unroll, outer, split,
-        pack, prefetch, stage, instruction, stages, slices, tma);
+        pack, prefetch, stage, instruction, stages, slices, tma, bits, sparse);
   }
 };
 

@@ -37,7 +37,7 @@ struct Choice {
         context, strategy, DenseI64ArrayAttr::get(context, tile),
         DenseI64ArrayAttr::get(context, task), depth, /*unroll=*/1, Side::Rows,
         Side::Rows, pack, /*prefetch=*/false, /*stage=*/false, instruction,
-        stages, slices, tma);
+        stages, slices, tma, /*bits=*/0, /*sparse=*/0);
   }
 };
 

@@ -153,7 +153,7 @@ ScheduleAttr selectMapSchedule(KernelAnalysis &analysis, const MapNest &nest,
       DenseI64ArrayAttr::get(context, {teams, size}), /*depth=*/0,
       size == 1 ? 1 : unroll, Side::Rows, Side::Rows, /*pack=*/false,
       /*prefetch=*/false, /*stage=*/false, Instruction::Fma, /*stages=*/0,
-      /*slices=*/1, /*tma=*/false);
+      /*slices=*/1, /*tma=*/false, /*bits=*/0, /*sparse=*/0);
 }
 
 LogicalResult verifyMapSchedule(ScheduleAttr schedule, Refusal refuse) {

@@ -25,8 +25,9 @@ Granule getGranule(Instruction instruction, int64_t elementBytes) {
     return {16, 2 * kMmaColumns, kStepBytes / elementBytes};
   case Instruction::Wgmma:
     return {16 * kWarpsInGroup, 2 * kMmaColumns, kStepBytes / elementBytes};
+  default:
+    llvm_unreachable("no instruction of a GPU");
   }
-  llvm_unreachable("unknown instruction");
 }
 
 Multiplier::Multiplier(Instruction instruction, const TileShape &lhs,
@@ -62,8 +63,9 @@ int64_t Multiplier::getOperandRegisters() const {
     return rowTiles * kLhsWords + getRegisters() / rows;
   case Instruction::Wgmma:
     return 0;
+  default:
+    llvm_unreachable("no instruction of a GPU");
   }
-  llvm_unreachable("unknown instruction");
 }
 
 Values Multiplier::getZeros(TileBuilder &t) const {

@@ -83,7 +83,8 @@ static void returnPartialSums(func::FuncOp kernel) {
           schedule.getOuter(), schedule.getSplit(), schedule.getPack(),
           schedule.getPrefetch(), schedule.getStage(),
           schedule.getInstruction(), schedule.getStages(),
-          /*slices=*/1, schedule.getTma()));
+          /*slices=*/1, schedule.getTma(), schedule.getBits(),
+          schedule.getSparse()));
   eraseDeadOps(kernel);
 }
 

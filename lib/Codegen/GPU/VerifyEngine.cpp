@@ -53,6 +53,8 @@ bool suitsEngine(AttentionOp op) {
 static Obstacle checkInstruction(ScheduleAttr schedule, Type type,
                                  Operation *op, const GpuTarget &target) {
   Instruction instruction = schedule.getInstruction();
+  if (instruction > Instruction::Wgmma)
+    return "a GPU's instructions are `fma`, `mma` and `wgmma`";
   if (instruction == Instruction::Fma && !type.isF32())
     return "tiles of 16-bit floats need the instruction `mma` or `wgmma`";
   if (instruction == Instruction::Mma && type.isF32() && !allowsTF32(op))
