@@ -18,6 +18,7 @@ kiln_library(KilnDialect
   EvaluateLayers.cpp
   EvaluatePointwise.cpp
   Ops.cpp
+  PagedShapes.cpp
   Schedule.cpp
   ShapeFunctions.cpp
   Shapes.cpp

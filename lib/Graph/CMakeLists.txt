@@ -16,6 +16,7 @@ kiln_library(KilnGraph
   SimplifyLayers.cpp
   SimplifyShapes.cpp
   SimplifyViews.cpp
+  SplitContexts.cpp
   SplitImageNorms.cpp
   Recognize.cpp
   RecognizeAttention.cpp

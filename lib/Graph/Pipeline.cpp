@@ -17,6 +17,7 @@ void buildGraphPipeline(OpPassManager &manager) {
   manager.addPass(createSimplifyPass());
   manager.addPass(createChannelsLastPass());
   manager.addPass(createMergeProjectionsPass());
+  manager.addPass(createSplitContextsPass());
   manager.addPass(createSimplifyPass());
   manager.addPass(createFoldConstantsPass());
   // Last, so that weights are folded in f32 and then rounded once.

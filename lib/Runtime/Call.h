@@ -62,6 +62,11 @@ public:
   void setAddress(Register reg, const void *address) {
     frame.registers[reg] = toRegister(address);
   }
+  /// Changes a size that the `prepare` section reads.
+  void setSize(Register reg, int64_t size) {
+    frame.registers[reg] = size;
+    isPrepared = false;
+  }
   size_t getArenaBytes() const {
     return frame.registers[frame.entry.arenaBytes];
   }

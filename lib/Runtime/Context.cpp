@@ -7,6 +7,8 @@
 #include "kiln/Runtime/Support.h"
 #include "kiln/Runtime/kiln.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
@@ -30,35 +32,56 @@ struct kiln_context {
   /// Memory must not be freed under the device's hands.
   ~kiln_context() { interpreter.getQueue().synchronize(); }
 
-  kiln_status addState(const State &state) {
-    Region &region = states.emplace_back();
+  kiln_status allocateState(const State &state, size_t rows, Region &region) {
     const char *name = state.name.c_str();
-    if (kiln_status status = interpreter.reserve(region, state.bytes, name))
+    size_t bytes = 0;
+    if (__builtin_mul_overflow(state.bytes, state.hasRows ? rows : 1, &bytes))
+      return refuse("the size of '", name, "' overflows 64 bits");
+    if (kiln_status status = interpreter.reserve(region, bytes, name))
       return status;
-    // The CPU's new pages are zero already.
-    if (model->getDevice().getKind() == Device::Kind::Cpu)
+    // The CPU's new pages are zero already. Huge ones would make the first row
+    // of every layer's cache cost megabytes.
+    if (model->getDevice().getKind() == Device::Kind::Cpu) {
+      madvise(region.data(), region.capacity, MADV_NOHUGEPAGE);
       return KILN_OK;
+    }
     Memory zeros;
-    if (kiln_status status = zeros.reserve(state.bytes, name))
+    if (kiln_status status = zeros.reserve(bytes, name))
       return status;
     if (kiln_status status = interpreter.copy(
-            Direction::ToDevice, region.data(), zeros.data(), state.bytes))
+            Direction::ToDevice, region.data(), zeros.data(), bytes))
       return status;
     return interpreter.getQueue().synchronize();
   }
 
-  kiln_status initialize(bool deviceTensors) {
-    for (const State &state : model->getStates())
-      if (kiln_status status = addState(state))
+  /// A failure leaves the state as it was.
+  kiln_status resetState(size_t rows) {
+    std::span<const State> declared = model->getStates();
+    std::vector<Region> fresh(declared.size());
+    for (size_t i = 0; i < declared.size(); ++i)
+      if (kiln_status status = allocateState(declared[i], rows, fresh[i]))
         return status;
+    if (kiln_status status = interpreter.getQueue().synchronize())
+      return status;
+    states = std::move(fresh);
+    current = nullptr;
+    for (size_t i = 0; i < calls.size(); ++i) {
+      for (const StateUse &use : model->getEntries()[i].states) {
+        calls[i].setAddress(use.address, states[use.state].data());
+        if (declared[use.state].hasRows)
+          calls[i].setSize(use.rows, static_cast<int64_t>(rows));
+      }
+    }
+    return KILN_OK;
+  }
+
+  kiln_status initialize(bool deviceTensors) {
     for (const Entry &entry : model->getEntries()) {
       Call &call = calls.emplace_back(entry, interpreter, deviceTensors);
       for (const Weight &weight : entry.weights)
         call.setAddress(weight.address, model->getAddress(weight));
-      for (const StateUse &use : entry.states)
-        call.setAddress(use.address, states[use.state].data());
     }
-    return KILN_OK;
+    return resetState(/*rows=*/0);
   }
 
   std::shared_ptr<const Model> model;
@@ -123,6 +146,10 @@ kiln_status kiln_context_create(const kiln_model *model,
 }
 
 void kiln_context_destroy(kiln_context *context) { delete context; }
+
+kiln_status kiln_context_reset_state(kiln_context *context, size_t rows) {
+  return context ? context->resetState(rows) : refuse("the context is null");
+}
 
 kiln_status kiln_context_set_inputs(kiln_context *context, size_t entry,
                                     const kiln_tensor *inputs, size_t count) {

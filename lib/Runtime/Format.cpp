@@ -58,7 +58,7 @@ void visitFields(Record &r, Visitor &visit) {
   else if constexpr (std::same_as<T, Weight>)
     visit(r.offset, r.bytes, r.address);
   else if constexpr (std::same_as<T, StateUse>)
-    visit(r.state, r.address);
+    visit(r.state, r.address, r.rows);
   else if constexpr (std::same_as<T, Entry>)
     visit(r.name, r.inputs, r.outputs, r.registers, r.weights, r.states,
           r.checks, r.launches, r.slotCount, r.arenaBytes, r.arenaAddress,
@@ -74,9 +74,11 @@ void visitFields(Record &r, Visitor &visit) {
     visit(r.target, r.arch, r.cpu, r.features, r.codeOffset, r.codeBytes,
           r.kernels, r.entries, r.computeCapability, r.ptxOffset, r.ptxBytes);
   else if constexpr (std::same_as<T, State>)
-    visit(r.name, r.bytes);
+    visit(r.name, r.bytes, r.hasRows);
+  else if constexpr (std::same_as<T, Property>)
+    visit(r.name, r.value);
   else
-    visit(r.compilerVersion, r.states, r.variants);
+    visit(r.compilerVersion, r.states, r.variants, r.properties);
 }
 
 template <typename T>
@@ -224,7 +226,8 @@ struct EntryValidator {
   }
 
   bool isValid(const StateUse &use) const {
-    return use.state < artifact.metadata.states.size() && isValid(use.address);
+    return use.state < artifact.metadata.states.size() &&
+           isValid(use.address) && isValid(use.rows);
   }
 
   bool isValid(const Check &check) const {

@@ -275,6 +275,14 @@ const kiln_entry_info *kiln_model_get_entry(const kiln_model *model,
   return &model->model->getEntryInfos()[entry];
 }
 
+const char *kiln_model_get_property(const kiln_model *model, const char *name) {
+  if (!model || !name)
+    return nullptr;
+  std::span<const Property> properties = model->model->getProperties();
+  auto found = std::ranges::find(properties, name, &Property::name);
+  return found == properties.end() ? nullptr : found->value.c_str();
+}
+
 kiln_status kiln_model_find_entry(const kiln_model *model, const char *name,
                                   size_t *entry) {
   if (!model || !entry)

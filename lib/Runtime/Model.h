@@ -32,6 +32,9 @@ public:
   bool canRun() const { return purpose == Purpose::Run; }
   std::span<const Entry> getEntries() const { return variant->entries; }
   std::span<const State> getStates() const { return artifact.metadata.states; }
+  std::span<const Property> getProperties() const {
+    return artifact.metadata.properties;
+  }
   const Variant &getVariant() const { return *variant; }
   Device &getDevice() const { return *device; }
   /// The address of `weight` on the device.

@@ -12,6 +12,11 @@ using namespace mlir;
 constexpr llvm::StringLiteral kNameAttr = "kiln.name";
 /// On an entry point's argument: a name, or "", for each dimension.
 constexpr llvm::StringLiteral kDimsAttr = "kiln.dims";
+/// On an entry point's argument that the context keeps between runs, and on the
+/// result of the same name that is its next value.
+constexpr llvm::StringLiteral kStateAttr = "kiln.state";
+/// On the outermost module: a dictionary of strings for the artifact to hold.
+constexpr llvm::StringLiteral kPropertiesAttr = "kiln.properties";
 /// The nested module that holds the kernels.
 constexpr llvm::StringLiteral kKernelsModule = "kernels";
 

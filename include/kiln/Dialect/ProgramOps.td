@@ -26,7 +26,8 @@ def Kiln_LaunchOp : Kiln_Op<"launch", [
     `sizes` lists the dynamic dimensions of the results, in order. Once the
     kernel is cut into tasks, `tasks` gives their number (otherwise 1) and
     `scratch` the bytes of scratch that each thread needs (otherwise 0). `work`
-    is what `kiln-count-work` found, for profiles.
+    is what `kiln-count-work` found, for profiles. With `updates`, the kernel
+    changes some elements of its result, which must start as its first operand.
 
     ```mlir
     %y = kiln.launch @kernels::@matmul(%x, %w) sizes(%seq) tasks(%n)
@@ -36,7 +37,7 @@ def Kiln_LaunchOp : Kiln_Op<"launch", [
   let arguments = (ins
     SymbolRefAttr:$kernel, Variadic<AnyTypeOf<[Kiln_Tensor, Index]>>:$arguments,
     Variadic<Index>:$sizes, Optional<Index>:$tasks, Optional<Index>:$scratch,
-    Variadic<Index>:$work);
+    Variadic<Index>:$work, UnitAttr:$updates);
   let results = (outs Variadic<Kiln_Tensor>:$results);
   let builders = [
     OpBuilder<(ins "::mlir::TypeRange":$results, "::mlir::SymbolRefAttr":$kernel,
@@ -52,7 +53,7 @@ def Kiln_LaunchOp : Kiln_Op<"launch", [
   let assemblyFormat = [{
     $kernel `(` $arguments `)` (`sizes` `(` $sizes^ `)`)?
     (`tasks` `(` $tasks^ `)`)? (`scratch` `(` $scratch^ `)`)?
-    (`work` `(` $work^ `)`)?
+    (`work` `(` $work^ `)`)? (`updates` $updates^)?
     attr-dict `:` functional-type($arguments, $results)
   }];
   let hasVerifier = 1;

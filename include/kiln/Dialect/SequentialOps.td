@@ -1,6 +1,9 @@
 // Ops whose elements cannot be computed one by one, as each depends on the work
 // done for the others.
 
+#ifndef KILN_DIALECT_SEQUENTIALOPS_TD
+#define KILN_DIALECT_SEQUENTIALOPS_TD
+
 include "kiln/Dialect/Base.td"
 
 // Is a kernel of its own, which `kiln-sequential-loops` lowers.
@@ -80,3 +83,5 @@ def Kiln_AppendOp : Kiln_TensorOp<"append"> {
   let arguments = (ins Kiln_Tensor:$stack, Kiln_Tensor:$item);
   let assemblyFormat = "$stack `,` $item" # signature;
 }
+
+#endif // KILN_DIALECT_SEQUENTIALOPS_TD

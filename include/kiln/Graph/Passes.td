@@ -132,6 +132,16 @@ def SplitImageNormsPass : Pass<"kiln-split-image-norms", "::mlir::ModuleOp"> {
   let dependentDialects = ["KilnDialect"];
 }
 
+def SplitContextsPass : Pass<"kiln-split-contexts", "::mlir::ModuleOp"> {
+  let summary = "Shares a long context among tasks when tokens are few";
+  let description = [{
+    Gives each `kiln.paged_attention` a number of parts, which the host computes
+    from the tokens and the width of the table, and merges them with
+    `kiln.merge_attention`. Static sizes that call for one part are left alone.
+  }];
+  let dependentDialects = ["KilnDialect"];
+}
+
 def MergeProjectionsPass : Pass<"kiln-merge-projections", "::mlir::ModuleOp"> {
   let summary = "Computes query, key and value with one matrix product";
   let description = [{

@@ -13,7 +13,7 @@
 
 namespace kiln::runtime {
 
-constexpr uint32_t formatVersion = 3;
+constexpr uint32_t formatVersion = 4;
 
 /// The alignment of weights, arena offsets and scratch.
 constexpr uint64_t bufferAlignment = 64;
@@ -111,6 +111,8 @@ struct Weight {
 struct StateUse {
   uint32_t state = 0;
   Register address = 0;
+  /// Receives the number of rows, if the state has rows.
+  Register rows = 0;
 };
 
 struct Entry {
@@ -202,6 +204,14 @@ struct Variant {
 struct State {
   std::string name;
   uint64_t bytes = 0;
+  /// Whether `bytes` is for one row, of as many as the caller asks for.
+  bool hasRows = false;
+};
+
+/// Something that the model's source says about it, such as its tokenizer.
+struct Property {
+  std::string name;
+  std::string value;
 };
 
 struct Metadata {
@@ -209,6 +219,7 @@ struct Metadata {
   std::vector<State> states;
   /// In order of preference: the first that the device can run is loaded.
   std::vector<Variant> variants;
+  std::vector<Property> properties = {};
 };
 
 /// Everything that comes before a weight pool of `weightBytes` in the file.

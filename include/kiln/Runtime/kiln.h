@@ -186,6 +186,11 @@ KILN_API const kiln_model_info *kiln_model_get_info(const kiln_model *model);
 KILN_API const kiln_entry_info *kiln_model_get_entry(const kiln_model *model,
                                                      size_t entry);
 
+/// The text that the model's source stored under `name`, or null if there is
+/// none. It lives as long as the model.
+KILN_API const char *kiln_model_get_property(const kiln_model *model,
+                                             const char *name);
+
 /// Finds an entry point by name. A null `name` asks for the default one: the
 /// only entry point, or else "main".
 KILN_API kiln_status kiln_model_find_entry(const kiln_model *model,
@@ -227,6 +232,12 @@ KILN_API kiln_status kiln_context_create(const kiln_model *model,
 
 /// Waits for the context's work. Accepts null.
 KILN_API void kiln_context_destroy(kiln_context *context);
+
+/// Sets the model's state, which the context keeps between runs, to zero. Each
+/// tensor of it whose first dimension is dynamic gets `rows` there; it had 0.
+/// Inputs must be set again. On the CPU, pages take memory only once used.
+KILN_API kiln_status kiln_context_reset_state(kiln_context *context,
+                                              size_t rows);
 
 /// A dense, row-major tensor, aligned to the size of its element.
 typedef struct kiln_tensor {

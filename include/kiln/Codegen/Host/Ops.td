@@ -71,6 +71,21 @@ def Host_InputOp : Host_Op<"input", [
   let hasVerifier = 1;
 }
 
+def Host_StateOp : Host_Op<"state", [HasParent<"EntryOp">]> {
+  let summary = "A tensor that the context keeps between runs";
+  let description = [{
+    Its first dimension may be dynamic, and is then what the caller gave to
+    `kiln_context_reset_state`.
+
+    ```mlir
+    %cache, %blocks = host.state "cache" : tensor<?x3x128x32xf16> -> index
+    ```
+  }];
+  let arguments = (ins StrAttr:$tensor_name, Host_TensorType:$tensor_type);
+  let results = (outs Host_Buffer:$buffer, Optional<Index>:$rows);
+  let assemblyFormat = "$tensor_name attr-dict `:` $tensor_type (`->` type($rows)^)?";
+}
+
 def Host_OutputOp : Host_Op<"output", [
     HasParent<"EntryOp">,
     DeclareOpInterfaceMethods<OpAsmOpInterface, ["getAsmResultNames"]>]> {

@@ -1,0 +1,55 @@
+// Shares the keys of a long context out among tasks when there are too few
+// tokens to keep every thread busy, as while a language model decodes.
+
+#include "GraphRewriter.h"
+#include "kiln/Graph/Passes.h"
+#include "kiln/Target/CpuTarget.h"
+#include "kiln/Target/GpuTarget.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_SPLITCONTEXTSPASS
+#include "kiln/Graph/Passes.h.inc"
+
+/// A part with fewer keys costs more to hand out and merge than it saves.
+constexpr int64_t kKeysPerPart = 128;
+/// In pairs of a token and a head of the cache.
+constexpr int64_t kWantedOnCpu = 24, kWantedOnGpu = 512;
+
+/// paged_attention(...)  ->  merge_attention(paged_attention(...) parts n)
+static void split(GraphRewriter &rewriter, PagedAttentionOp op,
+                  int64_t wanted) {
+  Shape cache = rewriter.shapes.getShape(op.getCache());
+  Dim keys = rewriter.shapes.getDim(op.getTable(), 1) * cache[3];
+  if (std::optional<int64_t> window = op.getWindow())
+    keys = Dim::min(keys, *window);
+  Dim pairs = Dim::max(rewriter.shapes.getDim(op.getQuery(), 0), 1) * cache[1];
+  Dim parts = Dim::max(
+      Dim::min(Dim::floorDiv(keys, kKeysPerPart), Dim::ceilDiv(wanted, pairs)),
+      1);
+  if (parts == 1)
+    return;
+  rewriter.setInsertionPoint(op);
+  SmallVector<Value> operands(op->getOperands());
+  operands.push_back(parts.materializeValue(rewriter, op.getLoc()));
+  (void)rewriter.replace(op, rewriter.emit<MergeAttentionOp>(
+                                 op.getLoc(), rewriter.rebuild(op, operands)));
+}
+
+namespace {
+struct SplitContextsPass : impl::SplitContextsPassBase<SplitContextsPass> {
+  void runOnOperation() override {
+    auto target = getOperation()->getAttrOfType<StringAttr>(kTargetAttr);
+    int64_t wanted = target && isGpuName(target) ? kWantedOnGpu : kWantedOnCpu;
+    SmallVector<PagedAttentionOp> whole;
+    getOperation().walk([&](PagedAttentionOp op) {
+      if (!op.getParts() && !op->use_empty())
+        whole.push_back(op);
+    });
+    GraphRewriter rewriter(getOperation());
+    for (PagedAttentionOp op : whole)
+      split(rewriter, op, wanted);
+  }
+};
+} // namespace
+
+} // namespace kiln
