@@ -10,6 +10,7 @@ import pytest
 import test_attention as attention
 import test_convolution as convolution
 import test_elementwise as elementwise
+import test_integer_kernels as integers
 import test_maps as maps
 import test_matmul as matmul
 import test_numerics as numerics
@@ -103,6 +104,16 @@ def test_a_later_core_gets_its_own_code(tmp_path, monkeypatch, cpu):
     matmul.test_element_types(tmp_path, np.float16, 1e-3)
     elementwise.test_correctly_rounded_float_ops("f16", {})
     elementwise.test_casts("f32", {})
+
+
+@pytest.mark.parametrize("target", ["neon", "neoverse-n1"])
+def test_quantised_contractions(tmp_path, monkeypatch, target):
+    """The N1 has the dot product of bytes."""
+    monkeypatch.undo()
+    emulate_neon(monkeypatch, target, "max")
+    integers.every_kind(lambda index: [(5, 37, 9)]).run(tmp_path)
+    model = integers.every_grouping().run(tmp_path, 2e-6)
+    assert any("dot4" in s for s in integers.schedules(model)) == (target != "neon")
 
 
 def test_a_bad_input_is_an_error():

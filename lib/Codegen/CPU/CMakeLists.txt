@@ -3,11 +3,16 @@ kiln_passes(kiln/Codegen/CPU CpuCodegen)
 kiln_library(KilnCodegenCPU
   AttentionNest.cpp
   AttentionOperands.cpp
+  ChooseEncoding.cpp
   ContractionNest.cpp
   CostModel.cpp
   CountWork.cpp
+  EncodedOperands.cpp
+  EncodeWeights.cpp
+  Encoding.cpp
   GenerateLoops.cpp
   MapNest.cpp
+  Multiplier.cpp
   PackOperands.cpp
   Prefetch.cpp
   RegisterTile.cpp

@@ -8,7 +8,9 @@
 // If the schedule stages A, the block's rows are first copied into scratch as
 // [slice][tile][run][row][step], which each tile reads as one ascending stream.
 // The thread's next task finds them there if it has the same rows.
+// With an encoding, EncodedOperands stages the rows and feeds the tile.
 
+#include "EncodedOperands.h"
 #include "Loops/ElementEmitter.h"
 #include "Nests.h"
 #include "Prefetch.h"
@@ -29,13 +31,15 @@ namespace {
 class ContractionNest {
 public:
   ContractionNest(KernelBuilder &b, const Contraction &contraction,
-                  ScheduleAttr schedule)
+                  ScheduleAttr schedule, const Encoding *encoding)
       : b(b), c(contraction), op(contraction.op), schedule(schedule),
-        type(c.getAccumulatorType()), width(b.getVectorWidth(type)),
-        panelWidth(schedule.getTileColumns()),
+        encoding(encoding), type(c.getAccumulatorType()),
+        width(b.getVectorWidth(type)), panelWidth(schedule.getTileColumns()),
         tilesPerTask(schedule.getTaskRows() / schedule.getTileRows()),
-        rowTiles(c, schedule.getTileRows()),
+        rowTiles(c, schedule.getTileRows(), encoding != nullptr),
         defersEpilogue(b.analysis.hasLongChain()), position(op.getNumLoops()) {
+    if (encoding)
+      return;
     for (const Loop &loop : c.depth)
       depth.push_back({loop.size, c.a.memory.strides[loop.position],
                        c.b.memory.strides[loop.position]});
@@ -52,11 +56,14 @@ public:
   Dim emit() {
     TaskGrid grid(rowTiles.getCount(), Dim::ceilDiv(c.columns.size, panelWidth),
                   schedule);
-    auto [batch, block] = c.batch.empty() ? std::pair<Dim, Dim>(0, b.task)
-                                          : b.divide(b.task, grid.getCount());
+    Dim block = b.task;
+    if (!c.batch.empty())
+      std::tie(batch, block) = b.divide(b.task, grid.getCount());
     b.delinearize(batch, c.batch, position);
     task = grid.locate(b, block);
-    if (schedule.getStage()) {
+    if (encoding) {
+      stageEncoded();
+    } else if (schedule.getStage()) {
       ScratchMemo memo(b);
       staged = b.allocateScratch(type, schedule.getTaskRows() *
                                            getTripCount(c.depth));
@@ -172,10 +179,9 @@ private:
   }
 
   Value load(const Factor &factor, const Lanes &address, LaneSet lanes) {
-    Value value = b.load(b.getArgument(factor.memory.buffer), address, lanes);
-    for (Operation *step : factor.decode)
-      value = b.vectorize(step, Lanes(value), lanes)[0].value;
-    return value;
+    return b.decode(factor,
+                    b.load(b.getArgument(factor.memory.buffer), address, lanes),
+                    lanes);
   }
 
   Value fillVector(Value value) {
@@ -204,6 +210,33 @@ private:
       };
       descend(descend, 0, 0, 0);
     });
+  }
+
+  void stageEncoded() {
+    ScratchMemo memo(b);
+    encoded.emplace(b, *encoding, schedule.getTaskRows(), schedule.getUnroll());
+    firstRow = b.pin(rowTiles.getFirstRow(task.firstTile));
+    memo.update(batch * rowTiles.getCount() + task.firstTile, [&] {
+      b.loop(firstRow, rowTiles.getFirstRow(task.endTile), [&](const Dim &row) {
+        Position point = position;
+        b.delinearize(row, c.rows, point);
+        encoded->stage(row - firstRow, point);
+      });
+    });
+  }
+
+  Values multiplyEncoded(const Tile &tile, const Panel &panel) {
+    Dim index = batch * Dim::ceilDiv(c.columns.size, panelWidth) + panel.index;
+    auto slots = llvm::map_to_vector<8>(
+        tile.indices, [&](const Dim &row) { return row - firstRow; });
+    auto emitDepth = [&](EachRound eachRound) {
+      return encoded->multiply(slots, index, std::ssize(panel.vectors),
+                               eachRound);
+    };
+    if (schedule.getOuter() == Side::Rows)
+      return emitDepth(nullptr);
+    return prefetchNextPanel(b, encoded->getNextPanel(index), tile.index, task,
+                             schedule, emitDepth);
   }
 
   /// The part of B that this thread is likely to need after `panel`.
@@ -263,9 +296,11 @@ private:
       return prefetchNextRows(b, c, tile.rows.back(),
                               panel.index - task.firstPanel, schedule,
                               emitDepth);
-    return prefetchNextPanel(b, b.getArgument(c.b.memory.buffer),
-                             locateNextPanel(panel), getSteps(), tile.index,
-                             task, schedule, emitDepth);
+    return prefetchNextPanel(b,
+                             {b.getArgument(c.b.memory.buffer),
+                              locateNextPanel(panel), getSteps(), panelWidth,
+                              schedule.getUnroll()},
+                             tile.index, task, schedule, emitDepth);
   }
 
   /// One vector of sums, at a row and a column of the result.
@@ -317,11 +352,12 @@ private:
     Dim left = c.columns.size - whole * panelWidth;
     Dim end = b.pin(Dim::min(task.endPanel, whole));
     Dim endOfGroups = end - b.divide(end - task.firstPanel, group).second;
-    b.loop(tile.firstRow, tile.endRow, [&](const Dim &row) {
+    const Dim &first = tile.indices.front();
+    b.loop(first, tile.indices.back() + 1, [&](const Dim &row) {
       Position point = position;
       b.delinearize(row, c.rows, point);
       auto emitAt = [&](const Dim &panel, LaneSet lanes) {
-        Lanes address(locateSums(tile, row - tile.firstRow, panel), 1);
+        Lanes address(locateSums(tile, row - first, panel), 1);
         emitEpilogue({{b.load(waitingSums, address, {lanes.width}), point,
                        panel * panelWidth, lanes}});
       };
@@ -354,7 +390,7 @@ private:
           });
         },
         [&] { return Values(slots.size(), b.createSplat(type, 0, width)); });
-    sums = multiply(tile, panel, sums);
+    sums = encoded ? multiplyEncoded(tile, panel) : multiply(tile, panel, sums);
 
     auto leaveWaiting = [&] {
       for (int64_t i : slots)
@@ -378,6 +414,7 @@ private:
   const Contraction &c;
   linalg::GenericOp op;
   ScheduleAttr schedule;
+  const Encoding *encoding;
   Type type;
   int64_t width, panelWidth, tilesPerTask;
   ContractionTiles rowTiles;
@@ -386,17 +423,22 @@ private:
   int64_t slices = 1;
   bool defersEpilogue;
   Buffer staged, waitingSums;
+  std::optional<EncodedOperands> encoded;
 
   /// This task's batch; the other loops are at 0.
   Position position;
   TaskGrid::Block task;
-  Dim slice;
+  Dim batch, firstRow, slice;
 };
 } // namespace
 
 Dim emitContraction(KernelBuilder &b, const Contraction &contraction,
-                    ScheduleAttr schedule) {
-  return ContractionNest(b, contraction, schedule).emit();
+                    ScheduleAttr schedule, const CpuTarget &target) {
+  if (!isEncoded(schedule))
+    return ContractionNest(b, contraction, schedule, nullptr).emit();
+  Encoding encoding =
+      llvm::cantFail(Encoding::get(contraction, schedule, target));
+  return ContractionNest(b, contraction, schedule, &encoding).emit();
 }
 
 } // namespace kiln::cpu

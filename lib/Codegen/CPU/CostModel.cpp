@@ -1,7 +1,7 @@
 // The default schedules. docs/code-generation.md explains the reasoning.
 
+#include "CostModel.h"
 #include "Loops/Launches.h"
-#include "Schedules.h"
 #include "Winograd.h"
 
 #include "kiln/Codegen/CPU/Passes.h"
@@ -13,9 +13,6 @@ namespace kiln::cpu {
 
 /// Stands for a size that is unknown at compile time.
 constexpr int64_t kTypicalSize = 256;
-/// Each row of a tile needs an address register.
-constexpr int64_t kMaxTileRows = 8;
-constexpr int64_t kMaxTileVectors = 8;
 /// A task should outweigh the cost of handing it out, yet be short enough that
 /// threads finish together. In vector operations: about 3 and 30 microseconds.
 constexpr int64_t kMinTaskWork = 16 << 10;
@@ -24,7 +21,7 @@ constexpr int64_t kMaxTaskWork = 192 << 10;
 constexpr int64_t kWantedTasks = 32;
 
 /// A size with a large known factor is most often a batch of one.
-static int64_t estimate(const Dim &size) {
+int64_t estimate(const Dim &size) {
   constexpr int64_t kLargeFactor = 32;
   int64_t least = size.substitute([](DimSymbol) { return 1; }).getStaticSize();
   return size.isConstant() || least >= kLargeFactor
@@ -32,13 +29,7 @@ static int64_t estimate(const Dim &size) {
              : kTypicalSize;
 }
 
-static int64_t ceilDiv(int64_t lhs, int64_t rhs) {
-  return llvm::divideCeilSigned(lhs, rhs);
-}
-
-/// How many of `items`, of `work` each, a task should take.
-static int64_t getItemsPerTask(int64_t items, int64_t work,
-                               int64_t repeats = 1) {
+int64_t getItemsPerTask(int64_t items, int64_t work, int64_t repeats) {
   double total = static_cast<double>(items) * work * repeats;
   auto wanted = static_cast<int64_t>(
       std::clamp<double>(total / kWantedTasks, kMinTaskWork, kMaxTaskWork));
@@ -59,18 +50,23 @@ static double getStepCycles(Tile tile, bool isDepthwise,
          kCostOfA * loadsOfA + kCostOfB * tile.vectors;
 }
 
-double estimateCycles(Tile tile, const Dim &rowCount, int64_t vectors,
-                      bool isDepthwise, const CpuTarget &target) {
+double cover(Tile tile, const Dim &rowCount, int64_t vectors,
+             function_ref<double(Tile)> getCost) {
   int64_t rows = estimate(rowCount), tiles = ceilDiv(rows, tile.rows);
   int64_t height = ceilDiv(rows, tiles), tall = rows - tiles * (height - 1);
-  auto getPanelCycles = [&](int64_t width) {
-    return tall * getStepCycles({height, width}, isDepthwise, target) +
-           (tiles - tall) *
-               getStepCycles({height - 1, width}, isDepthwise, target);
+  auto getPanelCost = [&](int64_t width) {
+    return tall * getCost({height, width}) +
+           (tiles - tall) * getCost({height - 1, width});
   };
   int64_t whole = vectors / tile.vectors, left = vectors % tile.vectors;
-  return whole * getPanelCycles(tile.vectors) +
-         (left ? getPanelCycles(left) : 0);
+  return whole * getPanelCost(tile.vectors) + (left ? getPanelCost(left) : 0);
+}
+
+double estimateCycles(Tile tile, const Dim &rowCount, int64_t vectors,
+                      bool isDepthwise, const CpuTarget &target) {
+  return cover(tile, rowCount, vectors, [&](Tile part) {
+    return getStepCycles(part, isDepthwise, target);
+  });
 }
 
 /// The tile that covers `rows` by `vectors` in the fewest cycles, where each
@@ -329,6 +325,36 @@ ScheduleAttr selectPackSchedule(func::FuncOp kernel, const Contraction &c,
   return choice.get(kernel.getContext());
 }
 
+/// Null if the contraction is better run as a map.
+static ScheduleAttr chooseAlgorithm(const Contraction &c,
+                                    ArrayRef<LaunchOp> launches,
+                                    const CpuTarget &target) {
+  auto [encoded, cycles] = chooseEncoding(c, launches, target);
+  if (!c.hasPlainFactors() ||
+      (encoded && encoded.getInstruction() != Instruction::Fma))
+    return encoded;
+
+  bool isConstant = hasConstantB(c, launches);
+  auto root = c.op->getParentOfType<ModuleOp>()->getParentOfType<ModuleOp>();
+  ScheduleAttr winograd = isConstant && !root->hasAttr(kNoWinogradAttr)
+                              ? chooseWinograd(c, target)
+                              : nullptr;
+  ScheduleAttr dense = chooseSchedule(c, isConstant, target);
+  if (encoded && dense) {
+    // Skipping blocks must be clearly faster than what it replaces.
+    constexpr double kDirectShare = 0.85, kWinogradShare = 0.4;
+    int64_t width = target.vectorBytes / sizeof(float);
+    if (cycles < (winograd ? kWinogradShare : kDirectShare) *
+                     estimateCycles(
+                         {dense.getTileRows(), dense.getTileColumns() / width},
+                         getTripCount(c.rows),
+                         ceilDiv(estimate(c.columns.size), width), false,
+                         target))
+      return encoded;
+  }
+  return winograd ? winograd : dense;
+}
+
 FailureOr<ScheduleAttr> selectSchedule(func::FuncOp kernel,
                                        ArrayRef<LaunchOp> launches,
                                        const CpuTarget &target) {
@@ -338,16 +364,9 @@ FailureOr<ScheduleAttr> selectSchedule(func::FuncOp kernel,
   FailureOr<MapNest> nest = analysis.matchMap();
   if (failed(nest))
     return failure();
-  if (std::optional<Contraction> contraction = analysis.matchContraction()) {
-    bool isConstant = hasConstantB(*contraction, launches);
-    auto root = kernel->getParentOp()->getParentOfType<ModuleOp>();
-    if (isConstant && !root->hasAttr(kNoWinogradAttr))
-      if (ScheduleAttr schedule = chooseWinograd(*contraction, target))
-        return schedule;
-    if (ScheduleAttr schedule =
-            chooseSchedule(*contraction, isConstant, target))
+  if (std::optional<Contraction> contraction = analysis.matchContraction())
+    if (ScheduleAttr schedule = chooseAlgorithm(*contraction, launches, target))
       return schedule;
-  }
   return chooseSchedule(*nest, analysis, target).get(kernel.getContext());
 }
 

@@ -1,6 +1,7 @@
 // Replaces each kernel on tensors by the loops of one task, and tells its
 // launches how many tasks there are.
 
+#include "Encoding.h"
 #include "Loops/Launches.h"
 #include "Nests.h"
 #include "Schedules.h"
@@ -11,6 +12,7 @@
 #include "kiln/Target/CpuTarget.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -23,18 +25,21 @@ namespace kiln {
 using namespace cpu;
 
 static bool hasItsWeights(KernelAnalysis &analysis, ScheduleAttr schedule) {
+  if (isEncoded(schedule))
+    return analysis.kernel->hasAttr(kEncodedAttr);
   std::optional<Winograd> winograd = Winograd::get(schedule.getStrategy());
   return !winograd || analysis.kernel.getArgumentTypes().back() ==
                           winograd->getWeightType(*analysis.matchContraction(),
                                                   schedule.getTileColumns());
 }
 
-static Dim emitNest(KernelBuilder &b, ScheduleAttr schedule) {
+static Dim emitNest(KernelBuilder &b, ScheduleAttr schedule,
+                    const CpuTarget &target) {
   switch (schedule.getStrategy()) {
   case Strategy::Map:
     return emitMap(b, *b.analysis.matchMap(), schedule);
   case Strategy::Contraction:
-    return emitContraction(b, *b.analysis.matchContraction(), schedule);
+    return emitContraction(b, *b.analysis.matchContraction(), schedule, target);
   case Strategy::Winograd2:
   case Strategy::Winograd4:
     return emitWinograd(b, *b.analysis.matchContraction(), schedule);
@@ -46,16 +51,17 @@ static Dim emitNest(KernelBuilder &b, ScheduleAttr schedule) {
 
 /// Emits the kernel's body, and returns its number of tasks. The border of a
 /// padded result is a task of its own, the first.
-static Dim emitTasks(KernelBuilder &b, ScheduleAttr schedule) {
+static Dim emitTasks(KernelBuilder &b, ScheduleAttr schedule,
+                     const CpuTarget &target) {
   auto pads = b.analysis.kernel.getOps<tensor::PadOp>();
   if (pads.empty())
-    return emitNest(b, schedule);
+    return emitNest(b, schedule, target);
   Dim tasks;
   b.when(
       b.isLess(0, b.task),
       [&] {
         b.task = b.pin(b.task - 1);
-        tasks = emitNest(b, schedule);
+        tasks = emitNest(b, schedule, target);
       },
       [&] { emitBorder(b, *pads.begin()); });
   return tasks + 1;
@@ -81,7 +87,7 @@ struct GenerateLoopsPass : impl::GenerateLoopsPassBase<GenerateLoopsPass> {
       }
       BufferKernel buffers = createBufferKernel(kernel);
       KernelBuilder b(analysis, buffers, target->vectorBytes);
-      Dim tasks = emitTasks(b, schedule);
+      Dim tasks = emitTasks(b, schedule, *target);
 
       for (LaunchOp launch : callers) {
         setTasks(launch, tasks, b.scratchBytes, shapes);

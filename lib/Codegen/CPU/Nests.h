@@ -5,12 +5,14 @@
 
 #include "Tasks.h"
 
+#include "kiln/Target/CpuTarget.h"
+
 namespace kiln::cpu {
 
 /// Each returns the number of tasks, in the sizes of the kernel on tensors.
 Dim emitMap(KernelBuilder &b, const MapNest &nest, ScheduleAttr schedule);
 Dim emitContraction(KernelBuilder &b, const Contraction &contraction,
-                    ScheduleAttr schedule);
+                    ScheduleAttr schedule, const CpuTarget &target);
 /// The kernel's last argument holds the transformed weights.
 Dim emitWinograd(KernelBuilder &b, const Contraction &contraction,
                  ScheduleAttr schedule);

@@ -1,6 +1,7 @@
 // Packs the operand B of each contraction into panels, so that its register
 // tile reads memory in one ascending stream.
 
+#include "Encoding.h"
 #include "Loops/Analysis.h"
 #include "Loops/Launches.h"
 #include "Loops/Packing.h"
@@ -115,13 +116,24 @@ struct PackOperandsPass : impl::PackOperandsPassBase<PackOperandsPass> {
         continue;
       std::optional<Contraction> contraction =
           KernelAnalysis(kernel).matchContraction();
-      if (!contraction || contraction->panelWidth)
+      if (!contraction || contraction->panelWidth ||
+          kernel->hasAttr(kEncodedAttr))
         continue;
       ArrayRef<LaunchOp> callers = launches[kernel.getNameAttr()];
       if (Winograd::get(schedule.getStrategy())) {
         if (failed(verifySchedule(kernel, callers, *target)))
           return signalPassFailure();
         packForWinograd(kernel, *contraction, schedule, callers);
+        continue;
+      }
+
+      if (isEncoded(schedule)) {
+        if (failed(verifySchedule(kernel, callers, *target)))
+          return signalPassFailure();
+        encodeWeights(
+            kernel,
+            llvm::cantFail(Encoding::get(*contraction, schedule, *target)),
+            callers);
         continue;
       }
 

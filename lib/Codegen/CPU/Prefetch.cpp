@@ -16,20 +16,19 @@ static void fetch(KernelBuilder &b, Buffer buffer, const Dim &start,
     b.prefetch(buffer, start + offset);
 }
 
-Values prefetchNextPanel(KernelBuilder &b, Buffer weights, const Dim &next,
-                         const Dim &steps, const Dim &tile,
+Values prefetchNextPanel(KernelBuilder &b, const Stream &next, const Dim &tile,
                          const TaskGrid::Block &task, ScheduleAttr schedule,
                          EmitDepth emitDepth) {
   if (!schedule.getPrefetch())
     return emitDepth(nullptr);
-  int64_t columns = schedule.getTileColumns();
   Dim tiles = task.endTile - task.firstTile;
-  Dim pace = b.divide(columns + tiles - 1, tiles).first;
-  Dim start = b.pin(next + (tile - task.firstTile) * steps * pace);
+  Dim pace = b.divide(next.stepLength + tiles - 1, tiles).first;
+  Dim start = b.pin(next.start + (tile - task.firstTile) * next.steps * pace);
   auto emitFor = [&](int64_t sharers) {
     return emitDepth([&](const Dim &done) {
-      fetch(b, weights, start + done * pace,
-            llvm::divideCeilSigned(columns, sharers) * schedule.getUnroll());
+      fetch(b, next.weights, start + done * pace,
+            llvm::divideCeilSigned(next.stepLength, sharers) *
+                next.stepsInRound);
     });
   };
   if (task.fewestTiles)

@@ -13,10 +13,16 @@ using EachRound = function_ref<void(const Dim &)>;
 /// Emits a tile's depth loops, and returns their results.
 using EmitDepth = function_ref<Values(EachRound)>;
 
+/// Packed weights that a tile reads in `steps` of `stepLength` elements.
+struct Stream {
+  Buffer weights;
+  Dim start, steps;
+  int64_t stepLength, stepsInRound;
+};
+
 /// Where panels are the outer loop: has each tile of `task` fetch its share of
-/// the packed weights that start at `next` and have `steps` rows.
-Values prefetchNextPanel(KernelBuilder &b, Buffer weights, const Dim &next,
-                         const Dim &steps, const Dim &tile,
+/// the `next` panel.
+Values prefetchNextPanel(KernelBuilder &b, const Stream &next, const Dim &tile,
                          const TaskGrid::Block &task, ScheduleAttr schedule,
                          EmitDepth emitDepth);
 

@@ -2,10 +2,6 @@
 
 #include "RegisterTile.h"
 
-#include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/Dialect/Vector/IR/VectorOps.h"
-#include "mlir/IR/TypeUtilities.h"
-
 #include <map>
 
 namespace kiln::cpu {
@@ -13,10 +9,39 @@ namespace kiln::cpu {
 /// An innermost loop up to this long is written out, whatever `unroll` says.
 constexpr int64_t kShortLoop = 8;
 
-static Value multiplyAdd(KernelBuilder &b, Value lhs, Value rhs, Value sum) {
-  if (isa<FloatType>(getElementTypeOrSelf(sum)))
-    return b.make<vector::FMAOp>(lhs, rhs, sum);
-  return b.make<arith::AddIOp>(sum, b.make<arith::MulIOp>(lhs, rhs));
+Values RegisterTile::step(KernelBuilder &b, ValueRange accumulators,
+                          int64_t parts, PartOfA getA, PartOfB getB,
+                          Finish finish) const {
+  int64_t width = cast<VectorType>(accumulators[0].getType()).getNumElements();
+  auto fill = [&](Value operand) { return b.toVector(operand, width); };
+  Values sums(accumulators);
+  int64_t chain = multiplier.isNarrow() ? parts : 1;
+  for (int64_t first = 0; first < parts; first += chain) {
+    Values columns =
+        llvm::map_to_vector(llvm::seq(chain * vectors), [&](int64_t i) {
+          return fill(getB(i % vectors, first + i / vectors));
+        });
+    for (int64_t row : llvm::seq(rows)) {
+      auto ofRow = MutableArrayRef(sums).slice(row * vectors, vectors);
+      Values gathered = multiplier.isNarrow() ? Values(vectors) : Values(ofRow);
+      Value factor;
+      for (int64_t i : llvm::seq(chain * vectors)) {
+        int64_t v = i % vectors;
+        if (v == 0 || isDepthwise)
+          factor = fill(getA(row, v, first + i / vectors));
+        gathered[v] =
+            multiplier.multiplyAdd(b, factor, columns[i], gathered[v]);
+      }
+      for (int64_t v : llvm::seq(vectors)) {
+        ofRow[v] = multiplier.isNarrow()
+                       ? multiplier.widen(b, gathered[v], ofRow[v])
+                       : gathered[v];
+        if (finish && first + chain == parts)
+          finish(row * vectors + v, ofRow[v]);
+      }
+    }
+  }
+  return sums;
 }
 
 /// Holds the weights of a short window, and multiplies each element of A into
@@ -41,7 +66,7 @@ Values RegisterTile::slide(KernelBuilder &b, Values sums,
       Value element = b.toVector(loadA(0, v, offsetOfA + offset), width);
       for (auto [row, tap] : uses) {
         Value &sum = sums[row * vectors + v];
-        sum = multiplyAdd(b, element, weights[tap], sum);
+        sum = multiplier.multiplyAdd(b, element, weights[tap], sum);
       }
     }
   }
@@ -52,28 +77,16 @@ Values
 RegisterTile::accumulate(KernelBuilder &b, ValueRange accumulators,
                          ArrayRef<DepthLoop> depth, LoadA loadA, LoadB loadB,
                          function_ref<void(const Dim &)> eachRound) const {
-  int64_t width = cast<VectorType>(accumulators[0].getType()).getNumElements();
-  auto step = [&](const Dim &offsetOfA, const Dim &offsetOfB, Values sums) {
-    Values columns = llvm::map_to_vector(llvm::seq(vectors), [&](int64_t v) {
-      return b.toVector(loadB(v, offsetOfB), width);
-    });
-    for (int64_t row : llvm::seq(rows)) {
-      Value factor;
-      for (int64_t v : llvm::seq(vectors)) {
-        if (v == 0 || isDepthwise)
-          factor = b.toVector(loadA(row, v, offsetOfA), width);
-        Value &sum = sums[row * vectors + v];
-        sum = multiplyAdd(b, factor, columns[v], sum);
-      }
-    }
-    return sums;
-  };
-
   auto descend = [&](auto &self, ArrayRef<DepthLoop> loops, const Dim &steps,
                      const Dim &offsetOfA, const Dim &offsetOfB,
                      ValueRange sums) -> Values {
     if (loops.empty())
-      return step(offsetOfA, offsetOfB, sums);
+      return step(
+          b, sums, 1,
+          [&](int64_t row, int64_t v, int64_t) {
+            return loadA(row, v, offsetOfA);
+          },
+          [&](int64_t v, int64_t) { return loadB(v, offsetOfB); });
     const DepthLoop &loop = loops.front();
     bool isInnermost = loops.size() == 1;
     bool isShort = loop.count.isConstant() && loop.count.isAtMost(kShortLoop);

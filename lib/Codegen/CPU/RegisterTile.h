@@ -4,7 +4,7 @@
 
 #pragma once
 
-#include "Loops/KernelBuilder.h"
+#include "Multiplier.h"
 
 namespace kiln::cpu {
 
@@ -29,6 +29,18 @@ struct RegisterTile {
   /// How far A moves from one row to the next, if that is known and the same
   /// for all. Rows whose windows overlap then share their loads.
   std::optional<int64_t> rowStride = std::nullopt;
+  Multiplier multiplier = {};
+
+  /// These give the operands of one instruction, a part of a step.
+  using PartOfA = function_ref<Value(int64_t row, int64_t vector, int64_t)>;
+  using PartOfB = function_ref<Value(int64_t vector, int64_t)>;
+  /// Takes an accumulator, by its index, as soon as it is complete.
+  using Finish = function_ref<void(int64_t, Value)>;
+
+  /// Returns `accumulators` after one step. Narrow products gather over all its
+  /// parts before they are widened.
+  Values step(KernelBuilder &b, ValueRange accumulators, int64_t parts,
+              PartOfA getA, PartOfB getB, Finish finish = nullptr) const;
 
   /// Returns `accumulators`, which are in row-major order, after the depth.
   /// `eachRound` runs once for each unrolled group of steps, and gets the

@@ -1,7 +1,8 @@
 // The passes that choose a schedule for each kernel and check it.
 
 #include "Schedules.h"
-#include "Loops/Analysis.h"
+#include "CostModel.h"
+#include "Encoding.h"
 #include "Loops/Launches.h"
 #include "Winograd.h"
 
@@ -18,14 +19,17 @@ using namespace cpu;
 
 static LogicalResult verifyTile(ScheduleAttr schedule, Type accumulator,
                                 const CpuTarget &target,
-                                function_ref<InFlightDiagnostic()> refuse) {
+                                function_ref<InFlightDiagnostic()> refuse,
+                                const Encoding *encoding = nullptr) {
   int64_t width = target.vectorBytes / getByteWidth(accumulator);
   int64_t rows = schedule.getTileRows(), columns = schedule.getTileColumns();
   if (columns % width != 0)
     return refuse() << "the tile's " << columns
                     << " columns are not a multiple of the " << width
                     << " lanes of a vector on " << target.name;
-  if (int64_t needed = countRegisters(rows, columns / width);
+  if (int64_t needed = encoding
+                           ? encoding->countRegisters(rows, columns / width)
+                           : countRegisters(rows, columns / width);
       needed > target.vectorRegisters)
     return refuse() << "the tile needs " << needed << " vector registers, but "
                     << target.name << " has " << target.vectorRegisters;
@@ -34,6 +38,23 @@ static LogicalResult verifyTile(ScheduleAttr schedule, Type accumulator,
   if (schedule.getTaskColumns() % columns != 0)
     return refuse() << "a task's columns are not a multiple of the tile's";
   return success();
+}
+
+static LogicalResult verifyEncoding(ScheduleAttr schedule, const Contraction &c,
+                                    ArrayRef<LaunchOp> launches,
+                                    const CpuTarget &target,
+                                    function_ref<InFlightDiagnostic()> refuse) {
+  llvm::Expected<Encoding> encoding = Encoding::get(c, schedule, target);
+  if (!encoding)
+    return refuse() << llvm::toString(encoding.takeError());
+  int64_t bits = launches.empty() ? 0 : countWeightBits(c, launches);
+  if (bits == 0 || !schedule.getPack())
+    return refuse() << "encoded weights and their scales must be constants, "
+                       "with `pack = true`";
+  if (bits > encoding->bits)
+    return refuse() << "the weights need " << bits << " bits";
+  return verifyTile(schedule, c.getAccumulatorType(), target, refuse,
+                    &*encoding);
 }
 
 LogicalResult cpu::verifySchedule(func::FuncOp kernel,
@@ -71,6 +92,11 @@ LogicalResult cpu::verifySchedule(func::FuncOp kernel,
   std::optional<Contraction> contraction = analysis.matchContraction();
   if (!contraction)
     return refuse() << "the kernel is no sum of products of two operands";
+  if (isEncoded(schedule))
+    return verifyEncoding(schedule, *contraction, launches, target, refuse);
+  if (!contraction->hasPlainFactors())
+    return refuse() << "scales and signs need the instruction `dot2`, `dot4` "
+                       "or `popcount`";
   if (Winograd::get(schedule.getStrategy()) &&
       !(match3x3(*contraction) && hasConstantB(*contraction, launches) &&
         schedule.getPack()))
@@ -88,12 +114,35 @@ LogicalResult cpu::verifySchedule(func::FuncOp kernel,
                     refuse);
 }
 
+/// Gives the launches whose weights look sparse a copy of their kernel.
+static void separateSparse(ModuleOp module) {
+  auto launches = findLaunches(module);
+  SymbolTableCollection tables;
+  for (func::FuncOp kernel : getLinalgKernels(module)) {
+    ArrayRef<LaunchOp> callers = launches[kernel.getNameAttr()];
+    std::optional<Contraction> c =
+        callers.size() > 1 ? KernelAnalysis(kernel).matchContraction()
+                           : std::nullopt;
+    auto sparse = llvm::filter_to_vector(
+        callers, [&](LaunchOp launch) { return c && looksSparse(*c, launch); });
+    if (sparse.empty() || sparse.size() == callers.size())
+      continue;
+    func::FuncOp copy = kernel.clone();
+    tables.getSymbolTable(kernel->getParentOp())
+        .insert(copy, std::next(kernel->getIterator()));
+    for (LaunchOp launch : sparse)
+      launch.setKernelAttr(SymbolRefAttr::get(
+          module.getContext(), kKernelsModule, FlatSymbolRefAttr::get(copy)));
+  }
+}
+
 namespace {
 struct SelectSchedulePass : impl::SelectSchedulePassBase<SelectSchedulePass> {
   void runOnOperation() override {
     FailureOr<CpuTarget> target = getTarget(getOperation());
     if (failed(target))
       return signalPassFailure();
+    separateSparse(getOperation());
     auto launches = findLaunches(getOperation());
     for (func::FuncOp kernel : getLinalgKernels(getOperation())) {
       if (kernel->hasAttr(ScheduleAttr::kName))

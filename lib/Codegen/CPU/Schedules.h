@@ -56,11 +56,6 @@ struct Choice {
   }
 };
 
-/// The cycles that `tile` takes to cover a result of `rowCount` by `vectors`,
-/// for each step along the depth.
-double estimateCycles(Tile tile, const Dim &rowCount, int64_t vectors,
-                      bool isDepthwise, const CpuTarget &target);
-
 /// Emits an error if the kernel cannot be vectorised.
 FailureOr<ScheduleAttr> selectSchedule(func::FuncOp kernel,
                                        ArrayRef<LaunchOp> launches,

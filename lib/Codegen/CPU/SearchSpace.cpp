@@ -2,9 +2,9 @@
 // of the results are legal.
 
 #include "kiln/Codegen/CPU/SearchSpace.h"
-#include "Loops/Analysis.h"
+#include "CostModel.h"
+#include "Encoding.h"
 #include "Loops/Launches.h"
-#include "Schedules.h"
 #include "Winograd.h"
 
 #include "kiln/Codegen/CPU/Passes.h"
@@ -22,10 +22,6 @@ namespace kiln::cpu {
 constexpr int64_t kMaxTaskSide = 1024;
 /// The most that a schedule can say.
 constexpr int64_t kMaxSize = 1 << 24;
-
-static int64_t ceilDiv(int64_t lhs, int64_t rhs) {
-  return llvm::divideCeilSigned(lhs, rhs);
-}
 
 namespace {
 /// Keeps errors from the user, and remembers the first.
@@ -69,7 +65,12 @@ public:
     ScheduleAttr same = stay();
     if (moves.empty())
       return {};
-    start.strategy == Strategy::Map ? exploreMap() : exploreTiled();
+    if (start.strategy == Strategy::Map)
+      exploreMap();
+    else if (isEncoded(same))
+      exploreEncoded();
+    else
+      exploreTiled();
     moves.remove(same);
     return moves.takeVector();
   }
@@ -142,7 +143,8 @@ private:
           std::max<int64_t>(
               std::min(choice.depth, problem.depth.value_or(kMaxTaskSide)), 1),
           choice.tile[1]);
-    else if (choice.depth >= problem.depth.value_or(0))
+    else if (choice.instruction == Instruction::Fma &&
+             choice.depth >= problem.depth.value_or(0))
       choice.depth = 0;
     return choice;
   }
@@ -240,12 +242,30 @@ private:
     }
   }
 
+  static void flip(Side &side) {
+    side = side == Side::Rows ? Side::Columns : Side::Rows;
+  }
+
+  void exploreEncoded() {
+    int64_t rows = start.tile[0], columns = start.tile[1];
+    setTiles({{rows + 1, columns},
+              {std::max<int64_t>(rows - 1, 1), columns},
+              {ceilDiv(rows, 2), 2 * columns},
+              {2 * rows, ceilDiv(columns, 2)}});
+    add([](Choice &choice) { flip(choice.outer); });
+    for (double factor : {2.0, 0.5}) {
+      scaleTask(factor, 1);
+      scaleTask(1, factor * factor);
+      add([&](Choice &choice) { choice.depth *= factor; });
+    }
+    add([](Choice &choice) { choice.prefetch = !choice.prefetch; });
+    for (int64_t unroll : {1, 2, 4})
+      setUnroll(unroll);
+  }
+
   /// What decides the traffic between caches comes first, since the cost model
   /// knows it least well.
   void exploreTiled() {
-    auto flip = [](Side &side) {
-      side = side == Side::Rows ? Side::Columns : Side::Rows;
-    };
     bool isAttention = start.strategy == Strategy::Attention;
     bool isDirect = start.strategy == Strategy::Contraction;
     constexpr size_t kFirstTiles = 2, kMaxTiles = 6;

@@ -23,9 +23,9 @@ std::pair<Dim, Dim> EvenRuns::get(KernelBuilder &b, const Dim &index) const {
           b.divide((index + 1) * items, count).first};
 }
 
-RowTiles::RowTiles(const Dim &rows, int64_t maxHeight, bool wantsAdjacentRows)
+RowTiles::RowTiles(const Dim &rows, int64_t maxHeight, Special special)
     : count(Dim::ceilDiv(rows, maxHeight)), rows(rows), height(maxHeight),
-      wantsAdjacentRows(wantsAdjacentRows) {
+      special(special) {
   if (std::optional<int64_t> total = rows.getConstant(); total && *total > 0)
     height = llvm::divideCeilSigned(*total, *count.getConstant());
   tallCount = Dim::max(rows - count * (height - 1), 0);
@@ -52,7 +52,11 @@ void RowTiles::forEach(
     });
   };
   Dim first = Dim::max(begin, tall);
-  if (rows.isConstant() || !wantsAdjacentRows)
+  if (!rows.isConstant() && special == Special::SingleRow && height > 2)
+    return b.when(
+        b.isLess(1, rows), [&] { visitShort(first, end, /*repeats=*/true); },
+        [&] { body(0, Dim(0)); });
+  if (rows.isConstant() || special != Special::RepeatedRows)
     return visitShort(first, end, !rows.isConstant());
   Dim whole = b.divide(rows - tall, height - 1).first;
   visitShort(first, Dim::min(end, whole), /*repeats=*/false);
@@ -66,9 +70,13 @@ Dim RowTiles::getFirstRow(const Dim &tile) const {
   return rows.isConstant() ? row : Dim::min(row, rows);
 }
 
-ContractionTiles::ContractionTiles(const Contraction &c, int64_t maxHeight)
+ContractionTiles::ContractionTiles(const Contraction &c, int64_t maxHeight,
+                                   bool isEncoded)
     : lines(c.getLines()), rows(ArrayRef(c.rows).drop_front(lines.size())),
-      tiles(getTripCount(rows), maxHeight, c.isDepthwise()) {}
+      tiles(getTripCount(rows), maxHeight,
+            c.isDepthwise() ? RowTiles::Special::RepeatedRows
+            : isEncoded     ? RowTiles::Special::SingleRow
+                            : RowTiles::Special::None) {}
 
 void ContractionTiles::forEach(KernelBuilder &b, const Dim &begin,
                                const Dim &end, const Position &origin,
@@ -83,8 +91,10 @@ void ContractionTiles::forEach(KernelBuilder &b, const Dim &begin,
       SmallVector<Position, 8> points(indices.size(), line);
       for (auto [index, point] : llvm::zip_equal(indices, points))
         b.delinearize(index, rows, point);
-      body({tilesBefore + tile, rowsBefore + indices.front(),
-            rowsBefore + indices.back() + 1, points});
+      body({tilesBefore + tile,
+            llvm::map_to_vector<8>(
+                indices, [&](const Dim &row) { return rowsBefore + row; }),
+            points});
     });
   };
   if (lines.empty())

@@ -30,9 +30,17 @@ struct EvenRuns {
 /// dynamic count is too small for that do the last tiles repeat the last row.
 class RowTiles {
 public:
-  /// With `wantsAdjacentRows`, the tiles that repeat a row get code of their
-  /// own, so that the rows of all others are known to be neighbours.
-  RowTiles(const Dim &rows, int64_t maxHeight, bool wantsAdjacentRows = false);
+  /// The case of a dynamic count that gets code of its own.
+  enum class Special : uint8_t {
+    None,
+    /// So that the rows of all other tiles are known to be neighbours.
+    RepeatedRows,
+    /// For weights so small that repeating the row would take longer than
+    /// fetching them.
+    SingleRow,
+  };
+
+  RowTiles(const Dim &rows, int64_t maxHeight, Special special = Special::None);
 
   /// Calls `body` for the tiles from `begin` to `end`, with each one's index
   /// and rows. It is emitted once for each height.
@@ -46,19 +54,20 @@ public:
 private:
   Dim rows, tallCount;
   int64_t height;
-  bool wantsAdjacentRows;
+  Special special;
 };
 
 /// The row tiles of a contraction. Those of a depthwise convolution each stay
 /// within one line of the image, so that their windows overlap.
 class ContractionTiles {
 public:
-  ContractionTiles(const Contraction &contraction, int64_t maxHeight);
+  ContractionTiles(const Contraction &contraction, int64_t maxHeight,
+                   bool isEncoded);
 
   struct Tile {
     Dim index;
     /// The rows that it covers, counted through all lines.
-    Dim firstRow, endRow;
+    SmallVector<Dim, 8> indices;
     /// Each row as a point of the loops.
     SmallVector<Position, 8> rows;
   };
@@ -68,6 +77,8 @@ public:
                const Position &origin,
                function_ref<void(const Tile &)> body) const;
 
+  /// Only where there are no lines.
+  Dim getFirstRow(const Dim &tile) const { return tiles.getFirstRow(tile); }
   Dim getCount() const { return getTripCount(lines) * tiles.count; }
 
 private:

@@ -8,8 +8,9 @@ namespace kiln::cpu {
 
 std::optional<Convolution3x3> match3x3(const Contraction &c) {
   if (!c.getAccumulatorType().isF32() || !c.a.decode.empty() ||
-      !c.b.decode.empty() || !c.batch.empty() || c.isDepthwise() ||
-      c.panelWidth || c.wholeDepth.size() != 3 || c.wholeRows.size() < 2 ||
+      !c.b.decode.empty() || !c.hasPlainFactors() || !c.batch.empty() ||
+      c.isDepthwise() || c.panelWidth || c.wholeDepth.size() != 3 ||
+      c.wholeRows.size() < 2 ||
       !getTensorType(c.b.memory.buffer).hasStaticShape() || !c.startsAtZero)
     return std::nullopt;
   Convolution3x3 conv{Loops(ArrayRef(c.wholeRows).drop_back(2)),

@@ -217,8 +217,11 @@ private:
           },
           eachRound);
     };
-    Values sums = prefetchNextPanel(b, weights, start + channels * panelWidth,
-                                    channels, tile, task, schedule, emitDepth);
+    Values sums =
+        prefetchNextPanel(b,
+                          {weights, start + channels * panelWidth, channels,
+                           panelWidth, schedule.getUnroll()},
+                          tile, task, schedule, emitDepth);
     for (int64_t i : llvm::seq(std::ssize(sums))) {
       Dim slot = rows[i / registers.vectors] - firstBlock;
       b.store(sums[i], products,

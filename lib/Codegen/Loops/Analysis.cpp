@@ -26,6 +26,20 @@ Type Contraction::getAccumulatorType() const {
   return getElementTypeOrSelf(op->getResult(0));
 }
 
+/// Whether some scale or zero point changes along `loop`.
+static bool changesParameters(const Contraction &c, const Loop &loop) {
+  return llvm::any_of(std::array{&c.a.scale, &c.a.zero, &c.b.scale, &c.b.zero},
+                      [&](const std::optional<Reading> *parameter) {
+                        return *parameter &&
+                               (*parameter)->memory.strides[loop.position] != 0;
+                      });
+}
+
+ArrayRef<Loop> Contraction::getGroups() const {
+  return ArrayRef(depth).take_while(
+      [&](const Loop &loop) { return changesParameters(*this, loop); });
+}
+
 bool Contraction::canStage(int64_t length) const {
   return !isDepthwise() && !depth.empty() &&
          getTripCount(depth).getConstant().value_or(0) > 0 &&
@@ -239,25 +253,6 @@ std::optional<Access> KernelAnalysis::followEpilogue(const Access &anchor) {
 // Kinds of kernel
 //===----------------------------------------------------------------------===//
 
-/// Finds the input that `value` is converted from, and the conversions.
-static OpOperand *matchFactor(linalg::GenericOp op, Value value,
-                              Factor &factor) {
-  while (Operation *step = value.getDefiningOp()) {
-    if (step->getNumOperands() != 1 || step->getParentOp() != op)
-      return nullptr;
-    factor.decode.insert(factor.decode.begin(), step);
-    value = step->getOperand(0);
-  }
-  if (!llvm::is_contained(op.getRegionInputArgs(), value))
-    return nullptr;
-  OpOperand *input = op.getMatchingOpOperand(cast<BlockArgument>(value));
-  if (!isa<ShapedType>(input->get().getType()))
-    return nullptr;
-  factor.source = skipViews(
-      {input->get(), Indices(op.getMatchingIndexingMap(input).getResults())});
-  return isa<BlockArgument>(factor.source.tensor) ? input : nullptr;
-}
-
 /// The panel width if `indices` is (..., n floordiv width, ..., n mod width).
 static int64_t getPanelWidth(ArrayRef<AffineExpr> indices) {
   if (indices.empty() || indices.back().getKind() != AffineExprKind::Mod)
@@ -294,6 +289,27 @@ static Operation *matchProduct(linalg::GenericOp op) {
     if (isa_and_present<arith::MulFOp, arith::MulIOp>(term.getDefiningOp()))
       return term.getDefiningOp();
   return nullptr;
+}
+
+/// The parameters of `a` must be the same for all columns, and those of `b` for
+/// all rows.
+LogicalResult KernelAnalysis::locateParameters(Contraction &match,
+                                               Footprint &footprint) {
+  auto locate = [&](std::optional<Reading> &parameter, ArrayRef<Loop> fixed) {
+    if (!parameter)
+      return true;
+    auto memory = getStrided(parameter->source, footprint.numLoops);
+    if (!memory || !getElementTypeOrSelf(match.b.source.tensor).isInteger(8))
+      return false;
+    footprint.memory.push_back(parameter->memory = *memory);
+    return llvm::all_of(fixed, [&](const Loop &loop) {
+      return memory->strides[loop.position] == 0;
+    });
+  };
+  return success(locate(match.a.scale, match.columns) &&
+                 locate(match.a.zero, match.columns) &&
+                 locate(match.b.scale, match.wholeRows) &&
+                 locate(match.b.zero, match.wholeRows));
 }
 
 std::optional<Contraction> KernelAnalysis::matchContraction() {
@@ -381,6 +397,8 @@ std::optional<Contraction> KernelAnalysis::matchContraction() {
   footprint.memory.append({match.a.memory, match.b.memory});
   match.batch = batch;
   match.wholeRows = rows;
+  if (failed(locateParameters(match, footprint)))
+    return std::nullopt;
   match.rows = merge(rows, footprint);
 
   // The depth is walked in the order in which `a` lies in memory.
@@ -395,6 +413,10 @@ std::optional<Contraction> KernelAnalysis::matchContraction() {
   });
   match.wholeDepth = depth;
   match.depth = merge(depth, footprint);
+  if (llvm::any_of(
+          ArrayRef(match.depth).drop_front(match.getGroups().size()),
+          [&](const Loop &loop) { return changesParameters(match, loop); }))
+    return std::nullopt;
   return match;
 }
 

@@ -4,7 +4,7 @@
 
 #pragma once
 
-#include "Access.h"
+#include "Factor.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
@@ -45,14 +45,6 @@ struct MapNest {
   int64_t work = 1;
 };
 
-/// One side of a contraction's product.
-struct Factor {
-  Access source;
-  StridedAccess memory;
-  /// The conversions between loading an element and multiplying it.
-  SmallVector<Operation *, 1> decode;
-};
-
 /// result[batch, rows, columns] = epilogue(sum over depth of a * b), where `b`
 /// is the same for every row. Matmuls and all convolutions have this form.
 struct Contraction {
@@ -74,6 +66,15 @@ struct Contraction {
   SmallVector<StridedAccess, 1> residuals;
 
   Type getAccumulatorType() const;
+  /// Whether a factor has a scale or a zero point. Only a product with 8-bit
+  /// integers for `b` may.
+  bool hasParameters() const { return a.scale || a.zero || b.scale || b.zero; }
+  /// Whether `decode` is all there is to each factor.
+  bool hasPlainFactors() const {
+    return !hasParameters() && !a.isSign && !b.isSign;
+  }
+  /// The first loops of the depth, along which those parameters change.
+  ArrayRef<Loop> getGroups() const;
   bool isDepthwise() const { return a.memory.strides[columns.position] != 0; }
   /// The row loops that no tile spans: for a depthwise convolution, all but the
   /// last.
@@ -122,6 +123,7 @@ private:
 
   std::optional<StridedAccess> getStrided(const Access &access,
                                           unsigned numLoops);
+  LogicalResult locateParameters(Contraction &match, Footprint &footprint);
   std::optional<Access> followEpilogue(const Access &anchor);
   void trace(const Access &access, Footprint &footprint);
   StridedAccess traceResult(const Access &result, unsigned index,

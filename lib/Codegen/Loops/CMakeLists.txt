@@ -3,6 +3,7 @@ kiln_library(KilnCodegenLoops
   Analysis.cpp
   AxisKernel.cpp
   ElementEmitter.cpp
+  Factor.cpp
   KernelBuilder.cpp
   Packing.cpp
   LINK KilnCodegen

@@ -276,8 +276,8 @@ Buffer KernelBuilder::getResult(unsigned index) {
 
 Buffer KernelBuilder::allocateScratch(Type elementType, const Dim &count) {
   Value view = memref::ViewOp::create(
-      *this, MemRefType::get(ShapedType::kDynamic, elementType), target.scratch,
-      materialize(scratchBytes), materialize(count));
+      *this, MemRefType::get(ShapedType::kDynamic, getStorageType(elementType)),
+      target.scratch, materialize(scratchBytes), materialize(count));
   scratchBytes = scratchBytes + Dim::ceilDiv(count * getByteWidth(elementType),
                                              kCacheLineBytes) *
                                     kCacheLineBytes;
@@ -493,6 +493,13 @@ SmallVector<Lanes, 1> KernelBuilder::vectorize(Operation *op,
       result.setType(VectorType::get(lanes.width, result.getType()));
   return llvm::map_to_vector<1>(copy->getResults(),
                                 [](Value result) { return Lanes(result); });
+}
+
+Value KernelBuilder::decode(const Reading &reading, Value elements,
+                            LaneSet lanes) {
+  for (Operation *step : reading.decode)
+    elements = vectorize(step, Lanes(elements), lanes)[0].value;
+  return elements;
 }
 
 } // namespace kiln::loops

@@ -151,6 +151,9 @@ public:
   SmallVector<Lanes, 1> vectorize(Operation *op, ArrayRef<Lanes> operands,
                                   LaneSet lanes);
 
+  /// Applies the conversions of `reading` to elements that were loaded.
+  Value decode(const Reading &reading, Value elements, LaneSet lanes);
+
   int64_t getVectorWidth(Type elementType) const;
 
   KernelAnalysis &analysis;

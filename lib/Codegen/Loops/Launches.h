@@ -19,9 +19,13 @@ findLaunches(ModuleOp module) {
   return launches;
 }
 
-inline Value getOperandB(const Contraction &contraction, LaunchOp launch) {
-  auto argument = cast<BlockArgument>(contraction.b.memory.buffer);
+inline Value getOperandAt(const Reading &reading, LaunchOp launch) {
+  auto argument = cast<BlockArgument>(reading.memory.buffer);
   return launch.getArguments()[argument.getArgNumber()];
+}
+
+inline Value getOperandB(const Contraction &contraction, LaunchOp launch) {
+  return getOperandAt(contraction.b, launch);
 }
 
 inline bool hasConstantB(const Contraction &contraction,

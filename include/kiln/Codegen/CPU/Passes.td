@@ -7,6 +7,7 @@ def SelectSchedulePass : Pass<"kiln-select-schedule", "::mlir::ModuleOp"> {
   let description = [{
     Gives each kernel that has none a `#kiln.schedule`, from a model of the
     target's registers and caches. The passes after this one only obey it.
+    A kernel that is launched with both sparse and dense weights becomes two.
   }];
   let dependentDialects = ["KilnDialect"];
 }
@@ -22,7 +23,8 @@ def PackOperandsPass : Pass<"kiln-pack-operands", "::mlir::ModuleOp"> {
     depth..., column]`, with the last panel padded with zeros. A constant is
     packed now, straight from whatever transposed or sliced form it has.
     Anything else is packed by a kernel of its own. For a Winograd schedule,
-    the weights are transformed as well.
+    the weights are transformed as well. Quantised and sparse weights are
+    encoded for their instruction, in as few bits as the schedule says.
   }];
   let dependentDialects = [
     "KilnDialect", "::mlir::linalg::LinalgDialect", "::mlir::scf::SCFDialect"
@@ -46,7 +48,8 @@ def GenerateLoopsPass : Pass<"kiln-generate-loops", "::mlir::ModuleOp"> {
     says, and gives each launch its number of tasks and its scratch size.
   }];
   let dependentDialects = [
-    "::mlir::affine::AffineDialect", "::mlir::math::MathDialect",
+    "::mlir::affine::AffineDialect", "::mlir::LLVM::LLVMDialect",
+    "::mlir::math::MathDialect",
     "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect",
     "::mlir::vector::VectorDialect"
   ];

@@ -1,0 +1,172 @@
+// The default schedule of a contraction with quantised or sparse weights. It
+// counts the operations of each instruction, step and tile that is legal.
+
+#include "CostModel.h"
+#include "Encoding.h"
+#include "Loops/Launches.h"
+
+namespace kiln::cpu {
+
+using enum Instruction;
+
+bool looksSparse(const Contraction &c, LaunchOp launch) {
+  std::optional<ConstantData> data = getConstantData(getOperandB(c, launch));
+  if (!data || data->type.getNumElements() == 0)
+    return false;
+  // A large prime falls into step with no pattern of blocks.
+  constexpr int64_t kSamples = 256, kStride = 2654435761;
+  return 4 * llvm::count_if(llvm::seq(kSamples),
+                            [&](int64_t i) {
+                              return data->getDouble(
+                                         i * kStride %
+                                         data->type.getNumElements()) == 0;
+                            }) >
+         kSamples;
+}
+
+/// The cycles of one tile in one step.
+static double getStepCycles(const Encoding &e, Tile tile,
+                            const CpuTarget &target) {
+  const Multiplier &multiplier = e.multiplier;
+  double parts = e.getParts(), planes = e.getPlanes();
+  double sums = tile.rows * tile.vectors, vectorsOfB = tile.vectors * parts;
+  double operations =
+      sums * (parts * multiplier.countOperations() + multiplier.isNarrow());
+  if (planes > 1)
+    operations += vectorsOfB * (2 - 1 / planes);
+  if (multiplier.instruction == Dot2 && e.bits < 16)
+    operations += vectorsOfB / planes;
+  if (e.isScaled())
+    operations += (4 * sums + 2 * tile.vectors) / e.stepsPerGroup;
+  double loads = tile.rows * parts + vectorsOfB / planes;
+
+  constexpr double kLoadsPerCycle = 2, kIntegerUnits = 3;
+  // Every instruction takes a slot of the front end, whatever the limit is.
+  constexpr double kSlot = 0.05, kSlotsOfLoop = 2, kSlotsOfList = 4;
+  bool isChained = multiplier.countOperations() == 1;
+  return std::max({operations / (isChained ? target.fmaUnits : kIntegerUnits),
+                   loads / kLoadsPerCycle,
+                   isChained ? parts * target.fmaLatency * 1.1 : 0}) +
+         kSlot * (loads + kSlotsOfLoop + (e.isSparse ? kSlotsOfList : 0));
+}
+
+/// The instructions and steps that are worth weighing.
+static SmallVector<Choice> listForms(const Contraction &c, int64_t bits,
+                                     bool isSparse) {
+  SmallVector<Choice> forms;
+  auto add = [&](Instruction instruction, ArrayRef<int64_t> steps) {
+    for (int64_t step : steps) {
+      Choice form{Strategy::Contraction, {}, {1, 1}};
+      form.instruction = instruction;
+      form.bits = instruction == Fma ? 0 : bits;
+      form.pack = form.prefetch = true;
+      if (instruction != Fma)
+        forms.emplace_back(form).depth = step;
+      if (isSparse && instruction != Popcount)
+        forms.emplace_back(form).sparse = step;
+    }
+  };
+  if (c.b.isSign) {
+    add(Popcount, {32, 64, 128});
+  } else if (isa<FloatType>(c.b.getNumberType())) {
+    add(Fma, {1, 2, 4, 8, 16});
+  } else {
+    add(Dot4, {4, 8, 16, 32});
+    add(Dot2, {2, 4, 8});
+  }
+  return forms;
+}
+
+/// Sets the tasks and loop order, for a tile that takes `cycles` over a panel.
+static void chooseTasks(Choice &choice, const Encoding &e, double cycles,
+                        const CpuTarget &target) {
+  const Contraction &c = *e.c;
+  Dim rowCount = getTripCount(c.rows);
+  int64_t tiles = ceilDiv(estimate(rowCount), choice.tile[0]);
+  int64_t panels = ceilDiv(estimate(c.columns.size), e.columns);
+  int64_t batch = estimate(getTripCount(c.batch));
+  constexpr int64_t kEpilogueWork = 128;
+  auto tileWork = static_cast<int64_t>(2 * cycles) + kEpilogueWork;
+  int64_t panelBytes = e.groupCount * e.stepsPerGroup * e.getStepBytes();
+  int64_t tileBytes =
+      choice.tile[0] * e.groupCount * e.getRowLayout().words * sizeof(int32_t);
+  int64_t tilesInCache = ceilDiv(target.l2Bytes / 2, tileBytes);
+  // Threads can share out a row or two only by their columns.
+  bool mayHaveFewRows =
+      rowCount.substitute([](DimSymbol) { return 1; }).getStaticSize() <
+      4 * choice.tile[0];
+
+  int64_t tilesPerTask = 0, panelsPerTask = panels;
+  if (panels * panelBytes <= target.l2Bytes / 2 && !mayHaveFewRows) {
+    tilesPerTask = std::min(getItemsPerTask(tiles, tileWork * panels, batch),
+                            tilesInCache);
+  } else {
+    choice.outer = Side::Columns;
+    tilesPerTask = tilesInCache;
+    int64_t runs = ceilDiv(tiles, tilesPerTask);
+    panelsPerTask =
+        getItemsPerTask(panels, tileWork * ceilDiv(tiles, runs), batch * runs);
+    constexpr int64_t kMinStreamBytes = 16 << 10;
+    if (mayHaveFewRows)
+      panelsPerTask =
+          std::max(panelsPerTask, ceilDiv(kMinStreamBytes, panelBytes));
+  }
+  if (rowCount.isConstant())
+    tilesPerTask = ceilDiv(tiles, ceilDiv(tiles, tilesPerTask));
+  choice.task = {tilesPerTask * choice.tile[0],
+                 std::min(panelsPerTask, panels) * e.columns};
+  constexpr int64_t kPartsInRound = 4;
+  choice.unroll = ceilDiv(kPartsInRound, e.getParts());
+}
+
+std::pair<ScheduleAttr, double> chooseEncoding(const Contraction &c,
+                                               ArrayRef<LaunchOp> launches,
+                                               const CpuTarget &target) {
+  int64_t bits = launches.empty() ? 0 : countWeightBits(c, launches);
+  if (bits == 0)
+    return {};
+  bool isSparse = llvm::all_of(
+      launches, [&](LaunchOp launch) { return looksSparse(c, launch); });
+  MLIRContext *context = c.op->getContext();
+  int64_t width = target.vectorBytes / sizeof(int32_t);
+  Dim rowCount = getTripCount(c.rows);
+  int64_t vectors = ceilDiv(estimate(c.columns.size), width);
+  int64_t depth = estimate(getTripCount(c.depth));
+
+  std::pair<ScheduleAttr, double> best;
+  constexpr int64_t kMaxVectors = 4;
+  for (Choice choice : listForms(c, bits, isSparse)) {
+    for (int64_t v :
+         llvm::seq_inclusive<int64_t>(1, std::min(vectors, kMaxVectors))) {
+      choice.tile = {1, v * width};
+      std::optional<Encoding> e = llvm::expectedToOptional(
+          Encoding::get(c, choice.get(context), target));
+      if (!e || e->countRegisters(1, v) > target.vectorRegisters)
+        continue;
+      double steps = e->groupCount * e->stepsPerGroup;
+      if (e->hasList())
+        steps *= !e->isSparse + estimateListedSteps(*e, launches);
+      // Even a panel with no step has its epilogue.
+      constexpr double kCyclesPerTile = 16, kCyclesPerRow = 4;
+      auto getCycles = [&](Tile tile) {
+        return steps * getStepCycles(*e, tile, target) + kCyclesPerTile +
+               kCyclesPerRow * tile.rows;
+      };
+      for (int64_t rows = 1;
+           rows <= std::min(estimate(rowCount), kMaxTileRows) &&
+           e->countRegisters(rows, v) <= target.vectorRegisters;
+           ++rows) {
+        double cycles = cover({rows, v}, rowCount, vectors, getCycles) / depth;
+        if (best.first && cycles >= best.second)
+          continue;
+        Choice whole = choice;
+        whole.tile[0] = rows;
+        chooseTasks(whole, *e, getCycles({rows, v}), target);
+        best = {whole.get(context), cycles};
+      }
+    }
+  }
+  return best;
+}
+
+} // namespace kiln::cpu

@@ -1,0 +1,374 @@
+// Emits the code that writes and reads the layout of Encoding.h.
+
+#include "EncodedOperands.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/TypeUtilities.h"
+
+namespace kiln::cpu {
+
+constexpr int64_t kWordBytes = 4, kWordBits = 32;
+
+EncodedOperands::EncodedOperands(KernelBuilder &b, const Encoding &encoding,
+                                 int64_t rows, int64_t unroll)
+    : b(b), e(encoding), c(*e.c), row(e.getRowLayout()),
+      group(e.getGroupLayout()), width(b.getVectorWidth(b.getI32Type())),
+      unroll(unroll) {
+  // An odd number of cache lines keeps the rows of a tile in different sets.
+  constexpr int64_t kLineWords = kCacheLineBytes / kWordBytes;
+  pitch = (llvm::divideCeilSigned(e.groupCount * row.words, kLineWords) | 1) *
+          kLineWords;
+  Dim start = b.scratchBytes;
+  words = b.allocateScratch(b.getI32Type(), rows * pitch);
+  int64_t lane = e.multiplier.getDepth();
+  if (e.isBinary()) {
+    signs = b.allocateScratch(b.getI1Type(), row.scale * kWordBits);
+  } else {
+    b.scratchBytes = start;
+    elements = b.allocateScratch(
+        e.isFloat() ? Type(b.getF32Type()) : b.getIntegerType(kWordBits / lane),
+        rows * pitch * lane);
+  }
+
+  auto constants = llvm::map_to_vector(
+      b.analysis.kernel.getArguments().take_back(e.hasList() ? 4 : 1),
+      [&](Value argument) { return b.getArgument(argument); });
+  panels = constants[0];
+  if (e.hasList())
+    std::tie(listStarts, listWords, listSteps) =
+        std::tuple(constants[1], constants[2], constants[3]);
+}
+
+//===----------------------------------------------------------------------===//
+// Staging A
+//===----------------------------------------------------------------------===//
+
+Value EncodedOperands::decodeA(Value loaded, Type type) {
+  auto vector = cast<VectorType>(loaded.getType());
+  if (vector.getElementType() != type)
+    return c.a.getNumberType().isUnsignedInteger()
+               ? b.make<arith::ExtUIOp>(vector.clone(type), loaded)
+               : b.make<arith::ExtSIOp>(vector.clone(type), loaded);
+  if (e.biasOfA == 0)
+    return loaded;
+  return b.make<arith::XOrIOp>(
+      loaded, b.createSplat(type, -128, vector.getNumElements()));
+}
+
+/// Copies one group, and pads it with zeros to whole steps.
+void EncodedOperands::copyElements(const Dim &source, Buffer to,
+                                   const Dim &first) {
+  // The windows of a convolution are runs of whole pixels.
+  SmallVector<DepthLoop> loops{{1, 0, 0}};
+  for (const Loop &loop : e.depth) {
+    DepthLoop next{loop.size, c.a.memory.strides[loop.position], 0};
+    if (loops.back().count == 1 ||
+        loops.back().strideOfA == next.strideOfA * next.count)
+      next.count = next.count * loops.pop_back_val().count;
+    loops.push_back(next);
+  }
+  int64_t lanes = b.getVectorWidth(to.elementType);
+  int64_t padded = e.stepsPerGroup * e.step;
+  for (int64_t at = e.groupSize; at < padded; at += lanes) {
+    int64_t count = std::min(lanes, padded - at);
+    b.store(b.createSplat(to.elementType, 0, count), to, {first + at, 1},
+            {count});
+  }
+
+  Buffer from = b.getArgument(c.a.memory.buffer);
+  auto descend = [&](auto &self, ArrayRef<DepthLoop> rest, const Dim &offset,
+                     const Dim &runs) -> void {
+    const DepthLoop &loop = rest.front();
+    if (rest.size() > 1)
+      return b.loop(0, loop.count, [&](const Dim &i) {
+        self(self, rest.drop_front(), offset + i * loop.strideOfA,
+             runs * loop.count + i);
+      });
+    int64_t most = loop.strideOfA == 1 ? lanes : width;
+    b.forEachVector(loop.count, most, 2, [&](const Dim &i, LaneSet active) {
+      Value loaded =
+          b.load(from, {offset + i * loop.strideOfA, loop.strideOfA}, active);
+      b.store(decodeA(b.toVector(loaded, active.width), to.elementType), to,
+              {first + runs * loop.count + i, 1}, active);
+    });
+  };
+  descend(descend, loops, source, 0);
+}
+
+void EncodedOperands::packSigns(const Dim &source, const Dim &word) {
+  copyElements(source, signs, 0);
+  b.loop(0, row.scale, [&](const Dim &i) {
+    Value bits = b.load(signs, {i * kWordBits, 1}, {kWordBits});
+    b.store(reinterpret(b, bits, b.getI32Type()), words, {word + i, 1}, {1});
+  });
+}
+
+/// The sum of the group that is staged at `word`, without its bias.
+Value EncodedOperands::sumRow(const Dim &word) {
+  Type type = e.isFloat() ? Type(b.getF32Type()) : b.getI32Type();
+  int64_t lane = e.multiplier.getDepth();
+  // A byte times 1 is the same whichever of them is the unsigned one.
+  Value factor =
+      b.createSplat(elements.elementType, !e.isFloat(), width * lane);
+  Value start = b.createSplat(type, 0, width);
+  Value sums = b.forEachVector(
+      row.scale * lane, width * lane, 1, start,
+      [&](const Dim &i, LaneSet lanes, ValueRange in) -> Values {
+        Value part = b.resize(b.load(elements, {word * lane + i, 1}, lanes),
+                              width * lane);
+        if (!e.multiplier.isNarrow())
+          return {e.multiplier.multiplyAdd(b, part, factor, in[0])};
+        return {e.multiplier.widen(
+            b, e.multiplier.multiplyAdd(b, part, factor, nullptr), in[0])};
+      })[0];
+  Value total = b.reduceLanes(sums, [&](Value lhs, Value rhs) {
+    return e.isFloat() ? b.make<arith::AddFOp>(lhs, rhs)
+                       : b.make<arith::AddIOp>(lhs, rhs);
+  });
+  total = b.make<vector::ExtractOp>(total, 0);
+  if (e.isFloat())
+    return total;
+  total = b.make<arith::SubIOp>(
+      total, b.make<arith::ConstantIntOp>(
+                 static_cast<int32_t>(e.biasOfA * e.groupSize), kWordBits));
+  return e.isScaled() ? b.make<arith::SIToFPOp>(b.getF32Type(), total) : total;
+}
+
+void EncodedOperands::stage(const Dim &slot, const Position &point) {
+  auto storeTerm = [&](Value term, const Dim &word) {
+    b.store(b.make<arith::BitcastOp>(b.getI32Type(), term), words, word, {});
+  };
+  b.loop(0, e.groupCount, [&](const Dim &index) {
+    Position at = point;
+    b.delinearize(index, e.groups, at);
+    Dim word = slot * pitch + index * row.words;
+    Dim source = b.pin(locate(c.a.memory, at));
+    if (e.isBinary())
+      return packSigns(source, word);
+    copyElements(source, elements, word * e.multiplier.getDepth());
+    if (const std::optional<Reading> &scale = c.a.scale)
+      storeTerm(b.decode(*scale,
+                         b.load(b.getArgument(scale->memory.buffer),
+                                locate(scale->memory, at), {}),
+                         {}),
+                word + row.scale);
+    if (e.hasRowSums())
+      storeTerm(sumRow(word), word + row.sum);
+  });
+}
+
+//===----------------------------------------------------------------------===//
+// Decoding B
+//===----------------------------------------------------------------------===//
+
+/// `count` elements of `type`, at `offset` bytes past the cursor.
+Value EncodedOperands::loadB(const Cursor &at, int64_t offset, Type type,
+                             int64_t count) {
+  Value bytes =
+      b.load(at.weights, {at.offset + offset, 1}, {count * getByteWidth(type)});
+  return reinterpret(b, bytes, type);
+}
+
+Value EncodedOperands::decodeB(const Cursor &at, int64_t vector, int64_t part) {
+  int64_t planes = e.getPlanes();
+  int64_t laneBytes = e.multiplier.getDepth() * e.bits * planes / 8;
+  int64_t offset = (part / planes * e.columns + vector * width) * laneBytes;
+  if (laneBytes == kWordBytes && planes == 1)
+    return loadB(at, offset,
+                 e.isFloat() ? elements.elementType : b.getI32Type(), width);
+
+  // No CPU shifts bytes, and the mask clears what a wider shift brings in.
+  auto halves = VectorType::get(2 * width, b.getI16Type());
+  bool isWidened = laneBytes < kWordBytes;
+  Value value =
+      loadB(at, offset, isWidened ? b.getI8Type() : b.getI16Type(), 2 * width);
+  if (planes == 1)
+    return b.make<arith::ExtSIOp>(halves, value);
+  if (isWidened)
+    value = b.make<arith::ExtUIOp>(halves, value);
+  auto splat = [&](int64_t number) {
+    return b.createSplat(b.getI16Type(), number, 2 * width);
+  };
+  int64_t mask = ((1 << e.bits) - 1) * (isWidened ? 1 : 0x101);
+  value = b.make<arith::ShRUIOp>(value, splat(part % planes * e.bits));
+  return b.make<arith::AndIOp>(value, splat(mask));
+}
+
+Value EncodedOperands::loadParameter(const Cursor &at, const Reading &parameter,
+                                     int64_t offset, int64_t vector) {
+  Type type = getStorageType(getElementTypeOrSelf(parameter.memory.buffer));
+  return b.decode(
+      parameter,
+      loadB(at, offset + vector * width * getByteWidth(type), type, width),
+      {width});
+}
+
+Dim EncodedOperands::loadIndex(Buffer list, const Dim &index) {
+  return toDim(
+      b.make<arith::IndexCastOp>(b.getIndexType(), b.load(list, index, {})));
+}
+
+Value EncodedOperands::loadRowTerm(const Dim &word, Type type) {
+  return b.toVector(b.make<arith::BitcastOp>(type, b.load(words, word, {})),
+                    width);
+}
+
+//===----------------------------------------------------------------------===//
+// Multiplying
+//===----------------------------------------------------------------------===//
+
+Values EncodedOperands::step(const Cursor &at, ValueRange sums,
+                             RegisterTile::Finish finish) {
+  return at.tile.step(
+      b, sums, e.getParts(),
+      [&](int64_t i, int64_t, int64_t part) {
+        return b.load(e.isFloat() ? elements : words, at.rows[i] + part, {});
+      },
+      [&](int64_t vector, int64_t part) { return decodeB(at, vector, part); },
+      finish);
+}
+
+Values EncodedOperands::startGroup(const Cursor &at) {
+  int64_t vectors = at.tile.vectors;
+  return llvm::map_to_vector(llvm::seq(at.tile.rows * vectors), [&](int64_t i) {
+    if (e.isFloat())
+      return loadRowTerm(at.rows[i / vectors] + row.sum, b.getF32Type());
+    return e.biasOfA ? loadB(at, i % vectors * width * kWordBytes,
+                             b.getI32Type(), width)
+                     : b.createSplat(b.getI32Type(), 0, width);
+  });
+}
+
+/// The sums of the steps that are not listed, each of which goes to `finish`.
+Values EncodedOperands::multiplyGroup(const Cursor &at, const Dim &index,
+                                      EachRound eachRound,
+                                      RegisterTile::Finish finish) {
+  auto getStep = [&](const Dim &number) {
+    Cursor moved = at;
+    for (Dim &word : moved.rows)
+      word = word + number * e.getParts();
+    moved.offset = at.offset + group.steps + number * e.getStepBytes();
+    return moved;
+  };
+  int64_t steps = e.isSparse ? 0 : e.stepsPerGroup;
+  if (eachRound && e.groupCount > 1)
+    eachRound(index);
+  if (steps == 1)
+    return step(getStep(0), startGroup(at), finish);
+  Values sums =
+      b.unrolledLoop(steps, unroll, startGroup(at),
+                     [&](const Dim &number, int64_t copy, ValueRange carried) {
+                       if (eachRound && e.groupCount == 1 && copy == 0)
+                         eachRound(number);
+                       return step(getStep(number), carried);
+                     });
+  if (finish)
+    for (auto [i, sum] : llvm::enumerate(sums))
+      finish(i, sum);
+  return sums;
+}
+
+Values EncodedOperands::multiplyListed(const Cursor &at, const Dim &panel,
+                                       ValueRange sums, EachRound eachRound) {
+  Dim first = loadIndex(listStarts, panel);
+  return b.loop(first, loadIndex(listStarts, panel + 1), 1, sums,
+                [&](const Dim &index, ValueRange carried) {
+                  if (eachRound)
+                    eachRound(index - first);
+                  Cursor moved = at;
+                  Dim word = loadIndex(listWords, index);
+                  for (Dim &start : moved.rows)
+                    start = start + word;
+                  moved.weights = listSteps;
+                  moved.offset = index * e.getStepBytes();
+                  return step(moved, carried);
+                });
+}
+
+/// totals + (sums - (biasOfB + zero) * sum(a)) * both scales
+Value EncodedOperands::scale(const Cursor &at, int64_t index, Value sums,
+                             Value totals) {
+  Type type = b.getF32Type();
+  const Dim &word = at.rows[index / at.tile.vectors];
+  int64_t vector = index % at.tile.vectors;
+  Value value = b.make<arith::SIToFPOp>(totals.getType(), sums);
+  if (e.hasRowSums()) {
+    Value offset = b.createSplat(type, -e.biasOfB, width);
+    if (c.b.zero)
+      offset = b.make<arith::SubFOp>(
+          offset, loadParameter(at, *c.b.zero, group.zero, vector));
+    value =
+        b.make<vector::FMAOp>(offset, loadRowTerm(word + row.sum, type), value);
+  }
+  Value factor = c.a.scale ? loadRowTerm(word + row.scale, type)
+                           : b.createSplat(type, 1, width);
+  if (c.b.scale)
+    factor = b.make<arith::MulFOp>(
+        factor, loadParameter(at, *c.b.scale, group.scale, vector));
+  return b.make<vector::FMAOp>(value, factor, totals);
+}
+
+/// What is left to do for integer sums.
+Value EncodedOperands::correct(const Cursor &at, int64_t index, Value sums) {
+  auto splat = [&](int64_t value) {
+    return b.createSplat(b.getI32Type(), value, width);
+  };
+  // Each bit that differs turns a product from 1 to -1.
+  if (e.isBinary())
+    return b.make<arith::SubIOp>(splat(e.groupSize),
+                                 b.make<arith::AddIOp>(sums, sums));
+  if (e.biasOfB == 0)
+    return sums;
+  Value sumOfA =
+      loadRowTerm(at.rows[index / at.tile.vectors] + row.sum, b.getI32Type());
+  return b.make<arith::SubIOp>(sums,
+                               b.make<arith::MulIOp>(sumOfA, splat(e.biasOfB)));
+}
+
+Values EncodedOperands::multiply(ArrayRef<Dim> slots, const Dim &panel,
+                                 int64_t vectors, EachRound eachRound) {
+  Cursor at{{std::ssize(slots), vectors},
+            b.pinAll(llvm::map_to_vector<8>(
+                slots, [&](const Dim &slot) { return slot * pitch; })),
+            panels,
+            b.pin(panel * e.getPanelBytes())};
+  at.tile.multiplier = e.multiplier;
+  if (!e.isScaled()) {
+    Values sums = multiplyGroup(at, 0, eachRound, nullptr);
+    if (e.hasList())
+      sums = multiplyListed(at, panel, sums, e.isSparse ? eachRound : nullptr);
+    for (auto [i, sum] : llvm::enumerate(sums))
+      sum = correct(at, i, sum);
+    return sums;
+  }
+
+  Values zeros(slots.size() * vectors, b.createSplat(b.getF32Type(), 0, width));
+  return b.loop(
+      0, e.groupCount, 1, zeros, [&](const Dim &index, ValueRange in) {
+        Cursor moved = at;
+        for (Dim &word : moved.rows)
+          word = word + index * row.words;
+        moved.offset = at.offset + index * group.bytes;
+        Values totals(in);
+        multiplyGroup(moved, index, eachRound, [&](int64_t i, Value sums) {
+          totals[i] = scale(moved, i, sums, totals[i]);
+        });
+        return totals;
+      });
+}
+
+Stream EncodedOperands::getNextPanel(const Dim &panel) {
+  if (e.isSparse) {
+    Dim first = loadIndex(listStarts, panel);
+    Dim end = loadIndex(listStarts, panel + 1);
+    return {listSteps, end * e.getStepBytes(), end - first, e.getStepBytes(),
+            1};
+  }
+  Dim next = (panel + 1) * e.getPanelBytes();
+  if (e.groupCount > 1)
+    return {panels, next, e.groupCount, group.bytes, 1};
+  return {panels, next, e.stepsPerGroup, e.getStepBytes(), unroll};
+}
+
+} // namespace kiln::cpu

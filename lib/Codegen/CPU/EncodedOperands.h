@@ -1,0 +1,75 @@
+// The operands of a contraction with an encoding: stages rows of A in scratch,
+// decodes panels of B in registers, and runs the register tile over them.
+
+#pragma once
+
+#include "Encoding.h"
+#include "Prefetch.h"
+#include "RegisterTile.h"
+
+namespace kiln::cpu {
+
+class EncodedOperands {
+public:
+  /// Reserves scratch for `rows` rows.
+  EncodedOperands(KernelBuilder &b, const Encoding &encoding, int64_t rows,
+                  int64_t unroll);
+
+  /// Puts the row of A at `point` in a slot of scratch.
+  void stage(const Dim &slot, const Position &point);
+
+  /// The sums of the rows in `slots` by the first `vectors` of a panel, which
+  /// is counted through all batches.
+  Values multiply(ArrayRef<Dim> slots, const Dim &panel, int64_t vectors,
+                  EachRound eachRound);
+
+  /// What a tile streams, and may fetch ahead of time, once it is at `panel`.
+  Stream getNextPanel(const Dim &panel);
+
+private:
+  /// A tile, and where it is in its operands.
+  struct Cursor {
+    RegisterTile tile;
+    SmallVector<Dim, 8> rows;
+    Buffer weights;
+    Dim offset;
+  };
+
+  void copyElements(const Dim &source, Buffer to, const Dim &first);
+  Value decodeA(Value elements, Type type);
+  void packSigns(const Dim &source, const Dim &word);
+  Value sumRow(const Dim &word);
+
+  Value loadB(const Cursor &at, int64_t offset, Type type, int64_t count);
+  Value decodeB(const Cursor &at, int64_t vector, int64_t part);
+  Value loadParameter(const Cursor &at, const Reading &parameter,
+                      int64_t offset, int64_t vector);
+  Dim loadIndex(Buffer list, const Dim &index);
+  Value loadRowTerm(const Dim &word, Type type);
+
+  Values step(const Cursor &at, ValueRange sums,
+              RegisterTile::Finish finish = nullptr);
+  Values startGroup(const Cursor &at);
+  Values multiplyGroup(const Cursor &at, const Dim &group, EachRound eachRound,
+                       RegisterTile::Finish finish);
+  Values multiplyListed(const Cursor &at, const Dim &panel, ValueRange sums,
+                        EachRound eachRound);
+  Value scale(const Cursor &at, int64_t index, Value sums, Value totals);
+  Value correct(const Cursor &at, int64_t index, Value sums);
+
+  KernelBuilder &b;
+  Encoding e;
+  const Contraction &c;
+  Encoding::RowLayout row;
+  Encoding::GroupLayout group;
+  int64_t width, unroll;
+  /// The words from one row in scratch to the next.
+  int64_t pitch;
+  /// The same scratch, as 32-bit words and as the elements of the instruction.
+  Buffer words, elements;
+  /// One row of booleans, before they become bits.
+  Buffer signs;
+  Buffer panels, listStarts, listWords, listSteps;
+};
+
+} // namespace kiln::cpu

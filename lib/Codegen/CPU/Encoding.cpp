@@ -1,0 +1,156 @@
+// Decides whether a contraction can be encoded as a schedule says, and works
+// out the layout.
+
+#include "Encoding.h"
+
+#include "mlir/IR/TypeUtilities.h"
+
+namespace kiln::cpu {
+
+using enum Instruction;
+
+/// The most that a sum in narrow lanes can hold.
+constexpr int64_t kNarrowLimit = std::numeric_limits<int16_t>::max();
+constexpr int64_t kMaxPopcountParts = 4, kMaxParts = 64;
+
+static bool hasStaticLayout(const Reading &operand) {
+  return getTensorType(operand.memory.buffer).hasStaticShape();
+}
+
+llvm::Expected<Encoding> Encoding::get(const Contraction &c,
+                                       ScheduleAttr schedule,
+                                       const CpuTarget &target) {
+  std::optional<Multiplier> multiplier =
+      Multiplier::get(schedule.getInstruction(), target);
+  if (!multiplier)
+    return llvm::createStringError(target.name + " has no instruction `" +
+                                   stringifyEnum(schedule.getInstruction()) +
+                                   "`");
+  Dim columns = c.columns.size * getTripCount(c.batch);
+  if (c.isDepthwise() || c.panelWidth || !hasStaticLayout(c.b) ||
+      (c.b.scale && !hasStaticLayout(*c.b.scale)) ||
+      (c.b.zero && !hasStaticLayout(*c.b.zero)) ||
+      (columns * getTripCount(c.depth)).getConstant().value_or(0) == 0)
+    return llvm::createStringError(
+        "only weights of a static shape can be encoded, and not those of a "
+        "depthwise convolution");
+
+  Encoding e;
+  e.c = &c;
+  e.multiplier = *multiplier;
+  e.bits = e.isFloat() ? 32 : schedule.getBits();
+  e.isSparse = schedule.getSparse() != 0;
+  e.step = e.isSparse ? schedule.getSparse() : schedule.getDepth();
+  e.columns = schedule.getTileColumns();
+  e.groups = c.getGroups();
+  e.depth = ArrayRef(c.depth).drop_front(e.groups.size());
+  e.groupCount = getTripCount(e.groups).getStaticSize();
+  e.groupSize = getTripCount(e.depth).getStaticSize();
+  if (const char *obstacle = e.findObstacle())
+    return llvm::createStringError(obstacle);
+  e.stepsPerGroup = llvm::divideCeilSigned(e.groupSize, e.step);
+  e.chooseBiases();
+  return e;
+}
+
+const char *Encoding::findObstacle() const {
+  Type lhs = c->a.getNumberType(), rhs = c->b.getNumberType();
+  Type sums = c->getAccumulatorType();
+  auto isUpTo = [](Type type, unsigned width) {
+    return type && (type.isInteger(8) ||
+                    (width == 16 && type.isSignlessInteger(width)));
+  };
+  switch (multiplier.instruction) {
+  case Fma:
+    if (!sums.isF32() || lhs != sums || rhs != sums || !c->hasPlainFactors())
+      return "sparse floats must be f32, with no scale";
+    break;
+  case Popcount:
+    if (!c->a.isSign || !c->b.isSign || bits != 1 || isSparse ||
+        getParts() > kMaxPopcountParts || c->hasParameters())
+      return "`popcount` needs booleans with no scale, `bits = 1` and a depth "
+             "up to 128";
+    break;
+  default:
+    unsigned widest = multiplier.instruction == Dot2 ? 16 : 8;
+    if (!isUpTo(lhs, widest) || !isUpTo(rhs, 16) || c->a.zero)
+      return "`dot4` needs 8-bit integers, and `dot2` those or i16";
+    if (bits < 2 || bits > std::min(widest, rhs.getIntOrFloatBitWidth()))
+      return "`bits` must be from 2 to the width of the weights' elements";
+  }
+  if (!sums.isF32() && (!sums.isInteger(32) || c->hasParameters()))
+    return "the sums must be f32 or, if there are no scales, i32";
+  if (step == 0 || step % (multiplier.getDepth() * getPlanes()) != 0 ||
+      getParts() > kMaxParts)
+    return "`depth` or `sparse` must be a small multiple of what one vector "
+           "of the weights covers";
+
+  if (isFloat() || isBinary())
+    return nullptr;
+  int64_t largestOfA = lhs.isInteger(8) ? 255 : kNarrowLimit + 1;
+  int64_t largestOfB = bits < 8 || multiplier.instruction == Dot4
+                           ? (1 << bits) - 1
+                           : 1 << (bits - 1);
+  if (multiplier.isNarrow() && bits < 8 &&
+      2 * getParts() * largestOfB * 128 > kNarrowLimit)
+    return "the 16-bit sums of a step this deep could overflow";
+  if (isScaled() && hasList())
+    return "weights with scales cannot be sparse, or saturate `dot4`";
+  if (isScaled() && !llvm::isInt<32>(groupSize * largestOfA * largestOfB))
+    return "the sums of a group could overflow";
+  return nullptr;
+}
+
+void Encoding::chooseBiases() {
+  if (isFloat() || isBinary())
+    return;
+  bool isUnsignedA = c->a.getNumberType().isUnsignedInteger();
+  bool isUnsignedB = c->b.getNumberType().isUnsignedInteger();
+  // A mask leaves narrow weights unsigned.
+  bool wantsUnsignedB = bits < 8;
+  if (multiplier.instruction == Dot4) {
+    if (multiplier.mixesSigns()) {
+      multiplier.isLhsUnsigned = bits == 8 && (isUnsignedA || hasLeftovers());
+      wantsUnsignedB = !multiplier.isLhsUnsigned;
+    }
+    biasOfA = 128 * (multiplier.isLhsUnsigned - isUnsignedA);
+  }
+  biasOfB = (1 << (bits - 1)) * (wantsUnsignedB - isUnsignedB);
+}
+
+int64_t Encoding::getPlanes() const {
+  return bits < 8 && !isBinary() ? 8 / bits : 1;
+}
+
+int64_t Encoding::countRegisters(int64_t rows, int64_t vectors) const {
+  // Scaled sums wait beside those of a group, unless one step is all of it.
+  bool waits = isScaled() && (stepsPerGroup > 1 || !multiplier.isNarrow());
+  int64_t sums = rows * vectors * (waits ? 2 : 1);
+  int64_t product = multiplier.countOperations() > 1;
+  if (!multiplier.isNarrow())
+    return sums + vectors + product + (getPlanes() > 1) + 1;
+  int64_t narrowSums = getParts() > 1 ? vectors : 0;
+  return sums + vectors * getParts() + narrowSums + product + 1 +
+         (isBinary() ? 3 : 0);
+}
+
+Encoding::RowLayout Encoding::getRowLayout() const {
+  int64_t scale = stepsPerGroup * getParts();
+  int64_t sum = scale + c->a.scale.has_value();
+  return {scale, sum, sum + hasRowSums()};
+}
+
+Encoding::GroupLayout Encoding::getGroupLayout() const {
+  auto getBytes = [&](const std::optional<Reading> &parameter) {
+    return parameter
+               ? columns * getByteWidth(parameter->memory.buffer.getType())
+               : 0;
+  };
+  int64_t scale = biasOfA ? columns * sizeof(int32_t) : 0;
+  int64_t zero = scale + getBytes(c->b.scale);
+  int64_t steps = zero + getBytes(c->b.zero);
+  return {scale, zero, steps,
+          steps + (isSparse ? 0 : stepsPerGroup * getStepBytes())};
+}
+
+} // namespace kiln::cpu

@@ -1,0 +1,117 @@
+// How a contraction with quantised or sparse constant weights lays out its
+// operands for the register tile.
+//
+// The depth is cut into groups, which share their scales, and each group into
+// steps. A step is one or more parts, each of which is one instruction:
+//
+//   a row of A, in scratch   for each group: elements, scale, sum
+//   a panel of B             for each group: correction, scale, zero, steps
+//   a step of B              [part][column][element of a lane]
+//
+// Elements of B that are narrower than a byte put neighbouring parts in the
+// same bytes, so that a shift and a mask decode a whole vector.
+//
+// An instruction may want an operand signed or unsigned, so the elements are
+// stored as a' = a + biasOfA and b' = b + biasOfB. The sum over a group is then
+//
+//   sum(a * (b - zero)) = sum(a' * b') + correction - (biasOfB + zero) * sum(a)
+//   where correction = -biasOfA * sum(b')
+//
+// A panel may also have a list of steps, each with its own place in A. A sparse
+// panel has only those. For vpmaddubsw, which saturates at 16 bits, the list
+// holds the few weights that would not fit beside their neighbours.
+
+#pragma once
+
+#include "Multiplier.h"
+
+#include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/Schedule.h"
+
+namespace kiln::cpu {
+
+/// Whether a contraction's schedule asks for an encoding.
+inline bool isEncoded(ScheduleAttr schedule) {
+  return schedule.getStrategy() == Strategy::Contraction &&
+         (schedule.getInstruction() != Instruction::Fma ||
+          schedule.getSparse() != 0);
+}
+
+class Encoding {
+public:
+  /// Says why not, if the contraction or the target does not suit `schedule`.
+  /// The values of the weights are for `countWeightBits` to check.
+  static llvm::Expected<Encoding> get(const Contraction &contraction,
+                                      ScheduleAttr schedule,
+                                      const CpuTarget &target);
+
+  int64_t getParts() const { return step / multiplier.getDepth(); }
+  /// The parts that share their bytes.
+  int64_t getPlanes() const;
+  bool isFloat() const { return multiplier.instruction == Instruction::Fma; }
+  bool isBinary() const {
+    return multiplier.instruction == Instruction::Popcount;
+  }
+  /// Whether each group's sums become floats, to be scaled.
+  bool isScaled() const {
+    return !isFloat() && c->getAccumulatorType().isF32();
+  }
+  /// Whether weights may have to wait for a listed step, lest a sum saturate.
+  bool hasLeftovers() const { return multiplier.isNarrow() && bits == 8; }
+  bool hasList() const { return isSparse || hasLeftovers(); }
+  /// For sparse floats, the sum is that of `a * 0`. It stands for the skipped
+  /// products, so that a NaN or infinity still shows.
+  bool hasRowSums() const { return biasOfB != 0 || c->b.zero || isFloat(); }
+
+  /// The registers that a tile needs.
+  int64_t countRegisters(int64_t rows, int64_t vectors) const;
+
+  /// Offsets within a group of A, and its length, in words of 32 bits.
+  struct RowLayout {
+    int64_t scale, sum, words;
+  };
+  RowLayout getRowLayout() const;
+  /// Offsets within a group of B, and its length, in bytes.
+  struct GroupLayout {
+    int64_t scale, zero, steps, bytes;
+  };
+  GroupLayout getGroupLayout() const;
+  int64_t getStepBytes() const { return step * columns * bits / 8; }
+  int64_t getPanelBytes() const { return groupCount * getGroupLayout().bytes; }
+
+  const Contraction *c;
+  Multiplier multiplier;
+  /// The bits of an element of B, the depth of a step, and a panel's columns.
+  int64_t bits, step, columns;
+  bool isSparse;
+  int64_t biasOfA = 0, biasOfB = 0;
+  /// The depth's loops over groups, and those within one.
+  ArrayRef<Loop> groups, depth;
+  int64_t groupCount, groupSize, stepsPerGroup;
+
+private:
+  void chooseBiases();
+  const char *findObstacle() const;
+};
+
+/// The least and greatest element of an integer constant.
+std::pair<int64_t, int64_t> getRange(const ConstantData &data);
+
+/// The fewest bits in which Encoding can store B at all of `launches`, or 0 if
+/// B or one of its parameters is no constant.
+int64_t countWeightBits(const Contraction &contraction,
+                        ArrayRef<LaunchOp> launches);
+
+/// The listed steps for each step of the depth, over a sample of the panels.
+double estimateListedSteps(const Encoding &encoding,
+                           ArrayRef<LaunchOp> launches);
+
+/// Gives the kernel, as its last arguments, B's panels and, if it has a list:
+/// where each panel's steps start, their words of A, and the steps themselves.
+void encodeWeights(func::FuncOp kernel, const Encoding &encoding,
+                   ArrayRef<LaunchOp> launches);
+
+/// Marks a kernel that `encodeWeights` has been through.
+constexpr StringLiteral kEncodedAttr = "kiln.encoded";
+
+} // namespace kiln::cpu
