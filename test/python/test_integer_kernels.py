@@ -216,6 +216,34 @@ def test_convolutions(tmp_path, target):
     convolutions().run(tmp_path, target=target)
 
 
+def winograd(strategy, height, width, dynamic=()):
+    p, fixed = Program(height), Program()
+    schedule = f"{strategy}, tile = [3, 8], task = [6, 16], pack = true, instruction = dot2"
+    for lhs, channels in [("u8", 38), ("s8", 2), ("u8", 112)]:
+        x = draw(p, lhs, 4, height, width, channels)
+        x[1] = np.where(p.rng.random(x[1].shape) < 0.5, x[0], x[-1])
+        w = p.constant(draw(fixed, "s8", 21, channels, 3, 3))
+        y = conv(p, p.input(x, dynamic), w, 5, 1, dynamic, schedule, pads=[1, 1, 1, 1])
+        p.output(y, f"{lhs} {channels}")
+    return p
+
+
+@pytest.mark.parametrize("target", TARGETS[:2])
+@pytest.mark.parametrize("strategy", ["winograd2", "winograd4"])
+def test_winograd_is_exact(tmp_path, strategy, target):
+    model = winograd(strategy, 1, 1, {1, 2}).compile(tmp_path, target=target)
+    assert all(strategy in schedule for schedule in schedules(model))
+    for height, width in [(1, 1), (4, 4), (7, 13), (18, 5)]:
+        winograd(strategy, height, width, {1, 2}).check(model)
+
+
+def test_winograd_is_passed_over_where_its_sums_would_wrap(tmp_path):
+    p = Program()
+    x, w = p.input(draw(p, "u8", 2, 16, 16, 128)), p.constant(draw(p, "s8", 64, 128, 3, 3))
+    p.output(conv(p, x, w, 0, pads=[1, 1, 1, 1]), "y")
+    assert "winograd4" not in schedules(p.run(tmp_path))[0]
+
+
 def test_weights_that_are_inputs_or_batched(tmp_path):
     p = Program()
     x = p.input(draw(p, "u8", 3, 10, 37))
@@ -263,6 +291,7 @@ INTRINSIC = re.compile(
     r'%(\w+) = llvm.call_intrinsic "llvm.x86.avx512.(\w+)[.\w]*"\((.*?)\) : '
     r"\(.*vector<(\d+)xi(\d+)>\) -> vector<(\d+)x(i\d+)>.*"
 )
+ORDERING = re.compile(r'%(\w+) = llvm.inline_asm .*"=v,0" (%[\w#]+) : \((.*?)\) ->.*')
 
 
 def spell_out(match):
@@ -309,6 +338,7 @@ def test_the_loops_for_other_x86_cpus(tmp_path, cpu, mnemonic):
         subprocess.run([*command, loops, "--stop-after", "loops"], check=True)
         text, count = INTRINSIC.subn(spell_out, loops.read_text())
         assert count
+        text = ORDERING.sub(r"%\1 = arith.ori \2, \2 : \3", text)
         loops.write_text(text.replace(f'kiln.target = "{cpu}"', 'kiln.target = "avx2"'))
         p.check(kiln.compile(loops), 2e-6)
     subprocess.run([*command, tmp_path / "m.s", "--emit", "asm"], check=True)

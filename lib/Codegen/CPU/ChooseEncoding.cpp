@@ -39,10 +39,15 @@ static double getStepCycles(const Encoding &e, Tile tile,
   if (e.isScaled())
     operations += (4 * sums + 2 * tile.vectors) / e.stepsPerGroup;
   double loads = tile.rows * parts + vectorsOfB / planes;
+  // Wider sums than those of the step are loaded and stored, unless they fit.
+  if (e.countRegisters(2 * tile.rows, tile.vectors) > target.vectorRegisters)
+    loads += 2 * sums *
+             ((multiplier.isNarrow() && parts > 1) +
+              (e.isScaled() && e.stepsPerGroup > 1) / (1.0 * e.stepsPerGroup));
 
   constexpr double kLoadsPerCycle = 2, kIntegerUnits = 3;
   // Every instruction takes a slot of the front end, whatever the limit is.
-  constexpr double kSlot = 0.05, kSlotsOfLoop = 2, kSlotsOfList = 4;
+  constexpr double kSlot = 0.1, kSlotsOfLoop = 2, kSlotsOfList = 4;
   bool isChained = multiplier.countOperations() == 1;
   return std::max({operations / (isChained ? target.fmaUnits : kIntegerUnits),
                    loads / kLoadsPerCycle,
@@ -71,7 +76,7 @@ static SmallVector<Choice> listForms(const Contraction &c, int64_t bits,
   } else if (isa<FloatType>(c.b.getNumberType())) {
     add(Fma, {1, 2, 4, 8, 16});
   } else {
-    add(Dot4, {4, 8, 16, 32});
+    add(Dot4, {4, 8, 16, 32, 64});
     add(Dot2, {2, 4, 8});
   }
   return forms;
@@ -144,6 +149,10 @@ std::pair<ScheduleAttr, double> chooseEncoding(const Contraction &c,
       if (!e || e->countRegisters(1, v) > target.vectorRegisters)
         continue;
       double steps = e->groupCount * e->stepsPerGroup;
+      // Over more of the depth, nearly every step would have leftovers.
+      constexpr int64_t kMaxDepthOfBytes = 16;
+      if (e->hasLeftovers() && e->step > kMaxDepthOfBytes)
+        continue;
       if (e->hasList())
         steps *= !e->isSparse + estimateListedSteps(*e, launches);
       // Even a panel with no step has its epilogue.

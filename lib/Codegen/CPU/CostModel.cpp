@@ -2,6 +2,7 @@
 
 #include "CostModel.h"
 #include "Loops/Launches.h"
+#include "Multiplier.h"
 #include "Winograd.h"
 
 #include "kiln/Codegen/CPU/Passes.h"
@@ -167,14 +168,23 @@ static ScheduleAttr chooseSchedule(const Contraction &c, bool isConstantB,
   return choice.get(c.op->getContext());
 }
 
-/// Null unless one of Winograd's algorithms is clearly faster.
+/// Null unless one of Winograd's algorithms is clearly faster than the direct
+/// form, which takes `directCycles` to multiply a vector.
 static ScheduleAttr chooseWinograd(const Contraction &c,
+                                   ArrayRef<LaunchOp> launches,
+                                   double directCycles,
                                    const CpuTarget &target) {
   std::optional<Convolution3x3> conv = match3x3(c);
   if (!conv)
     return {};
-  constexpr int64_t kBytes = sizeof(float);
-  int64_t width = target.vectorBytes / kBytes;
+  bool isInteger = c.getAccumulatorType().isInteger();
+  Multiplier multiplier = *Multiplier::get(
+      isInteger ? Instruction::Dot2 : Instruction::Fma, target);
+  int64_t together = multiplier.getDepth(), bytes = sizeof(float) / together;
+  int64_t width = target.vectorBytes / sizeof(float);
+  // Additions have more units than multiplications do.
+  double stepsPerChannel =
+      std::max(multiplier.countOperations() * 2 / 3.0, 1.0) / together;
   int64_t channels = estimate(conv->channels.size);
   int64_t columns = estimate(c.columns.size), vectors = ceilDiv(columns, width);
   // Networks halve an image as they double its channels, and may run alone.
@@ -192,10 +202,12 @@ static ScheduleAttr chooseWinograd(const Contraction &c,
   constexpr double kMargin = 0.85, kMemoryBytesPerCycle = 5;
   constexpr double kCyclesPerTransformedVector = 4, kStepsPerTile = 4;
   double fewestCycles =
-      kMargin * getBlocks(1) * 9 * channels * vectors / target.fmaUnits;
+      kMargin * getBlocks(1) * 9 * channels * vectors * directCycles;
   ScheduleAttr best;
   for (Strategy strategy : {Strategy::Winograd2, Strategy::Winograd4}) {
-    Winograd winograd = *Winograd::get(strategy);
+    Winograd winograd = *Winograd::get(strategy, isInteger);
+    if (isInteger && !winograd.isExact(c, launches))
+      continue;
     int64_t points = winograd.getPoints() * winograd.getPoints();
     int64_t blocks = getBlocks(winograd.getOutputs());
     Tile tile = chooseTile(blocks, vectors, /*isDepthwise=*/false, target);
@@ -205,18 +217,19 @@ static ScheduleAttr chooseWinograd(const Contraction &c,
     // Every task streams all its weights, so it takes as many blocks as the
     // cache has room for. Threads that share blocks each transform them.
     constexpr int64_t kMinTiles = 3, kMinTasks = 16, kTypicalThreads = 2;
-    int64_t tileBytes = tile.rows * points * channels * kBytes;
+    int64_t tileBytes = tile.rows * points * channels * bytes;
     int64_t runs =
         ceilDiv(tiles, std::max(target.l2Bytes / 2 / tileBytes, kMinTiles));
     int64_t panelRuns = std::min(ceilDiv(kMinTasks, runs), panels);
 
     double products = getStepCycles(tile, false, target) * points * tiles *
-                      panels * (channels + kStepsPerTile);
+                      panels * (channels * stepsPerChannel + kStepsPerTile);
     double weights =
-        1.0 * points * channels * columns * kBytes / kMemoryBytesPerCycle;
+        1.0 * points * channels * columns * bytes / kMemoryBytesPerCycle;
     double transforms =
         kCyclesPerTransformedVector * points * blocks *
-        (ceilDiv(channels, width) * ceilDiv(kTypicalThreads, runs) + vectors);
+        (ceilDiv(channels, width * together) * ceilDiv(kTypicalThreads, runs) +
+         vectors);
     double cycles = std::max(products, weights) + transforms;
     if (cycles >= fewestCycles)
       continue;
@@ -227,6 +240,7 @@ static ScheduleAttr chooseWinograd(const Contraction &c,
                    ceilDiv(panels, panelRuns) * tile.vectors * width}};
     choice.unroll = 4;
     choice.pack = choice.prefetch = true;
+    choice.instruction = multiplier.instruction;
     best = choice.get(c.op->getContext());
   }
   return best;
@@ -330,29 +344,31 @@ static ScheduleAttr chooseAlgorithm(const Contraction &c,
                                     ArrayRef<LaunchOp> launches,
                                     const CpuTarget &target) {
   auto [encoded, cycles] = chooseEncoding(c, launches, target);
-  if (!c.hasPlainFactors() ||
-      (encoded && encoded.getInstruction() != Instruction::Fma))
+  if (!c.hasPlainFactors())
     return encoded;
-
   bool isConstant = hasConstantB(c, launches);
-  auto root = c.op->getParentOfType<ModuleOp>()->getParentOfType<ModuleOp>();
-  ScheduleAttr winograd = isConstant && !root->hasAttr(kNoWinogradAttr)
-                              ? chooseWinograd(c, target)
-                              : nullptr;
-  ScheduleAttr dense = chooseSchedule(c, isConstant, target);
-  if (encoded && dense) {
-    // Skipping blocks must be clearly faster than what it replaces.
-    constexpr double kDirectShare = 0.85, kWinogradShare = 0.4;
+  ScheduleAttr direct = chooseSchedule(c, isConstant, target);
+  double directCycles = 1.0 / target.fmaUnits;
+  if (encoded) {
     int64_t width = target.vectorBytes / sizeof(float);
-    if (cycles < (winograd ? kWinogradShare : kDirectShare) *
-                     estimateCycles(
-                         {dense.getTileRows(), dense.getTileColumns() / width},
-                         getTripCount(c.rows),
-                         ceilDiv(estimate(c.columns.size), width), false,
-                         target))
-      return encoded;
+    Dim rows = getTripCount(c.rows);
+    int64_t vectors = ceilDiv(estimate(c.columns.size), width);
+    // For floats, skipping blocks must be clearly faster than not to.
+    constexpr double kMargin = 0.85;
+    if (encoded.getInstruction() != Instruction::Fma ||
+        cycles < kMargin * estimateCycles({direct.getTileRows(),
+                                           direct.getTileColumns() / width},
+                                          rows, vectors, false, target)) {
+      direct = encoded;
+      directCycles = cycles / (estimate(rows) * vectors);
+    }
   }
-  return winograd ? winograd : dense;
+  auto root = c.op->getParentOfType<ModuleOp>()->getParentOfType<ModuleOp>();
+  if (isConstant && !root->hasAttr(kNoWinogradAttr))
+    if (ScheduleAttr winograd =
+            chooseWinograd(c, launches, directCycles, target))
+      return winograd;
+  return direct;
 }
 
 FailureOr<ScheduleAttr> selectSchedule(func::FuncOp kernel,

@@ -63,20 +63,6 @@ int64_t countWeightBits(const Contraction &c, ArrayRef<LaunchOp> launches) {
   return bits;
 }
 
-/// Where `memory` is at each point of `loops`, in their order.
-static std::vector<int64_t> listOffsets(const StridedAccess &memory,
-                                        ArrayRef<Loop> loops) {
-  std::vector<int64_t> offsets{0};
-  for (const Loop &loop : loops) {
-    int64_t stride = memory.strides[loop.position].getStaticSize();
-    int64_t size = loop.size.getStaticSize();
-    for (int64_t outer : std::exchange(offsets, {}))
-      for (int64_t i = 0; i < size; ++i)
-        offsets.push_back(outer + i * stride);
-  }
-  return offsets;
-}
-
 namespace {
 /// B, or one of its parameters, at one launch.
 class Source {

@@ -19,17 +19,14 @@ EncodedOperands::EncodedOperands(KernelBuilder &b, const Encoding &encoding,
   constexpr int64_t kLineWords = kCacheLineBytes / kWordBytes;
   pitch = (llvm::divideCeilSigned(e.groupCount * row.words, kLineWords) | 1) *
           kLineWords;
-  Dim start = b.scratchBytes;
   words = b.allocateScratch(b.getI32Type(), rows * pitch);
-  int64_t lane = e.multiplier.getDepth();
-  if (e.isBinary()) {
+  if (e.isBinary())
     signs = b.allocateScratch(b.getI1Type(), row.scale * kWordBits);
-  } else {
-    b.scratchBytes = start;
-    elements = b.allocateScratch(
-        e.isFloat() ? Type(b.getF32Type()) : b.getIntegerType(kWordBits / lane),
-        rows * pitch * lane);
-  }
+  else if (e.isFloat())
+    elements = b.viewAs(words, b.getF32Type());
+  else
+    elements =
+        b.viewAs(words, b.getIntegerType(kWordBits / e.multiplier.getDepth()));
 
   auto constants = llvm::map_to_vector(
       b.analysis.kernel.getArguments().take_back(e.hasList() ? 4 : 1),
@@ -45,15 +42,10 @@ EncodedOperands::EncodedOperands(KernelBuilder &b, const Encoding &encoding,
 //===----------------------------------------------------------------------===//
 
 Value EncodedOperands::decodeA(Value loaded, Type type) {
-  auto vector = cast<VectorType>(loaded.getType());
-  if (vector.getElementType() != type)
-    return c.a.getNumberType().isUnsignedInteger()
-               ? b.make<arith::ExtUIOp>(vector.clone(type), loaded)
-               : b.make<arith::ExtSIOp>(vector.clone(type), loaded);
   if (e.biasOfA == 0)
-    return loaded;
-  return b.make<arith::XOrIOp>(
-      loaded, b.createSplat(type, -128, vector.getNumElements()));
+    return b.extend(loaded, c.a.getNumberType(), type);
+  int64_t lanes = cast<VectorType>(loaded.getType()).getNumElements();
+  return b.make<arith::XOrIOp>(loaded, b.createSplat(type, -128, lanes));
 }
 
 /// Copies one group, and pads it with zeros to whole steps.
@@ -218,15 +210,22 @@ Value EncodedOperands::loadRowTerm(const Dim &word, Type type) {
 // Multiplying
 //===----------------------------------------------------------------------===//
 
-Values EncodedOperands::step(const Cursor &at, ValueRange sums,
-                             RegisterTile::Finish finish) {
+EncodedOperands::Cursor
+EncodedOperands::Cursor::advance(const Dim &words, const Dim &bytes) const {
+  Cursor moved = *this;
+  for (Dim &start : moved.rows)
+    start = start + words;
+  moved.offset = offset + bytes;
+  return moved;
+}
+
+Values EncodedOperands::step(const Cursor &at, ValueRange sums) {
   return at.tile.step(
       b, sums, e.getParts(),
       [&](int64_t i, int64_t, int64_t part) {
         return b.load(e.isFloat() ? elements : words, at.rows[i] + part, {});
       },
-      [&](int64_t vector, int64_t part) { return decodeB(at, vector, part); },
-      finish);
+      [&](int64_t vector, int64_t part) { return decodeB(at, vector, part); });
 }
 
 Values EncodedOperands::startGroup(const Cursor &at) {
@@ -240,33 +239,17 @@ Values EncodedOperands::startGroup(const Cursor &at) {
   });
 }
 
-/// The sums of the steps that are not listed, each of which goes to `finish`.
-Values EncodedOperands::multiplyGroup(const Cursor &at, const Dim &index,
-                                      EachRound eachRound,
-                                      RegisterTile::Finish finish) {
-  auto getStep = [&](const Dim &number) {
-    Cursor moved = at;
-    for (Dim &word : moved.rows)
-      word = word + number * e.getParts();
-    moved.offset = at.offset + group.steps + number * e.getStepBytes();
-    return moved;
-  };
-  int64_t steps = e.isSparse ? 0 : e.stepsPerGroup;
-  if (eachRound && e.groupCount > 1)
-    eachRound(index);
-  if (steps == 1)
-    return step(getStep(0), startGroup(at), finish);
-  Values sums =
-      b.unrolledLoop(steps, unroll, startGroup(at),
-                     [&](const Dim &number, int64_t copy, ValueRange carried) {
-                       if (eachRound && e.groupCount == 1 && copy == 0)
-                         eachRound(number);
-                       return step(getStep(number), carried);
-                     });
-  if (finish)
-    for (auto [i, sum] : llvm::enumerate(sums))
-      finish(i, sum);
-  return sums;
+/// The sums of the steps that are not listed.
+Values EncodedOperands::multiplyGroup(const Cursor &at, EachRound eachRound) {
+  return b.unrolledLoop(
+      e.isSparse ? 0 : e.stepsPerGroup, unroll, startGroup(at),
+      [&](const Dim &index, int64_t copy, ValueRange sums) {
+        if (eachRound && copy == 0)
+          eachRound(index);
+        return step(at.advance(index * e.getParts(),
+                               group.steps + index * e.getStepBytes()),
+                    sums);
+      });
 }
 
 Values EncodedOperands::multiplyListed(const Cursor &at, const Dim &panel,
@@ -276,10 +259,7 @@ Values EncodedOperands::multiplyListed(const Cursor &at, const Dim &panel,
                 [&](const Dim &index, ValueRange carried) {
                   if (eachRound)
                     eachRound(index - first);
-                  Cursor moved = at;
-                  Dim word = loadIndex(listWords, index);
-                  for (Dim &start : moved.rows)
-                    start = start + word;
+                  Cursor moved = at.advance(loadIndex(listWords, index), 0);
                   moved.weights = listSteps;
                   moved.offset = index * e.getStepBytes();
                   return step(moved, carried);
@@ -335,7 +315,7 @@ Values EncodedOperands::multiply(ArrayRef<Dim> slots, const Dim &panel,
             b.pin(panel * e.getPanelBytes())};
   at.tile.multiplier = e.multiplier;
   if (!e.isScaled()) {
-    Values sums = multiplyGroup(at, 0, eachRound, nullptr);
+    Values sums = multiplyGroup(at, eachRound);
     if (e.hasList())
       sums = multiplyListed(at, panel, sums, e.isSparse ? eachRound : nullptr);
     for (auto [i, sum] : llvm::enumerate(sums))
@@ -343,19 +323,17 @@ Values EncodedOperands::multiply(ArrayRef<Dim> slots, const Dim &panel,
     return sums;
   }
 
+  auto addGroup = [&](const Dim &index, ValueRange totals) {
+    if (eachRound && e.groupCount > 1)
+      eachRound(index);
+    Cursor moved = at.advance(index * row.words, index * group.bytes);
+    Values sums = multiplyGroup(moved, e.groupCount > 1 ? nullptr : eachRound);
+    for (auto [i, sum] : llvm::enumerate(sums))
+      sum = scale(moved, i, sum, totals[i]);
+    return sums;
+  };
   Values zeros(slots.size() * vectors, b.createSplat(b.getF32Type(), 0, width));
-  return b.loop(
-      0, e.groupCount, 1, zeros, [&](const Dim &index, ValueRange in) {
-        Cursor moved = at;
-        for (Dim &word : moved.rows)
-          word = word + index * row.words;
-        moved.offset = at.offset + index * group.bytes;
-        Values totals(in);
-        multiplyGroup(moved, index, eachRound, [&](int64_t i, Value sums) {
-          totals[i] = scale(moved, i, sums, totals[i]);
-        });
-        return totals;
-      });
+  return b.loop(0, e.groupCount, 1, zeros, addGroup);
 }
 
 Stream EncodedOperands::getNextPanel(const Dim &panel) {

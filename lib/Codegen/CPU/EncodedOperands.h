@@ -33,6 +33,8 @@ private:
     SmallVector<Dim, 8> rows;
     Buffer weights;
     Dim offset;
+
+    Cursor advance(const Dim &words, const Dim &bytes) const;
   };
 
   void copyElements(const Dim &source, Buffer to, const Dim &first);
@@ -47,11 +49,9 @@ private:
   Dim loadIndex(Buffer list, const Dim &index);
   Value loadRowTerm(const Dim &word, Type type);
 
-  Values step(const Cursor &at, ValueRange sums,
-              RegisterTile::Finish finish = nullptr);
+  Values step(const Cursor &at, ValueRange sums);
   Values startGroup(const Cursor &at);
-  Values multiplyGroup(const Cursor &at, const Dim &group, EachRound eachRound,
-                       RegisterTile::Finish finish);
+  Values multiplyGroup(const Cursor &at, EachRound eachRound);
   Values multiplyListed(const Cursor &at, const Dim &panel, ValueRange sums,
                         EachRound eachRound);
   Value scale(const Cursor &at, int64_t index, Value sums, Value totals);

@@ -123,15 +123,11 @@ int64_t Encoding::getPlanes() const {
 }
 
 int64_t Encoding::countRegisters(int64_t rows, int64_t vectors) const {
-  // Scaled sums wait beside those of a group, unless one step is all of it.
-  bool waits = isScaled() && (stepsPerGroup > 1 || !multiplier.isNarrow());
-  int64_t sums = rows * vectors * (waits ? 2 : 1);
-  int64_t product = multiplier.countOperations() > 1;
-  if (!multiplier.isNarrow())
-    return sums + vectors + product + (getPlanes() > 1) + 1;
-  int64_t narrowSums = getParts() > 1 ? vectors : 0;
-  return sums + vectors * getParts() + narrowSums + product + 1 +
-         (isBinary() ? 3 : 0);
+  // A vector of B is held both as it was loaded and as it is decoded.
+  int64_t operands = vectors * (getPlanes() > 1 ? 2 : 1) + 1;
+  constexpr int64_t kPopcountTemporaries = 4;
+  return rows * vectors + operands +
+         (isBinary() ? kPopcountTemporaries : multiplier.countOperations() > 1);
 }
 
 Encoding::RowLayout Encoding::getRowLayout() const {

@@ -63,7 +63,8 @@ public:
   /// products, so that a NaN or infinity still shows.
   bool hasRowSums() const { return biasOfB != 0 || c->b.zero || isFloat(); }
 
-  /// The registers that a tile needs.
+  /// The registers that a tile needs in a step. Sums that only change between
+  /// steps or groups may wait on the stack.
   int64_t countRegisters(int64_t rows, int64_t vectors) const;
 
   /// Offsets within a group of A, and its length, in words of 32 bits.

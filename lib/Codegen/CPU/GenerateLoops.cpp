@@ -27,7 +27,7 @@ using namespace cpu;
 static bool hasItsWeights(KernelAnalysis &analysis, ScheduleAttr schedule) {
   if (isEncoded(schedule))
     return analysis.kernel->hasAttr(kEncodedAttr);
-  std::optional<Winograd> winograd = Winograd::get(schedule.getStrategy());
+  std::optional<Winograd> winograd = Winograd::get(schedule);
   return !winograd || analysis.kernel.getArgumentTypes().back() ==
                           winograd->getWeightType(*analysis.matchContraction(),
                                                   schedule.getTileColumns());
@@ -42,7 +42,7 @@ static Dim emitNest(KernelBuilder &b, ScheduleAttr schedule,
     return emitContraction(b, *b.analysis.matchContraction(), schedule, target);
   case Strategy::Winograd2:
   case Strategy::Winograd4:
-    return emitWinograd(b, *b.analysis.matchContraction(), schedule);
+    return emitWinograd(b, *b.analysis.matchContraction(), schedule, target);
   case Strategy::Attention:
     return emitAttention(b, *b.analysis.matchAttention(), schedule);
   }

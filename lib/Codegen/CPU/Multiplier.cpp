@@ -84,6 +84,20 @@ Value Multiplier::callX86(KernelBuilder &b, ArrayRef<StringRef> namesByWidth,
               operands);
 }
 
+/// LLVM would reassociate a chain of integer additions and hoist their terms,
+/// until the tile no longer fits the registers. An empty statement of assembly
+/// on each sum holds them in the order in which they were written.
+Value Multiplier::keepInOrder(KernelBuilder &b, Value sum) const {
+  if (!isX86)
+    return sum;
+  return LLVM::InlineAsmOp::create(
+             b, sum.getType(), sum, /*asm_string=*/"", "=v,0",
+             /*has_side_effects=*/true, /*is_align_stack=*/false,
+             LLVM::tailcallkind::TailCallKind::None, LLVM::AsmDialectAttr(),
+             ArrayAttr())
+      .getRes();
+}
+
 /// The sum of each two neighbouring products of 16-bit elements.
 Value Multiplier::multiplyPairs(KernelBuilder &b, Value lhs, Value rhs) const {
   if (isX86)
@@ -105,12 +119,12 @@ Value Multiplier::multiplyPairs(KernelBuilder &b, Value lhs, Value rhs) const {
 Value Multiplier::multiplyAdd(KernelBuilder &b, Value lhs, Value rhs,
                               Value sum) const {
   auto add = [&](Value term) {
-    return sum ? b.make<arith::AddIOp>(sum, term) : term;
+    return keepInOrder(b, sum ? b.make<arith::AddIOp>(sum, term) : term);
   };
   if (instruction == Fma)
     return isa<FloatType>(getElementTypeOrSelf(sum))
                ? b.make<vector::FMAOp>(lhs, rhs, sum)
-               : add(b.make<arith::MulIOp>(lhs, rhs));
+               : b.make<arith::AddIOp>(sum, b.make<arith::MulIOp>(lhs, rhs));
 
   Type element = instruction == Dot2 ? b.getI16Type() : b.getI8Type();
   lhs = reinterpret(b, lhs, element);
@@ -131,7 +145,8 @@ Value Multiplier::multiplyAdd(KernelBuilder &b, Value lhs, Value rhs,
 Value Multiplier::widen(KernelBuilder &b, Value narrow, Value sum) const {
   if (instruction == Dot4) {
     Value ones = b.createSplat(b.getI16Type(), 1, getLanes(narrow));
-    return b.make<arith::AddIOp>(sum, multiplyPairs(b, narrow, ones));
+    return keepInOrder(
+        b, b.make<arith::AddIOp>(sum, multiplyPairs(b, narrow, ones)));
   }
   // The product gathers a lane's four counts in its highest byte.
   auto splat = [&](int64_t value) {

@@ -40,6 +40,7 @@ public:
   bool isLhsUnsigned = false;
 
 private:
+  Value keepInOrder(KernelBuilder &b, Value sum) const;
   Value multiplyPairs(KernelBuilder &b, Value lhs, Value rhs) const;
   Value callX86(KernelBuilder &b, ArrayRef<StringRef> namesByWidth,
                 int64_t resultBits, ValueRange operands) const;

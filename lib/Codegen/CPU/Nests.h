@@ -15,7 +15,7 @@ Dim emitContraction(KernelBuilder &b, const Contraction &contraction,
                     ScheduleAttr schedule, const CpuTarget &target);
 /// The kernel's last argument holds the transformed weights.
 Dim emitWinograd(KernelBuilder &b, const Contraction &contraction,
-                 ScheduleAttr schedule);
+                 ScheduleAttr schedule, const CpuTarget &target);
 Dim emitAttention(KernelBuilder &b, const Attention &attention,
                   ScheduleAttr schedule);
 

@@ -90,7 +90,7 @@ static func::FuncOp createPackKernel(const Packing &packing,
 static void packForWinograd(func::FuncOp kernel, const Contraction &contraction,
                             ScheduleAttr schedule,
                             ArrayRef<LaunchOp> launches) {
-  Winograd winograd = *Winograd::get(schedule.getStrategy());
+  Winograd winograd = *Winograd::get(schedule);
   int64_t width = schedule.getTileColumns();
   appendArgument(kernel, winograd.getWeightType(contraction, width));
   for (LaunchOp launch : launches) {

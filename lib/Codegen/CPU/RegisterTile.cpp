@@ -10,37 +10,28 @@ namespace kiln::cpu {
 constexpr int64_t kShortLoop = 8;
 
 Values RegisterTile::step(KernelBuilder &b, ValueRange accumulators,
-                          int64_t parts, PartOfA getA, PartOfB getB,
-                          Finish finish) const {
+                          int64_t parts, PartOfA getA, PartOfB getB) const {
   int64_t width = cast<VectorType>(accumulators[0].getType()).getNumElements();
-  auto fill = [&](Value operand) { return b.toVector(operand, width); };
-  Values sums(accumulators);
-  int64_t chain = multiplier.isNarrow() ? parts : 1;
-  for (int64_t first = 0; first < parts; first += chain) {
-    Values columns =
-        llvm::map_to_vector(llvm::seq(chain * vectors), [&](int64_t i) {
-          return fill(getB(i % vectors, first + i / vectors));
-        });
-    for (int64_t row : llvm::seq(rows)) {
-      auto ofRow = MutableArrayRef(sums).slice(row * vectors, vectors);
-      Values gathered = multiplier.isNarrow() ? Values(vectors) : Values(ofRow);
-      Value factor;
-      for (int64_t i : llvm::seq(chain * vectors)) {
-        int64_t v = i % vectors;
-        if (v == 0 || isDepthwise)
-          factor = fill(getA(row, v, first + i / vectors));
-        gathered[v] =
-            multiplier.multiplyAdd(b, factor, columns[i], gathered[v]);
-      }
-      for (int64_t v : llvm::seq(vectors)) {
-        ofRow[v] = multiplier.isNarrow()
-                       ? multiplier.widen(b, gathered[v], ofRow[v])
-                       : gathered[v];
-        if (finish && first + chain == parts)
-          finish(row * vectors + v, ofRow[v]);
-      }
+  Values sums(accumulators), narrow(sums.size());
+  Values &gathered = multiplier.isNarrow() ? narrow : sums;
+  for (int64_t part : llvm::seq(parts)) {
+    Values columns = llvm::map_to_vector(llvm::seq(vectors), [&](int64_t v) {
+      return b.toVector(getB(v, part), width);
+    });
+    Value factor;
+    for (int64_t i : llvm::seq(rows * vectors)) {
+      int64_t v = i % vectors;
+      if (v == 0 || isDepthwise)
+        factor = b.toVector(getA(i / vectors, v, part), width);
+      gathered[i] = multiplier.multiplyAdd(b, factor, columns[v], gathered[i]);
+      // The product of a single part need not take up a register.
+      if (multiplier.isNarrow() && parts == 1)
+        sums[i] = multiplier.widen(b, narrow[i], sums[i]);
     }
   }
+  if (multiplier.isNarrow() && parts > 1)
+    for (auto [sum, terms] : llvm::zip_equal(sums, narrow))
+      sum = multiplier.widen(b, terms, sum);
   return sums;
 }
 

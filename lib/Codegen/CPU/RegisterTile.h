@@ -34,13 +34,11 @@ struct RegisterTile {
   /// These give the operands of one instruction, a part of a step.
   using PartOfA = function_ref<Value(int64_t row, int64_t vector, int64_t)>;
   using PartOfB = function_ref<Value(int64_t vector, int64_t)>;
-  /// Takes an accumulator, by its index, as soon as it is complete.
-  using Finish = function_ref<void(int64_t, Value)>;
 
   /// Returns `accumulators` after one step. Narrow products gather over all its
   /// parts before they are widened.
   Values step(KernelBuilder &b, ValueRange accumulators, int64_t parts,
-              PartOfA getA, PartOfB getB, Finish finish = nullptr) const;
+              PartOfA getA, PartOfB getB) const;
 
   /// Returns `accumulators`, which are in row-major order, after the depth.
   /// `eachRound` runs once for each unrolled group of steps, and gets the

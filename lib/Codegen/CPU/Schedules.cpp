@@ -57,6 +57,23 @@ static LogicalResult verifyEncoding(ScheduleAttr schedule, const Contraction &c,
                     &*encoding);
 }
 
+static LogicalResult verifyWinograd(ScheduleAttr schedule, const Contraction &c,
+                                    ArrayRef<LaunchOp> launches,
+                                    function_ref<InFlightDiagnostic()> refuse) {
+  if (!match3x3(c) || !hasConstantB(c, launches) || !schedule.getPack())
+    return refuse() << "Winograd needs a dense 3x3 convolution of f32 or 8-bit "
+                       "integers with stride 1 and constant weights, and "
+                       "`pack = true`";
+  bool isInteger = c.getAccumulatorType().isInteger();
+  if (schedule.getInstruction() !=
+      (isInteger ? Instruction::Dot2 : Instruction::Fma))
+    return refuse()
+           << "Winograd needs `dot2` for integers and `fma` for floats";
+  if (isInteger && !Winograd::get(schedule)->isExact(c, launches))
+    return refuse() << "these weights could overflow Winograd's sums";
+  return success();
+}
+
 LogicalResult cpu::verifySchedule(func::FuncOp kernel,
                                   ArrayRef<LaunchOp> launches,
                                   const CpuTarget &target) {
@@ -97,11 +114,9 @@ LogicalResult cpu::verifySchedule(func::FuncOp kernel,
   if (!contraction->hasPlainFactors())
     return refuse() << "scales and signs need the instruction `dot2`, `dot4` "
                        "or `popcount`";
-  if (Winograd::get(schedule.getStrategy()) &&
-      !(match3x3(*contraction) && hasConstantB(*contraction, launches) &&
-        schedule.getPack()))
-    return refuse() << "Winograd needs a dense 3x3 convolution of f32 with "
-                       "stride 1 and constant weights, and `pack = true`";
+  if (Winograd::get(schedule) &&
+      failed(verifyWinograd(schedule, *contraction, launches, refuse)))
+    return failure();
   if (schedule.getStage() && schedule.getStrategy() == Strategy::Contraction &&
       !contraction->canStage(schedule.getUnroll()))
     return refuse() << "`stage` needs a static depth whose last loop is a "

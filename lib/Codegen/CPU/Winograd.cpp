@@ -1,16 +1,22 @@
 // Recognises 3x3 convolutions, and transforms their weights at compile time.
 
 #include "Winograd.h"
+#include "Loops/Launches.h"
+#include "Loops/Packing.h"
 
 #include "mlir/IR/TypeUtilities.h"
 
 namespace kiln::cpu {
 
 std::optional<Convolution3x3> match3x3(const Contraction &c) {
-  if (!c.getAccumulatorType().isF32() || !c.a.decode.empty() ||
-      !c.b.decode.empty() || !c.hasPlainFactors() || !c.batch.empty() ||
-      c.isDepthwise() || c.panelWidth || c.wholeDepth.size() != 3 ||
-      c.wholeRows.size() < 2 ||
+  Type sums = c.getAccumulatorType();
+  Type lhs = c.a.getNumberType(), rhs = c.b.getNumberType();
+  bool isInteger = sums.isInteger(32) && lhs && lhs.isInteger(8) && rhs &&
+                   rhs.isSignlessInteger(8) &&
+                   rhs == getElementTypeOrSelf(c.b.memory.buffer);
+  if (!(isInteger || (sums.isF32() && lhs == sums && rhs == sums)) ||
+      !c.hasPlainFactors() || !c.batch.empty() || c.isDepthwise() ||
+      c.panelWidth || c.wholeDepth.size() != 3 || c.wholeRows.size() < 2 ||
       !getTensorType(c.b.memory.buffer).hasStaticShape() || !c.startsAtZero)
     return std::nullopt;
   Convolution3x3 conv{Loops(ArrayRef(c.wholeRows).drop_back(2)),
@@ -26,14 +32,17 @@ std::optional<Convolution3x3> match3x3(const Contraction &c) {
       stride(conv.windowRow) != stride(conv.height) ||
       stride(conv.windowColumn) != stride(conv.width) ||
       stride(conv.channels) != 1 || !conv.channels.size.isConstant() ||
-      !c.columns.size.isConstant())
+      !c.columns.size.isConstant() ||
+      (isInteger && conv.channels.size.getStaticSize() % 2 != 0))
     return std::nullopt;
   return conv;
 }
 
-std::optional<Winograd> Winograd::get(Strategy strategy) {
+std::optional<Winograd> Winograd::get(Strategy strategy, bool isInteger) {
   if (strategy == Strategy::Winograd2)
-    return Winograd{{1}};
+    return Winograd{{1}, isInteger};
+  if (strategy == Strategy::Winograd4 && isInteger)
+    return Winograd{{1, 2}, isInteger};
   // Points on both sides of 1 give half the error of the usual 1 and 2.
   // These have few enough bits for all their products to be exact in f32.
   if (strategy == Strategy::Winograd4)
@@ -63,19 +72,41 @@ RankedTensorType Winograd::getWeightType(const Contraction &c,
       {llvm::divideCeilSigned(c.columns.size.getStaticSize(), panelWidth),
        getPoints(), getPoints(), c.wholeDepth.back().size.getStaticSize(),
        panelWidth},
-      c.getAccumulatorType());
+      isInteger ? IntegerType::get(c.op->getContext(), 16)
+                : c.getAccumulatorType());
+}
+
+bool Winograd::isExact(const Contraction &c,
+                       ArrayRef<LaunchOp> launches) const {
+  // The odd factor of the gain has an inverse, but each factor 2 costs a bit.
+  int64_t room = int64_t(1)
+                 << (31 - 2 * llvm::countr_zero<uint64_t>(getGain()));
+  std::vector<int64_t> window = listOffsets(c.b.memory, c.wholeDepth);
+  for (LaunchOp launch : launches) {
+    ConstantData weights = *getConstantData(getOperandB(c, launch));
+    for (int64_t column : listOffsets(c.b.memory, c.columns)) {
+      int64_t first = c.b.memory.offset.getStaticSize() + column, total = 0;
+      for (int64_t offset : window)
+        total += std::abs(weights.load<int8_t>(first + offset));
+      if (255 * total >= room)
+        return false;
+    }
+  }
+  return true;
 }
 
 ElementsAttr Winograd::transformWeights(const Contraction &c,
                                         const ConstantData &weights,
                                         int64_t panelWidth) const {
   using Taps = std::array<double, 3>;
-  SmallVector<Taps> filter(getPoints(), {0, 0, 1});
+  SmallVector<Taps> filter(getPoints(),
+                           {0, 0, 1.0 * getGain() / getGainAtInfinity()});
   for (int64_t point : llvm::seq(getPoints() - 1)) {
     double p = getPoint(point), value = 0;
     for (double coefficient : llvm::reverse(getPolynomial(point)))
       value = value * p + coefficient;
-    filter[point] = {1 / value, p / value, p * p / value};
+    double factor = getGain() / value;
+    filter[point] = {factor, p * factor, p * p * factor};
   }
   auto dot = [](const Taps &a, const Taps &b) {
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2];
@@ -93,34 +124,42 @@ ElementsAttr Winograd::transformWeights(const Contraction &c,
   int64_t pointSize = channels * panelWidth;
 
   // Writes the points of one window, `pointSize` apart.
-  auto transform = [&](int64_t window, float *points) {
+  auto transform = [&]<typename T>(int64_t window, T *points) {
+    using Weight = std::conditional_t<std::is_integral_v<T>, int8_t, float>;
     std::array<Taps, 3> byColumn;
     for (int64_t j = 0; j < 3; ++j)
       for (int64_t i = 0; i < 3; ++i)
-        byColumn[j][i] = weights.load<float>(window + i * down + j * right);
+        byColumn[j][i] = weights.load<Weight>(window + i * down + j * right);
     for (const Taps &vertical : filter) {
       Taps row{dot(vertical, byColumn[0]), dot(vertical, byColumn[1]),
                dot(vertical, byColumn[2])};
       for (const Taps &horizontal : filter) {
-        *points = static_cast<float>(dot(horizontal, row));
+        *points = static_cast<T>(dot(horizontal, row));
         points += pointSize;
       }
     }
   };
-  return getConstantAttr(
-      getWeightType(c, panelWidth), [&](MutableArrayRef<char> bytes) {
-        llvm::fill(bytes, 0);
-        auto *panel = reinterpret_cast<float *>(bytes.data());
-        for (int64_t first = 0; first < columns; first += panelWidth) {
-          int64_t lanes = std::min(panelWidth, columns - first);
-          for (int64_t channel = 0; channel < channels; ++channel)
-            for (int64_t lane = 0; lane < lanes; ++lane)
-              transform(offset + channel * nextChannel +
-                            (first + lane) * nextColumn,
-                        panel + channel * panelWidth + lane);
-          panel += getPoints() * getPoints() * pointSize;
-        }
-      });
+  auto fill = [&]<typename T>(T *panel) {
+    constexpr int64_t kTogether = sizeof(float) / sizeof(T);
+    for (int64_t first = 0; first < columns; first += panelWidth) {
+      int64_t lanes = std::min(panelWidth, columns - first);
+      for (int64_t channel = 0; channel < channels; ++channel)
+        for (int64_t lane = 0; lane < lanes; ++lane)
+          transform(
+              offset + channel * nextChannel + (first + lane) * nextColumn,
+              panel + (channel / kTogether * panelWidth + lane) * kTogether +
+                  channel % kTogether);
+      panel += getPoints() * getPoints() * pointSize;
+    }
+  };
+  return getConstantAttr(getWeightType(c, panelWidth),
+                         [&](MutableArrayRef<char> bytes) {
+                           llvm::fill(bytes, 0);
+                           if (isInteger)
+                             fill(reinterpret_cast<int16_t *>(bytes.data()));
+                           else
+                             fill(reinterpret_cast<float *>(bytes.data()));
+                         });
 }
 
 } // namespace kiln::cpu

@@ -23,25 +23,28 @@ namespace {
 class WinogradNest {
 public:
   WinogradNest(KernelBuilder &b, const Contraction &contraction,
-               ScheduleAttr schedule)
+               ScheduleAttr schedule, const Multiplier &multiplier)
       : b(b), c(contraction), conv(*match3x3(c)), schedule(schedule),
-        winograd(*Winograd::get(schedule.getStrategy())),
-        points(winograd.getPoints()), outputs(winograd.getOutputs()),
-        width(b.getVectorWidth(b.getF32Type())),
+        winograd(*Winograd::get(schedule)), multiplier(multiplier),
+        together(multiplier.getDepth()), points(winograd.getPoints()),
+        outputs(winograd.getOutputs()), width(b.getVectorWidth(b.getF32Type())),
         panelWidth(schedule.getTileColumns()), blocks(conv.images) {
     for (const Loop &side : {conv.height, conv.width})
       blocks.push_back({side.position, Dim::ceilDiv(side.size, outputs)});
     // One cache line more keeps the points from falling into one cache set.
     constexpr int64_t kSkew = 16;
-    inputPitch = schedule.getTaskRows() * conv.channels.size + kSkew;
+    inputPitch = schedule.getTaskRows() * getDepth() + kSkew;
     productPitch = schedule.getTaskRows() * panelWidth + kSkew;
   }
 
   Dim emit() {
     ScratchMemo memo(b);
-    inputs = b.allocateScratch(b.getF32Type(), points * points * inputPitch);
-    products =
-        b.allocateScratch(b.getF32Type(), points * points * productPitch);
+    inputs =
+        b.allocateScratch(c.getAccumulatorType(), points * points * inputPitch);
+    inputElements =
+        winograd.isInteger ? b.viewAs(inputs, b.getI16Type()) : inputs;
+    products = b.allocateScratch(c.getAccumulatorType(),
+                                 points * points * productPitch);
     RowTiles tiles(getTripCount(blocks), schedule.getTileRows());
     TaskGrid grid(tiles.count, Dim::ceilDiv(c.columns.size, panelWidth),
                   schedule);
@@ -51,7 +54,7 @@ public:
 
     memo.update(firstBlock, [&] {
       forEachBlock([&](const Dim &slot, const Position &corner) {
-        b.forEachVector(conv.channels.size, width, 1,
+        b.forEachVector(conv.channels.size, width * together, 1,
                         [&](const Dim &channel, LaneSet lanes) {
                           transformInput(slot, corner, channel, lanes);
                         });
@@ -79,6 +82,16 @@ public:
   }
 
 private:
+  /// The lanes of 32 bits that the channels take.
+  int64_t getDepth() const {
+    return conv.channels.size.getStaticSize() / together;
+  }
+
+  Value splatLike(Value vector, double value) {
+    auto type = cast<VectorType>(vector.getType());
+    return b.createSplat(type.getElementType(), value, type.getDimSize(0));
+  }
+
   /// Gives each block's place in scratch, and the position of its first output.
   void forEachBlock(function_ref<void(const Dim &, const Position &)> body) {
     b.loop(firstBlock, endBlock, [&](const Dim &block) {
@@ -94,14 +107,16 @@ private:
   Value addScaled(Value sum, double factor, Value value) {
     if (factor == 0)
       return sum;
+    if (winograd.isInteger) {
+      Value term = b.make<arith::MulIOp>(value, splatLike(value, factor));
+      return sum ? b.make<arith::AddIOp>(sum, term) : term;
+    }
     if (sum && std::abs(factor) == 1)
       return factor > 0 ? b.make<arith::AddFOp>(sum, value)
                         : b.make<arith::SubFOp>(sum, value);
     if (factor == 1)
       return value;
-    Value splat =
-        b.createSplat(b.getF32Type(), factor,
-                      cast<VectorType>(value.getType()).getDimSize(0));
+    Value splat = splatLike(value, factor);
     return sum ? b.make<vector::FMAOp>(splat, value, sum)
                : b.make<arith::MulFOp>(splat, value);
   }
@@ -130,7 +145,7 @@ private:
   Values fromPoints(ArrayRef<Value> x) {
     Values result(outputs);
     result.front() = x.front();
-    result.back() = x.back();
+    result.back() = addScaled(nullptr, winograd.getGainAtInfinity(), x.back());
     for (auto [pair, a] : llvm::enumerate(winograd.pairs)) {
       Value plus = x[1 + 2 * pair], minus = x[2 + 2 * pair];
       std::array byParity{addScaled(plus, 1, minus),
@@ -179,15 +194,14 @@ private:
     transform(
         &WinogradNest::toPoints,
         [&](int64_t i, int64_t j) {
-          return b.load(
-              b.getArgument(c.a.memory.buffer),
-              {start + getOffset(conv.height, i) + getOffset(conv.width, j), 1},
-              lanes);
+          Dim at = start + getOffset(conv.height, i) + getOffset(conv.width, j);
+          return b.extend(
+              b.load(b.getArgument(c.a.memory.buffer), {at, 1}, lanes),
+              c.a.getNumberType(), inputElements.elementType);
         },
         [&](int64_t i, int64_t j, Value value) {
-          Dim point = (i * points + j) * inputPitch;
-          b.store(value, inputs,
-                  {point + slot * conv.channels.size + channel, 1}, lanes);
+          Dim first = (i * points + j) * inputPitch + slot * getDepth();
+          b.store(value, inputElements, {first * together + channel, 1}, lanes);
         });
   }
 
@@ -198,29 +212,31 @@ private:
     Dim start =
         b.pin((panel * points * points + point) * channels * panelWidth);
     auto startsOfA = b.pinAll(llvm::map_to_vector<8>(rows, [&](const Dim &row) {
-      return point * inputPitch + (row - firstBlock) * channels;
+      return point * inputPitch + (row - firstBlock) * getDepth();
     }));
     RegisterTile registers{std::ssize(rows), panelWidth / width,
                            schedule.getUnroll()};
+    registers.multiplier = multiplier;
     auto emitDepth = [&](EachRound eachRound) {
       return registers.accumulate(
           b,
           Values(registers.rows * registers.vectors,
-                 b.createSplat(b.getF32Type(), 0, width)),
-          DepthLoop{channels, 1, panelWidth},
+                 b.createSplat(c.getAccumulatorType(), 0, width)),
+          DepthLoop{getDepth(), 1, panelWidth * together},
           [&](int64_t i, int64_t, const Dim &offset) {
             return b.load(inputs, startsOfA[i] + offset, {});
           },
           [&](int64_t vector, const Dim &offset) {
-            return b.load(weights, {start + offset + vector * width, 1},
-                          {width});
+            return b.load(weights,
+                          {start + offset + vector * width * together, 1},
+                          {width * together});
           },
           eachRound);
     };
     Values sums =
         prefetchNextPanel(b,
-                          {weights, start + channels * panelWidth, channels,
-                           panelWidth, schedule.getUnroll()},
+                          {weights, start + channels * panelWidth, getDepth(),
+                           panelWidth * together, schedule.getUnroll()},
                           tile, task, schedule, emitDepth);
     for (int64_t i : llvm::seq(std::ssize(sums))) {
       Dim slot = rows[i / registers.vectors] - firstBlock;
@@ -230,6 +246,17 @@ private:
                1},
               {width});
     }
+  }
+
+  /// Divides by the gain of both dimensions, which leaves no remainder.
+  Value removeGain(Value sums) {
+    if (!winograd.isInteger)
+      return sums;
+    APInt gain(32, winograd.getGain() * winograd.getGain());
+    unsigned shift = gain.countr_zero();
+    sums = addScaled(
+        nullptr, gain.lshr(shift).multiplicativeInverse().getSExtValue(), sums);
+    return b.make<arith::ShRSIOp>(sums, splatLike(sums, shift));
   }
 
   void transformOutput(const Dim &offset, const Position &corner,
@@ -251,7 +278,7 @@ private:
           Value isRow = moveInside(conv.height, i);
           b.when(b.make<arith::AndIOp>(isRow, moveInside(conv.width, j)), [&] {
             ElementEmitter emitter(b, lanes);
-            emitter.define(c.op->getResult(0), value);
+            emitter.define(c.op->getResult(0), removeGain(value));
             emitter.write(0, c.result, at);
           });
         });
@@ -262,19 +289,26 @@ private:
   Convolution3x3 conv;
   ScheduleAttr schedule;
   Winograd winograd;
+  Multiplier multiplier;
+  /// The channels in one lane.
+  int64_t together;
   int64_t points, outputs, width, panelWidth;
   /// The loops over blocks of outputs.
   Loops blocks;
   /// [point][block][channel], and [point][block][column] for one panel.
   Buffer inputs, products;
+  /// `inputs`, by channels and not by lanes.
+  Buffer inputElements;
   Dim inputPitch, productPitch;
   Dim firstBlock, endBlock;
 };
 } // namespace
 
 Dim emitWinograd(KernelBuilder &b, const Contraction &contraction,
-                 ScheduleAttr schedule) {
-  return WinogradNest(b, contraction, schedule).emit();
+                 ScheduleAttr schedule, const CpuTarget &target) {
+  return WinogradNest(b, contraction, schedule,
+                      *Multiplier::get(schedule.getInstruction(), target))
+      .emit();
 }
 
 } // namespace kiln::cpu

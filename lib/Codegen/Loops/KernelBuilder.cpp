@@ -284,6 +284,16 @@ Buffer KernelBuilder::allocateScratch(Type elementType, const Dim &count) {
   return {view, elementType};
 }
 
+Buffer KernelBuilder::viewAs(Buffer scratch, Type elementType) {
+  auto view = scratch.memref.getDefiningOp<memref::ViewOp>();
+  Dim bytes = toDim(view.getSizes()[0]) * getByteWidth(scratch.elementType);
+  return {memref::ViewOp::create(
+              *this, MemRefType::get(ShapedType::kDynamic, elementType),
+              view.getSource(), view.getByteShift(),
+              materialize(Dim::floorDiv(bytes, getByteWidth(elementType)))),
+          elementType};
+}
+
 Value KernelBuilder::load(Buffer buffer, const Lanes &address, LaneSet lanes) {
   auto loadScalar = [&](const Dim &at) {
     return make<memref::LoadOp>(buffer.memref, materialize(at));
@@ -493,6 +503,14 @@ SmallVector<Lanes, 1> KernelBuilder::vectorize(Operation *op,
       result.setType(VectorType::get(lanes.width, result.getType()));
   return llvm::map_to_vector<1>(copy->getResults(),
                                 [](Value result) { return Lanes(result); });
+}
+
+Value KernelBuilder::extend(Value vector, Type from, Type to) {
+  Type type = cast<VectorType>(vector.getType()).clone(to);
+  if (type == vector.getType())
+    return vector;
+  return from.isUnsignedInteger() ? make<arith::ExtUIOp>(type, vector)
+                                  : make<arith::ExtSIOp>(type, vector);
 }
 
 Value KernelBuilder::decode(const Reading &reading, Value elements,

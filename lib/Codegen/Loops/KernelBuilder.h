@@ -120,6 +120,8 @@ public:
   /// Reserves the next `count` elements of scratch, which belongs to a thread
   /// on a CPU and to the whole launch on a GPU.
   Buffer allocateScratch(Type elementType, const Dim &count);
+  /// A part of scratch, as elements of another type.
+  Buffer viewAs(Buffer scratch, Type elementType);
 
   /// A scalar if the address is uniform. Lanes that are off read as zero.
   virtual Value load(Buffer buffer, const Lanes &address, LaneSet lanes);
@@ -151,6 +153,8 @@ public:
   SmallVector<Lanes, 1> vectorize(Operation *op, ArrayRef<Lanes> operands,
                                   LaneSet lanes);
 
+  /// Widens a vector of integers that hold the type `from`, if `to` is wider.
+  Value extend(Value vector, Type from, Type to);
   /// Applies the conversions of `reading` to elements that were loaded.
   Value decode(const Reading &reading, Value elements, LaneSet lanes);
 

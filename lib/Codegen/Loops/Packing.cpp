@@ -87,6 +87,19 @@ void Packing::passConstant(LaunchOp launch) {
       ConstantOp::create(builder, launch.getLoc(), packed).getResult());
 }
 
+std::vector<int64_t> listOffsets(const StridedAccess &memory,
+                                 ArrayRef<Loop> loops) {
+  std::vector<int64_t> offsets{0};
+  for (const Loop &loop : loops) {
+    int64_t stride = memory.strides[loop.position].getStaticSize();
+    int64_t size = loop.size.getStaticSize();
+    for (int64_t outer : std::exchange(offsets, {}))
+      for (int64_t i = 0; i < size; ++i)
+        offsets.push_back(outer + i * stride);
+  }
+  return offsets;
+}
+
 Value appendArgument(func::FuncOp kernel, Type type) {
   (void)kernel.insertArgument(kernel.getNumArguments(), type, {},
                               kernel.getLoc());

@@ -31,6 +31,10 @@ private:
   DenseMap<Attribute, ElementsAttr> packedConstants;
 };
 
+/// How far `memory` has moved at each point of static `loops`, in their order.
+std::vector<int64_t> listOffsets(const StridedAccess &memory,
+                                 ArrayRef<Loop> loops);
+
 Value appendArgument(func::FuncOp kernel, Type type);
 
 } // namespace kiln::loops
