@@ -258,9 +258,17 @@ struct ToLinalgPass : impl::ToLinalgPassBase<ToLinalgPass> {
   void lowerBlock(Block &block) {
     ShapeAnalysis shapes;
     IRRewriter rewriter(&getContext(), &shapes);
+    auto lower = [&](Operation *op) {
+      if (isa<QuantizeOp>(op) && op->use_empty())
+        rewriter.eraseOp(op);
+      else if (Value replacement = getReplacement(op, shapes))
+        rewriter.replaceOp(op, replacement);
+    };
+    // These look at the op that they undo, so it must still be there.
+    for (auto op : llvm::make_early_inc_range(block.getOps<DequantizeOp>()))
+      lower(op);
     for (Operation &op : llvm::make_early_inc_range(block))
-      if (Value replacement = getReplacement(&op, shapes))
-        rewriter.replaceOp(&op, replacement);
+      lower(&op);
 
     // A kernel holds no data, so it computes the splats that it still needs.
     for (auto op : llvm::make_early_inc_range(block.getOps<ConstantOp>())) {

@@ -141,14 +141,15 @@ def grouped(p, lhs, rhs, rows, groups, size, columns, has, dynamic=()):
     p.output(p.op(text, operands, y, dynamic), f"{lhs} {rhs} {rows}x{groups}x{size} {has}")
 
 
-def every_grouping():
+def every_grouping(rows=None):
     p = Program()
     shapes = itertools.cycle([(1, 5, 32), (9, 3, 128), (6, 1, 20), (13, 4, 16), (2, 7, 3)])
     parameters = itertools.cycle(["ab", "abz", "a", "bz"])
     for index, (lhs, rhs) in enumerate(
         itertools.product(["s8", "u8", "s16"], ["s4", "u4", "s8", "u8", "s2", "u2", "s4"])
     ):
-        grouped(p, lhs, rhs, *next(shapes), 11 + index, next(parameters))
+        usual, groups, size = next(shapes)
+        grouped(p, lhs, rhs, rows or usual, groups, size, 11 + index, next(parameters))
     return p
 
 
@@ -216,6 +217,18 @@ def test_convolutions(tmp_path, target):
     convolutions().run(tmp_path, target=target)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_results_are_requantised_in_the_same_kernel(tmp_path, target):
+    p = Program()
+    for columns in [5, 16, 43, 64]:
+        y = matmul(p, p.input(draw(p, "u8", 13, 24)), p.constant(draw(p, "s8", 24, columns)))
+        y = p.op("cast {0} to f32", [y], y.data.astype(np.float32))
+        operands = [y, p.constant(np.float32(512)), p.constant(np.uint8(100))]
+        expected = np.clip(np.rint(y.data / 512) + 100, 0, 255).astype(np.uint8)
+        p.output(p.op("quantize {0} scale {1} zero {2} to ui8", operands, expected), f"{columns}")
+    assert len(p.run(tmp_path, target=target).kernels) == 4
+
+
 def winograd(strategy, height, width, dynamic=()):
     p, fixed = Program(height), Program()
     schedule = f"{strategy}, tile = [3, 8], task = [6, 16], pack = true, instruction = dot2"
@@ -266,6 +279,10 @@ def test_quantize_rounds_ties_to_even_and_saturates(tmp_path, target, kind):
     p.output(q, "quantised")
     real = (expected.astype(np.float32) - 7) / 2
     p.output(p.op("dequantize {0} scale {1} zero {2}", [q, scale, zero], real), "real")
+    # Fused, the two stay in floats.
+    q = p.op(text, [p.input(x), scale, zero], expected)
+    other = p.constant(dtype(9))
+    p.output(p.op("dequantize {0} scale {1} zero {2}", [q, scale, other], real - 1), "fused")
     p.run(tmp_path, 0, target=target)
 
 
@@ -332,7 +349,7 @@ def spell_out(match):
 def test_the_loops_for_other_x86_cpus(tmp_path, cpu, mnemonic):
     """They run here with AVX2, once their own instructions are spelled out."""
     source, loops = tmp_path / "m.mlir", tmp_path / "loops.mlir"
-    for p in [every_kind(lambda index: [(3, 37, 9)]), every_grouping()]:
+    for p in [every_kind(lambda index: [(2, 37, 3)]), every_grouping(rows=2)]:
         source.write_text(p.text())
         command = [KILN, "compile", source, "--target", cpu, "-o"]
         subprocess.run([*command, loops, "--stop-after", "loops"], check=True)

@@ -16,6 +16,8 @@
 #include "Prefetch.h"
 #include "RegisterTile.h"
 
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
 namespace kiln::cpu {
 
 /// The distance from each address to the next, if it is one constant.
@@ -371,6 +373,29 @@ private:
     });
   }
 
+  /// Says where each accumulator belongs. Two neighbours become one if their
+  /// results are narrow, since it takes fewer shuffles to pack them together.
+  SmallVector<Sums, 0> place(const Tile &tile, const Panel &panel,
+                             ArrayRef<Value> sums) {
+    int64_t vectors = std::ssize(panel.vectors);
+    bool isNarrow = encoded && getByteWidth(c.result.tensor.getType()) == 1;
+    SmallVector<Sums, 0> placed;
+    for (int64_t i = 0; i < std::ssize(sums); ++i) {
+      int64_t v = i % vectors;
+      placed.push_back({sums[i], tile.rows[i / vectors],
+                        panel.index * panelWidth + v * width,
+                        panel.vectors[v]});
+      if (isNarrow && v + 1 < vectors &&
+          panel.vectors[v + 1] == LaneSet{width}) {
+        placed.back().values = b.make<vector::ShuffleOp>(
+            sums[i], sums[i + 1], llvm::to_vector(llvm::seq(2 * width)));
+        placed.back().lanes = {2 * width};
+        ++i;
+      }
+    }
+    return placed;
+  }
+
   void emitTile(const Tile &tile, const Panel &panel) {
     int64_t vectors = std::ssize(panel.vectors);
     auto slots = llvm::seq(std::ssize(tile.rows) * vectors);
@@ -399,14 +424,7 @@ private:
     if (defersEpilogue)
       return leaveWaiting();
     b.when(
-        isLastSlice(),
-        [&] {
-          emitEpilogue(llvm::map_to_vector<0>(slots, [&](int64_t i) {
-            return Sums{sums[i], tile.rows[i / vectors],
-                        panel.index * panelWidth + i % vectors * width,
-                        panel.vectors[i % vectors]};
-          }));
-        },
+        isLastSlice(), [&] { emitEpilogue(place(tile, panel, sums)); },
         leaveWaiting);
   }
 

@@ -2,6 +2,7 @@
 // The counts are the least that its algorithm needs, so a roofline drawn from
 // them is a bound on its speed.
 
+#include "Encoding.h"
 #include "Loops/Analysis.h"
 #include "Loops/Launches.h"
 #include "Winograd.h"
@@ -44,14 +45,21 @@ public:
     for (Value result : kernel.front().getTerminator()->getOperands())
       bytesWritten =
           bytesWritten + countElements(result) * getByteWidth(result.getType());
+    // Integers count too in a contraction, and decoding them does not.
+    std::optional<Contraction> c = analysis.matchContraction();
     for (auto op : kernel.getOps<linalg::GenericOp>())
-      nominalFlops = nominalFlops + countPoints(op) * countBodyFlops(op);
+      nominalFlops =
+          nominalFlops +
+          countPoints(op) * (c && op == c->op ? 2 : countBodyFlops(op));
     for (AttentionOp op : kernel.getOps<AttentionOp>())
       addAttention(op);
-    if (auto schedule =
-            kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName))
-      if (auto winograd = Winograd::get(schedule.getStrategy()))
-        applyWinograd(*winograd);
+    auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+    if (!c || !schedule)
+      return;
+    if (std::optional<Winograd> winograd = Winograd::get(schedule))
+      applyWinograd(*c, *winograd);
+    if (auto encoded = kernel->getAttrOfType<IntegerAttr>(kEncodedAttr))
+      applyEncoding(*c, schedule, encoded.getInt());
   }
 
   void attachTo(LaunchOp launch, ShapeAnalysis &shapes) const {
@@ -128,23 +136,41 @@ private:
   }
 
   /// The transforms are left out: they are the price of the saving.
-  void applyWinograd(const Winograd &winograd) {
-    std::optional<Contraction> c = analysis.matchContraction();
-    std::optional<Convolution3x3> conv = c ? match3x3(*c) : std::nullopt;
+  void applyWinograd(const Contraction &c, const Winograd &winograd) {
+    std::optional<Convolution3x3> conv = match3x3(c);
     if (!conv)
       return;
     Dim blocks = getTripCount(conv->images) *
                  Dim::ceilDiv(conv->height.size, winograd.getOutputs()) *
                  Dim::ceilDiv(conv->width.size, winograd.getOutputs());
     Dim products = blocks * winograd.getPoints() * winograd.getPoints() *
-                   conv->channels.size * c->columns.size;
-    savedFlops = savedFlops + 2 * (countPoints(c->op) - products);
+                   conv->channels.size * c.columns.size;
+    savedFlops = savedFlops + 2 * (countPoints(c.op) - products);
+    replaceWeights(c, 1);
+  }
 
-    // The transformed weights, the last argument, take the place of the others.
-    Value transformed = analysis.kernel.getArguments().back();
-    bytesRead[cast<BlockArgument>(c->b.memory.buffer).getArgNumber()] = 0;
-    bytesRead.back() =
-        countElements(transformed) * getByteWidth(transformed.getType());
+  void applyEncoding(const Contraction &c, ScheduleAttr schedule,
+                     int64_t arguments) {
+    replaceWeights(c, arguments);
+    if (schedule.getSparse() == 0)
+      return;
+    Dim steps = countElements(analysis.kernel.getArguments().end()[-2]);
+    Dim products = getTripCount(c.rows) * steps * schedule.getSparse() *
+                   schedule.getTileColumns();
+    savedFlops = savedFlops + 2 * Dim::max(countPoints(c.op) - products, 0);
+  }
+
+  /// The kernel's last `count` arguments are read in place of B.
+  void replaceWeights(const Contraction &c, int64_t count) {
+    auto getBytes = [&](Value argument) -> Dim & {
+      return bytesRead[cast<BlockArgument>(argument).getArgNumber()];
+    };
+    for (const std::optional<Reading> &reading : {{c.b}, c.b.scale, c.b.zero})
+      if (reading)
+        getBytes(reading->memory.buffer) = 0;
+    for (Value argument : analysis.kernel.getArguments().take_back(count))
+      getBytes(argument) =
+          countElements(argument) * getByteWidth(argument.getType());
   }
 
   KernelAnalysis analysis;

@@ -324,7 +324,8 @@ void encodeWeights(func::FuncOp kernel, const Encoding &e,
     }
   for (ElementsAttr constant : results.front().constants)
     appendArgument(kernel, constant.getType());
-  kernel->setAttr(kEncodedAttr, builder.getUnitAttr());
+  kernel->setAttr(kEncodedAttr, builder.getI64IntegerAttr(
+                                    std::ssize(results.front().constants)));
   for (LaunchOp launch : launches) {
     OpBuilder host(launch);
     for (ElementsAttr constant : results[indices[getKey(launch)]].constants)

@@ -72,11 +72,17 @@ void EncodedOperands::copyElements(const Dim &source, Buffer to,
   auto descend = [&](auto &self, ArrayRef<DepthLoop> rest, const Dim &offset,
                      const Dim &runs) -> void {
     const DepthLoop &loop = rest.front();
-    if (rest.size() > 1)
-      return b.loop(0, loop.count, [&](const Dim &i) {
-        self(self, rest.drop_front(), offset + i * loop.strideOfA,
-             runs * loop.count + i);
-      });
+    if (rest.size() > 1) {
+      constexpr int64_t kShortRuns = 8;
+      bool isShort = rest.size() == 2 && rest.back().count.isAtMost(lanes);
+      b.unrolledLoop(loop.count, isShort ? kShortRuns : 1, {},
+                     [&](const Dim &i, int64_t, ValueRange) {
+                       self(self, rest.drop_front(),
+                            offset + i * loop.strideOfA, runs * loop.count + i);
+                       return Values();
+                     });
+      return;
+    }
     int64_t most = loop.strideOfA == 1 ? lanes : width;
     b.forEachVector(loop.count, most, 2, [&](const Dim &i, LaneSet active) {
       Value loaded =

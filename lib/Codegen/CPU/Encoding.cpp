@@ -126,6 +126,8 @@ int64_t Encoding::countRegisters(int64_t rows, int64_t vectors) const {
   // A vector of B is held both as it was loaded and as it is decoded.
   int64_t operands = vectors * (getPlanes() > 1 ? 2 : 1) + 1;
   constexpr int64_t kPopcountTemporaries = 4;
+  // With a single part, the ones that widen it are in use all the time.
+  operands += multiplier.isNarrow() && getParts() == 1;
   return rows * vectors + operands +
          (isBinary() ? kPopcountTemporaries : multiplier.countOperations() > 1);
 }

@@ -112,7 +112,7 @@ double estimateListedSteps(const Encoding &encoding,
 void encodeWeights(func::FuncOp kernel, const Encoding &encoding,
                    ArrayRef<LaunchOp> launches);
 
-/// Marks a kernel that `encodeWeights` has been through.
+/// On a kernel: how many arguments `encodeWeights` has given it.
 constexpr StringLiteral kEncodedAttr = "kiln.encoded";
 
 } // namespace kiln::cpu
