@@ -8,12 +8,15 @@ kiln_library(KilnGraph
   Fuse.cpp
   FusionGroups.cpp
   MergeProjections.cpp
+  NarrowContractions.cpp
   Padding.cpp
   Pipeline.cpp
   Precision.cpp
+  Quantize.cpp
   Simplify.cpp
   SimplifyIndexing.cpp
   SimplifyLayers.cpp
+  SimplifyQuantized.cpp
   SimplifyShapes.cpp
   SimplifyViews.cpp
   SplitContexts.cpp
@@ -22,5 +25,6 @@ kiln_library(KilnGraph
   RecognizeAttention.cpp
   RecognizeFormulas.cpp
   RecognizeMasks.cpp
+  Weights.cpp
   LINK KilnDialect KilnTarget
 )

@@ -167,7 +167,8 @@ private:
     if (group.computedOps >= kMaxComputedOps)
       return false;
     // An epilogue waits for a kernel that still has room for its anchor.
-    if (epilogues.contains(op))
+    // A dequantisation does not, as its input is the smaller to store.
+    if (epilogues.contains(op) && !isa<DequantizeOp>(op))
       return admits == Admits::Anchor && !group.hasAnchor;
     return admits <= Admits::Computation || gathersRows(op);
   }

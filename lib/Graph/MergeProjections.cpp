@@ -1,7 +1,7 @@
 // Computes the projections of one tensor into heads, such as attention's query,
 // key and value, with a single matrix product.
 
-#include "GraphRewriter.h"
+#include "Quantized.h"
 #include "kiln/Dialect/Program.h"
 #include "kiln/Graph/Passes.h"
 
@@ -20,6 +20,8 @@ struct Projection {
   Value weight, bias;
   bool isTransposed;
   int64_t headSize;
+  /// If the weight is quantised, of which `weight` then holds the levels.
+  std::optional<NarrowWeight> narrow = std::nullopt;
 
   int64_t getColumns() { return matmul.getType().getShape().back(); }
 };
@@ -33,6 +35,10 @@ static std::optional<Projection> matchProjection(MatmulOp matmul) {
     match.weight = transpose.getInput();
     match.isTransposed = true;
   }
+  match.narrow = matchNarrowWeight(matmul);
+  if (match.narrow && match.narrow->op == match.weight.getDefiningOp() &&
+      match.weight.hasOneUse())
+    match.weight = match.narrow->levels;
   // A shared weight would be stored twice, and a schedule is for its own op.
   if (!match.weight.getDefiningOp<ConstantOp>() || !match.weight.hasOneUse() ||
       getTensorType(match.weight).getRank() != 2 || !matmul->hasOneUse() ||
@@ -61,6 +67,45 @@ static std::optional<Projection> matchProjection(MatmulOp matmul) {
   return match;
 }
 
+static Value concatenate(GraphRewriter &rewriter, Location loc,
+                         ValueRange constants, int64_t axis) {
+  auto concat = ConcatOp::create(rewriter, loc, constants, axis);
+  Value joined = rewriter.evaluateToConstant(concat);
+  rewriter.eraseOp(concat);
+  return joined;
+}
+
+/// Dequantises the merged `levels`, each column as its own part did.
+static Value dequantize(GraphRewriter &rewriter, Location loc, Value levels,
+                        MutableArrayRef<Projection> parts) {
+  const NarrowWeight &first = *parts.front().narrow;
+  SmallVector<Value> operands{levels};
+  for (unsigned index : llvm::seq(1U, first.op->getNumOperands())) {
+    auto columns = llvm::map_to_vector(parts, [&](Projection &part) {
+      Value parameter = part.narrow->op->getOperand(index);
+      if (first.groupSize)
+        return parameter;
+      return rewriter.evaluateToConstant(BroadcastOp::create(
+          rewriter, loc, parameter,
+          materialize(rewriter, loc, {1, part.getColumns()})));
+    });
+    operands.push_back(concatenate(rewriter, loc, columns, 1));
+  }
+  return rewriter.rebuild(first.op, operands);
+}
+
+/// Tells apart the weights that cannot be stored as one.
+static Attribute describeStorage(const Projection &part) {
+  Builder builder(part.weight.getContext());
+  SmallVector<Attribute> traits{builder.getBoolAttr(part.isTransposed)};
+  if (part.narrow) {
+    traits.push_back(part.narrow->op->getAttrDictionary());
+    for (Value operand : part.narrow->op->getOperands())
+      traits.push_back(TypeAttr::get(getTensorType(operand).getElementType()));
+  }
+  return builder.getArrayAttr(traits);
+}
+
 /// matmul(x, a), matmul(x, b)  ->  slices of matmul(x, concat(a, b))
 static void merge(GraphRewriter &rewriter, MutableArrayRef<Projection> parts) {
   Projection &first = parts.front();
@@ -69,16 +114,12 @@ static void merge(GraphRewriter &rewriter, MutableArrayRef<Projection> parts) {
   for (Projection &part : parts)
     locs.append({part.matmul.getLoc(), part.last->getLoc()});
   Location loc = rewriter.getFusedLoc(locs);
-  auto join = [&](ValueRange constants, int64_t axis) {
-    auto concat = ConcatOp::create(rewriter, loc, constants, axis);
-    Value joined = rewriter.evaluateToConstant(concat);
-    rewriter.eraseOp(concat);
-    return joined;
-  };
-
   Value weight =
-      join(llvm::map_to_vector(parts, std::mem_fn(&Projection::weight)),
-           first.isTransposed ? 0 : 1);
+      concatenate(rewriter, loc,
+                  llvm::map_to_vector(parts, std::mem_fn(&Projection::weight)),
+                  first.isTransposed ? 0 : 1);
+  if (first.narrow)
+    weight = dequantize(rewriter, loc, weight, parts);
   if (first.isTransposed)
     weight =
         TransposeOp::create(rewriter, loc, weight, ArrayRef<int64_t>{1, 0});
@@ -93,7 +134,8 @@ static void merge(GraphRewriter &rewriter, MutableArrayRef<Projection> parts) {
           loc, createScalar(rewriter, loc, type, -0.0),
           materialize(rewriter, loc, {part.getColumns()}));
     });
-    merged = rewriter.emit<AddOp>(loc, merged, join(biases, 0));
+    merged = rewriter.emit<AddOp>(loc, merged,
+                                  concatenate(rewriter, loc, biases, 0));
   }
 
   Shape sizes = rewriter.shapes.getShape(merged), offsets(sizes.size(), 0);
@@ -114,7 +156,7 @@ static void merge(GraphRewriter &rewriter, MutableArrayRef<Projection> parts) {
 /// but their results would have left the cache by the time they are read.
 static SmallVector<SmallVector<Projection, 3>, 0> findSets(Block &block) {
   SmallVector<SmallVector<Projection, 3>, 0> sets;
-  DenseMap<std::tuple<Value, int64_t, int64_t>, size_t> open;
+  DenseMap<std::tuple<Value, int64_t, Attribute>, size_t> open;
   for (Operation &op : block) {
     if (isa<AttentionOp, SoftmaxOp>(op))
       open.clear();
@@ -124,7 +166,7 @@ static SmallVector<SmallVector<Projection, 3>, 0> findSets(Block &block) {
     if (!part)
       continue;
     auto [entry, isNew] = open.try_emplace(
-        {matmul.getLhs(), part->headSize, part->isTransposed}, sets.size());
+        {matmul.getLhs(), part->headSize, describeStorage(*part)}, sets.size());
     if (isNew)
       sets.emplace_back();
     sets[entry->second].push_back(*part);

@@ -21,6 +21,8 @@ void buildGraphPipeline(OpPassManager &manager) {
   manager.addPass(createSimplifyPass());
   manager.addPass(createFoldConstantsPass());
   // Last, so that weights are folded in f32 and then rounded once.
+  manager.addPass(createQuantizePass());
+  manager.addPass(createNarrowContractionsPass());
   manager.addPass(createConvertPrecisionPass());
 }
 

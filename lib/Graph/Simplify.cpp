@@ -209,6 +209,7 @@ struct SimplifyPass : impl::SimplifyPassBase<SimplifyPass> {
     addShapeTransforms(set);
     addIndexingTransforms(set);
     addLayerTransforms(set);
+    addQuantizedTransforms(set);
     if (forFusion) {
       addFusionTransforms(set);
       addViewTransforms(set);

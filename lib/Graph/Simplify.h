@@ -50,6 +50,8 @@ void addIndexingTransforms(TransformSet &set);
 /// What a convolution, pooling or matrix product can take over from its
 /// neighbours.
 void addLayerTransforms(TransformSet &set);
+/// Keeps quantised tensors narrow, and folds the conversions of constants.
+void addQuantizedTransforms(TransformSet &set);
 /// Moves reshapes out of the way of fusion.
 void addFusionTransforms(TransformSet &set);
 /// Saves the copies that slices and transposes cost before a reshape.
@@ -66,6 +68,11 @@ struct Shuffle {
   bool hasLongRows(int64_t axis);
 };
 std::optional<Shuffle> matchShuffle(Value tensor, ShapeAnalysis &shapes);
+
+/// The shape in which `operand`, which broadcasts to `to`, does the same to
+/// `from`. It must span each group of axes wholly or not at all.
+std::optional<Shape> getShapeBefore(ArrayRef<Dim> operand, ArrayRef<Dim> from,
+                                    ArrayRef<Dim> to);
 
 /// transpose(transpose(x))  ->  transpose(x), or x
 LogicalResult composeTransposes(GraphRewriter &rewriter, TransposeOp op);

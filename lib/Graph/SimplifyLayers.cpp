@@ -1,8 +1,10 @@
 // Moves padding, batch norms and constant arithmetic into the convolution or
 // matrix product beside them, until at most one product and one sum follow it.
 
+#include "Quantized.h"
 #include "Simplify.h"
 #include "kiln/Dialect/Evaluate.h"
+#include "kiln/Graph/Quantization.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -167,9 +169,7 @@ static LogicalResult distributeScale(GraphRewriter &rewriter, MulOp op) {
   return rewriter.replace(op, rewriter.emit<AddOp>(loc, scaled, shift));
 }
 
-/// Whether `constant` varies along no axis of `result` but `axis`.
-static bool variesOnlyAlong(Value constant, RankedTensorType result,
-                            int64_t axis) {
+bool variesOnlyAlong(Value constant, RankedTensorType result, int64_t axis) {
   RankedTensorType type = getTensorType(constant);
   axis -= result.getRank() - type.getRank();
   return type.getNumElements() == (axis < 0 ? 1 : type.getDimSize(axis));
@@ -218,9 +218,7 @@ static LogicalResult scaleWeights(GraphRewriter &rewriter, MulOp op) {
   return rewriter.replace(op, scaled);
 }
 
-/// Whether `conv` multiplies each pixel's channels, which are last, by a
-/// matrix.
-static bool isPixelwise(ConvOp conv) {
+bool isPixelwise(ConvOp conv) {
   ArrayRef<int64_t> window =
       getTensorType(conv.getWeight()).getShape().drop_front(2);
   auto isOne = [](int64_t value) { return value == 1; };
@@ -241,6 +239,8 @@ static LogicalResult gateWeights(GraphRewriter &rewriter, ConvOp op) {
       !op->getDiscardableAttrs().empty())
     return rewriter.notifyMatchFailure(op,
                                        "not a 1x1 convolution of a product");
+  if (op->getParentOfType<ModuleOp>()->hasAttr(kQuantizeAttr))
+    return rewriter.notifyMatchFailure(op, "the weights are to be quantised");
   Shape image = rewriter.shapes.getShape(mul), perChannel(image.size(), 1);
   perChannel.front() = image.front();
   perChannel.back() = image.back();

@@ -301,10 +301,8 @@ static Producer classify(Value value) {
   return classify(value, budget);
 }
 
-/// The shape in which `operand`, which broadcasts to `to`, does the same to
-/// `from`. It must span each group of axes wholly or not at all.
-static std::optional<Shape>
-getShapeBefore(ArrayRef<Dim> operand, ArrayRef<Dim> from, ArrayRef<Dim> to) {
+std::optional<Shape> getShapeBefore(ArrayRef<Dim> operand, ArrayRef<Dim> from,
+                                    ArrayRef<Dim> to) {
   Shape padded(to.size() - operand.size(), 1);
   llvm::append_range(padded, operand);
   auto isUnit = [&](int64_t axis) { return padded[axis] == 1; };
@@ -357,7 +355,8 @@ static LogicalResult hoistAbove(GraphRewriter &rewriter, Operation *op,
 /// pointwise(reshape(x), y)  ->  reshape(pointwise(x, reshape(y))), where that
 /// lets the op join the kernel of `x`. A reshape is free, but ends a kernel.
 static LogicalResult hoistAboveReshape(GraphRewriter &rewriter, Operation *op) {
-  if (op->hasTrait<Pointwise>())
+  // A dequantisation joins its user instead, so that less is stored.
+  if (op->hasTrait<Pointwise>() && !isa<DequantizeOp>(op))
     for (Value operand : op->getOperands())
       if (auto reshape = operand.getDefiningOp<ReshapeOp>();
           reshape && succeeded(hoistAbove(rewriter, op, reshape)))

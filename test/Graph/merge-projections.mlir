@@ -79,3 +79,30 @@ func.func @returned(%x: !x) -> (!heads, !heads) {
   %3 = kiln.reshape %2 to [3, 2, 2] : !y -> !heads
   return %1, %3 : !heads, !heads
 }
+
+// CHECK-LABEL: @quantized
+// CHECK-DAG: %[[LEVELS:.*]] = kiln.constant {{.*}} : tensor<1x8xi8>
+// CHECK-DAG: %[[SCALES:.*]] = kiln.constant dense<{{\[\[}}2.0{{.*}}3.0{{.*}}> : tensor<1x8xf32>
+// CHECK: kiln.dequantize %[[LEVELS]] scale %[[SCALES]]
+// CHECK: kiln.matmul {{.*}} -> tensor<3x8xf32>
+// Unsigned levels cannot be stored with signed ones.
+// CHECK: kiln.matmul {{.*}} -> tensor<3x4xf32>
+func.func @quantized(%x: !x) -> !heads {
+  %a = kiln.constant dense<[[1, 2, 3, 4]]> : tensor<1x4xi8>
+  %b = kiln.constant dense<[[5, 6, 7, 8]]> : tensor<1x4xi8>
+  %c = kiln.constant dense<[[5, 6, 7, 200]]> : tensor<1x4xui8>
+  %two = kiln.constant dense<2.0> : tensor<f32>
+  %three = kiln.constant dense<3.0> : tensor<f32>
+  %wa = kiln.dequantize %a scale %two : (tensor<1x4xi8>, tensor<f32>) -> !w
+  %wb = kiln.dequantize %b scale %three : (tensor<1x4xi8>, tensor<f32>) -> !w
+  %wc = kiln.dequantize %c scale %three : (tensor<1x4xui8>, tensor<f32>) -> !w
+  %0 = kiln.matmul %x, %wa : (!x, !w) -> !y
+  %1 = kiln.reshape %0 to [3, 2, 2] : !y -> !heads
+  %2 = kiln.matmul %x, %wb : (!x, !w) -> !y
+  %3 = kiln.reshape %2 to [3, 2, 2] : !y -> !heads
+  %4 = kiln.matmul %x, %wc : (!x, !w) -> !y
+  %5 = kiln.reshape %4 to [3, 2, 2] : !y -> !heads
+  %6 = kiln.add %1, %3 : (!heads, !heads) -> !heads
+  %7 = kiln.add %6, %5 : (!heads, !heads) -> !heads
+  return %7 : !heads
+}

@@ -99,6 +99,9 @@ def SimplifyPass : Pass<"kiln-simplify", "::mlir::ModuleOp"> {
     - Reshapes a stored tensor in place of its slice, joins a transpose to the
       shuffle before it, and orders a convolution's filters as the pixel shuffle
       after it reads them.
+    - Dequantises after the ops that only move or pick elements, and quantises
+      before them. Drops a round trip through floats, and folds the conversions
+      of constants other than weights and tables.
 
     NaN and infinity keep their places. `x + 0` may keep the sign of a zero, and
     constants after an `f32` or `f64` convolution or matrix product are
@@ -146,9 +149,42 @@ def MergeProjectionsPass : Pass<"kiln-merge-projections", "::mlir::ModuleOp"> {
   let summary = "Computes query, key and value with one matrix product";
   let description = [{
     Merges the matmuls of one tensor, and their biases, if each has a constant
-    weight of its own, all are then split into heads of one size, and no
+    or quantised weight of its own,
+    all are then split into heads of one size, and no
     attention lies between them. Each result becomes a slice of the merged one,
     which `kiln-simplify` lets its users read in place.
+  }];
+  let dependentDialects = ["KilnDialect"];
+}
+
+def QuantizePass : Pass<"kiln-quantize", "::mlir::ModuleOp"> {
+  let summary = "Rounds a float model's weights, and its activations";
+  let description = [{
+    Does what the module's `kiln.quantize` asks for. A layer is a constant that
+    matmuls or convolutions multiply by, or a large table that is gathered from.
+    Each becomes dequantised levels, and `kiln.layers` reports on them in order.
+    `kiln.layer_schemes` overrides the scheme of each.
+
+    With `kiln.observe`, the pass only adds the layers' inputs to the results.
+    `kiln.ranges` then gives a least value, a greatest value and an error for
+    each of those, by which `int8` rounds them.
+  }];
+  let dependentDialects = ["KilnDialect"];
+}
+
+def NarrowContractionsPass
+    : Pass<"kiln-narrow-contractions", "::mlir::ModuleOp"> {
+  let summary = "Multiplies quantised weights without widening them";
+  let description = [{
+    A matmul or convolution with a dequantised constant becomes a
+    `kiln.quantized_matmul`, `kiln.quantized_conv` or `kiln.grouped_matmul`.
+    Zero points, scales and the bias become pointwise ops on its sums, and the
+    scale of a `kiln.quantize` that follows is folded into those.
+
+    An input that is dequantised from 8 bits is multiplied exactly. On a CPU,
+    any other is rounded as the model runs: to 16 bits, or as `kiln.activations`
+    on the weight allows (`i8`, `i8_groups` or `sign`). On a GPU it stays a
+    float, but for `i8` and `sign`. Other dequantised constants are folded.
   }];
   let dependentDialects = ["KilnDialect"];
 }
