@@ -60,7 +60,12 @@ SmallVector<Tensor> GraphImporter::importGraph(const proto::GraphProto &graph,
   llvm::SaveAndRestore<Location> loc(builder.loc, builder.ops.getUnknownLoc());
   for (const proto::TensorProto &initializer : graph.initializer()) {
     Scope::Binding &binding = scope.names[initializer.name()];
-    if (llvm::Expected<ElementsAttr> value = file.read(initializer))
+    Type storage =
+        getNibbleStorage(initializer.data_type(), builder.ops.getContext());
+    binding.holdsNibbles = static_cast<bool>(storage);
+    if (llvm::Expected<ElementsAttr> value =
+            storage ? file.readNibbles(initializer, storage)
+                    : file.read(initializer))
       binding.value = builder.getConstant(*value).getValue();
     else
       binding.problem = llvm::toString(value.takeError());
@@ -79,6 +84,8 @@ SmallVector<Tensor> GraphImporter::importGraph(const proto::GraphProto &graph,
       failures.push_back({output.name(), binding
                                              ? binding->problem
                                              : "no node produces this output"});
+    else if (binding->holdsNibbles)
+      failures.push_back({output.name(), kNibblesRefused.str()});
     outputs.emplace_back(builder, binding ? binding->value : Value());
   }
   return outputs;
@@ -129,7 +136,8 @@ void GraphImporter::importNode(const proto::NodeProto &source, Scope &scope) {
                                        : *reason});
   for (auto [name, value] : llvm::zip_equal(source.output(), node.outputs))
     if (!name.empty())
-      scope.names[name] = {reason ? Value() : value};
+      scope.names[name] = {.value = reason ? Value() : value,
+                           .holdsNibbles = node.givesNibbles};
 }
 
 void GraphImporter::inlineFunction(const proto::FunctionProto &function,

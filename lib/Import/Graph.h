@@ -18,6 +18,8 @@ struct Operator;
 
 constexpr int64_t kOldestOpset = 7;
 constexpr int64_t kNewestOpset = 29;
+constexpr llvm::StringLiteral kNibblesRefused =
+    "int4 and uint4 are supported only between quantisation operators";
 
 /// What the nodes of one graph or function body can see.
 struct Scope {
@@ -28,6 +30,8 @@ struct Scope {
     std::string problem = {};
     /// An optional input that the call of a function leaves out.
     bool isOmitted = false;
+    /// An int4 or uint4, kept in a byte. Few operators may take it.
+    bool holdsNibbles = false;
   };
 
   /// The enclosing graph, whose names a subgraph can use.
@@ -97,10 +101,14 @@ public:
   /// An input that is null if the node omits it.
   Tensor getOptional(size_t index);
   SmallVector<Tensor> getInputs();
+  /// Whether an input is an int4 or uint4.
+  bool holdsNibbles(size_t index) const;
 
   size_t getNumOutputs() const { return outputs.size(); }
   bool hasOutput(size_t index) const;
   void setOutput(Tensor tensor, size_t index = 0);
+  /// Sets the only output, and makes it an int4 or uint4.
+  void setNibbleOutput(Tensor tensor);
 
   bool has(StringRef attribute) const { return attributes.contains(attribute); }
   /// Accepts attributes that cannot change the results.
@@ -149,6 +157,7 @@ private:
   llvm::StringMap<Attribute> attributes;
   SmallVector<Value> inputs, outputs;
   llvm::SmallBitVector readInputs;
+  bool givesNibbles = false;
 };
 
 /// Counts an axis from the start; after a failure it is 0.

@@ -5,7 +5,6 @@
 // protobuf sees only the small remainder.
 
 #include "ModelFile.h"
-#include "kiln/Dialect/Constants.h"
 #include "kiln/Import/onnx.pb.h"
 
 #include "llvm/Support/DataExtractor.h"
@@ -49,6 +48,23 @@ Expected<Type> getElementType(int64_t dataType, MLIRContext *context) {
           ? StringRef(TensorProto::DataType_Name(dataType)).lower()
           : std::to_string(dataType);
   return createStringError("element type " + name + " is not supported");
+}
+
+Type getNibbleStorage(int64_t dataType, MLIRContext *context) {
+  if (dataType == TensorProto::UINT4)
+    return IntegerType::get(context, 8, IntegerType::Unsigned);
+  return dataType == TensorProto::INT4 ? IntegerType::get(context, 8) : Type();
+}
+
+ElementsAttr unpackFields(RankedTensorType type, const ConstantData &packed,
+                          int64_t bits, int flipped, int offset) {
+  return getConstantAttr(type, [&](MutableArrayRef<char> bytes) {
+    int mask = (1 << bits) - 1;
+    for (int64_t i : llvm::seq(std::ssize(bytes))) {
+      int field = packed.load<uint8_t>((i * bits) >> 3) >> ((i * bits) & 7);
+      bytes.data()[i] = static_cast<char>(((field & mask) ^ flipped) - offset);
+    }
+  });
 }
 
 Error checkShape(ArrayRef<int64_t> shape) {
@@ -301,7 +317,26 @@ Expected<ElementsAttr> ModelFile::read(const TensorProto &tensor) {
   auto shape = llvm::to_vector(tensor.dims());
   if (Error error = checkShape(shape))
     return error;
-  auto type = RankedTensorType::get(shape, *elementType);
+  return read(tensor, RankedTensorType::get(shape, *elementType));
+}
+
+Expected<ElementsAttr> ModelFile::readNibbles(const TensorProto &tensor,
+                                              Type storage) {
+  auto shape = llvm::to_vector(tensor.dims());
+  if (Error error = checkShape(shape))
+    return error;
+  auto type = RankedTensorType::get(shape, storage);
+  Expected<ElementsAttr> packed = read(
+      tensor,
+      type.clone({llvm::divideCeilSigned(type.getNumElements(), 2)}, storage));
+  if (!packed)
+    return packed;
+  int sign = storage.isUnsignedInteger() ? 0 : 8;
+  return unpackFields(type, getConstantData(*packed), 4, sign, sign);
+}
+
+Expected<ElementsAttr> ModelFile::read(const TensorProto &tensor,
+                                       RankedTensorType type) {
   bool isExternal = tensor.data_location() == TensorProto::EXTERNAL;
   if (!isExternal && !tensor.has_raw_data())
     return readList(tensor, type);
@@ -314,7 +349,7 @@ Expected<ElementsAttr> ModelFile::read(const TensorProto &tensor) {
   if (bytes->data.size() != length)
     return createStringError("it holds " + Twine(bytes->data.size()) +
                              " bytes, but its shape needs " + Twine(length));
-  if (elementType->isInteger(1))
+  if (type.getElementType().isInteger(1))
     return fromList(type, bytes->data);
   auto release = [owner = bytes->owner](void *, size_t, size_t) {};
   return getConstantAttr(

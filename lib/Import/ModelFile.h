@@ -3,6 +3,8 @@
 
 #pragma once
 
+#include "kiln/Dialect/Constants.h"
+
 #include "mlir/IR/BuiltinAttributes.h"
 #include "llvm/ADT/StringMap.h"
 #include "llvm/Support/Error.h"
@@ -26,6 +28,14 @@ class TensorProto;
 /// The element type for a `TensorProto.DataType`.
 llvm::Expected<Type> getElementType(int64_t dataType, MLIRContext *context);
 
+/// The byte in which Kiln keeps an int4 or uint4; null for any other data type.
+Type getNibbleStorage(int64_t dataType, MLIRContext *context);
+
+/// A byte for each field of `bits` in `packed`, the lowest field first. Each
+/// has the bits in `flipped` inverted, and then `offset` subtracted.
+ElementsAttr unpackFields(RankedTensorType type, const ConstantData &packed,
+                          int64_t bits, int flipped, int offset);
+
 /// The most dimensions that a tensor may have, as in NumPy.
 constexpr int64_t kMaxRank = 64;
 
@@ -43,6 +53,9 @@ public:
 
   /// The value of one of this model's tensors.
   llvm::Expected<ElementsAttr> read(const proto::TensorProto &tensor);
+  /// The same for an int4 or uint4 tensor, in bytes of `storage`.
+  llvm::Expected<ElementsAttr> readNibbles(const proto::TensorProto &tensor,
+                                           Type storage);
 
 private:
   using Buffer = std::shared_ptr<const llvm::MemoryBuffer>;
@@ -52,6 +65,8 @@ private:
     Buffer owner;
   };
 
+  llvm::Expected<ElementsAttr> read(const proto::TensorProto &tensor,
+                                    RankedTensorType type);
   llvm::Expected<Bytes> findRawData(const proto::TensorProto &tensor);
   llvm::Expected<Bytes> findExternalData(const proto::TensorProto &tensor,
                                          uint64_t expectedLength);

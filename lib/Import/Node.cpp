@@ -48,7 +48,12 @@ bool Node::bindInputs() {
     if (inputName.empty())
       continue;
     const Scope::Binding *binding = scope.lookup(inputName);
-    if (binding && binding->value)
+    if (binding && binding->holdsNibbles &&
+        !llvm::is_contained(
+            {"DequantizeLinear", "GatherBlockQuantized", "QuantizeLinear"},
+            getOpType()))
+      builder.fail("input '" + inputName + "': " + kNibblesRefused);
+    else if (binding && binding->value)
       input = binding->value;
     else if (binding && binding->isOmitted)
       continue;
@@ -88,6 +93,11 @@ SmallVector<Tensor> Node::getInputs() {
                              [&](size_t index) { return getInput(index); });
 }
 
+bool Node::holdsNibbles(size_t index) const {
+  return index < inputs.size() && inputs[index] &&
+         scope.lookup(source.input(index))->holdsNibbles;
+}
+
 bool Node::hasOutput(size_t index) const {
   return index < outputs.size() && !source.output(index).empty();
 }
@@ -95,6 +105,11 @@ bool Node::hasOutput(size_t index) const {
 void Node::setOutput(Tensor tensor, size_t index) {
   if (index < outputs.size())
     outputs[index] = tensor.getValue();
+}
+
+void Node::setNibbleOutput(Tensor tensor) {
+  setOutput(tensor);
+  givesNibbles = true;
 }
 
 void Node::refuseLeftovers() {

@@ -65,6 +65,8 @@ Tensor findExtreme(Tensor x, Tensor extreme, Tensor positions,
 /// Convolves by the geometry in the node's attributes, and adds any `bias`.
 Tensor convolve(Node &node, Tensor x, Tensor weight, Tensor bias);
 
+/// AveragePool, by the node's attributes.
+Tensor poolAverage(Node &node, Tensor x);
 /// Gemm, by the node's attributes and its first three inputs.
 Tensor multiplyMatrices(Node &node);
 /// The 32-bit product of quantised matrices, whose zero points may be null.
@@ -74,6 +76,8 @@ Tensor multiplyQuantized(Tensor lhs, Tensor lhsZero, Tensor rhs,
 struct Quantized {
   Tensor data, scale, zeroPoint;
 };
+/// Any zero point may be null, and both parameters broadcast.
+Tensor dequantize(const Quantized &x);
 /// Quantises to 8 unsigned bits that span the values in `x`, and zero.
 Quantized quantizeDynamically(Tensor x);
 

@@ -115,8 +115,6 @@ FUSED = [
           u8([60, 70, 50]), floats(3)),
     fused("MatMulIntegerToFloat", Fed(integers(0, 256, 2, 3, 8, dtype=u8)),
           integers(-60, 60, 8, 3, dtype=i8), f32([0.1]), f32([0.2]), u8([9])),
-    fused("MatMulNBits", Fed(floats(2, 40)), integers(0, 256, 5, 3, 8, dtype=u8), floats(15),
-          integers(0, 256, 10, dtype=u8), K=40, N=5, bits=4, block_size=16),
     fused("SkipLayerNormalization", TOKENS, Fed(floats(1, 5, 16)), floats(16), floats(16) * 2,
           floats(16) + 1, outputs=["y", "", "", "sum"]),
     fused("SkipSimplifiedLayerNormalization", TOKENS, TOKENS, floats(16), epsilon=0.1),

@@ -103,47 +103,6 @@ static void importMatMulIntegerToFloat(Node &node, GraphBuilder &) {
                       node.getOptional(6)));
 }
 
-/// Splits each byte of each of `rows` into its fields, the lowest first.
-static Tensor unpackBits(Tensor bytes, int64_t rows, int64_t bits) {
-  GraphBuilder &b = bytes.getBuilder();
-  b.require(bytes.getElementType().isUnsignedInteger(8),
-            "packed data must be uint8");
-  Dim length = Dim::floorDiv(Dim::product(bytes.getShape()), rows);
-  Tensor shifts = (b.getIota(8 / bits) * bits).cast(bytes.getElementType());
-  return (bitwise(BitwiseKind::Shr, bytes.reshape({rows, length, 1}), shifts) &
-          ((1 << bits) - 1))
-      .merge(1, 2);
-}
-
-static void importMatMulNBits(Node &node, GraphBuilder &b) {
-  // A level only allows less accuracy.
-  node.ignore({"accuracy_level"});
-  int64_t rows = node.getInt("N"), depth = node.getInt("K"),
-          bits = node.getInt("bits", 4), block = node.getInt("block_size");
-  b.require(bits == 2 || bits == 4 || bits == 8, "bits must be 2, 4 or 8");
-  if (!b.require(rows > 0 && depth > 0 && block > 0,
-                 "N, K and block_size must be positive"))
-    return;
-  int64_t blocks = llvm::divideCeilSigned(depth, block);
-  Tensor x = node.getFloatInput(0), zeros = node.getOptional(3);
-  Type type = x.getElementType();
-  if (!zeros)
-    zeros = b.getScalar(type, 1 << (bits - 1));
-  else if (zeros.isFloat())
-    zeros = zeros.reshape({rows, blocks, 1});
-  else
-    zeros = unpackBits(zeros, rows, bits)
-                .slice(1, 0, blocks)
-                .unsqueeze(2)
-                .cast(type);
-  Tensor levels =
-      unpackBits(node.getInput(1), rows, bits).reshape({rows, blocks, block});
-  Tensor weight =
-      (levels.cast(type) - zeros) * node.getInput(2).reshape({rows, blocks, 1});
-  weight = weight.merge(1, 2).slice(1, 0, depth).transpose({1, 0});
-  node.setOutput(addOptional(matmul(x, weight), node.getOptional(5)));
-}
-
 //===----------------------------------------------------------------------===//
 // Norms
 //===----------------------------------------------------------------------===//
@@ -166,16 +125,23 @@ static void importSkipNorm(Node &node, GraphBuilder &b) {
   node.setOutput(sum, 3);
 }
 
+template <bool IsQuantized>
 static void importEmbedLayerNorm(Node &node, GraphBuilder &b) {
   node.ignore({"mask_index_type"});
-  Tensor ids = node.getInput(0), positions = node.getOptional(8);
-  Tensor sum = node.getInput(2).gather(ids, 0) +
-               node.getInput(3).gather(
-                   positions ? positions : b.getIota(ids.getDim(1)), 0);
+  auto read = [&](size_t index) {
+    Tensor x = node.getInput(index);
+    return IsQuantized ? dequantize({x, node.getInput(index + 6).reshape({}),
+                                     node.getInput(index + 11).reshape({})})
+                       : x;
+  };
+  Tensor ids = node.getInput(0);
+  Tensor positions = IsQuantized ? Tensor(b) : node.getOptional(8);
+  Tensor sum =
+      read(2).gather(ids, 0) +
+      read(3).gather(positions ? positions : b.getIota(ids.getDim(1)), 0);
   if (Tensor segments = node.getOptional(1))
-    sum = sum + node.getInput(4).gather(segments, 0);
-  node.setOutput(
-      normalize<LayerNormOp>(node, sum, node.getInput(5), node.getInput(6)));
+    sum = sum + read(4).gather(segments, 0);
+  node.setOutput(normalize<LayerNormOp>(node, sum, read(5), read(6)));
   Type i32 = b.ops.getI32Type();
   Tensor mask = node.getOptional(7);
   node.setOutput(
@@ -203,7 +169,7 @@ static void prependPast(Attention &attention, Tensor keys, Tensor values) {
 /// Finishes Attention or MultiHeadAttention. `padding` gives each batch's
 /// length, or a 0 for each key to pass over, which lowers its score.
 static Tensor attendWithPadding(Node &node, Attention &attention,
-                                Tensor padding) {
+                                Tensor padding, Tensor bias) {
   readScale(node, attention);
   attention.isCausal = node.getFlag("unidirectional");
   Tensor penalty = padding.getBuilder().getScalar(
@@ -217,36 +183,63 @@ static Tensor attendWithPadding(Node &node, Attention &attention,
                   .reshape(1, 0, Shape(padding.getRank() == 2 ? 2 : 1, 1));
     attention.addMask(where(isKept, 0, penalty));
   }
-  attention.addMask(node.getOptional(5));
+  attention.addMask(bias);
   return joinHeads(attention.compute());
 }
 
-static void importPackedAttention(Node &node, GraphBuilder &b) {
+/// Attention whose three projections have their weights side by side.
+/// `multiply` gives the product of the input with some of those columns.
+static Attention
+projectPacked(Node &node, Tensor past,
+              function_ref<Tensor(const Dim &, const Dim &)> multiply) {
+  GraphBuilder &b = past.getBuilder();
   b.require(!node.getFlag("do_rotary") &&
                 !node.getFlag("past_present_share_buffer"),
             "do_rotary and past_present_share_buffer are not supported");
-  Tensor x = node.getFloatInput(0), weights = node.getInput(1),
-         bias = node.getOptional(2);
+  Tensor weights = node.getInput(1), bias = node.getOptional(2);
   Shape widths = llvm::to_vector_of<Dim, 4>(node.getInts("qkv_hidden_sizes"));
   if (widths.empty())
     widths.assign(3, Dim::floorDiv(weights.getDim(1), 3));
   if (!b.require(widths.size() == 3, "qkv_hidden_sizes must have 3 entries"))
-    return;
+    return {b, b, b};
   // Three products, as slices of the weights cost nothing when the model runs.
   auto project = [&](const Dim &offset, const Dim &width) {
-    Tensor product = matmul(x, weights.slice(1, offset, width));
+    Tensor product = multiply(offset, width);
     return splitHeads(bias ? product + bias.slice(0, offset, width) : product,
                       node.getInt("num_heads"));
   };
   Attention attention{project(0, widths[0]), project(widths[0], widths[1]),
                       project(widths[0] + widths[1], widths[2])};
-  if (Tensor past = node.getOptional(4))
+  if (past)
     prependPast(attention, past.at(0, 0), past.at(0, 1));
   if (node.hasOutput(1))
     node.setOutput(
         concat({attention.key.unsqueeze(0), attention.value.unsqueeze(0)}, 0),
         1);
-  node.setOutput(attendWithPadding(node, attention, node.getOptional(3)));
+  return attention;
+}
+
+static void importPackedAttention(Node &node, GraphBuilder &) {
+  Attention attention = projectPacked(
+      node, node.getOptional(4), [&](const Dim &offset, const Dim &width) {
+        return matmul(node.getFloatInput(0),
+                      node.getInput(1).slice(1, offset, width));
+      });
+  node.setOutput(attendWithPadding(node, attention, node.getOptional(3),
+                                   node.getOptional(5)));
+}
+
+static void importQuantizedAttention(Node &node, GraphBuilder &b) {
+  auto read = [&](size_t data, size_t scale, size_t zeroPoint) {
+    return dequantize({node.getInput(data), node.getInput(scale),
+                       node.getOptional(zeroPoint)});
+  };
+  Tensor x = read(0, 3, 6), weights = read(1, 4, 7);
+  Attention attention = projectPacked(
+      node, node.getOptional(8), [&](const Dim &offset, const Dim &width) {
+        return matmul(x, weights.slice(1, offset, width));
+      });
+  node.setOutput(attendWithPadding(node, attention, node.getOptional(5), b));
 }
 
 static void importMultiHeadAttention(Node &node, GraphBuilder &) {
@@ -265,7 +258,8 @@ static void importMultiHeadAttention(Node &node, GraphBuilder &) {
     prependPast(attention, pastKey, node.getInput(7));
   node.setOutput(attention.key, 1);
   node.setOutput(attention.value, 2);
-  node.setOutput(attendWithPadding(node, attention, node.getOptional(4)));
+  node.setOutput(attendWithPadding(node, attention, node.getOptional(4),
+                                   node.getOptional(5)));
 }
 
 static Attention readGroupedHeads(Node &node) {
@@ -355,7 +349,7 @@ Family getMicrosoftOperators() {
        "No rotary embedding, shared cache, or mask of start positions."},
       {"com.microsoft.BiasGelu", 1, importGelu<false>},
       {"com.microsoft.DynamicQuantizeMatMul", 1, importDynamicQuantizeMatMul},
-      {"com.microsoft.EmbedLayerNormalization", 1, importEmbedLayerNorm},
+      {"com.microsoft.EmbedLayerNormalization", 1, importEmbedLayerNorm<false>},
       {"com.microsoft.FastGelu", 1, importGelu<true>},
       {"com.microsoft.FusedConv", 1, importFusedConv},
       {"com.microsoft.FusedGemm", 1, importFusedGemm,
@@ -365,10 +359,11 @@ Family getMicrosoftOperators() {
       {"com.microsoft.GroupQueryAttention", 1, importGroupQueryAttention,
        "No quantised cache, head sinks or norms. Copies the cache."},
       {"com.microsoft.MatMulIntegerToFloat", 1, importMatMulIntegerToFloat},
-      {"com.microsoft.MatMulNBits", 1, importMatMulNBits,
-       "No `g_idx`. The weights are expanded to floats."},
       {"com.microsoft.MultiHeadAttention", 1, importMultiHeadAttention,
        "No packed inputs or shared cache."},
+      {"com.microsoft.QAttention", 1, importQuantizedAttention,
+       "The limits of Attention."},
+      {"com.microsoft.QEmbedLayerNormalization", 1, importEmbedLayerNorm<true>},
       {"com.microsoft.QuickGelu", 1, importQuickGelu},
       {"com.microsoft.RotaryEmbedding", 1, importRotaryEmbedding},
       {"com.microsoft.SkipLayerNormalization", 1, importSkipNorm<LayerNormOp>,

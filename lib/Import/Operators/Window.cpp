@@ -393,13 +393,13 @@ static void importMaxPool(Node &node, GraphBuilder &b) {
     node.setOutput(findMaxima(x, maxima, window, isColumnMajor), 1);
 }
 
-static void importAveragePool(Node &node, GraphBuilder &b) {
-  Tensor x = node.getFloatInput(0);
+Tensor poolAverage(Node &node, Tensor x) {
+  GraphBuilder &b = x.getBuilder();
   Window declared = slideOver(node, x),
          window = allowOverhang(node, x, declared);
   bool countsPads = node.getFlag("count_include_pad");
   if (b.failed())
-    return;
+    return x;
   // Pooling ones gives each window's divisor, in which an overhang never
   // counts.
   Shape counted = x.getShape();
@@ -413,11 +413,15 @@ static void importAveragePool(Node &node, GraphBuilder &b) {
     uncounted.high[i] = window.high[i] - high;
   }
   if (!uncounted.isPadded())
-    return node.setOutput(pool(ReduceKind::Mean, x, window));
+    return pool(ReduceKind::Mean, x, window);
   Tensor sums = pool(ReduceKind::Sum, x.widen(), window);
   Tensor ones = b.getScalar(sums.getElementType(), 1).broadcast(counted);
-  node.setOutput(
-      (sums / pool(ReduceKind::Sum, ones, uncounted)).cast(x.getElementType()));
+  return (sums / pool(ReduceKind::Sum, ones, uncounted))
+      .cast(x.getElementType());
+}
+
+static void importAveragePool(Node &node, GraphBuilder &) {
+  node.setOutput(poolAverage(node, node.getFloatInput(0)));
 }
 
 /// The p-norm of the elements of `x` that `sum` adds up.
