@@ -14,7 +14,7 @@ target_link_libraries(_compiler PRIVATE KilnCompiler)
 
 # Links, so that an edit to the Python source needs no build.
 file(MAKE_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
-foreach(file __init__.py _compile.py _compiler.pyi _errors.py _model.py _runtime.pyi _specialise.py _torch backend.py py.typed)
+foreach(file __init__.py _compile.py _compiler.pyi _errors.py _model.py _prune.py _runtime.pyi _specialise.py _torch backend.py nn.py py.typed)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/kiln/${file}
        ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/${file} SYMBOLIC)
 endforeach()

@@ -11,9 +11,9 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
@@ -31,14 +31,41 @@ namespace {
 
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig>;
 
-/// Returns the descriptor of an anonymous file that holds the artifact, and any
-/// warnings.
-std::pair<int, nb::list>
+/// An input's name, the code of its element type, and its elements.
+using Input = std::tuple<std::string, int, nb::ndarray<nb::ro, nb::c_contig>>;
+using Samples = std::optional<std::vector<std::vector<Input>>>;
+/// The scheme, the samples, the calibration method and the error budget.
+using Quantization =
+    std::tuple<std::string, Samples, std::string, std::optional<double>>;
+
+/// The result points into `given`.
+QuantizationOptions readQuantization(const Quantization &given) {
+  QuantizationOptions options;
+  std::tie(options.scheme, std::ignore, options.method, options.maxError) =
+      given;
+  const auto &samples = std::get<Samples>(given);
+  if (!samples)
+    return options;
+  auto &views = options.calibration.emplace();
+  for (const std::vector<Input> &sample : *samples) {
+    views.push_back({std::to_string(views.size()), {}});
+    for (const auto &[name, code, array] : sample)
+      views.back().inputs.push_back(
+          {name.c_str(), static_cast<kiln_dtype>(code), array.ndim(),
+           array.shape_ptr(), array.data()});
+  }
+  return options;
+}
+
+/// Returns the descriptor of an anonymous file that holds the artifact, any
+/// warnings, and the quantiser's report.
+std::tuple<int, nb::list, nb::list>
 compileModel(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
              const std::optional<std::string_view> &mlir,
              const std::map<std::string, Bytes> &weights, std::string target,
              decltype(CompileOptions::shapes) shapes, bool optimize,
-             bool winograd, std::string precision, const nb::bytes &tuning) {
+             bool winograd, std::string precision, const nb::bytes &tuning,
+             const Quantization &quantization) {
   ModelSource source{std::string(name.c_str(), name.size())};
   if (onnx)
     source.onnxBytes = llvm::StringRef(onnx->c_str(), onnx->size());
@@ -53,6 +80,11 @@ compileModel(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
   options.winograd = winograd;
   options.precision = std::move(precision);
   options.tuning.assign(tuning.c_str(), tuning.size());
+  options.quantization = readQuantization(quantization);
+  std::vector<QuantizedLayer> layers;
+  options.quantization.report = [&](llvm::ArrayRef<QuantizedLayer> found) {
+    layers = found;
+  };
   std::set<std::string> warnings;
   options.warn = [&](const std::string &message) { warnings.insert(message); };
 
@@ -65,7 +97,13 @@ compileModel(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
   nb::list messages;
   for (const std::string &warning : warnings)
     messages.append(nb::bytes(warning.data(), warning.size()));
-  return {*fd, messages};
+  nb::list report;
+  for (const QuantizedLayer &layer : layers)
+    report.append(
+        nb::make_tuple(nb::bytes(layer.name.data(), layer.name.size()),
+                       layer.scheme, layer.weights, layer.floatBytes,
+                       layer.bytes, layer.weightError, layer.inputError));
+  return {*fd, messages, report};
 }
 
 } // namespace
@@ -74,5 +112,6 @@ NB_MODULE(_compiler, module) {
   module.def("compile", compileModel, nb::arg("name"), nb::arg("onnx").none(),
              nb::arg("mlir").none(), nb::arg("weights"), nb::kw_only(),
              nb::arg("target"), nb::arg("shapes"), nb::arg("optimize"),
-             nb::arg("winograd"), nb::arg("precision"), nb::arg("tuning"));
+             nb::arg("winograd"), nb::arg("precision"), nb::arg("tuning"),
+             nb::arg("quantization"));
 }

@@ -8,6 +8,7 @@ set_source_files_properties(ArtifactWriter.cpp PROPERTIES
 
 kiln_library(KilnCompiler
   Cache.cpp
+  Calibration.cpp
   Compilation.cpp
   Compiler.cpp
   Files.cpp

@@ -2,6 +2,7 @@
 // that failed internally to find the pass at fault.
 
 #include "Compilation.h"
+#include "Calibration.h"
 #include "Probe.h"
 #include "Source.h"
 #include "TuningRecords.h"
@@ -12,6 +13,7 @@
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Dialect/Ops.h"
 #include "kiln/Graph/Passes.h"
+#include "kiln/Graph/Quantization.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CrashRecoveryContext.h"
@@ -209,6 +211,56 @@ LogicalResult Compilation::choosePrecision() {
   return success();
 }
 
+LogicalResult Compilation::chooseQuantization() {
+  const QuantizationOptions &wanted = options.quantization;
+  if (wanted.scheme.empty())
+    return success();
+  if (next > Stage::Graph)
+    return fail() << "the model is past the 'graph' stage, so it is too late "
+                     "to quantise it";
+  Builder builder(&context);
+  (*module)->setAttr(kQuantizeAttr, builder.getStringAttr(wanted.scheme));
+  if (!(wanted.plan && wanted.plan->observes) && failed(getScheme(*module)))
+    return failure();
+  llvm::Expected<QuantizationPlan> plan = planQuantization(source, options);
+  if (!plan) {
+    errors.push_back(llvm::toString(plan.takeError()));
+    return failure();
+  }
+  if (plan->observes)
+    (*module)->setAttr(kObserveAttr, builder.getUnitAttr());
+  if (!plan->ranges.empty())
+    (*module)->setAttr(kRangesAttr, builder.getDenseF32ArrayAttr(plan->ranges));
+  if (!plan->schemes.empty())
+    (*module)->setAttr(
+        kLayerSchemesAttr,
+        builder.getStrArrayAttr(llvm::to_vector_of<StringRef>(plan->schemes)));
+  return success();
+}
+
+void Compilation::reportQuantization() {
+  auto found =
+      dyn_cast_if_present<ArrayAttr>((*module)->removeAttr(kLayersAttr));
+  if (!found)
+    return;
+  std::vector<QuantizedLayer> layers;
+  for (DictionaryAttr layer : found.getAsRange<DictionaryAttr>())
+    layers.push_back(
+        {layer.getAs<StringAttr>("name").str(),
+         layer.getAs<StringAttr>("scheme").str(),
+         layer.getAs<IntegerAttr>("weights").getInt(),
+         layer.getAs<IntegerAttr>("float_bytes").getInt(),
+         layer.getAs<IntegerAttr>("bytes").getInt(),
+         layer.getAs<FloatAttr>("weight_error").getValueAsDouble(),
+         layer.getAs<FloatAttr>("input_error").getValueAsDouble()});
+  if (layers.empty() && options.warn)
+    options.warn(source.path + ": warning: nothing is quantised, as no matrix "
+                               "product or convolution has constant float "
+                               "weights");
+  if (options.quantization.report)
+    options.quantization.report(layers);
+}
+
 LogicalResult Compilation::applyTuning() {
   llvm::Error error = kiln::applyTuning(*module, target, options);
   if (!error)
@@ -226,9 +278,13 @@ LogicalResult Compilation::runStage(Stage stage) {
   manager.enableTiming(scope);
   if (reproducer)
     reproducer->watch(manager);
-  buildStage(manager, stage, optimize, gpu.has_value());
+  // The quantiser needs folded weights, even on the plain path.
+  bool quantizes = stage == Stage::Graph && (*module)->hasAttr(kQuantizeAttr);
+  buildStage(manager, stage, optimize || quantizes, gpu.has_value());
   if (failed(manager.run(*module)))
     return failure();
+  if (quantizes)
+    reportQuantization();
   // These two replace weights, by folding and by packing.
   if (stage == Stage::Graph || stage == Stage::Loops)
     releaseDeadBlobs(*module);
@@ -238,7 +294,7 @@ LogicalResult Compilation::runStage(Stage stage) {
 /// Runs the stages up to `until`, in a compile that is to end after `last`.
 LogicalResult Compilation::runStages(Stage until, Stage last) {
   if (!module && (failed(load(last)) || failed(chooseTarget()) ||
-                  failed(choosePrecision())))
+                  failed(choosePrecision()) || failed(chooseQuantization())))
     return failure();
   for (; next <= until; next = getNext(next))
     if (failed(runStage(next)))
@@ -298,6 +354,11 @@ llvm::Expected<std::vector<NodeTensor>> Compilation::listTensors() {
           attempt([](Compilation &self) { return self.load(Stage::LLVM); }))
     return error;
   return std::move(probed);
+}
+
+llvm::Error Compilation::optimizeGraph() {
+  return attempt(
+      [](Compilation &self) { return self.runStages(Stage::Graph); });
 }
 
 llvm::Error Compilation::findKernels() {

@@ -37,6 +37,8 @@ public:
   llvm::Expected<std::vector<NodeTensor>> listTensors();
   /// Writes the MLIR, LLVM IR or assembly that the options ask for.
   llvm::Error print(raw_ostream &os);
+  /// Stops after the `graph` stage.
+  llvm::Error optimizeGraph();
   /// Stops where the kernels are known, and their schedules are still open.
   llvm::Error findKernels();
   /// Makes every choice. Later stages read only the module and the target.
@@ -67,6 +69,8 @@ private:
   LogicalResult probe();
   LogicalResult chooseTarget();
   LogicalResult choosePrecision();
+  LogicalResult chooseQuantization();
+  void reportQuantization();
   LogicalResult applyTuning();
   LogicalResult runStage(Stage stage);
   LogicalResult runStages(Stage until, Stage last = Stage::LLVM);

@@ -7,10 +7,21 @@ model.save("net.kiln")
 
 from kiln._compile import compile
 from kiln._errors import Error
-from kiln._model import Kernel, Model, TensorInfo, load
+from kiln._model import Kernel, Layer, Model, TensorInfo, load
+from kiln._prune import prune
 from kiln._runtime import VERSION as __version__  # noqa: N811
 from kiln._torch import register_backend as _register_backend
 
-__all__ = ["Error", "Kernel", "Model", "TensorInfo", "__version__", "compile", "load"]
+__all__ = [
+    "Error",
+    "Kernel",
+    "Layer",
+    "Model",
+    "TensorInfo",
+    "__version__",
+    "compile",
+    "load",
+    "prune",
+]
 
 _register_backend()

@@ -3,18 +3,19 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
-from numbers import Integral
-from typing import TYPE_CHECKING, NamedTuple
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kiln._errors import Error
-from kiln._model import Model, StrPath, check_run_options
+from kiln._model import Input, Layer, Model, StrPath, as_input, check_run_options
 from kiln._specialise import SpecialisingModel, find_deciding_inputs
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     import torch
 
 Shapes = Mapping[str, Sequence[int | str]]
+SCHEMES = ("int8", "fp8", "w8", "w4", "ternary", "binary")
 
 
 class Source(NamedTuple):
@@ -45,6 +47,10 @@ class Options:
     winograd: bool = True
     tuning: StrPath | None = None
     precision: str | None = None
+    quantize: str | None = None
+    calibration: Iterable[Mapping[str, Any]] | None = None
+    calibration_method: str = "mse"
+    max_error: float | None = None
 
     def __post_init__(self) -> None:
         check_run_options(self.device, self.threads, None)
@@ -57,13 +63,31 @@ class Options:
             raise Error(f"precision must be 'f16', 'bf16' or 'tf32', not {self.precision!r}")
         if self.tuning == "" or not isinstance(self.tuning, str | os.PathLike | None):
             raise Error(f"tuning must be the path of a file or 'none', not {self.tuning!r}")
+        if self.quantize not in (None, *SCHEMES):
+            raise Error(f"quantize must be one of {', '.join(SCHEMES)}, not {self.quantize!r}")
+        if not self.quantize and (self.calibration is not None or self.max_error is not None):
+            raise Error("calibration and max_error need a scheme, as in quantize='int8'")
+        if not isinstance(self.max_error, Real | None):
+            raise Error(f"max_error must be a number, not {self.max_error!r}")
+
+    @cached_property
+    def _samples(self) -> list[list[Input]] | None:
+        """Goes through `calibration` once, as it may be a generator."""
+        if self.calibration is None:
+            return None
+        given: object = self.calibration
+        if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+            raise Error(f"calibration must be an iterable of dicts, not a {type(given).__name__}")
+        return [_read_sample(index, sample) for index, sample in enumerate(given)]
 
     @contextmanager
-    def compile(self, source: Source, shapes: Shapes | None = None) -> Iterator[int]:
-        """Gives the descriptor of a file that holds the artifact."""
+    def compile(
+        self, source: Source, shapes: Shapes | None = None, report: list[Layer] | None = None
+    ) -> Iterator[int]:
+        """Gives the descriptor of a file that holds the artifact, and extends any `report`."""
         from kiln import _compiler  # Loads LLVM, which running a saved model never needs.
 
-        fd, messages = _compiler.compile(
+        fd, messages, layers = _compiler.compile(
             os.fsencode(source.name),
             source.onnx,
             source.mlir,
@@ -74,10 +98,18 @@ class Options:
             winograd=bool(self.winograd),
             precision=self.precision or "",
             tuning=os.fsencode(self.tuning or ""),
+            quantization=(
+                self.quantize or "",
+                self._samples,
+                str(self.calibration_method),
+                None if self.max_error is None else float(self.max_error),
+            ),
         )
         try:
             for message in messages:
                 warnings.warn(os.fsdecode(message), stacklevel=1)
+            if report is not None:
+                report += [Layer(os.fsdecode(layer[0]), *layer[1:]) for layer in layers]
             yield fd
         finally:
             os.close(fd)
@@ -92,6 +124,10 @@ def compile(
     threads: int | None = None,
     shapes: Shapes | None = None,
     precision: str | None = None,
+    quantize: str | None = None,
+    calibration: Iterable[Mapping[str, Any]] | None = None,
+    calibration_method: str = "mse",
+    max_error: float | None = None,
     opt_level: int = 2,
     winograd: bool = True,
     tuning: StrPath | None = None,
@@ -106,6 +142,10 @@ def compile(
     `precision="f16"` or "bf16" runs the contractions of an f32 model in that type, and "tf32" lets
     a GPU use TF32 for them. Inputs and outputs keep their types.
 
+    `quantize` is "int8", "fp8", "w8", "w4", "ternary" or "binary", and `Model.quantization` then
+    reports on each layer. `calibration` holds dicts of typical inputs, from which int8 takes fixed
+    ranges by "mse", "percentile" or "minmax". With `max_error`, the least accurate layers stay at
+    a higher precision until the outputs' relative error is no greater.
     `shapes` overrides the dimensions of inputs, as in `{"input_ids": ("batch", 128)}`: a name is a
     dynamic size, and equal names are equal sizes. `opt_level=0` takes the plain path, and
     `winograd=False` computes every 3x3 convolution directly. `tuning` is a file that `kiln tune`
@@ -113,7 +153,19 @@ def compile(
     `kiln.load`.
     """
     check_run_options(device, threads, entry)
-    options = Options(target, device, threads, opt_level, winograd, tuning, precision)
+    options = Options(
+        target,
+        device,
+        threads,
+        opt_level,
+        winograd,
+        tuning,
+        precision,
+        quantize,
+        calibration,
+        calibration_method,
+        max_error,
+    )
     _check_shapes(shapes := shapes or {})
     if _is_from_torch(source):
         from kiln._torch.module import compile_module
@@ -124,8 +176,11 @@ def compile(
         raise Error(f"{contents.name}: error: only a PyTorch module takes example_inputs")
 
     def build(contents: Source) -> Model:
-        with options.compile(contents, shapes) as fd:
-            return Model(fd, contents.name, device, threads, entry)
+        report: list[Layer] = []
+        with options.compile(contents, shapes, report) as fd:
+            model = Model(fd, contents.name, device, threads, entry)
+        model.quantization = tuple(report)
+        return model
 
     try:
         return build(contents)
@@ -153,6 +208,21 @@ def _read_source(source: object) -> Source:
         f"cannot compile a {type(source).__name__}; "
         "give a path, an onnx.ModelProto, a torch.nn.Module or an ExportedProgram"
     )
+
+
+def _read_sample(index: int, sample: object) -> list[Input]:
+    """Copies the arrays, as a loader may use the same ones for its next sample."""
+    if not isinstance(sample, Mapping):
+        kind = type(sample).__name__
+        raise Error(f"calibration sample {index} must be a dict of arrays by name, not a {kind}")
+    read: Callable[[str, Any], Input] = as_input
+    if "torch" in sys.modules:
+        from kiln._torch.tensors import as_host_input as read
+    try:
+        inputs = [read(name, value) for name, value in sample.items()]
+    except Error as error:
+        raise Error(f"calibration sample {index}: {error}") from None
+    return [(name, code, array.copy()) for name, code, array in inputs]
 
 
 def _check_shapes(shapes: Shapes) -> None:

@@ -1,7 +1,11 @@
 """Types of the extension module that python/Compiler.cpp defines."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
+
+from kiln._model import Input
 
 def compile(
     name: bytes,
@@ -15,4 +19,5 @@ def compile(
     winograd: bool,
     precision: str,
     tuning: bytes,
-) -> tuple[int, list[bytes]]: ...
+    quantization: tuple[str, Sequence[Sequence[Input]] | None, str, float | None],
+) -> tuple[int, list[bytes], list[tuple[bytes, str, int, int, int, float, float]]]: ...

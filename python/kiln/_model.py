@@ -46,9 +46,25 @@ class Kernel(NamedTuple):
     schedule: str
 
 
+class Layer(NamedTuple):
+    """What `quantize=` made of one weight. An error is the norm of a change over the tensor's."""
+
+    name: str
+    scheme: str
+    """Is "float" if the weight stays as it was."""
+    weights: int
+    float_bytes: int
+    bytes: int
+    weight_error: float
+    input_error: float
+    """0 unless calibration has fixed the input's range."""
+
+
 class Model:
     """Comes from `kiln.compile` or `kiln.load`. Any number of threads may run it at once."""
 
+    quantization: tuple[Layer, ...] = ()
+    """The quantiser's report, if `kiln.compile` has just run it."""
     _direct: _runtime.Runner | None = None
     """Takes calls on plain arrays without `_run`, where that would add nothing."""
     _device_runner: _runtime.Runner | None = None

@@ -9,6 +9,7 @@ add_executable(kiln
   Profile.cpp
   ProfileReports.cpp
   Ptxas.cpp
+  Quantize.cpp
   Session.cpp
   Tensor.cpp
   Tune.cpp

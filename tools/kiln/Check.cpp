@@ -47,8 +47,10 @@ struct Comparison {
   std::string text;
 };
 
-double getDefaultTolerance(kiln_dtype dtype, StringRef precision) {
-  if (dtype == KILN_BF16 || precision == "bf16")
+double getDefaultTolerance(kiln_dtype dtype, const CompileOptions &options) {
+  StringRef precision = options.precision;
+  if (dtype == KILN_BF16 || precision == "bf16" ||
+      !options.quantization.scheme.empty())
     return 5e-2;
   if (!precision.empty())
     return 2e-2;
@@ -92,7 +94,7 @@ Comparison compare(const Tensor &actual, const Tensor &expected,
   double rtol = 0, atol = 0;
   if (isFloat(actual.dtype)) {
     rtol = options.rtol.value_or(
-        getDefaultTolerance(actual.dtype, options.compile.precision));
+        getDefaultTolerance(actual.dtype, options.compile));
     atol = options.atol ? *options.atol : rtol * getLargestFinite(expected);
   }
   size_t wrong = 0, worst = 0;
@@ -147,6 +149,7 @@ private:
     // The reference is the model as it was written, on this machine's CPU.
     if (!optimize) {
       changed.compile.precision.clear();
+      changed.compile.quantization = {};
       if (session.getDevice() != "cpu") {
         changed.compile.target = "native";
         changed.device = "cpu";

@@ -132,6 +132,28 @@ constexpr Flag flags[] = {
        options.compile.precision = value;
        return is_contained({"f16", "bf16", "tf32"}, value);
      }},
+    {"--quantize", "SCHEME", compiling,
+     "One of int8, fp8, w8, w4, ternary and binary",
+     [](Options &options, StringRef value) {
+       options.compile.quantization.scheme = value;
+       return is_contained({"int8", "fp8", "w8", "w4", "ternary", "binary"},
+                           value);
+     }},
+    {"--calibration", "DIR", compiling,
+     "Sample inputs, an .npz file each, for int8 and --max-error",
+     store<&Options::calibration>},
+    {"--calibration-method", "METHOD", compiling,
+     "How int8 picks ranges: mse (default), percentile or minmax",
+     [](Options &options, StringRef value) {
+       options.compile.quantization.method = value;
+       return is_contained({"mse", "percentile", "minmax"}, value);
+     }},
+    {"--max-error", "E", compiling,
+     "Keep layers precise until the relative error is at most E",
+     [](Options &options, StringRef value) {
+       double &budget = options.compile.quantization.maxError.emplace();
+       return to_float(value, budget) && std::isfinite(budget) && budget >= 0;
+     }},
     {"--no-winograd", "", compiling, "Compute every 3x3 convolution directly",
      [](Options &options, StringRef) {
        options.compile.winograd = false;
@@ -222,10 +244,14 @@ Error finish(Options &options) {
   CompileOptions &compile = options.compile;
   if (options.model.empty())
     return createStringError("no model given");
+  bool quantizes = !compile.quantization.scheme.empty();
+  if (!quantizes &&
+      (!options.calibration.empty() || compile.quantization.maxError))
+    return createStringError("--calibration and --max-error need --quantize");
   if (options.modelIsArtifact() &&
       (needsSource(options.command) || !compile.optimize ||
        !compile.tuning.empty() || !compile.winograd ||
-       !compile.precision.empty() || compile.target != "native"))
+       !compile.precision.empty() || quantizes || compile.target != "native"))
     return createStringError(options.model +
                              " is already compiled; give its source to "
                              "compile it again");

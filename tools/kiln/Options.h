@@ -32,6 +32,8 @@ struct Options {
   bool version = false;
   std::string model;
   CompileOptions compile;
+  /// The folder of `--calibration`.
+  std::string calibration;
   /// `-o` when compiling and `--output` when running.
   std::string output;
   /// Each is NAME=FILE.npy, FILE.npy or FILE.npz.

@@ -4,6 +4,7 @@
 #include "Json.h"
 #include "Options.h"
 #include "Profile.h"
+#include "Quantize.h"
 #include "Session.h"
 #include "Tensor.h"
 #include "Tune.h"
@@ -258,10 +259,25 @@ void inspect(const Session &session, const Options &options) {
   for_each(entries, printEntry);
 }
 
-Error execute(const Options &options) {
+Error compileModel(const Options &options) {
+  std::vector<QuantizedLayer> layers;
+  CompileOptions compile = options.compile;
+  compile.quantization.report = [&](ArrayRef<QuantizedLayer> found) {
+    layers = found;
+  };
+  if (Error error = compileToFile({options.model}, compile, options.output))
+    return error;
+  if (!layers.empty())
+    printLayers(layers, options.output == "-" ? errs() : outs());
+  return Error::success();
+}
+
+Error execute(Options &options) {
+  Expected<std::vector<std::vector<Tensor>>> samples = readCalibration(options);
+  if (!samples)
+    return samples.takeError();
   if (options.command == Command::Compile)
-    return compileToFile(ModelSource{options.model}, options.compile,
-                         options.output);
+    return compileModel(options);
   if (options.command == Command::Tune)
     return tune(options);
   Expected<Session> session = Session::open(options);

@@ -3,6 +3,8 @@
 
 #pragma once
 
+#include "kiln/Compiler/Quantization.h"
+
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/Error.h"
@@ -63,6 +65,7 @@ struct CompileOptions {
   bool winograd = true;
   /// "f16", "bf16" or "tf32" for the contractions of an f32 model, or empty.
   std::string precision;
+  QuantizationOptions quantization;
   /// New shapes for inputs, by name. Each dimension is a size or a symbol, and
   /// equal symbols are equal sizes.
   std::map<std::string, std::vector<std::string>> shapes;

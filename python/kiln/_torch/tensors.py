@@ -29,13 +29,18 @@ def run(model: Model, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
     for value in inputs.values():
         if isinstance(value, torch.Tensor) and value.is_cuda:
             return _run_on_gpu(model, inputs, value.device)
-    given = [_as_input(name, value) for name, value in inputs.items()]
+    given = [as_host_input(name, value) for name, value in inputs.items()]
     openmp = _openmp()
     arrays = model._execute(given, (openmp, torch.get_num_threads()) if openmp else None)
     return [
         torch.from_numpy(array).view(torch.bfloat16) if type == "bf16" else torch.from_numpy(array)
         for array, type in zip(arrays, model._output_types, strict=True)
     ]
+
+
+def get_version(tensor: torch.Tensor) -> tuple[int, int]:
+    """Changes when the tensor's elements are replaced, or changed other than through `.data`."""
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
 def _run_on_gpu(model: Model, inputs: Mapping[str, Any], gpu: torch.device) -> list[torch.Tensor]:
@@ -79,7 +84,7 @@ def _check_needs_no_gradients(name: str, value: torch.Tensor) -> None:
         )
 
 
-def _as_input(name: str, value: Any) -> Input:
+def as_host_input(name: str, value: Any) -> Input:
     if not isinstance(value, torch.Tensor):
         return as_input(name, value)
     _check_needs_no_gradients(name, value)
