@@ -138,7 +138,7 @@ void EncodedOperands::stage(const Dim &slot, const Position &point) {
     b.store(b.make<arith::BitcastOp>(b.getI32Type(), term), words, word, {});
   };
   b.loop(0, e.groupCount, [&](const Dim &index) {
-    Position at = point;
+    Position at(point.begin(), point.end());
     b.delinearize(index, e.groups, at);
     Dim word = slot * pitch + index * row.words;
     Dim source = b.pin(locate(c.a.memory, at));

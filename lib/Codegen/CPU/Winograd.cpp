@@ -140,7 +140,7 @@ ElementsAttr Winograd::transformWeights(const Contraction &c,
     }
   };
   auto fill = [&]<typename T>(T *panel) {
-    constexpr int64_t kTogether = sizeof(float) / sizeof(T);
+    constexpr int64_t kTogether = std::is_integral_v<T> ? 2 : 1;
     for (int64_t first = 0; first < columns; first += panelWidth) {
       int64_t lanes = std::min(panelWidth, columns - first);
       for (int64_t channel = 0; channel < channels; ++channel)
