@@ -166,6 +166,9 @@ std::pair<ScheduleAttr, double> chooseEncoding(const Contraction &c,
            e->countRegisters(rows, v) <= target.vectorRegisters;
            ++rows) {
         double cycles = cover({rows, v}, rowCount, vectors, getCycles) / depth;
+        // Unless many rows share them, the weights' own bytes take the time.
+        cycles += steps * e->getStepBytes() * ceilDiv(vectors, v) /
+                  (kMemoryBytesPerCycle * depth);
         if (best.first && cycles >= best.second)
           continue;
         Choice whole = choice;

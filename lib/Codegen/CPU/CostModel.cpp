@@ -199,7 +199,7 @@ static ScheduleAttr chooseWinograd(const Contraction &c,
            ceilDiv(getSide(conv->width), size);
   };
 
-  constexpr double kMargin = 0.85, kMemoryBytesPerCycle = 5;
+  constexpr double kMargin = 0.85;
   constexpr double kCyclesPerTransformedVector = 4, kStepsPerTile = 4;
   double fewestCycles =
       kMargin * getBlocks(1) * 9 * channels * vectors * directCycles;
@@ -356,9 +356,11 @@ static ScheduleAttr chooseAlgorithm(const Contraction &c,
     // For floats, skipping blocks must be clearly faster than not to.
     constexpr double kMargin = 0.85;
     if (encoded.getInstruction() != Instruction::Fma ||
-        cycles < kMargin * estimateCycles({direct.getTileRows(),
-                                           direct.getTileColumns() / width},
-                                          rows, vectors, false, target)) {
+        cycles <
+            kMargin * (estimateCycles({direct.getTileRows(),
+                                       direct.getTileColumns() / width},
+                                      rows, vectors, false, target) +
+                       vectors * target.vectorBytes / kMemoryBytesPerCycle)) {
       direct = encoded;
       directCycles = cycles / (estimate(rows) * vectors);
     }

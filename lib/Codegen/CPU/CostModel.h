@@ -9,6 +9,8 @@ namespace kiln::cpu {
 /// Each row of a tile needs an address register.
 constexpr int64_t kMaxTileRows = 8;
 constexpr int64_t kMaxTileVectors = 8;
+/// What one core can stream from beyond its caches.
+constexpr double kMemoryBytesPerCycle = 5;
 
 inline int64_t ceilDiv(int64_t lhs, int64_t rhs) {
   return llvm::divideCeilSigned(lhs, rhs);
