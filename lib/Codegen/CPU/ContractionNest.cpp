@@ -237,8 +237,9 @@ private:
     };
     if (schedule.getOuter() == Side::Rows)
       return emitDepth(nullptr);
-    return prefetchNextPanel(b, encoded->getNextPanel(index), tile.index, task,
-                             schedule, emitDepth);
+    return prefetchNextPanel(
+        b, encoded->getStream(index, task.endTile - task.firstTile), tile.index,
+        task, schedule, emitDepth);
   }
 
   /// The part of B that this thread is likely to need after `panel`.

@@ -342,14 +342,19 @@ Values EncodedOperands::multiply(ArrayRef<Dim> slots, const Dim &panel,
   return b.loop(0, e.groupCount, 1, zeros, addGroup);
 }
 
-Stream EncodedOperands::getNextPanel(const Dim &panel) {
+Stream EncodedOperands::getStream(const Dim &panel, const Dim &tiles) {
+  // A lone tile is bound by memory, which is fastest as one stream.
+  constexpr int64_t kLeadBytes = 1024;
+  auto choose = [&](const Dim &start, const Dim &end) {
+    return b.select(b.isLess(1, tiles), end, start + kLeadBytes);
+  };
   if (e.isSparse) {
     Dim first = loadIndex(listStarts, panel);
     Dim end = loadIndex(listStarts, panel + 1);
-    return {listSteps, end * e.getStepBytes(), end - first, e.getStepBytes(),
-            1};
+    return {listSteps, choose(first * e.getStepBytes(), end * e.getStepBytes()),
+            end - first, e.getStepBytes(), 1};
   }
-  Dim next = (panel + 1) * e.getPanelBytes();
+  Dim next = choose(panel * e.getPanelBytes(), (panel + 1) * e.getPanelBytes());
   if (e.groupCount > 1)
     return {panels, next, e.groupCount, group.bytes, 1};
   return {panels, next, e.stepsPerGroup, e.getStepBytes(), unroll};

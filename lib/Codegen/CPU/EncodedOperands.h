@@ -23,8 +23,8 @@ public:
   Values multiply(ArrayRef<Dim> slots, const Dim &panel, int64_t vectors,
                   EachRound eachRound);
 
-  /// What a tile streams, and may fetch ahead of time, once it is at `panel`.
-  Stream getNextPanel(const Dim &panel);
+  /// What to fetch ahead of time while so many `tiles` work on `panel`.
+  Stream getStream(const Dim &panel, const Dim &tiles);
 
 private:
   /// A tile, and where it is in its operands.
