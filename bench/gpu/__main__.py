@@ -1,4 +1,4 @@
-"""Runs the numerical tests, compute-sanitizer and the benchmark on a GPU."""
+"""Runs the numerical tests, compute-sanitizer, the benchmark and `kiln tune` on a GPU."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from bench.gpu import replay
 from bench.gpu.tool import Kiln, ToolError
 
-STEPS = ["tests", "sanitizer", "benchmark"]
+STEPS = ["tests", "sanitizer", "benchmark", "tune"]
 KIT = Path(__file__).resolve().parents[2]
 
 
@@ -23,6 +23,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--cases", type=Path, default=KIT / "cases", help="the recorded tests")
     add("--jobs", type=int, default=min(8, os.cpu_count() or 1), help="tests to run at once")
     add("--sanitized", type=int, default=40, help="how many tests each sanitizer tool sees")
+    add("--budget", type=float, default=20, help="seconds of tuning for each workload")
     add("--rehearse", action="store_true", help="tiny sizes, PyTorch on the CPU, and no times")
     return parser.parse_args()
 
@@ -46,10 +47,14 @@ def run_steps(options: argparse.Namespace, folder: Path) -> dict[str, bool]:
         passed["sanitizer"] = sanitizer is not None and replay.sanitize(
             kiln, runs, options.jobs, sanitizer, options.sanitized
         )
-    if "benchmark" in options.steps:
+    if timed := [step for step in ("benchmark", "tune") if step in options.steps]:
         from bench.gpu.compare import Comparison  # PyTorch takes seconds to import.
 
-        passed["benchmark"] = Comparison(kiln, targets[0], options.rehearse).benchmark()
+        comparison = Comparison(kiln, targets[0], options.rehearse)
+        if "benchmark" in timed:
+            passed["benchmark"] = comparison.benchmark()
+        if "tune" in timed:
+            passed["tune"] = comparison.tune(options.budget)
     return passed
 
 

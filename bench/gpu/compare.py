@@ -6,6 +6,7 @@ with the tensors already there and the launches replayed from a CUDA graph.
 
 import json
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -34,18 +35,32 @@ class Comparison:
 
     def benchmark(self) -> bool:
         """Fails for a wrong result of Kiln's, and not for a missed goal."""
+        return self._for_each(self._compare)
+
+    def tune(self, budget: float) -> bool:
+        records = self._kiln.folder / "tuning.json"
+
+        def tune_one(workload: Workload) -> None:
+            before = self._time_kiln(workload, "none")
+            self._kiln.run("tune", *self._arguments(workload, records), f"--budget={budget}")
+            self._report("Kiln", before)
+            self._report("Kiln, tuned", self._time_kiln(workload, records))
+
+        return self._for_each(tune_one)
+
+    def _for_each(self, action: Callable[[Workload], None]) -> bool:
         passed = True
         for workload in self._workloads:
             print(workload.name, flush=True)
             try:
-                self._compare(workload)
+                action(workload)
             except ToolError as error:
                 print(f"  FAILED {error}")
                 passed = False
         return passed
 
     def _compare(self, workload: Workload) -> None:
-        own = self._time_kiln(workload)
+        own = self._time_kiln(workload, "none")
         self._report("Kiln", own)
         for position, (name, peer) in enumerate(workload.peers.items()):
             try:
@@ -60,11 +75,14 @@ class Comparison:
         result = "correct" if self._rehearse else f"{milliseconds:9.4f} ms{note}"
         print(f"  {name:<16}{result}", flush=True)
 
-    def _time_kiln(self, workload: Workload) -> float:
+    def _arguments(self, workload: Workload, tuning: Path | str) -> list[str | Path]:
         inputs = workload.model.with_suffix(".inputs.npz")
         np.savez(inputs, **{name: x.cpu().numpy() for name, x in workload.inputs.items()})
-        flags = [f"--target={self._target}", *workload.flags]
-        arguments: list[str | Path] = [workload.model, "--input", inputs, *flags]
+        flags = [f"--target={self._target}", f"--tuning={tuning}", *workload.flags]
+        return [workload.model, "--input", inputs, *flags]
+
+    def _time_kiln(self, workload: Workload, tuning: Path | str) -> float:
+        arguments = self._arguments(workload, tuning)
         expected = workload.model.with_suffix(".expected.npz")
         np.savez(expected, y=workload.expected.contiguous().cpu().numpy())
         limit = TOLERANCE * workload.expected.abs().max().item()

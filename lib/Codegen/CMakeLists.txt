@@ -16,6 +16,7 @@ kiln_library(KilnCodegen
   PlainLoops.cpp
   Recompile/Instrument.cpp
   Recompile/Recompile.cpp
+  SearchSpace.cpp
   ToLinalg.cpp
   LINK KilnDialect KilnTarget ${KILN_LLD_LIBRARIES}
 )

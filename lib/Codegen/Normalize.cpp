@@ -29,7 +29,8 @@ static bool isElementType(Type type) {
     return integer.isSignlessInteger(1) ||
            (!integer.isSigned() &&
             llvm::is_contained({8U, 16U, 32U, 64U}, integer.getWidth()));
-  return isa<Float16Type, BFloat16Type, Float32Type, Float64Type>(type);
+  return isa<Float8E4M3FNType, Float16Type, BFloat16Type, Float32Type,
+             Float64Type>(type);
 }
 
 static bool isTensorType(Type type) {

@@ -262,7 +262,7 @@ void Compilation::reportQuantization() {
 }
 
 LogicalResult Compilation::applyTuning() {
-  llvm::Error error = kiln::applyTuning(*module, target, options);
+  llvm::Error error = kiln::applyTuning(*this, options);
   if (!error)
     return success();
   errors.push_back(llvm::toString(std::move(error)));
@@ -271,7 +271,7 @@ LogicalResult Compilation::applyTuning() {
 
 LogicalResult Compilation::runStage(Stage stage) {
   TimingScope scope = time(getStageName(stage));
-  if (stage == Stage::Schedule && optimize && !gpu && failed(applyTuning()))
+  if (stage == Stage::Schedule && optimize && failed(applyTuning()))
     return failure();
   PassManager manager(&context, ModuleOp::getOperationName());
   manager.enableVerifier(stage == Stage::Import || isSwitchedOn("KILN_VERIFY"));
@@ -368,9 +368,6 @@ llvm::Error Compilation::findKernels() {
     if (!self.optimize)
       return self.fail() << "the model is on the plain path, which has no "
                             "schedules";
-    if (self.gpu)
-      return self.fail() << "schedules for a GPU cannot be tuned; give one by "
-                            "hand in kiln.schedule";
     return success();
   });
 }

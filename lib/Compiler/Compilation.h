@@ -49,6 +49,7 @@ public:
   ModuleOp getModule() const { return *module; }
   /// For a GPU, the CPU that the emulator's code is for.
   const CpuTarget &getTarget() const { return target; }
+  const std::optional<GpuTarget> &getGpu() const { return gpu; }
   /// Adds a row to the report of `KILN_TIMING`.
   TimingScope time(StringRef name) { return timing.nest(name); }
 

@@ -5,7 +5,7 @@
 #include "Bytecode.h"
 #include "Compilation.h"
 #include "TuningRecords.h"
-#include "kiln/Codegen/CPU/SearchSpace.h"
+#include "kiln/Codegen/SearchSpace.h"
 #include "kiln/Dialect/EntryPoint.h"
 
 #include "mlir/IR/TypeUtilities.h"
@@ -18,7 +18,7 @@ namespace kiln {
 namespace {
 /// The side of a `TunedKernel` that its measurer does not see.
 struct Search {
-  cpu::SearchSpace space;
+  std::shared_ptr<const SearchSpace> space;
   std::string key;
   /// As it was read or last saved, but for what has been tried since.
   TuningRecord record;
@@ -32,7 +32,7 @@ struct Tuner::State {
       : options(options), file(options),
         compilation(Compilation::create(source, options, options.target)) {}
 
-  llvm::Error add(const cpu::SearchSpace &space,
+  llvm::Error add(const std::shared_ptr<const SearchSpace> &space,
                   const TuningFile::Records &records);
 
   const CompileOptions &options;
@@ -55,28 +55,28 @@ static std::string getMark(StringRef schedule) {
                        static_cast<uint32_t>(llvm::xxh3_64bits(schedule)));
 }
 
-llvm::Error Tuner::State::add(const cpu::SearchSpace &space,
+llvm::Error Tuner::State::add(const std::shared_ptr<const SearchSpace> &space,
                               const TuningFile::Records &records) {
-  func::FuncOp function = space.getKernel();
+  func::FuncOp function = space->getKernel();
   // The runtime shows only one result of a launch, so no more can be checked.
   std::optional<kiln_dtype> dtype;
   if (function.getNumResults() == 1)
     dtype = host::getDtype(getElementTypeOrSelf(function.getResultTypes()[0]));
   if (!dtype)
     return llvm::Error::success();
-  std::string initial = getText(space.getDefault());
+  std::string initial = getText(space->getDefault());
   TunedKernel &kernel = kernels.emplace_back(
       TunedKernel{function.getName().str(),
                   llvm::formatv("{0}", function.getFunctionType()), *dtype,
                   initial, initial});
-  Search &search = searches.emplace_back(Search{space, space.getKey(), {}});
+  Search &search = searches.emplace_back(Search{space, space->getKey(), {}});
   auto found = records.find(search.key);
   if (found == records.end()) {
     search.record.schedule = initial;
     return llvm::Error::success();
   }
   search.record = found->second;
-  llvm::Expected<ScheduleAttr> best = space.parse(search.record.schedule);
+  llvm::Expected<ScheduleAttr> best = space->parse(search.record.schedule);
   if (!best)
     return file.report(describeRefusal(kernel.name, best.takeError()));
   kernel.best = getText(*best);
@@ -98,8 +98,7 @@ llvm::Expected<Tuner> Tuner::create(const ModelSource &source,
   ModuleOp module = state->compilation->getModule();
   for (func::FuncOp kernel : kiln::getKernels(module))
     state->names.insert(kernel.getName());
-  for (const cpu::SearchSpace &space :
-       cpu::SearchSpace::list(module, state->compilation->getTarget()))
+  for (const auto &space : listSearchSpaces(*state->compilation))
     if (llvm::Error error = state->add(space, *records))
       return error;
   return Tuner(std::move(state));
@@ -113,7 +112,7 @@ void Tuner::resume(StringRef entry, StringRef conditions) {
     if (std::exchange(record.conditions, conditions) != conditions)
       record.tried.clear();
     else if (auto hopeful =
-                 llvm::expectedToOptional(search.space.parse(record.hopeful)))
+                 llvm::expectedToOptional(search.space->parse(record.hopeful)))
       kernel.hopeful = getText(*hopeful);
   }
 }
@@ -143,7 +142,7 @@ CompileOptions Tuner::getOptions(const Plan &plan) const {
     ArrayRef<std::string> planned;
     if (auto found = plan.find(index); found != plan.end())
       planned = found->second;
-    for (LaunchOp launch : state->searches[index].space.getLaunches()) {
+    for (LaunchOp launch : state->searches[index].space->getLaunches()) {
       StringRef schedule;
       if (!planned.empty() &&
           launch->getParentOfType<func::FuncOp>().getName() == state->entry)
@@ -158,12 +157,12 @@ CompileOptions Tuner::getOptions(const Plan &plan) const {
 std::optional<std::string> Tuner::propose(size_t index) {
   const TunedKernel &kernel = state->kernels[index];
   Search &search = state->searches[index];
-  ScheduleAttr best = llvm::cantFail(search.space.parse(kernel.best));
+  ScheduleAttr best = llvm::cantFail(search.space->parse(kernel.best));
   ScheduleAttr centre =
       kernel.hopeful.empty()
           ? best
-          : llvm::cantFail(search.space.parse(kernel.hopeful));
-  ScheduleAttr known[] = {best, search.space.simplify(best), centre};
+          : llvm::cantFail(search.space->parse(kernel.hopeful));
+  ScheduleAttr known[] = {best, search.space->simplify(best), centre};
   auto findNew =
       [&](ArrayRef<ScheduleAttr> schedules) -> std::optional<std::string> {
     for (ScheduleAttr schedule : schedules)
@@ -174,15 +173,15 @@ std::optional<std::string> Tuner::propose(size_t index) {
     return std::nullopt;
   };
   // A record from other conditions must earn its place again.
-  if (std::optional<std::string> text = findNew(search.space.getDefault()))
+  if (std::optional<std::string> text = findNew(search.space->getDefault()))
     return text;
-  SmallVector<ScheduleAttr> near = search.space.getNeighbours(centre);
+  SmallVector<ScheduleAttr> near = search.space->getNeighbours(centre);
   if (std::optional<std::string> text = findNew(near))
     return text;
 
   // Some gains need two changes at once. Pairs of early moves come first.
   auto far = llvm::map_to_vector<0>(near, [&](ScheduleAttr schedule) {
-    return search.space.getNeighbours(schedule);
+    return search.space->getNeighbours(schedule);
   });
   SmallVector<std::tuple<size_t, size_t, size_t>> order;
   for (auto [first, schedules] : llvm::enumerate(far))
@@ -218,6 +217,8 @@ static void merge(const TunedKernel &kernel, Search &search,
 }
 
 llvm::Error Tuner::save() {
+  const std::optional<GpuTarget> &gpu = state->compilation->getGpu();
+  StringRef processor = gpu ? gpu->name : state->compilation->getTarget().cpu;
   return state->file.update([&](TuningFile::Records &records) {
     for (auto [kernel, search] :
          llvm::zip_equal(state->kernels, state->searches)) {
@@ -225,7 +226,7 @@ llvm::Error Tuner::save() {
           search.record.schedule == kernel.best)
         continue;
       merge(kernel, search, records[search.key]);
-      records[search.key].cpu = state->compilation->getTarget().cpu;
+      records[search.key].cpu = processor;
     }
   });
 }

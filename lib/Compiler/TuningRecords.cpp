@@ -1,7 +1,6 @@
 // Reads, writes and applies tuning records. docs/profiling.md has the format.
 
 #include "TuningRecords.h"
-#include "kiln/Codegen/CPU/SearchSpace.h"
 #include "kiln/Compiler/Files.h"
 #include "kiln/Dialect/EntryPoint.h"
 
@@ -172,8 +171,15 @@ llvm::Error TuningFile::update(function_ref<void(Records &)> change) const {
 // Compiles
 //===----------------------------------------------------------------------===//
 
+SearchSpaces listSearchSpaces(const Compilation &compilation) {
+  ModuleOp module = compilation.getModule();
+  const std::optional<GpuTarget> &gpu = compilation.getGpu();
+  return gpu ? listSearchSpaces(module, *gpu)
+             : listSearchSpaces(module, compilation.getTarget());
+}
+
 /// Copies the kernel for each further schedule that its launches are to have.
-static llvm::Error applyTrial(const cpu::SearchSpace &space,
+static llvm::Error applyTrial(const SearchSpace &space,
                               ArrayRef<std::string> texts) {
   SmallVector<ScheduleAttr> schedules;
   for (const std::string &text : texts)
@@ -202,7 +208,7 @@ static llvm::Error applyTrial(const cpu::SearchSpace &space,
   return llvm::Error::success();
 }
 
-static llvm::Error applyRecords(ModuleOp module, const CpuTarget &target,
+static llvm::Error applyRecords(const Compilation &compilation,
                                 const CompileOptions &options) {
   TuningFile file(options);
   if (!options.tuning.empty() && !file.getPath().empty() &&
@@ -211,7 +217,8 @@ static llvm::Error applyRecords(ModuleOp module, const CpuTarget &target,
   llvm::Expected<TuningFile::Records> records = file.read();
   if (!records || records->empty())
     return records.takeError();
-  for (const cpu::SearchSpace &space : cpu::SearchSpace::list(module, target)) {
+  SearchSpaces spaces = listSearchSpaces(compilation);
+  for (const SearchSpace &space : llvm::make_pointee_range(spaces)) {
     auto found = records->find(space.getKey());
     if (found == records->end())
       continue;
@@ -230,11 +237,12 @@ std::string describeRefusal(StringRef kernel, llvm::Error reason) {
                        kernel, llvm::toString(std::move(reason)));
 }
 
-llvm::Error applyTuning(ModuleOp module, const CpuTarget &target,
+llvm::Error applyTuning(const Compilation &compilation,
                         const CompileOptions &options) {
   if (!options.trial)
-    return applyRecords(module, target, options);
-  for (const cpu::SearchSpace &space : cpu::SearchSpace::list(module, target))
+    return applyRecords(compilation, options);
+  SearchSpaces spaces = listSearchSpaces(compilation);
+  for (const SearchSpace &space : llvm::make_pointee_range(spaces))
     if (auto found = options.trial->find(space.getKernel().getName().str());
         found != options.trial->end())
       if (llvm::Error error = applyTrial(space, found->second))

@@ -2,10 +2,10 @@
 
 #pragma once
 
+#include "Compilation.h"
+#include "kiln/Codegen/SearchSpace.h"
 #include "kiln/Compiler/Compiler.h"
-#include "kiln/Target/CpuTarget.h"
 
-#include "mlir/IR/BuiltinOps.h"
 #include "llvm/Support/Error.h"
 
 #include <map>
@@ -61,8 +61,10 @@ private:
 
 std::string describeRefusal(llvm::StringRef kernel, llvm::Error reason);
 
+SearchSpaces listSearchSpaces(const Compilation &compilation);
+
 /// Gives kernels the schedules of `options.trial`, or else of their records.
-llvm::Error applyTuning(mlir::ModuleOp module, const CpuTarget &target,
+llvm::Error applyTuning(const Compilation &compilation,
                         const CompileOptions &options);
 
 /// Between the name of a kernel and the number of a trial's copy of it.

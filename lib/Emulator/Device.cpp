@@ -4,8 +4,6 @@
 #include "Block.h"
 #include "kiln/Runtime/ThreadPool.h"
 
-#include <dlfcn.h>
-
 #include <atomic>
 
 #include <cstring>
@@ -166,21 +164,14 @@ public:
 
   kiln_status load(const Variant &variant,
                    std::span<const char> code) override {
-    if (variant.kernels.empty())
-      return KILN_OK;
-    if (kiln_status status = openLibrary(
-            code.subspan(variant.codeOffset, variant.codeBytes), library))
-      return status;
-    for (const KernelInfo &kernel : variant.kernels) {
-      const auto *image = static_cast<const Image *>(dlsym(
-          library.get(), concat(kernelSymbolPrefix, kernel.name).c_str()));
-      if (!image)
-        return fail(KILN_BAD_ARTIFACT, "the file is damaged: kernel '",
-                    kernel.name, "' is missing");
+    std::vector<void *> symbols;
+    kiln_status status = loadKernels(variant, code, library, symbols);
+    for (void *symbol : symbols) {
+      const auto *image = static_cast<const Image *>(symbol);
       Block::fillServices(*image->services);
       programs.emplace_back(*image);
     }
-    return KILN_OK;
+    return status;
   }
 
   kiln_status allocate(size_t bytes, const char *purpose,

@@ -60,7 +60,7 @@ static std::string getUniquePath(int fd, uint64_t inode) {
   return concat(path, fd);
 }
 
-kiln_status openLibrary(std::span<const char> code, Library &library) {
+static kiln_status openLibrary(std::span<const char> code, Library &library) {
   OwnedFd memory(memfd_create("kiln-kernels", MFD_CLOEXEC));
   struct stat facts = {};
   if (memory.fd < 0 || fstat(memory.fd, &facts) != 0)
@@ -76,6 +76,24 @@ kiln_status openLibrary(std::span<const char> code, Library &library) {
   if (!handle)
     return fail(KILN_SYSTEM_ERROR, "cannot load the kernels: ", dlerror());
   library = Library(handle, dlclose);
+  return KILN_OK;
+}
+
+kiln_status loadKernels(const Variant &variant, std::span<const char> code,
+                        Library &library, std::vector<void *> &symbols) {
+  if (variant.kernels.empty())
+    return KILN_OK;
+  if (kiln_status status = openLibrary(
+          code.subspan(variant.codeOffset, variant.codeBytes), library))
+    return status;
+  for (const KernelInfo &kernel : variant.kernels) {
+    void *symbol =
+        dlsym(library.get(), concat(kernelSymbolPrefix, kernel.name).c_str());
+    if (!symbol)
+      return fail(KILN_BAD_ARTIFACT, "the file is damaged: kernel '",
+                  kernel.name, "' is missing");
+    symbols.push_back(symbol);
+  }
   return KILN_OK;
 }
 
@@ -141,20 +159,11 @@ public:
 
   kiln_status load(const Variant &variant,
                    std::span<const char> code) override {
-    if (variant.kernels.empty())
-      return KILN_OK;
-    if (kiln_status status = openLibrary(
-            code.subspan(variant.codeOffset, variant.codeBytes), library))
-      return status;
-    for (const KernelInfo &kernel : variant.kernels) {
-      void *symbol =
-          dlsym(library.get(), concat(kernelSymbolPrefix, kernel.name).c_str());
-      if (!symbol)
-        return fail(KILN_BAD_ARTIFACT, "the file is damaged: kernel '",
-                    kernel.name, "' is missing");
+    std::vector<void *> symbols;
+    kiln_status status = loadKernels(variant, code, library, symbols);
+    for (void *symbol : symbols)
       kernels.push_back(reinterpret_cast<Kernel>(symbol));
-    }
-    return KILN_OK;
+    return status;
   }
 
   kiln_status allocate(size_t bytes, const char *purpose,

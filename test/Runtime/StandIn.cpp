@@ -7,8 +7,10 @@
 #include <algorithm>
 #include <cstring>
 #include <fstream>
+#include <map>
 #include <sstream>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
 namespace standin {
@@ -24,7 +26,7 @@ static bool readArtifact(const char *start, Artifact &artifact) {
          KILN_OK;
 }
 
-static bool findVariant(Program &program) {
+static bool findMappedVariant(Program &program) {
   std::ifstream maps("/proc/self/maps");
   for (std::string line; std::getline(maps, line);) {
     Artifact artifact;
@@ -43,6 +45,20 @@ static bool findVariant(Program &program) {
     }
   }
   return false;
+}
+
+/// A model that is loaded again from a copy in memory has no mapping of its
+/// own.
+static bool findVariant(Program &program) {
+  static std::map<std::string, std::pair<Variant, decltype(Program::code)>>
+      seen;
+  if (auto found = seen.find(program.ptx); found != seen.end())
+    std::tie(program.variant, program.code) = found->second;
+  else if (findMappedVariant(program))
+    seen[program.ptx] = {program.variant, program.code};
+  else
+    return false;
+  return true;
 }
 
 void loadEmulatorCode(Program &program) {

@@ -9,7 +9,9 @@ import sys
 import onnx
 import pytest
 import toys
+from kernels import Program
 from stand_in import use_stand_in
+from test_matmul import matmul
 from toys import ROOT, kiln_cli
 
 import kiln
@@ -89,3 +91,34 @@ def test_a_bad_device_name(source, device):
 def test_the_emulator_is_not_timed(source, command):
     result = kiln_cli(command, source, "--target=sm_80", "--device=emulator", status=2)
     assert "says nothing about a GPU" in result.stderr
+
+
+@pytest.mark.usefixtures("_stand_in")
+def test_tuning_tries_gpu_schedules_and_compiles_obey_the_records(source, tmp_path):
+    records = tmp_path / "records.json"
+    flags = "--target=sm_80", "--tuning", records
+    kiln_cli("tune", source, *flags, "--budget=4")
+    saved = [json.loads(line) for line in records.read_text().splitlines()]
+    assert {record["cpu"] for record in saved} == {"sm_80"}
+    assert any(record["tried"] for record in saved)
+
+    schedule = "#kiln.schedule<map, tile = [1, 1], task = [32, 1], unroll = 7>"
+    records.write_text(json.dumps(saved[0] | {"schedule": schedule}) + "\n")
+    assert schedule in kiln_cli("inspect", source, *flags).stdout
+    kiln_cli("check", source, *flags)
+
+
+@pytest.mark.usefixtures("_stand_in")
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_every_tuned_schedule_of_a_split_matmul_is_right(tmp_path, target):
+    """The tuner warns of a candidate that does not compile or gives other values."""
+    p, source = Program(), tmp_path / "model.mlir"
+    a, b = p.input(p.random(24, 4096, dtype="f2")), p.input(p.random(4096, 32, dtype="f2"))
+    p.output(matmul(p, a, b), "y")
+    source.write_text(p.text())
+    flags = f"--target={target}", "--tuning", tmp_path / "records.json", "--budget=3", "--json"
+    result = kiln_cli("tune", source, *flags)
+    (kernel,) = json.loads(result.stdout)["kernels"]
+    assert "slices" in kernel["default"]
+    assert kernel["tried"] > 0
+    assert "warning" not in result.stderr

@@ -177,8 +177,11 @@ Error Tournament::start() {
     standing.first = kernels[*steps[step].kernel].best;
     standing.share += least[step] / total;
   }
+  std::string workers = session.getDevice() == "cpu"
+                            ? "threads " + itostr(session.getThreads())
+                            : session.getDevice().str();
   tuner.resume(session.getInfo().name,
-               formatv("threads {0}, inputs {1}", session.getThreads(),
+               formatv("{0}, inputs {1}", workers,
                        join(map_range(inputs, describe), " "))
                    .str());
   return tuner.save();

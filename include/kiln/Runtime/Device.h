@@ -134,7 +134,9 @@ std::string findHostObstacle(const Variant &variant);
 
 /// A shared object that was loaded from memory.
 using Library = std::shared_ptr<void>;
-kiln_status openLibrary(std::span<const char> code, Library &library);
+/// Loads a variant's host code, and appends the symbol of each of its kernels.
+kiln_status loadKernels(const Variant &variant, std::span<const char> code,
+                        Library &library, std::vector<void *> &symbols);
 
 /// Defined by the `Emulator` library, which a build may leave out.
 kiln_status openEmulator(std::unique_ptr<Device> &device);

@@ -4,6 +4,7 @@
 #include "CostModel.h"
 #include "Encoding.h"
 #include "Loops/Launches.h"
+#include "Loops/Packing.h"
 
 namespace kiln::cpu {
 

@@ -5,7 +5,6 @@
 #include "Loops/Packing.h"
 
 #include "mlir/IR/Threading.h"
-#include "mlir/IR/TypeUtilities.h"
 
 #include <map>
 
@@ -21,54 +20,12 @@ static auto dispatch(const ConstantData &data, Body body) {
   return getByteWidth(type) == 2 ? body(int16_t()) : body(int32_t());
 }
 
-static std::optional<ConstantData> getData(const Reading &operand,
-                                           LaunchOp launch) {
-  return getConstantData(getOperandAt(operand, launch));
-}
-
-std::pair<int64_t, int64_t> getRange(const ConstantData &data) {
-  return dispatch(data, [&]<typename T>(T) {
-    T least = 0, greatest = 0;
-    for (size_t at = 0; at < data.bytes.size(); at += sizeof(T)) {
-      T value;
-      std::memcpy(&value, data.bytes.data() + at, sizeof(T));
-      least = std::min(least, value);
-      greatest = std::max(greatest, value);
-    }
-    return std::pair<int64_t, int64_t>(least, greatest);
-  });
-}
-
-int64_t countWeightBits(const Contraction &c, ArrayRef<LaunchOp> launches) {
-  Type stored = getElementTypeOrSelf(c.b.memory.buffer);
-  int64_t widest = stored.isIntOrFloat() ? stored.getIntOrFloatBitWidth() : 0;
-  // A body that reads its elements with the other sign defies the scan.
-  if (c.b.getNumberType() != stored ||
-      !(stored.isF32() || (stored.isInteger() && widest <= 16)))
-    return 0;
-  int64_t bits = stored.isInteger(8) ? 2 : widest;
-  for (LaunchOp launch : launches) {
-    std::optional<ConstantData> data = getData(c.b, launch);
-    if (!data || (c.b.scale && !getData(*c.b.scale, launch)) ||
-        (c.b.zero && !getData(*c.b.zero, launch)))
-      return 0;
-    if (bits == widest)
-      continue;
-    auto [least, greatest] = getRange(*data);
-    while (stored.isUnsignedInteger()
-               ? !llvm::isUIntN(bits, greatest)
-               : !llvm::isIntN(bits, least) || !llvm::isIntN(bits, greatest))
-      bits *= 2;
-  }
-  return bits;
-}
-
 namespace {
 /// B, or one of its parameters, at one launch.
 class Source {
 public:
   Source(const Encoding &e, const Reading &operand, LaunchOp launch)
-      : data(*getData(operand, launch)),
+      : data(*getConstantData(getOperandAt(operand, launch))),
         batches(listOffsets(operand.memory, e.c->batch)),
         groups(listOffsets(operand.memory, e.groups)),
         offset(operand.memory.offset.getStaticSize()),

@@ -95,14 +95,6 @@ private:
   const char *findObstacle() const;
 };
 
-/// The least and greatest element of an integer constant.
-std::pair<int64_t, int64_t> getRange(const ConstantData &data);
-
-/// The fewest bits in which Encoding can store B at all of `launches`, or 0 if
-/// B or one of its parameters is no constant.
-int64_t countWeightBits(const Contraction &contraction,
-                        ArrayRef<LaunchOp> launches);
-
 /// The listed steps for each step of the depth, over a sample of the panels.
 double estimateListedSteps(const Encoding &encoding,
                            ArrayRef<LaunchOp> launches);

@@ -1,6 +1,7 @@
 // The loops of a kernel that evaluates each element on its own: elementwise
 // chains, copies, gathers, pooling, reductions, softmax and norms.
 
+#include "Loops/Border.h"
 #include "Loops/ElementEmitter.h"
 #include "Nests.h"
 
@@ -95,15 +96,8 @@ Dim emitMap(KernelBuilder &b, const MapNest &nest, ScheduleAttr schedule) {
   return rowRuns.count * columnRuns;
 }
 
-/// In memory, each dimension's border is a run before and a run after the
-/// interior, for every interior position of the dimensions outside it.
 void emitBorder(KernelBuilder &b, tensor::PadOp pad) {
-  Shape interior = b.analysis.getShape(pad.getSource());
-  Shape strides = b.analysis.getStrides(pad);
-  ArrayRef<int64_t> low = pad.getStaticLow(), high = pad.getStaticHigh();
-  Value value =
-      b.clone(*skipSignCasts(pad.getConstantPaddingValue()).getDefiningOp())
-          ->getResult(0);
+  auto [interior, strides, low, high, value] = Border(b, pad);
   auto fill = [&](const Dim &start, const Dim &count) {
     b.forEachVector(count, b.getVectorWidth(value.getType()), /*unroll=*/1,
                     [&](const Dim &offset, LaneSet lanes) {

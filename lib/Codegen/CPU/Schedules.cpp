@@ -4,6 +4,7 @@
 #include "CostModel.h"
 #include "Encoding.h"
 #include "Loops/Launches.h"
+#include "Loops/Packing.h"
 #include "Winograd.h"
 
 #include "kiln/Codegen/CPU/Passes.h"
@@ -77,12 +78,10 @@ static LogicalResult verifyWinograd(ScheduleAttr schedule, const Contraction &c,
 LogicalResult cpu::verifySchedule(func::FuncOp kernel,
                                   ArrayRef<LaunchOp> launches,
                                   const CpuTarget &target) {
-  auto refuse = [&] {
-    return emitError(kernel.getLoc(), "illegal schedule: ");
-  };
-  auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+  auto refuse = [&] { return refuseSchedule(kernel); };
+  ScheduleAttr schedule = requireSchedule(kernel);
   if (!schedule)
-    return refuse() << ScheduleAttr::kName << " must be a #kiln.schedule";
+    return failure();
   KernelAnalysis analysis(kernel);
   if (schedule.getStrategy() == Strategy::Attention) {
     std::optional<Attention> attention = analysis.matchAttention();
@@ -154,34 +153,28 @@ static void separateSparse(ModuleOp module) {
 namespace {
 struct SelectSchedulePass : impl::SelectSchedulePassBase<SelectSchedulePass> {
   void runOnOperation() override {
-    FailureOr<CpuTarget> target = getTarget(getOperation());
-    if (failed(target))
-      return signalPassFailure();
     separateSparse(getOperation());
-    auto launches = findLaunches(getOperation());
-    for (func::FuncOp kernel : getLinalgKernels(getOperation())) {
+    auto select = [](func::FuncOp kernel, ArrayRef<LaunchOp> launches,
+                     const CpuTarget &target) -> LogicalResult {
       if (kernel->hasAttr(ScheduleAttr::kName))
-        continue;
+        return success();
       FailureOr<ScheduleAttr> schedule =
-          selectSchedule(kernel, launches[kernel.getNameAttr()], *target);
-      if (failed(schedule))
-        signalPassFailure();
-      else
+          selectSchedule(kernel, launches, target);
+      if (succeeded(schedule))
         kernel->setAttr(ScheduleAttr::kName, *schedule);
-    }
+      return schedule;
+    };
+    if (failed(
+            forEachKernel(getOperation(), getTarget(getOperation()), select)))
+      signalPassFailure();
   }
 };
 
 struct VerifySchedulePass : impl::VerifySchedulePassBase<VerifySchedulePass> {
   void runOnOperation() override {
-    FailureOr<CpuTarget> target = getTarget(getOperation());
-    if (failed(target))
-      return signalPassFailure();
-    auto launches = findLaunches(getOperation());
-    for (func::FuncOp kernel : getLinalgKernels(getOperation()))
-      if (failed(
-              verifySchedule(kernel, launches[kernel.getNameAttr()], *target)))
-        signalPassFailure();
+    if (failed(forEachKernel(getOperation(), getTarget(getOperation()),
+                             verifySchedule)))
+      signalPassFailure();
     markAllAnalysesPreserved();
   }
 };

@@ -1,7 +1,7 @@
 // Changes one decision of a schedule at a time. The verifier alone says which
 // of the results are legal.
 
-#include "kiln/Codegen/CPU/SearchSpace.h"
+#include "kiln/Codegen/SearchSpace.h"
 #include "CostModel.h"
 #include "Encoding.h"
 #include "Loops/Launches.h"
@@ -11,10 +11,8 @@
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/Program.h"
 
-#include "mlir/AsmParser/AsmParser.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/Support/FormatVariadic.h"
-#include "llvm/Support/xxhash.h"
 
 namespace kiln::cpu {
 
@@ -24,17 +22,6 @@ constexpr int64_t kMaxTaskSide = 1024;
 constexpr int64_t kMaxSize = 1 << 24;
 
 namespace {
-/// Keeps errors from the user, and remembers the first.
-struct ErrorTrap : ScopedDiagnosticHandler {
-  explicit ErrorTrap(MLIRContext *context) : ScopedDiagnosticHandler(context) {
-    setHandler([this](Diagnostic &diagnostic) {
-      if (reason.empty())
-        reason = diagnostic.str();
-    });
-  }
-  std::string reason;
-};
-
 /// The kernel as a strategy sees it. A size is a constant only if it is known.
 struct Problem {
   Dim rows, columns;
@@ -313,79 +300,63 @@ private:
 };
 } // namespace
 
-SearchSpace::SearchSpace(func::FuncOp kernel, ArrayRef<LaunchOp> launches,
-                         const CpuTarget &target, ScheduleAttr initial)
-    : kernel(kernel), launches(launches), target(target), initial(initial) {
-  auto root = kernel->getParentOp()->getParentOfType<ModuleOp>();
-  std::optional<Contraction> c = KernelAnalysis(kernel).matchContraction();
-  allowsWinograd = c && match3x3(*c) && !root->hasAttr(kNoWinogradAttr);
-}
+namespace {
+class CpuSearchSpace final : public SearchSpace {
+public:
+  CpuSearchSpace(func::FuncOp kernel, ArrayRef<LaunchOp> launches,
+                 ScheduleAttr initial, CpuTarget target)
+      : SearchSpace(kernel, launches, initial), target(std::move(target)) {
+    auto root = kernel->getParentOp()->getParentOfType<ModuleOp>();
+    std::optional<Contraction> c = KernelAnalysis(kernel).matchContraction();
+    allowsWinograd = c && match3x3(*c) && !root->hasAttr(kNoWinogradAttr);
+  }
 
-std::vector<SearchSpace> SearchSpace::list(ModuleOp module,
-                                           const CpuTarget &target) {
+  ScheduleAttr simplify(ScheduleAttr schedule) const override {
+    return Explorer(getKernel(), getLaunches(), target, schedule).stay();
+  }
+
+private:
+  std::string describeTarget() const override {
+    return llvm::formatv("{0} {1} {2} {3} {4} {5}", target.triple, target.cpu,
+                         target.features, target.l1Bytes, target.l2Bytes,
+                         allowsWinograd);
+  }
+
+  LogicalResult verify(ScheduleAttr schedule) const override {
+    if (failed(verifySchedule(getKernel(), getLaunches(), target)))
+      return failure();
+    if (!allowsWinograd && Winograd::get(schedule.getStrategy()))
+      return getKernel()->emitError("Winograd's algorithm is turned off");
+    return success();
+  }
+
+  SmallVector<ScheduleAttr> listMoves(ScheduleAttr schedule) const override {
+    return llvm::to_vector(
+        Explorer(getKernel(), getLaunches(), target, schedule).run());
+  }
+
+  CpuTarget target;
+  bool allowsWinograd = false;
+};
+} // namespace
+
+} // namespace kiln::cpu
+
+kiln::SearchSpaces kiln::listSearchSpaces(ModuleOp module,
+                                          const CpuTarget &target) {
   // A kernel that has no default is for kiln-select-schedule to report.
   ErrorTrap trap(module.getContext());
-  auto launches = findLaunches(module);
-  std::vector<SearchSpace> spaces;
+  auto launches = loops::findLaunches(module);
+  SearchSpaces spaces;
   for (func::FuncOp kernel : getLinalgKernels(module)) {
     if (kernel->hasAttr(ScheduleAttr::kName))
       continue;
     ArrayRef<LaunchOp> callers = launches[kernel.getNameAttr()];
-    FailureOr<ScheduleAttr> initial = selectSchedule(kernel, callers, target);
+    FailureOr<ScheduleAttr> initial =
+        cpu::selectSchedule(kernel, callers, target);
     if (succeeded(initial))
-      spaces.push_back({kernel, callers, target, *initial});
+      spaces.push_back(std::make_shared<cpu::CpuSearchSpace>(kernel, callers,
+                                                             *initial, target));
   }
   return spaces;
 }
-
-std::string SearchSpace::getKey() const {
-  std::string text;
-  llvm::raw_string_ostream os(text);
-  os << llvm::formatv("{0} {1} {2} {3} {4} {5} {6} ", target.triple, target.cpu,
-                      target.features, target.l1Bytes, target.l2Bytes,
-                      allowsWinograd, initial);
-  OwningOpRef<func::FuncOp> unnamed = getKernel().clone();
-  unnamed->setName("kernel");
-  for (unsigned index : llvm::seq(unnamed->getNumArguments()))
-    os << llvm::all_of(launches, [&](LaunchOp launch) {
-      return launch.getArguments()[index].getDefiningOp<ConstantOp>();
-    });
-  unnamed->print(os, OpPrintingFlags().printGenericOpForm().useLocalScope());
-  auto [low, high] = llvm::xxh3_128bits(llvm::arrayRefFromStringRef(text));
-  return llvm::formatv("{0:x-16}{1:x-16}", high, low);
-}
-
-/// Emits the reason if it is not.
-bool SearchSpace::isLegal(ScheduleAttr schedule) const {
-  kernel->setAttr(ScheduleAttr::kName, schedule);
-  LogicalResult verified = verifySchedule(kernel, launches, target);
-  kernel->removeAttr(ScheduleAttr::kName);
-  if (succeeded(verified) && !allowsWinograd &&
-      Winograd::get(schedule.getStrategy()))
-    verified = kernel->emitError("Winograd's algorithm is turned off");
-  return succeeded(verified);
-}
-
-llvm::Expected<ScheduleAttr> SearchSpace::parse(StringRef text) const {
-  ErrorTrap trap(initial.getContext());
-  auto schedule = dyn_cast_if_present<ScheduleAttr>(
-      parseAttribute(text, initial.getContext()));
-  if (schedule && isLegal(schedule))
-    return schedule;
-  return llvm::createStringError(trap.reason.empty() ? "it is no #kiln.schedule"
-                                                     : trap.reason);
-}
-
-ScheduleAttr SearchSpace::simplify(ScheduleAttr schedule) const {
-  return Explorer(kernel, launches, target, schedule).stay();
-}
-
-SmallVector<ScheduleAttr>
-SearchSpace::getNeighbours(ScheduleAttr schedule) const {
-  ErrorTrap trap(schedule.getContext());
-  return llvm::filter_to_vector(
-      Explorer(kernel, launches, target, schedule).run(),
-      [&](ScheduleAttr move) { return isLegal(move); });
-}
-
-} // namespace kiln::cpu

@@ -17,6 +17,7 @@ kiln_library(KilnCodegenGPU
   PrepareContractions.cpp
   Ptx.cpp
   Schedules.cpp
+  SearchSpace.cpp
   SequentialNests.cpp
   TileBuilder.cpp
   VerifyEngine.cpp

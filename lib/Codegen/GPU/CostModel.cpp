@@ -25,22 +25,6 @@ constexpr double kLatency = 800, kLaunchCycles = 4000, kStepCycles = 40;
 constexpr double kSchedulers = 4;
 
 namespace {
-/// The parameters that matter on a GPU.
-struct Choice {
-  Instruction instruction;
-  std::array<int64_t, 2> tile, task;
-  int64_t depth = 0, stages = 0, slices = 1;
-  bool pack = false, tma = false;
-
-  ScheduleAttr get(MLIRContext *context, Strategy strategy) const {
-    return ScheduleAttr::get(
-        context, strategy, DenseI64ArrayAttr::get(context, tile),
-        DenseI64ArrayAttr::get(context, task), depth, /*unroll=*/1, Side::Rows,
-        Side::Rows, pack, /*prefetch=*/false, /*stage=*/false, instruction,
-        stages, slices, tma, /*bits=*/0, /*sparse=*/0);
-  }
-};
-
 /// What one block does in each of its steps.
 struct StepCost {
   double cycles, bytes;

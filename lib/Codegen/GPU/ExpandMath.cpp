@@ -83,7 +83,7 @@ static Value expand(Operation *op, Function function) {
 namespace {
 struct GpuExpandMathPass : impl::GpuExpandMathPassBase<GpuExpandMathPass> {
   void runOnOperation() override {
-    widen16BitArithmetic(getOperation());
+    widenNarrowFloats(getOperation());
     IRRewriter rewriter(&getContext());
     getOperation()->walk([&](Operation *op) {
       if (Function function = findFunction(op))

@@ -6,6 +6,7 @@
 // a team of threads, who share out the terms of its reductions and then its
 // elements. A schedule's `task` is the teams in a block and the size of each.
 
+#include "Loops/Border.h"
 #include "Nests.h"
 
 #include "kiln/Dialect/Constants.h"
@@ -237,16 +238,9 @@ Dim emitMap(BlockBuilder &b, const MapNest &nest, ScheduleAttr schedule) {
   return blocks;
 }
 
-/// In memory, each dimension's border is a run before and a run after the
-/// interior, for every interior position of the dimensions outside it. A thread
-/// fills one vector of one run.
+/// A thread fills one vector of one of the border's runs.
 Dim emitBorder(BlockBuilder &b, tensor::PadOp pad, const Dim &block) {
-  Shape interior = b.analysis.getShape(pad.getSource());
-  Shape strides = b.analysis.getStrides(pad);
-  ArrayRef<int64_t> low = pad.getStaticLow(), high = pad.getStaticHigh();
-  Value value =
-      b.clone(*skipSignCasts(pad.getConstantPaddingValue()).getDefiningOp())
-          ->getResult(0);
+  auto [interior, strides, low, high, value] = Border(b, pad);
   int64_t width = b.getVectorWidth(value.getType());
   Dim index = b.pin(block * b.threads + b.thread), done = 0;
 

@@ -75,16 +75,10 @@ static void returnPartialSums(func::FuncOp kernel) {
 
   kernel.front().getTerminator()->setOperands(partial.getResults());
   kernel.setType(b.getFunctionType(kernel.getArgumentTypes(), zeros.getType()));
-  kernel->setAttr(
-      ScheduleAttr::kName,
-      ScheduleAttr::get(
-          b.getContext(), schedule.getStrategy(), schedule.getTile(),
-          schedule.getTask(), schedule.getDepth(), schedule.getUnroll(),
-          schedule.getOuter(), schedule.getSplit(), schedule.getPack(),
-          schedule.getPrefetch(), schedule.getStage(),
-          schedule.getInstruction(), schedule.getStages(),
-          /*slices=*/1, schedule.getTma(), schedule.getBits(),
-          schedule.getSparse()));
+  Choice whole = Choice::from(schedule);
+  whole.slices = 1;
+  kernel->setAttr(ScheduleAttr::kName,
+                  whole.get(b.getContext(), Strategy::Contraction));
   eraseDeadOps(kernel);
 }
 
@@ -113,7 +107,7 @@ static void addUpSlices(linalg::GenericOp op, Value partial) {
 static func::FuncOp split(func::FuncOp kernel, SmallVector<LaunchOp> &launches,
                           const GpuTarget &target) {
   func::FuncOp first = kernel.clone();
-  first.setName((kernel.getName() + "_slices").str());
+  first.setName(("slices_" + kernel.getName()).str());
   SymbolTable(kernel->getParentOp()).insert(first, kernel->getIterator());
   returnPartialSums(first);
 

@@ -3,6 +3,7 @@
 
 #include "kiln/Codegen/GPU/Ptx.h"
 #include "KernelAttributes.h"
+#include "LLVM/Backend.h"
 
 #include "kiln/Codegen/Recompile.h"
 #include "kiln/Runtime/kiln.h"
@@ -11,10 +12,8 @@
 #include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/IR/InstIterator.h"
 #include "llvm/IR/Instructions.h"
-#include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
 #include "llvm/MC/TargetRegistry.h"
-#include "llvm/Passes/PassBuilder.h"
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
 
@@ -70,7 +69,7 @@ public:
         if (auto *call = dyn_cast<llvm::CallInst>(&instruction);
             call && call->isInlineAsm())
           call->setConvergent();
-    optimize();
+    runLLVMPasses(*module, kPipeline, machine.get());
     return success();
   }
 
@@ -78,32 +77,10 @@ public:
 
   /// The back end changes the module, so this comes last.
   std::string emit() {
-    SmallString<0> code;
-    llvm::raw_svector_ostream os(code);
-    llvm::legacy::PassManager passes;
-    machine->addPassesToEmitFile(passes, os, nullptr,
-                                 llvm::CodeGenFileType::AssemblyFile);
-    passes.run(*module);
-    return std::string(code);
+    return emitCode(*module, *machine, llvm::CodeGenFileType::AssemblyFile);
   }
 
 private:
-  void optimize() {
-    llvm::LoopAnalysisManager loops;
-    llvm::FunctionAnalysisManager functions;
-    llvm::CGSCCAnalysisManager components;
-    llvm::ModuleAnalysisManager modules;
-    llvm::PassBuilder builder(machine.get());
-    builder.registerModuleAnalyses(modules);
-    builder.registerCGSCCAnalyses(components);
-    builder.registerFunctionAnalyses(functions);
-    builder.registerLoopAnalyses(loops);
-    builder.crossRegisterProxies(loops, functions, components, modules);
-    llvm::ModulePassManager passes;
-    llvm::cantFail(builder.parsePassPipeline(passes, kPipeline));
-    passes.run(*module, modules);
-  }
-
   std::unique_ptr<llvm::TargetMachine> machine;
   llvm::LLVMContext context;
   std::unique_ptr<llvm::Module> module;

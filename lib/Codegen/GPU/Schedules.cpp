@@ -6,11 +6,12 @@
 
 #include "kiln/Codegen/GPU/Passes.h"
 #include "kiln/Codegen/Passes.h"
-#include "kiln/Dialect/Program.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Pass/PassManager.h"
+
+#include <functional>
 
 namespace kiln {
 #define GEN_PASS_DEF_GPUSELECTSCHEDULEPASS
@@ -19,6 +20,29 @@ namespace kiln {
 
 using namespace gpu;
 
+Choice Choice::from(ScheduleAttr s) {
+  return {s.getInstruction(),
+          {s.getTileRows(), s.getTileColumns()},
+          {s.getTaskRows(), s.getTaskColumns()},
+          s.getDepth(),
+          s.getStages(),
+          s.getSlices(),
+          s.getUnroll(),
+          s.getPack(),
+          s.getTma(),
+          s.getBits(),
+          s.getSparse()};
+}
+
+ScheduleAttr Choice::get(MLIRContext *context, Strategy strategy) const {
+  return ScheduleAttr::getChecked(
+      [&] { return emitError(UnknownLoc::get(context)); }, context, strategy,
+      DenseI64ArrayAttr::get(context, tile),
+      DenseI64ArrayAttr::get(context, task), depth, unroll, Side::Rows,
+      Side::Rows, pack, /*prefetch=*/false, /*stage=*/false, instruction,
+      stages, slices, tma, bits, sparse);
+}
+
 static bool hasAttention(func::FuncOp kernel) {
   return !kernel.getOps<AttentionOp>().empty();
 }
@@ -26,12 +50,10 @@ static bool hasAttention(func::FuncOp kernel) {
 LogicalResult gpu::verifySchedule(func::FuncOp kernel,
                                   ArrayRef<LaunchOp> launches,
                                   const GpuTarget &target) {
-  auto refuse = [&] {
-    return emitError(kernel.getLoc(), "illegal schedule: ");
-  };
-  auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+  auto refuse = [&] { return refuseSchedule(kernel); };
+  ScheduleAttr schedule = requireSchedule(kernel);
   if (!schedule)
-    return refuse() << ScheduleAttr::kName << " must be a #kiln.schedule";
+    return failure();
   KernelAnalysis analysis(kernel);
   switch (schedule.getStrategy()) {
   case Strategy::Map:
@@ -87,28 +109,19 @@ struct GpuSelectSchedulePass
   }
 
   void runOnOperation() override {
-    FailureOr<GpuTarget> target = getGpuTarget(getOperation());
-    if (failed(target))
-      return signalPassFailure();
-    auto launches = findLaunches(getOperation());
-    for (func::FuncOp kernel : getLinalgKernels(getOperation()))
-      if (failed(
-              selectSchedule(kernel, launches[kernel.getNameAttr()], *target)))
-        signalPassFailure();
+    if (failed(forEachKernel(
+            getOperation(), getGpuTarget(getOperation()),
+            std::bind_front(&GpuSelectSchedulePass::selectSchedule, this))))
+      signalPassFailure();
   }
 };
 
 struct GpuVerifySchedulePass
     : impl::GpuVerifySchedulePassBase<GpuVerifySchedulePass> {
   void runOnOperation() override {
-    FailureOr<GpuTarget> target = getGpuTarget(getOperation());
-    if (failed(target))
-      return signalPassFailure();
-    auto launches = findLaunches(getOperation());
-    for (func::FuncOp kernel : getLinalgKernels(getOperation()))
-      if (failed(gpu::verifySchedule(kernel, launches[kernel.getNameAttr()],
-                                     *target)))
-        signalPassFailure();
+    if (failed(forEachKernel(getOperation(), getGpuTarget(getOperation()),
+                             gpu::verifySchedule)))
+      signalPassFailure();
     markAllAnalysesPreserved();
   }
 };

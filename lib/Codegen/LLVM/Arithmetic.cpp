@@ -1,4 +1,4 @@
-// Spells out the arithmetic on 16-bit floats, and cheapens comparisons with a
+// Spells out the arithmetic on narrow floats, and cheapens comparisons with a
 // constant.
 
 #include "Arithmetic.h"
@@ -10,14 +10,34 @@
 #include "mlir/IR/PatternMatch.h"
 #include "mlir/IR/TypeUtilities.h"
 
+#include <cmath>
+
 namespace kiln {
 
 using namespace arith;
 using enum CmpIPredicate;
 
-/// What separates the exponent biases of f32 and f16, as f32 bits.
-constexpr uint32_t kRebias = (127 - 15) << 23;
 constexpr uint32_t kInfinity = 0x7f800000;
+
+namespace {
+/// A float with fewer exponents than f32 has.
+struct NarrowFloat {
+  unsigned bits, fractionBits, bias;
+  /// The least magnitude that is not finite, that of an overflow, and a NaN.
+  uint32_t special, overflow, nan;
+
+  /// What separates its exponent bias from that of f32, as f32 bits.
+  uint32_t getRebias() const { return (127 - bias) << 23; }
+  /// How far apart its subnormals lie.
+  float getStep() const {
+    return std::ldexp(1.0F, 1 - static_cast<int>(bias + fractionBits));
+  }
+};
+} // namespace
+
+constexpr NarrowFloat kF16{16, 10, 15, 0x7c00, 0x7c00, 0x7e00};
+/// With no infinity, it saturates.
+constexpr NarrowFloat kE4M3{8, 3, 7, 0x7f, 0x7e, 0x7f};
 
 static bool is16BitFloat(Type type) {
   return isa<Float16Type, BFloat16Type>(getElementTypeOrSelf(type));
@@ -30,35 +50,40 @@ static Value shiftAndRound(LaneBuilder &b, Value bits, unsigned count) {
   return b.make<ShRUIOp>(b.make<AddIOp>(bits, bias), b.word(count));
 }
 
-static Value decodeF16(LaneBuilder &b, Value bits) {
-  Value magnitude = b.make<AndIOp>(bits, b.word(0x7fff));
-  Value moved = b.make<ShLIOp>(magnitude, b.word(13));
+static Value decode(LaneBuilder &b, Value bits, const NarrowFloat &format) {
+  Value magnitude = b.make<AndIOp>(bits, b.word((1U << (format.bits - 1)) - 1));
+  Value moved = b.make<ShLIOp>(magnitude, b.word(23 - format.fractionBits));
   Value subnormal = b.make<MulFOp>(
-      b.convert<SIToFPOp>(magnitude, b.getF32Type()), b.real(0x1p-24F));
-  Value result = b.make<SelectOp>(b.make<CmpIOp>(slt, magnitude, b.word(0x400)),
-                                  b.toWord(subnormal),
-                                  b.make<AddIOp>(moved, b.word(kRebias)));
-  result = b.make<SelectOp>(b.make<CmpIOp>(sge, magnitude, b.word(0x7c00)),
-                            b.make<OrIOp>(moved, b.word(kInfinity)), result);
-  Value sign = b.make<ShLIOp>(b.make<XOrIOp>(bits, magnitude), b.word(16));
+      b.convert<SIToFPOp>(magnitude, b.getF32Type()), b.real(format.getStep()));
+  Value result = b.make<SelectOp>(
+      b.make<CmpIOp>(slt, magnitude, b.word(1U << format.fractionBits)),
+      b.toWord(subnormal), b.make<AddIOp>(moved, b.word(format.getRebias())));
+  result =
+      b.make<SelectOp>(b.make<CmpIOp>(sge, magnitude, b.word(format.special)),
+                       b.make<OrIOp>(moved, b.word(kInfinity)), result);
+  Value sign =
+      b.make<ShLIOp>(b.make<XOrIOp>(bits, magnitude), b.word(32 - format.bits));
   return b.make<OrIOp>(result, sign);
 }
 
-static Value encodeF16(LaneBuilder &b, Value bits) {
+static Value encode(LaneBuilder &b, Value bits, const NarrowFloat &format) {
+  uint32_t rebias = format.getRebias();
   Value magnitude = b.make<AndIOp>(bits, b.word(0x7fffffff));
   Value normal = b.make<MinSIOp>(
-      shiftAndRound(b, b.make<SubIOp>(magnitude, b.word(kRebias)), 13),
-      b.word(0x7c00));
-  // Floats just above 0.5 lie 2^-24 apart, as f16's subnormals do.
-  Value half = b.real(0.5F);
+      shiftAndRound(b, b.make<SubIOp>(magnitude, b.word(rebias)),
+                    23 - format.fractionBits),
+      b.word(format.overflow));
+  // The floats just above this one lie as far apart as the subnormals do.
+  Value base = b.real(format.getStep() * 0x1p23F);
   Value subnormal = b.make<SubIOp>(
-      b.toWord(b.make<AddFOp>(b.toReal(magnitude), half)), b.toWord(half));
+      b.toWord(b.make<AddFOp>(b.toReal(magnitude), base)), b.toWord(base));
   Value result = b.make<SelectOp>(
-      b.make<CmpIOp>(slt, magnitude, b.word(kRebias + (1 << 23))), subnormal,
+      b.make<CmpIOp>(slt, magnitude, b.word(rebias + (1 << 23))), subnormal,
       normal);
   result = b.make<SelectOp>(b.make<CmpIOp>(sgt, magnitude, b.word(kInfinity)),
-                            b.word(0x7e00), result);
-  Value sign = b.make<ShRUIOp>(b.make<XOrIOp>(bits, magnitude), b.word(16));
+                            b.word(format.nan), result);
+  Value sign = b.make<ShRUIOp>(b.make<XOrIOp>(bits, magnitude),
+                               b.word(32 - format.bits));
   return b.make<OrIOp>(result, sign);
 }
 
@@ -68,7 +93,7 @@ static Value extendToF32(LaneBuilder &b, Value x, bool hasF16) {
     return b.convert<ExtFOp>(x, b.getF32Type());
   Value bits = b.convert<ExtUIOp>(b.convert<BitcastOp>(x, b.getI16Type()),
                                   b.getI32Type());
-  return b.toReal(isF16 ? decodeF16(b, bits)
+  return b.toReal(isF16 ? decode(b, bits, kF16)
                         : b.make<ShLIOp>(bits, b.word(16)));
 }
 
@@ -77,7 +102,7 @@ static Value truncateF32(LaneBuilder &b, Value x, Type type, bool hasF16) {
     return b.convert<TruncFOp>(x, type);
   Value bits =
       type.isF16()
-          ? encodeF16(b, b.toWord(x))
+          ? encode(b, b.toWord(x), kF16)
           : b.make<SelectOp>(b.make<CmpFOp>(CmpFPredicate::UNO, x, x),
                              b.word(0x7fc0), shiftAndRound(b, b.toWord(x), 16));
   return b.convert<BitcastOp>(b.convert<TruncIOp>(bits, b.getI16Type()), type);
@@ -111,6 +136,29 @@ static Value expandConversion(Operation *op, bool hasF16) {
     return {};
   x = extendToF32(b, x, hasF16);
   return to.isF64() ? b.convert<ExtFOp>(x, to) : x;
+}
+
+/// The replacement for a conversion to or from an 8-bit float, or null.
+static Value expand8BitConversion(Operation *op) {
+  Value x = op->getOperand(0);
+  Type from = getElementTypeOrSelf(x);
+  Type to = getElementTypeOrSelf(op->getResult(0));
+  LaneBuilder b(op);
+  if (isa<Float8E4M3FNType>(to)) {
+    if (!from.isF32())
+      x = from.isF64() ? roundToOddF32(b, x)
+                       : b.convert<ExtFOp>(x, b.getF32Type());
+    return b.convert<BitcastOp>(
+        b.convert<TruncIOp>(encode(b, b.toWord(x), kE4M3), b.getI8Type()), to);
+  }
+  if (!isa<Float8E4M3FNType>(from))
+    return {};
+  x = b.convert<ExtUIOp>(b.convert<BitcastOp>(x, b.getI8Type()),
+                         b.getI32Type());
+  x = b.toReal(decode(b, x, kE4M3));
+  if (to.isF32())
+    return x;
+  return to.isF64() ? b.convert<ExtFOp>(x, to) : b.convert<TruncFOp>(x, to);
 }
 
 /// Makes `op` compute in f32 whatever it computes on 16-bit floats.
@@ -162,15 +210,19 @@ static bool computes(Operation *op) {
           !isa<arith::ConstantOp, SelectOp, BitcastOp, ExtFOp, TruncFOp>(op));
 }
 
-void widen16BitArithmetic(Operation *kernel) {
-  kernel->walk([](Operation *op) {
+void widenNarrowFloats(Operation *kernel) {
+  IRRewriter rewriter(kernel->getContext());
+  kernel->walk([&](Operation *op) {
     if (computes(op))
       computeInF32(op);
+    else if (isa<ExtFOp, TruncFOp>(op))
+      if (Value replacement = expand8BitConversion(op))
+        rewriter.replaceOp(op, replacement);
   });
 }
 
 void legalizeArithmetic(Operation *kernel, const CpuTarget &target) {
-  widen16BitArithmetic(kernel);
+  widenNarrowFloats(kernel);
   bool hasF16 = convertsF16(target), isX86 = target.hasFeature("sse2");
   IRRewriter rewriter(kernel->getContext());
   kernel->walk([&](Operation *op) {

@@ -27,7 +27,8 @@ LogicalResult convertToLLVM(ModuleOp kernels,
                             RewritePatternSet patterns,
                             ConversionTarget &target);
 
-/// Makes whatever `kernel` computes on 16-bit floats go through f32.
-void widen16BitArithmetic(Operation *kernel);
+/// Makes whatever `kernel` computes on 16-bit floats go through f32, and
+/// spells out its conversions of 8-bit floats.
+void widenNarrowFloats(Operation *kernel);
 
 } // namespace kiln

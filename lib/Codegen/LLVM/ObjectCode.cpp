@@ -1,7 +1,7 @@
 // Compiles kernels with LLVM, on all cores, and links them with lld.
 
 #include "kiln/Codegen/ObjectCode.h"
-#include "Link.h"
+#include "Backend.h"
 #include "Parallel.h"
 
 #include "lld/Common/Driver.h"
@@ -51,6 +51,33 @@ void registerLLVMTranslations(DialectRegistry &registry) {
   registerLLVMDialectTranslation(registry);
 }
 
+void runLLVMPasses(llvm::Module &module, StringRef pipeline,
+                   llvm::TargetMachine *machine) {
+  llvm::LoopAnalysisManager loops;
+  llvm::FunctionAnalysisManager functions;
+  llvm::CGSCCAnalysisManager components;
+  llvm::ModuleAnalysisManager modules;
+  llvm::PassBuilder builder(machine);
+  builder.registerModuleAnalyses(modules);
+  builder.registerCGSCCAnalyses(components);
+  builder.registerFunctionAnalyses(functions);
+  builder.registerLoopAnalyses(loops);
+  builder.crossRegisterProxies(loops, functions, components, modules);
+  llvm::ModulePassManager passes;
+  llvm::cantFail(builder.parsePassPipeline(passes, pipeline));
+  passes.run(module, modules);
+}
+
+std::string emitCode(llvm::Module &module, llvm::TargetMachine &machine,
+                     llvm::CodeGenFileType type) {
+  SmallString<0> code;
+  llvm::raw_svector_ostream os(code);
+  llvm::legacy::PassManager passes;
+  machine.addPassesToEmitFile(passes, os, nullptr, type);
+  passes.run(module);
+  return std::string(code);
+}
+
 namespace {
 /// Compiles one module of kernels, in an LLVM context of its own.
 class Backend {
@@ -85,38 +112,17 @@ public:
       function.addFnAttr("prefer-vector-width", vectorBits);
       function.addFnAttr("min-legal-vector-width", vectorBits);
     }
-    optimize();
+    runLLVMPasses(*module, kPipeline, machine.get());
     return success();
   }
 
   void print(raw_ostream &os) { module->print(os, nullptr); }
 
   std::string emit(llvm::CodeGenFileType type) {
-    SmallString<0> code;
-    llvm::raw_svector_ostream os(code);
-    llvm::legacy::PassManager passes;
-    machine->addPassesToEmitFile(passes, os, nullptr, type);
-    passes.run(*module);
-    return std::string(code);
+    return emitCode(*module, *machine, type);
   }
 
 private:
-  void optimize() {
-    llvm::LoopAnalysisManager loops;
-    llvm::FunctionAnalysisManager functions;
-    llvm::CGSCCAnalysisManager components;
-    llvm::ModuleAnalysisManager modules;
-    llvm::PassBuilder builder(machine.get());
-    builder.registerModuleAnalyses(modules);
-    builder.registerCGSCCAnalyses(components);
-    builder.registerFunctionAnalyses(functions);
-    builder.registerLoopAnalyses(loops);
-    builder.crossRegisterProxies(loops, functions, components, modules);
-    llvm::ModulePassManager passes;
-    llvm::cantFail(builder.parsePassPipeline(passes, kPipeline));
-    passes.run(*module, modules);
-  }
-
   const CpuTarget &target;
   std::unique_ptr<llvm::TargetMachine> machine;
   llvm::LLVMContext context;

@@ -6,6 +6,8 @@
 
 #include "kiln/Codegen/KernelSignature.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Program.h"
+#include "kiln/Dialect/Schedule.h"
 
 namespace kiln::loops {
 
@@ -17,6 +19,34 @@ findLaunches(ModuleOp module) {
     launches[launch.getKernel().getLeafReference()].push_back(launch);
   });
   return launches;
+}
+
+/// Calls `visit` with each kernel on tensors, its launches and the target, even
+/// after it has failed for one, so that every error is reported.
+template <typename Target, typename Visit>
+LogicalResult forEachKernel(ModuleOp module, const FailureOr<Target> &target,
+                            Visit visit) {
+  if (failed(target))
+    return failure();
+  auto launches = findLaunches(module);
+  bool isGood = true;
+  for (func::FuncOp kernel : getLinalgKernels(module))
+    isGood &= succeeded(visit(kernel, launches[kernel.getNameAttr()], *target));
+  return success(isGood);
+}
+
+/// Starts the message that says why the schedule of `kernel` is illegal.
+inline InFlightDiagnostic refuseSchedule(func::FuncOp kernel) {
+  return emitError(kernel.getLoc(), "illegal schedule: ");
+}
+
+/// Emits an error and returns null if `kernel` has no schedule.
+inline ScheduleAttr requireSchedule(func::FuncOp kernel) {
+  auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+  if (!schedule)
+    refuseSchedule(kernel) << ScheduleAttr::kName
+                           << " must be a #kiln.schedule";
+  return schedule;
 }
 
 inline Value getOperandAt(const Reading &reading, LaunchOp launch) {

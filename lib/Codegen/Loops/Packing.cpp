@@ -122,4 +122,36 @@ void Packing::readIn(func::FuncOp kernel) const {
   op.setOperand(c.operandOfB, packed);
 }
 
+/// The power of two of bits that every one of `bytes` fits.
+static int64_t countBits(ArrayRef<char> bytes, bool isSigned) {
+  uint8_t used = 0;
+  // A signed number needs the highest bit that differs from the one below it.
+  for (uint8_t byte : bytes)
+    used |= isSigned ? byte ^ byte << 1 : byte;
+  return static_cast<int64_t>(llvm::PowerOf2Ceil(llvm::bit_width(used)));
+}
+
+int64_t countWeightBits(const Contraction &c, ArrayRef<LaunchOp> launches) {
+  Type stored = getElementTypeOrSelf(c.b.memory.buffer);
+  int64_t widest = stored.isIntOrFloat() ? stored.getIntOrFloatBitWidth() : 0;
+  // A body that reads its elements with the other sign defies the scan.
+  if (c.b.getNumberType() != stored ||
+      !(stored.isF32() || (stored.isInteger() && widest <= 16)))
+    return 0;
+  int64_t bits = stored.isInteger(8) ? 2 : widest;
+  for (LaunchOp launch : launches) {
+    auto getData = [&](const Reading &reading) {
+      return getConstantData(getOperandAt(reading, launch));
+    };
+    std::optional<ConstantData> data = getData(c.b);
+    if (!data || (c.b.scale && !getData(*c.b.scale)) ||
+        (c.b.zero && !getData(*c.b.zero)))
+      return 0;
+    if (bits < widest)
+      bits =
+          std::max(bits, countBits(data->bytes, !stored.isUnsignedInteger()));
+  }
+  return bits;
+}
+
 } // namespace kiln::loops

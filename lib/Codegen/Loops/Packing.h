@@ -7,6 +7,8 @@
 
 #include "Analysis.h"
 
+#include <vector>
+
 namespace kiln::loops {
 
 /// The packed form of one contraction's B.
@@ -36,5 +38,10 @@ std::vector<int64_t> listOffsets(const StridedAccess &memory,
                                  ArrayRef<Loop> loops);
 
 Value appendArgument(func::FuncOp kernel, Type type);
+
+/// The fewest bits that hold each element of B at all of `launches`, or 0 if B
+/// or one of its parameters is no constant.
+int64_t countWeightBits(const Contraction &contraction,
+                        ArrayRef<LaunchOp> launches);
 
 } // namespace kiln::loops

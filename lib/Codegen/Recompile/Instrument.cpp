@@ -15,29 +15,41 @@
 
 #include <cstddef>
 
-using namespace llvm;
-
-namespace kiln {
+namespace kiln::recompile {
 using emulator::Services;
 using emulator::Site;
 using emulator::ThreadHeader;
+using llvm::ArrayRef;
+using llvm::CallInst;
+using llvm::cast;
+using llvm::cast_if_present;
+using llvm::Constant;
+using llvm::dyn_cast;
+using llvm::Function;
+using llvm::GlobalVariable;
+using llvm::Instruction;
+using llvm::isa;
+using llvm::SmallVector;
+using llvm::StringRef;
+using llvm::Type;
+using llvm::Value;
 
 /// PTX has no wider access.
-constexpr Align kMaxAlignment = Align::Constant<16>();
+constexpr llvm::Align kMaxAlignment = llvm::Align::Constant<16>();
 
-static const InlineAsm *getAssembly(const Value *value) {
+static const llvm::InlineAsm *getAssembly(const Value *value) {
   const auto *call = dyn_cast<CallInst>(value);
-  return call ? dyn_cast<InlineAsm>(call->getCalledOperand()) : nullptr;
+  return call ? dyn_cast<llvm::InlineAsm>(call->getCalledOperand()) : nullptr;
 }
 
 static bool isWgmma(const Value *value) {
-  const InlineAsm *assembly = getAssembly(value);
+  const llvm::InlineAsm *assembly = getAssembly(value);
   return assembly && assembly->getAsmString().contains("wgmma.mma_async");
 }
 
 static SmallVector<Type *> getResultTypes(const CallInst &call) {
-  if (auto *fields = dyn_cast<StructType>(call.getType()))
-    return to_vector(fields->elements());
+  if (auto *fields = dyn_cast<llvm::StructType>(call.getType()))
+    return llvm::to_vector(fields->elements());
   if (call.getType()->isVoidTy())
     return {};
   return {call.getType()};
@@ -46,11 +58,11 @@ static SmallVector<Type *> getResultTypes(const CallInst &call) {
 /// For each argument, the result that shares its register, or -1.
 static SmallVector<int> getTiedResults(const CallInst &call) {
   SmallVector<int> tied(call.arg_size(), -1);
-  const InlineAsm *assembly = getAssembly(&call);
+  const llvm::InlineAsm *assembly = getAssembly(&call);
   if (!assembly)
     return tied;
   size_t results = getResultTypes(call).size();
-  for (auto [index, constraint] : enumerate(assembly->ParseConstraints()))
+  for (auto [index, constraint] : llvm::enumerate(assembly->ParseConstraints()))
     if (constraint.hasMatchingInput())
       tied[constraint.MatchingInput - results] = index;
   return tied;
@@ -58,15 +70,15 @@ static SmallVector<int> getTiedResults(const CallInst &call) {
 
 static void replaceResults(CallInst &call, ArrayRef<Value *> results) {
   // Aggregates are slow to compile, so build one only if it is needed whole.
-  for (User *user : make_early_inc_range(call.users()))
-    if (auto *extract = dyn_cast<ExtractValueInst>(user)) {
+  for (llvm::User *user : llvm::make_early_inc_range(call.users()))
+    if (auto *extract = dyn_cast<llvm::ExtractValueInst>(user)) {
       extract->replaceAllUsesWith(results[extract->getIndices().front()]);
       extract->eraseFromParent();
     }
   if (!call.use_empty() && call.getType()->isStructTy()) {
-    IRBuilder<> builder(&call);
-    Value *whole = PoisonValue::get(call.getType());
-    for (auto [index, result] : enumerate(results))
+    llvm::IRBuilder<> builder(&call);
+    Value *whole = llvm::PoisonValue::get(call.getType());
+    for (auto [index, result] : llvm::enumerate(results))
       whole = builder.CreateInsertValue(whole, result, index);
     call.replaceAllUsesWith(whole);
   } else if (!call.use_empty()) {
@@ -79,14 +91,15 @@ static void replaceResults(CallInst &call, ArrayRef<Value *> results) {
 static void removeEmptyAssembly(Function &function) {
   SmallVector<CallInst *> calls;
   for (Instruction &instruction : instructions(function))
-    if (const InlineAsm *assembly = getAssembly(&instruction);
+    if (const llvm::InlineAsm *assembly = getAssembly(&instruction);
         assembly && assembly->getAsmString().trim().empty())
       calls.push_back(cast<CallInst>(&instruction));
   for (CallInst *call : calls) {
     SmallVector<Value *> results;
     for (Type *type : getResultTypes(*call))
-      results.push_back(PoisonValue::get(type));
-    for (auto [argument, result] : zip(call->args(), getTiedResults(*call)))
+      results.push_back(llvm::PoisonValue::get(type));
+    for (auto [argument, result] :
+         llvm::zip(call->args(), getTiedResults(*call)))
       if (result >= 0)
         results[result] = argument;
     replaceResults(*call, results);
@@ -94,21 +107,21 @@ static void removeEmptyAssembly(Function &function) {
 }
 
 static uint64_t countFlops(const Instruction &instruction) {
-  auto *vector = dyn_cast<FixedVectorType>(instruction.getType());
+  auto *vector = dyn_cast<llvm::FixedVectorType>(instruction.getType());
   uint64_t lanes = vector ? vector->getNumElements() : 1;
-  if (const auto *call = dyn_cast<IntrinsicInst>(&instruction))
-    return is_contained({Intrinsic::fma, Intrinsic::fmuladd},
-                        call->getIntrinsicID())
+  if (const auto *call = dyn_cast<llvm::IntrinsicInst>(&instruction))
+    return llvm::is_contained({llvm::Intrinsic::fma, llvm::Intrinsic::fmuladd},
+                              call->getIntrinsicID())
                ? 2 * lanes
                : 0;
-  return isa<BinaryOperator>(instruction) &&
+  return isa<llvm::BinaryOperator>(instruction) &&
                  instruction.getType()->isFPOrFPVectorTy()
              ? lanes
              : 0;
 }
 
 namespace {
-class Instrumenter : public InstVisitor<Instrumenter> {
+class Instrumenter : public llvm::InstVisitor<Instrumenter> {
 public:
   Instrumenter(Function &host, GlobalVariable &services)
       : host(host), services(services), layout(host.getDataLayout()),
@@ -118,8 +131,9 @@ public:
     takeBody(kernel);
     removeEmptyAssembly(host);
     // Rewriting a call erases the instructions that take its result apart.
-    SmallVector<WeakVH> original;
-    for (Instruction &instruction : drop_begin(instructions(host), prologue))
+    SmallVector<llvm::WeakVH> original;
+    for (Instruction &instruction :
+         llvm::drop_begin(instructions(host), prologue))
       original.push_back(&instruction);
     addFlopCounts();
     followAccumulators();
@@ -132,24 +146,24 @@ public:
     return std::move(sites);
   }
 
-  void visitLoadInst(LoadInst &load) {
+  void visitLoadInst(llvm::LoadInst &load) {
     checkAccess(load, Site::Load, load.getType());
   }
-  void visitStoreInst(StoreInst &store) {
+  void visitStoreInst(llvm::StoreInst &store) {
     checkAccess(store, Site::Store, store.getValueOperand()->getType());
   }
-  void visitAtomicRMWInst(AtomicRMWInst &atomic) {
+  void visitAtomicRMWInst(llvm::AtomicRMWInst &atomic) {
     checkAccess(atomic, Site::Atomic, atomic.getType());
   }
-  void visitAtomicCmpXchgInst(AtomicCmpXchgInst &atomic) {
+  void visitAtomicCmpXchgInst(llvm::AtomicCmpXchgInst &atomic) {
     checkAccess(atomic, Site::Atomic, atomic.getNewValOperand()->getType());
   }
-  void visitFenceInst(FenceInst &fence) {
-    fence.setSyncScopeID(SyncScope::System);
+  void visitFenceInst(llvm::FenceInst &fence) {
+    fence.setSyncScopeID(llvm::SyncScope::System);
   }
-  void visitUnreachableInst(UnreachableInst &) { execute("trap;"); }
-  void visitAddrSpaceCastInst(AddrSpaceCastInst &cast);
-  void visitBinaryOperator(BinaryOperator &operation);
+  void visitUnreachableInst(llvm::UnreachableInst &) { execute("trap;"); }
+  void visitAddrSpaceCastInst(llvm::AddrSpaceCastInst &cast);
+  void visitBinaryOperator(llvm::BinaryOperator &operation);
   void visitCallInst(CallInst &call);
 
 private:
@@ -173,10 +187,11 @@ private:
   }
   Value *callService(size_t offset, Type *result, ArrayRef<Value *> arguments) {
     SmallVector<Value *> all{thread};
-    append_range(all, arguments);
-    auto types = map_to_vector(all, [](Value *v) { return v->getType(); });
+    llvm::append_range(all, arguments);
+    auto types =
+        llvm::map_to_vector(all, [](Value *v) { return v->getType(); });
     return builder.CreateCall(
-        FunctionType::get(result, types, /*isVarArg=*/false),
+        llvm::FunctionType::get(result, types, /*isVarArg=*/false),
         builder.CreateLoad(builder.getPtrTy(), getField(&services, offset)),
         all);
   }
@@ -190,14 +205,14 @@ private:
 
   Function &host;
   GlobalVariable &services;
-  const DataLayout &layout;
-  IRBuilder<> builder;
+  const llvm::DataLayout &layout;
+  llvm::IRBuilder<> builder;
   Value *thread;
-  AllocaInst *frame = nullptr;
+  llvm::AllocaInst *frame = nullptr;
   uint32_t frameSlots = 0;
   /// The number of instructions before the kernel's own.
   size_t prologue = 0;
-  DenseMap<const Value *, int> parameters;
+  llvm::DenseMap<const Value *, int> parameters;
   std::vector<SiteRecord> sites;
 };
 } // namespace
@@ -207,7 +222,7 @@ void Instrumenter::takeBody(Function &kernel) {
   Instruction &first = host.front().front();
   builder.SetInsertPoint(&first);
   frame = builder.CreateAlloca(builder.getInt64Ty());
-  for (Argument &argument : kernel.args()) {
+  for (llvm::Argument &argument : kernel.args()) {
     Value *value = builder.CreateLoad(
         argument.getType(),
         getField(host.getArg(1), argument.getArgNo() * sizeof(uint64_t)));
@@ -218,8 +233,9 @@ void Instrumenter::takeBody(Function &kernel) {
 }
 
 void Instrumenter::addFlopCounts() {
-  for (BasicBlock &block : host) {
-    uint64_t flops = sum_of(map_range(block, countFlops), uint64_t{0});
+  for (llvm::BasicBlock &block : host) {
+    uint64_t flops =
+        llvm::sum_of(llvm::map_range(block, countFlops), uint64_t{0});
     if (flops == 0)
       continue;
     builder.SetInsertPoint(block.getTerminator());
@@ -237,8 +253,9 @@ void Instrumenter::addFlopCounts() {
 
 /// Whether `value` only gives registers another name.
 static bool isRenaming(const Value *value) {
-  return isa<PHINode, ExtractValueInst, InsertValueInst, ExtractElementInst,
-             InsertElementInst, ShuffleVectorInst, BitCastInst, FreezeInst>(
+  return isa<llvm::PHINode, llvm::ExtractValueInst, llvm::InsertValueInst,
+             llvm::ExtractElementInst, llvm::InsertElementInst,
+             llvm::ShuffleVectorInst, llvm::BitCastInst, llvm::FreezeInst>(
       value);
 }
 
@@ -246,27 +263,27 @@ static bool isRenaming(const Value *value) {
 /// by the wait. So each value that renames them is accompanied by the number of
 /// its wgmma, which is checked where anything else uses the value.
 void Instrumenter::followAccumulators() {
-  SetVector<Value *> results;
+  llvm::SetVector<Value *> results;
   for (Instruction &instruction : instructions(host))
     if (isWgmma(&instruction))
       results.insert(&instruction);
   if (results.empty())
     return;
   for (size_t i = 0; i < results.size(); ++i)
-    for (User *user : results[i]->users())
+    for (llvm::User *user : results[i]->users())
       if (isRenaming(user))
         results.insert(user);
 
   Type *i64 = builder.getInt64Ty();
-  DenseMap<Value *, Value *> numbers;
+  llvm::DenseMap<Value *, Value *> numbers;
   auto getNumber = [&](Value *value) {
     return numbers.lookup_or(value, builder.getInt64(0));
   };
-  for (BasicBlock *block : ReversePostOrderTraversal(&host)) {
-    SmallPtrSet<Value *, 8> checked;
-    for (Instruction &instruction : make_early_inc_range(*block)) {
+  for (llvm::BasicBlock *block : llvm::ReversePostOrderTraversal(&host)) {
+    llvm::SmallPtrSet<Value *, 8> checked;
+    for (Instruction &instruction : llvm::make_early_inc_range(*block)) {
       builder.SetInsertPoint(&instruction);
-      if (isa<PHINode>(instruction)) {
+      if (isa<llvm::PHINode>(instruction)) {
         if (results.contains(&instruction))
           numbers[&instruction] = builder.CreatePHI(i64, 2);
         continue;
@@ -275,14 +292,14 @@ void Instrumenter::followAccumulators() {
       if (isWgmma(&instruction))
         tied = getTiedResults(cast<CallInst>(instruction));
       Value *latest = nullptr;
-      for (auto [index, operand] : enumerate(instruction.operands())) {
+      for (auto [index, operand] : llvm::enumerate(instruction.operands())) {
         Value *number = numbers.lookup(operand);
         if (!number || number == latest)
           continue;
         if (index < tied.size() && tied[index] >= 0)
           latest = number;
         else if (isRenaming(&instruction))
-          latest = latest ? builder.CreateBinaryIntrinsic(Intrinsic::umax,
+          latest = latest ? builder.CreateBinaryIntrinsic(llvm::Intrinsic::umax,
                                                           latest, number)
                           : number;
         else if (checked.insert(number).second)
@@ -302,9 +319,10 @@ void Instrumenter::followAccumulators() {
     }
   }
   for (Value *result : results)
-    if (auto *phi = dyn_cast<PHINode>(result))
-      for (auto [value, block] : zip(phi->incoming_values(), phi->blocks()))
-        cast<PHINode>(numbers[phi])->addIncoming(getNumber(value), block);
+    if (auto *phi = dyn_cast<llvm::PHINode>(result))
+      for (auto [value, block] :
+           llvm::zip(phi->incoming_values(), phi->blocks()))
+        cast<llvm::PHINode>(numbers[phi])->addIncoming(getNumber(value), block);
 }
 
 //===----------------------------------------------------------------------===//
@@ -319,7 +337,7 @@ int Instrumenter::findParameter(const Value *pointer) const {
 
 std::optional<uint64_t>
 Instrumenter::getVariableSize(const Value *object) const {
-  if (const auto *local = dyn_cast<AllocaInst>(object))
+  if (const auto *local = dyn_cast<llvm::AllocaInst>(object))
     return local->getAllocationSize(layout);
   if (const auto *table = dyn_cast<GlobalVariable>(object))
     return layout.getTypeAllocSize(table->getValueType());
@@ -328,9 +346,9 @@ Instrumenter::getVariableSize(const Value *object) const {
 
 template <typename Access>
 void Instrumenter::checkAccess(Access &access, Site::Kind kind, Type *type) {
-  Use &pointer = access.getOperandUse(Access::getPointerOperandIndex());
+  llvm::Use &pointer = access.getOperandUse(Access::getPointerOperandIndex());
   access.setAlignment(std::min(access.getAlign(), kMaxAlignment));
-  access.setSyncScopeID(SyncScope::System);
+  access.setSyncScopeID(llvm::SyncScope::System);
   Value *site = addSite(
       {nullptr, kind, static_cast<uint32_t>(layout.getTypeStoreSize(type)),
        static_cast<uint32_t>(access.getAlign().value()),
@@ -349,7 +367,7 @@ void Instrumenter::checkAccess(Access &access, Site::Kind kind, Type *type) {
                           {site, address});
 }
 
-void Instrumenter::visitAddrSpaceCastInst(AddrSpaceCastInst &cast) {
+void Instrumenter::visitAddrSpaceCastInst(llvm::AddrSpaceCastInst &cast) {
   bool fromShared = cast.getSrcAddressSpace() == kSharedAddressSpace;
   if (!fromShared && cast.getDestAddressSpace() != kSharedAddressSpace)
     return;
@@ -367,16 +385,16 @@ void Instrumenter::visitAddrSpaceCastInst(AddrSpaceCastInst &cast) {
 //===----------------------------------------------------------------------===//
 
 /// A division that has no result gives a GPU some value, but stops an x86.
-void Instrumenter::visitBinaryOperator(BinaryOperator &operation) {
+void Instrumenter::visitBinaryOperator(llvm::BinaryOperator &operation) {
   Value *divisor = operation.getOperand(1);
   if (!operation.isIntDivRem() || isSafeToSpeculativelyExecute(&operation))
     return;
   Type *type = operation.getType();
   Value *traps = builder.CreateIsNull(divisor);
-  if (is_contained({Instruction::SDiv, Instruction::SRem},
-                   operation.getOpcode())) {
-    Constant *least = ConstantInt::get(
-        type, APInt::getSignedMinValue(type->getScalarSizeInBits()));
+  if (llvm::is_contained({Instruction::SDiv, Instruction::SRem},
+                         operation.getOpcode())) {
+    Constant *least = llvm::ConstantInt::get(
+        type, llvm::APInt::getSignedMinValue(type->getScalarSizeInBits()));
     traps = builder.CreateOr(
         traps,
         builder.CreateAnd(
@@ -384,40 +402,40 @@ void Instrumenter::visitBinaryOperator(BinaryOperator &operation) {
             builder.CreateICmpEQ(divisor, Constant::getAllOnesValue(type))));
   }
   operation.setOperand(
-      1, builder.CreateSelect(traps, ConstantInt::get(type, 1), divisor));
+      1, builder.CreateSelect(traps, llvm::ConstantInt::get(type, 1), divisor));
 }
 
 void Instrumenter::visitCallInst(CallInst &call) {
-  Intrinsic::ID intrinsic = call.getIntrinsicID();
-  if (intrinsic == Intrinsic::fmuladd)
-    return call.setCalledFunction(Intrinsic::getOrInsertDeclaration(
-        host.getParent(), Intrinsic::fma, call.getType()));
-  if (intrinsic && intrinsic != Intrinsic::trap &&
-      !Intrinsic::isTargetIntrinsic(intrinsic))
+  llvm::Intrinsic::ID intrinsic = call.getIntrinsicID();
+  if (intrinsic == llvm::Intrinsic::fmuladd)
+    return call.setCalledFunction(llvm::Intrinsic::getOrInsertDeclaration(
+        host.getParent(), llvm::Intrinsic::fma, call.getType()));
+  if (intrinsic && intrinsic != llvm::Intrinsic::trap &&
+      !llvm::Intrinsic::isTargetIntrinsic(intrinsic))
     return;
 
   SmallVector<Type *> resultTypes = getResultTypes(call);
   uint32_t slots = resultTypes.size();
   int parameter = -1;
-  for (auto [use, result] : zip(call.args(), getTiedResults(call))) {
+  for (auto [use, result] : llvm::zip(call.args(), getTiedResults(call))) {
     Value *value = use;
     if (value->getType()->isIntegerTy())
       value = builder.CreateZExtOrTrunc(value, builder.getInt64Ty());
     else if (value->getType()->isPointerTy() && parameter < 0)
       parameter = findParameter(value);
     builder.CreateAlignedStore(value, getSlot(result < 0 ? slots : result),
-                               Align::Of<uint64_t>());
+                               llvm::Align::Of<uint64_t>());
     ++slots;
   }
-  if (const InlineAsm *assembly = getAssembly(&call))
+  if (const llvm::InlineAsm *assembly = getAssembly(&call))
     execute(assembly->getAsmString(), Site::Assembly, slots, parameter);
   else
     execute(call.getCalledOperand()->getName(), Site::Call, slots, parameter);
 
   SmallVector<Value *> results;
-  for (auto [index, resultType] : enumerate(resultTypes))
+  for (auto [index, resultType] : llvm::enumerate(resultTypes))
     results.push_back(builder.CreateAlignedLoad(resultType, getSlot(index),
-                                                Align::Of<uint64_t>()));
+                                                llvm::Align::Of<uint64_t>()));
   replaceResults(call, results);
 }
 
@@ -426,4 +444,4 @@ std::vector<SiteRecord> instrument(Function &kernel, Function &host,
   return Instrumenter(host, services).run(kernel);
 }
 
-} // namespace kiln
+} // namespace kiln::recompile

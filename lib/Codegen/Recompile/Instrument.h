@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-namespace kiln {
+namespace kiln::recompile {
 
 constexpr unsigned kSharedAddressSpace = 3;
 
@@ -25,4 +25,4 @@ struct SiteRecord {
 std::vector<SiteRecord> instrument(llvm::Function &kernel, llvm::Function &host,
                                    llvm::GlobalVariable &services);
 
-} // namespace kiln
+} // namespace kiln::recompile

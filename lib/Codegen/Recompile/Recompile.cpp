@@ -3,7 +3,7 @@
 
 #include "kiln/Codegen/Recompile.h"
 
-#include "../LLVM/Link.h"
+#include "../LLVM/Backend.h"
 #include "Instrument.h"
 #include "kiln/Target/CpuTarget.h"
 
@@ -12,25 +12,33 @@
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/InstIterator.h"
 #include "llvm/IR/IntrinsicInst.h"
-#include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
 #include "llvm/IR/ReplaceConstant.h"
 #include "llvm/IR/Verifier.h"
 #include "llvm/MC/TargetRegistry.h"
-#include "llvm/Passes/PassBuilder.h"
 #include "llvm/Target/TargetMachine.h"
 #include "llvm/Transforms/Utils/Cloning.h"
 #include "llvm/Transforms/Utils/LowerMemIntrinsics.h"
 
 #include <cstddef>
 
-using namespace llvm;
-
-namespace kiln {
+namespace kiln::recompile {
 using emulator::Services;
+using llvm::ArrayRef;
+using llvm::cast;
+using llvm::Constant;
+using llvm::dyn_cast;
+using llvm::Function;
+using llvm::GlobalVariable;
+using llvm::Instruction;
+using llvm::Module;
+using llvm::SmallVector;
+using llvm::StringRef;
+using llvm::Type;
+using llvm::Value;
 
 static bool isKernel(const Function &function) {
-  return function.getCallingConv() == CallingConv::PTX_Kernel &&
+  return function.getCallingConv() == llvm::CallingConv::PTX_Kernel &&
          !function.isDeclaration();
 }
 
@@ -39,33 +47,22 @@ static bool isKernel(const Function &function) {
 static void flatten(Module &module) {
   for (Function &function : module)
     if (!function.isDeclaration() && !isKernel(function)) {
-      function.removeFnAttr(Attribute::NoInline);
-      function.addFnAttr(Attribute::AlwaysInline);
+      function.removeFnAttr(llvm::Attribute::NoInline);
+      function.addFnAttr(llvm::Attribute::AlwaysInline);
     }
-  LoopAnalysisManager loops;
-  FunctionAnalysisManager functions;
-  CGSCCAnalysisManager components;
-  ModuleAnalysisManager modules;
-  PassBuilder builder;
-  builder.registerModuleAnalyses(modules);
-  builder.registerCGSCCAnalyses(components);
-  builder.registerFunctionAnalyses(functions);
-  builder.registerLoopAnalyses(loops);
-  builder.crossRegisterProxies(loops, functions, components, modules);
-  ModulePassManager passes;
-  cantFail(builder.parsePassPipeline(
-      passes, "always-inline,"
-              "function(scalarize-masked-mem-intrin,unreachableblockelim)"));
-  passes.run(module, modules);
+  runLLVMPasses(module,
+                "always-inline,"
+                "function(scalarize-masked-mem-intrin,unreachableblockelim)",
+                /*machine=*/nullptr);
 
-  TargetTransformInfo anyTarget(module.getDataLayout());
+  llvm::TargetTransformInfo anyTarget(module.getDataLayout());
   for (Function &function : module)
-    for (User *user : make_early_inc_range(function.users())) {
-      if (auto *copy = dyn_cast<MemCpyInst>(user))
+    for (llvm::User *user : llvm::make_early_inc_range(function.users())) {
+      if (auto *copy = dyn_cast<llvm::MemCpyInst>(user))
         expandMemCpyAsLoop(copy, anyTarget);
-      else if (auto *fill = dyn_cast<MemSetInst>(user))
+      else if (auto *fill = dyn_cast<llvm::MemSetInst>(user))
         expandMemSetAsLoop(fill);
-      else if (auto *move = dyn_cast<MemMoveInst>(user);
+      else if (auto *move = dyn_cast<llvm::MemMoveInst>(user);
                !move || !expandMemMoveAsLoop(move, anyTarget))
         continue;
       cast<Instruction>(user)->eraseFromParent();
@@ -78,13 +75,13 @@ static void flatten(Module &module) {
 static void placeSharedVariables(Function &kernel,
                                  ArrayRef<Constant *> variables,
                                  emulator::Image &image) {
-  const DataLayout &layout = kernel.getDataLayout();
-  auto isInKernel = [&](Use &use) {
+  const llvm::DataLayout &layout = kernel.getDataLayout();
+  auto isInKernel = [&](llvm::Use &use) {
     auto *instruction = dyn_cast<Instruction>(use.getUser());
     return instruction && instruction->getFunction() == &kernel;
   };
   SmallVector<GlobalVariable *> fixed, dynamic;
-  Align dynamicAlignment(16);
+  llvm::Align dynamicAlignment(16);
   for (Constant *constant : variables) {
     auto *variable = cast<GlobalVariable>(constant);
     if (none_of(variable->uses(), isInKernel))
@@ -97,8 +94,8 @@ static void placeSharedVariables(Function &kernel,
           std::max(dynamicAlignment, variable->getAlign().valueOrOne());
   }
   auto place = [&](GlobalVariable *variable, uint64_t address) {
-    Constant *pointer = ConstantExpr::getIntToPtr(
-        ConstantInt::get(Type::getInt64Ty(kernel.getContext()), address),
+    Constant *pointer = llvm::ConstantExpr::getIntToPtr(
+        llvm::ConstantInt::get(Type::getInt64Ty(kernel.getContext()), address),
         variable->getType());
     variable->replaceUsesWithIf(pointer, isInKernel);
   };
@@ -122,14 +119,15 @@ static void placeSharedVariables(Function &kernel,
 
 /// As if every value were spilled, with the widest elements.
 static uint64_t boundStack(const Function &function) {
-  const DataLayout &layout = function.getDataLayout();
+  const llvm::DataLayout &layout = function.getDataLayout();
   uint64_t bytes = 0;
   for (const Instruction &instruction : instructions(function)) {
     Type *type = instruction.getType();
-    if (const auto *local = dyn_cast<AllocaInst>(&instruction))
-      bytes += local->getAllocationSize(layout).value_or(TypeSize::getZero()) +
-               local->getAlign().value();
-    else if (auto *vector = dyn_cast<FixedVectorType>(type))
+    if (const auto *local = dyn_cast<llvm::AllocaInst>(&instruction))
+      bytes +=
+          local->getAllocationSize(layout).value_or(llvm::TypeSize::getZero()) +
+          local->getAlign().value();
+    else if (auto *vector = dyn_cast<llvm::FixedVectorType>(type))
       bytes += 64 * vector->getNumElements();
     else if (type->isSized())
       bytes += 32 + 8 * layout.getTypeAllocSize(type);
@@ -139,43 +137,45 @@ static uint64_t boundStack(const Function &function) {
 
 static GlobalVariable *addGlobal(Module &module, Constant *value) {
   return new GlobalVariable(module, value->getType(), /*isConstant=*/true,
-                            GlobalValue::PrivateLinkage, value);
+                            llvm::GlobalValue::PrivateLinkage, value);
 }
 
 /// Both `Image` and `Site` are some pointers and then some 32-bit integers.
 static Constant *getRecord(ArrayRef<Constant *> pointers,
                            ArrayRef<uint32_t> integers) {
   SmallVector<Constant *> fields(pointers);
-  fields.push_back(ConstantDataArray::get(fields[0]->getContext(), integers));
-  return ConstantStruct::getAnon(fields);
+  fields.push_back(
+      llvm::ConstantDataArray::get(fields[0]->getContext(), integers));
+  return llvm::ConstantStruct::getAnon(fields);
 }
 
 static Constant *addSiteTable(Module &module, ArrayRef<SiteRecord> records) {
-  LLVMContext &context = module.getContext();
-  StringMap<Constant *> texts;
+  llvm::LLVMContext &context = module.getContext();
+  llvm::StringMap<Constant *> texts;
   SmallVector<Constant *> rows;
   for (const auto &[site, text] : records) {
     Constant *&string = texts[text];
     if (!string)
-      string = addGlobal(module, ConstantDataArray::getString(context, text));
+      string =
+          addGlobal(module, llvm::ConstantDataArray::getString(context, text));
     rows.push_back(getRecord(string, {site.kind, site.size, site.alignment,
                                       site.isShared, site.isVolatile,
                                       static_cast<uint32_t>(site.parameter)}));
   }
-  return addGlobal(module, ConstantStruct::getAnon(context, rows));
+  return addGlobal(module, llvm::ConstantStruct::getAnon(context, rows));
 }
 
 /// Adds the image of `kernel`, which takes its name and its body.
 static void addImage(Function &kernel, ArrayRef<Constant *> sharedVariables,
                      GlobalVariable &services) {
   Module &module = *kernel.getParent();
-  IRBuilder<> builder(module.getContext());
+  llvm::IRBuilder<> builder(module.getContext());
   emulator::Image image = {};
   placeSharedVariables(kernel, sharedVariables, image);
   Function *host = Function::Create(
-      FunctionType::get(builder.getVoidTy(),
-                        {builder.getPtrTy(), builder.getPtrTy()}, false),
-      GlobalValue::InternalLinkage, kernel.getName() + ".run", module);
+      llvm::FunctionType::get(builder.getVoidTy(),
+                              {builder.getPtrTy(), builder.getPtrTy()}, false),
+      llvm::GlobalValue::InternalLinkage, kernel.getName() + ".run", module);
   host->setDoesNotThrow();
   std::vector<SiteRecord> sites = instrument(kernel, *host, services);
   GlobalVariable *record = addGlobal(
@@ -185,26 +185,27 @@ static void addImage(Function &kernel, ArrayRef<Constant *> sharedVariables,
                          static_cast<uint32_t>(boundStack(*host)),
                          image.sharedStart, image.dynamicSharedStart}));
   record->takeName(&kernel);
-  record->setLinkage(GlobalValue::ExternalLinkage);
+  record->setLinkage(llvm::GlobalValue::ExternalLinkage);
   record->setDSOLocal(false);
 }
 
 /// Defines a conversion that the back end expects of the compiler's library.
 static void addConversion(GlobalVariable &services, StringRef name, Type *from,
                           Type *to, size_t service) {
-  IRBuilder<> builder(services.getContext());
-  Function *function = Function::Create(FunctionType::get(to, from, false),
-                                        GlobalValue::ExternalLinkage, name,
-                                        services.getParent());
-  function->setVisibility(GlobalValue::HiddenVisibility);
+  llvm::IRBuilder<> builder(services.getContext());
+  Function *function = Function::Create(
+      llvm::FunctionType::get(to, from, false),
+      llvm::GlobalValue::ExternalLinkage, name, services.getParent());
+  function->setVisibility(llvm::GlobalValue::HiddenVisibility);
   builder.SetInsertPoint(
-      BasicBlock::Create(services.getContext(), "", function));
+      llvm::BasicBlock::Create(services.getContext(), "", function));
   Value *callee = builder.CreateLoad(
       builder.getPtrTy(),
       builder.CreateConstGEP1_64(builder.getInt8Ty(), &services, service));
   auto call = [&](Type *result, Value *value) {
     return builder.CreateCall(
-        FunctionType::get(result, value->getType(), false), callee, value);
+        llvm::FunctionType::get(result, value->getType(), false), callee,
+        value);
   };
   Type *i16 = builder.getInt16Ty(), *i32 = builder.getInt32Ty();
   Value *value = function->getArg(0);
@@ -219,9 +220,9 @@ static void addConversion(GlobalVariable &services, StringRef name, Type *from,
 }
 
 static GlobalVariable &addServices(Module &module) {
-  IRBuilder<> builder(module.getContext());
-  auto *type =
-      ArrayType::get(builder.getPtrTy(), sizeof(Services) / sizeof(void *));
+  llvm::IRBuilder<> builder(module.getContext());
+  auto *type = llvm::ArrayType::get(builder.getPtrTy(),
+                                    sizeof(Services) / sizeof(void *));
   GlobalVariable &services = *addGlobal(module, Constant::getNullValue(type));
   services.setConstant(false);
   Type *f16 = builder.getHalfTy(), *bf16 = builder.getBFloatTy();
@@ -247,7 +248,7 @@ static void convertToHost(Module &module) {
       shared.push_back(&variable);
   convertUsersOfConstantsToInstructions(shared);
 
-  SmallVector<Function *> functions(make_pointer_range(module));
+  SmallVector<Function *> functions(llvm::make_pointer_range(module));
   GlobalVariable &services = addServices(module);
   for (Function *function : functions)
     if (isKernel(*function))
@@ -262,37 +263,32 @@ static void convertToHost(Module &module) {
       cast<GlobalVariable>(variable)->eraseFromParent();
 }
 
-static std::string emitObject(TargetMachine &machine, Module &module) {
-  SmallString<0> code;
-  raw_svector_ostream os(code);
-  legacy::PassManager passes;
-  machine.addPassesToEmitFile(passes, os, nullptr, CodeGenFileType::ObjectFile);
-  passes.run(module);
-  return std::string(code);
-}
+} // namespace kiln::recompile
 
-Expected<std::string> recompileForEmulator(const Module &module) {
+llvm::Expected<std::string>
+kiln::recompileForEmulator(const llvm::Module &module) {
   initializeCpuBackEnds();
-  Triple triple(cantFail(lookupCpuTarget("native")).triple);
+  llvm::Triple triple(llvm::cantFail(lookupCpuTarget("native")).triple);
   std::string error;
   // Most of a run's time is spent in the emulator, so optimising would not pay.
-  std::unique_ptr<TargetMachine> machine(
-      TargetRegistry::lookupTarget(triple, error)
+  std::unique_ptr<llvm::TargetMachine> machine(
+      llvm::TargetRegistry::lookupTarget(triple, error)
           ->createTargetMachine(triple, triple.isX86() ? "x86-64" : "generic",
-                                "", {}, Reloc::PIC_, std::nullopt,
-                                CodeGenOptLevel::None));
-  std::unique_ptr<Module> host = CloneModule(module);
-  Module empty("", module.getContext());
-  for (Module *each : {host.get(), &empty}) {
+                                "", {}, llvm::Reloc::PIC_, std::nullopt,
+                                llvm::CodeGenOptLevel::None));
+  std::unique_ptr<llvm::Module> host = CloneModule(module);
+  llvm::Module empty("", module.getContext());
+  for (llvm::Module *each : {host.get(), &empty}) {
     each->setTargetTriple(triple);
     each->setDataLayout(machine->createDataLayout());
   }
-  convertToHost(*host);
-  raw_string_ostream os(error);
+  recompile::convertToHost(*host);
+  llvm::raw_string_ostream os(error);
   if (verifyModule(*host, &os))
-    return createStringError("failed to recompile for the emulator: " + error);
-  return linkSharedObject(
-      {emitObject(*machine, *host), emitObject(*machine, empty)});
+    return llvm::createStringError("failed to recompile for the emulator: " +
+                                   error);
+  auto emit = [&](llvm::Module &each) {
+    return emitCode(each, *machine, llvm::CodeGenFileType::ObjectFile);
+  };
+  return linkSharedObject({emit(*host), emit(empty)});
 }
-
-} // namespace kiln

@@ -10,7 +10,7 @@ module attributes {kiln.target = "sm_80"} {
 // The weights are packed as [slice][panel][depth][lane].
 // CHECK-LABEL: func.func @sliced
 // CHECK:         %[[W:.*]] = kiln.constant {{.*}} : tensor<3x2x32x16xf32>
-// CHECK:         %[[P:.*]] = kiln.launch @kernels::@[[FIRST:.*_slices]]({{.*}}, %[[W]]) sizes({{.*}} -> tensor<3x?x20xf32>
+// CHECK:         %[[P:.*]] = kiln.launch @kernels::@[[FIRST:slices_[a-z_]*]]({{.*}}, %[[W]]) sizes({{.*}} -> tensor<3x?x20xf32>
 // CHECK-NEXT:    kiln.launch @kernels::@[[SECOND:[a-z_]*]]({{.*}}, %[[P]])
 func.func @sliced(%a: !a) -> !c {
   %b = kiln.constant dense<2.0> : !b

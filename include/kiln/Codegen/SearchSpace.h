@@ -5,23 +5,22 @@
 #include "kiln/Dialect/Ops.h"
 #include "kiln/Dialect/Schedule.h"
 #include "kiln/Target/CpuTarget.h"
+#include "kiln/Target/GpuTarget.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "llvm/Support/Error.h"
 
+#include <memory>
 #include <string>
 #include <vector>
 
-namespace kiln::cpu {
+namespace kiln {
 
 /// Valid while its kernel has no schedule of its own.
 class SearchSpace {
 public:
-  /// One for each kernel that the cost model is to schedule. Those with a
-  /// hand-written schedule have none.
-  static std::vector<SearchSpace> list(ModuleOp module,
-                                       const CpuTarget &target);
+  virtual ~SearchSpace() = default;
 
   func::FuncOp getKernel() const { return kernel; }
   /// In program order.
@@ -37,23 +36,49 @@ public:
   llvm::Expected<ScheduleAttr> parse(StringRef text) const;
 
   /// The one spelling that `getNeighbours` has for a schedule's code.
-  ScheduleAttr simplify(ScheduleAttr schedule) const;
+  virtual ScheduleAttr simplify(ScheduleAttr schedule) const {
+    return schedule;
+  }
 
   /// The legal schedules that one decision sets apart from `schedule`, from the
   /// most promising.
   SmallVector<ScheduleAttr> getNeighbours(ScheduleAttr schedule) const;
 
-private:
+protected:
   SearchSpace(func::FuncOp kernel, ArrayRef<LaunchOp> launches,
-              const CpuTarget &target, ScheduleAttr initial);
+              ScheduleAttr initial)
+      : kernel(kernel), launches(launches), initial(initial) {}
 
+  /// All that the key needs besides the kernel and its default.
+  virtual std::string describeTarget() const = 0;
+  /// Checks `schedule`, which the kernel holds during the call.
+  virtual LogicalResult verify(ScheduleAttr schedule) const = 0;
+  /// The neighbours, legal or not.
+  virtual SmallVector<ScheduleAttr> listMoves(ScheduleAttr schedule) const = 0;
+
+private:
   bool isLegal(ScheduleAttr schedule) const;
 
   func::FuncOp kernel;
   SmallVector<LaunchOp> launches;
-  CpuTarget target;
   ScheduleAttr initial;
-  bool allowsWinograd = false;
 };
 
-} // namespace kiln::cpu
+/// One for each kernel that the cost model is to schedule. Those with a
+/// hand-written schedule have none.
+using SearchSpaces = std::vector<std::shared_ptr<const SearchSpace>>;
+SearchSpaces listSearchSpaces(ModuleOp module, const CpuTarget &target);
+SearchSpaces listSearchSpaces(ModuleOp module, const GpuTarget &target);
+
+/// Keeps errors from the user, and remembers the first.
+struct ErrorTrap : ScopedDiagnosticHandler {
+  explicit ErrorTrap(MLIRContext *context) : ScopedDiagnosticHandler(context) {
+    setHandler([this](Diagnostic &diagnostic) {
+      if (reason.empty())
+        reason = diagnostic.str();
+    });
+  }
+  std::string reason;
+};
+
+} // namespace kiln
