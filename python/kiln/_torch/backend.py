@@ -64,6 +64,8 @@ def _read_options(options: dict[str, Any], mode: str | None) -> tuple[bool, Opti
         raise Error(f"the kiln backend has no mode {mode!r}; use options")
     if unknown := [name for name in options if name not in known]:
         raise Error(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
+    if options.get("calibration") is not None:
+        raise Error("calibration needs kiln.compile, as torch.compile sees only parts of a model")
     return bool(options.pop("strict", False)), Options(**options)
 
 

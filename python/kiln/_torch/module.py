@@ -13,9 +13,10 @@ from torch.fx import Node
 
 from kiln._compile import Options, Shapes, Source
 from kiln._errors import Error
-from kiln._model import Model, StrPath, TensorInfo
+from kiln._model import Layer, Model, StrPath, TensorInfo
 from kiln._torch import nodes, tensors
 from kiln._torch.export import Trace, trace_module, trace_program
+from kiln._torch.fake_quantize import frozen_quantizers
 from kiln._torch.importer import Importer, refuse
 from kiln._torch.types import SYMBOLIC, UnsupportedError, expression
 
@@ -24,7 +25,9 @@ _STATE_CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 def compile_module(source: Any, examples: object, shapes: Shapes, options: Options) -> Model:
     if not isinstance(source, ExportedProgram):
-        return TorchModel(trace_module(source, examples, shapes), options)
+        with frozen_quantizers(source):
+            trace = trace_module(source, examples, shapes)
+        return TorchModel(trace, options)
     if shapes:
         raise Error(
             "an ExportedProgram has its shapes already; give dynamic_shapes to torch.export"
@@ -68,8 +71,10 @@ class TorchModel(Model):
         results = outputs | {f"{name}'": value for name, value in changed.items()}
         if not results:
             raise Error(f"{trace.name}: error: it returns no tensor and changes none")
-        with options.compile(_import(trace, state, results)) as fd:
+        report: list[Layer] = []
+        with options.compile(_import(trace, state, results), report=report) as fd:
             super().__init__(fd, trace.name, options.device, options.threads, None)
+        self.quantization = tuple(report)
         self._output_count = len(outputs)
         if self._changed:
             self._direct = None

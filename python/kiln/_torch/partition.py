@@ -5,19 +5,23 @@ that leaves the graph has exactly the strides and the base that eager gives it.
 """
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from kiln._compile import Options
 from kiln._model import Model
 from kiln._torch import nodes, tensors
 from kiln._torch.importer import Importer, Refusal
 from kiln._torch.types import SYMBOLIC, expression
+
+Run = Callable[..., list[Any]]
 
 
 def find_refusals(module: GraphModule) -> list[Refusal]:
@@ -42,11 +46,47 @@ class _Segment:
         self.inputs: dict[Node, None] = {}
         self.outputs: dict[Node, None] = {}
 
-    def compile(self, name: str, options: Options) -> Callable[..., list[Any]]:
-        importer = Importer()
-        inputs = {node.name: nodes.memory_order(nodes.example(node)) for node in self.inputs}
+    def compile(self, name: str, options: Options) -> Run:
+        return (
+            self._compile_lazily(name, options)
+            if options.quantize
+            else self._compile(name, options, {})
+        )
+
+    def _compile_lazily(self, name: str, options: Options) -> Run:
+        """Only constants can be quantised, so parameters become those until they change."""
+        # One graph serves every module of a class. Each is known by its first parameter.
+        builds = WeakTensorKeyDictionary()
+        plain = cache(lambda: self._compile(name, options, {}))
+
+        def run_quantized(*values: Any) -> list[Any]:
+            weights = {
+                node: value
+                for node, value in zip(self.inputs, values, strict=True)
+                if isinstance(value, torch.nn.Parameter)
+            }
+            if not weights:
+                return plain()(*values)
+            first, versions = (
+                next(iter(weights.values())),
+                [*map(tensors.get_version, weights.values())],
+            )
+            known, run = builds.get(first, (None, None))
+            if known != versions:
+                _, run = builds[first] = versions, self._compile(name, options, weights)
+            outputs: list[Any] = run(*(x for x in values if not isinstance(x, torch.nn.Parameter)))
+            return outputs
+
+        return run_quantized
+
+    def _compile(self, name: str, options: Options, weights: Mapping[Node, torch.Tensor]) -> Run:
+        importer, inputs = Importer(), {}
         for node in self.inputs:
-            importer.add_input(node, node.name, order=inputs[node.name])
+            if node in weights:
+                importer.add_weight(node, weights[node])
+            else:
+                inputs[node.name] = nodes.memory_order(nodes.example(node))
+                importer.add_input(node, node.name, order=inputs[node.name])
         importer.add_nodes(sorted(self.members | self.repeated))
         assert not importer.refusals, importer.refusals
         orders = {node: nodes.memory_order(nodes.example(node)) for node in self.outputs}

@@ -1,6 +1,15 @@
 """The lowerings of ATen operators, a family to a file. Importing one registers it."""
 
 from kiln._torch.lowering import LOWERINGS
-from kiln._torch.ops import elementwise, indexing, layers, reductions, shapes, windows
+from kiln._torch.ops import elementwise, indexing, layers, quantization, reductions, shapes, windows
 
-__all__ = ["LOWERINGS", "elementwise", "indexing", "layers", "reductions", "shapes", "windows"]
+__all__ = [
+    "LOWERINGS",
+    "elementwise",
+    "indexing",
+    "layers",
+    "quantization",
+    "reductions",
+    "shapes",
+    "windows",
+]
