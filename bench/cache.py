@@ -45,6 +45,8 @@ def export(workload: Workload) -> tuple[list[Any], int]:
     reference = FOLDER / f"{workload.name}.npz"
     stamp = reference.with_suffix(".json")
     files = [reference, *(onnx_file(workload, build) for build in workload.builds)]
+    if workload.quantize:
+        files.append(onnx_file(workload, "float"))
     key = _key(workload)
     record = _read_record(stamp, key)
     if not (record and all(path.exists() for path in files)):
@@ -70,6 +72,11 @@ class Exporter:
         for build in self.workload.builds:
             path = onnx_file(self.workload, build)
             networks.export(network, self.workload, build, path.with_suffix(".partial"))
+            if self.workload.quantize:
+                from bench.quantize import quantize
+
+                source = path.with_suffix(".partial").replace(onnx_file(self.workload, "float"))
+                quantize(self.workload, source, path.with_suffix(".partial"))
             path.with_suffix(".partial").replace(path)
         return operations
 

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ import numpy as np
 from bench import cache
 from bench.engines import Job
 from bench.probes import Block
-from bench.results import KILN, KILN_DYNAMIC, Entry, Result
+from bench.results import KILN, KILN_DYNAMIC, KILN_FLOAT, Entry, Result
 from bench.worker import Worker, WorkerError
 from bench.workloads import Workload
 
 # Of the largest value in eager PyTorch's output.
 TOLERANCE = 1e-4
+# Of its norm, for a quantised model. This only rules out nonsense: the report has each error.
+QUANTIZED_TOLERANCE = 0.5
 
 # An engine that has been timed for this long sits out the rounds after the third.
 ALLOWANCE_SECONDS = 3.0
@@ -59,9 +62,11 @@ class Contestant:
         except (WorkerError, RejectedError) as error:
             self.entry.failure = str(error)
 
-    def start(self, expected: list[Any]) -> None:
+    def start(self, expected: list[Any], is_quantized: bool) -> None:
         self.entry.start, outputs = self.worker.call("start", self.entry.threads)
-        self.entry.error = check(outputs, expected)
+        self.entry.error = check(
+            outputs, expected, is_quantized and self.entry.engine != KILN_FLOAT
+        )
 
     def take_turn(self, seconds: float) -> None:
         spent = sum(block.seconds for block in self.blocks)
@@ -95,19 +100,23 @@ def measure(workload: Workload, settings: Settings) -> Result:
                 contestant.worker.wait_until_started()
         for contestant in _remaining(contestants):
             with contestant.recording_failure():
-                contestant.start(expected)
+                contestant.start(expected, bool(workload.quantize))
         result.peak_flops = _time_alternately(contestants, peak, settings)
     return result
 
 
-def check(outputs: list[Any], expected: list[Any]) -> float:
-    """The largest difference in any output, relative to that output's largest value."""
+def check(outputs: list[Any], expected: list[Any], is_quantized: bool = False) -> float:
+    """The largest difference in any output, relative to that output's largest value.
+
+    For a quantised model, it is the norm of the difference over that of the output.
+    """
     shapes, wanted = ([array.shape for array in arrays] for arrays in (outputs, expected))
     if shapes != wanted:
         raise RejectedError(f"gives shapes {shapes}, not {wanted}")
     pairs = zip(outputs, expected, strict=True)
-    error = float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
-    if not error <= TOLERANCE:
+    norm = partial(np.linalg.vector_norm, ord=2 if is_quantized else np.inf)
+    error = float(np.max([norm(a - b) / norm(b) for a, b in pairs]))
+    if not error <= (QUANTIZED_TOLERANCE if is_quantized else TOLERANCE):
         raise RejectedError(f"differs from eager PyTorch by {error:.1e}")
     return error
 
@@ -117,8 +126,9 @@ def _compile(
 ) -> list[tuple[Entry, Job]]:
     """Adds every entry to `result`, and returns those that can run."""
     outcomes = []
-    for build, name in (("dynamic", KILN_DYNAMIC), ("static", KILN)):
-        if build in workload.builds and build in settings.builds:
+    builds = {*workload.builds} & {*settings.builds} | ({"float"} if workload.quantize else set())
+    for build, name in (("dynamic", KILN_DYNAMIC), ("float", KILN_FLOAT), ("static", KILN)):
+        if build in builds:
             job = Job(
                 name, workload, cache.onnx_file(workload, build), scratch / name, settings.target
             )

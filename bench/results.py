@@ -8,6 +8,8 @@ from pathlib import Path
 
 KILN = "kiln"
 KILN_DYNAMIC = "kiln-dynamic"
+KILN_FLOAT = "kiln-float"
+"""On the model that a quantised workload was made from."""
 
 
 @dataclass(frozen=True)

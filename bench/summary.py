@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from bench.engines import PEERS
-from bench.results import KILN, KILN_DYNAMIC, Result
+from bench.results import KILN, KILN_DYNAMIC, KILN_FLOAT, Result
 
 T = TypeVar("T")
 
-TITLES = {KILN: "Kiln", KILN_DYNAMIC: "Kiln, dynamic"} | {
+TITLES = {KILN: "Kiln", KILN_DYNAMIC: "Kiln, dynamic", KILN_FLOAT: "Kiln, f32"} | {
     name: peer.title for name, peer in PEERS.items()
 }
 
@@ -33,7 +33,7 @@ def engines(results: list[Result]) -> list[str]:
 
 
 def peers(results: list[Result]) -> list[str]:
-    return [engine for engine in engines(results) if engine in PEERS]
+    return [engine for engine in engines(results) if engine in PEERS or engine == KILN_FLOAT]
 
 
 def threads_label(threads: int) -> str:
@@ -54,6 +54,11 @@ def summarize(results: list[Result]) -> Iterator[str]:
         if threads > 1 and scaling:
             listing = ", ".join(f"{name} {ratio:.2f}x" for name, ratio in scaling.items())
             yield f"{label} against 1: {listing}"
+    for result in results:
+        if KILN_FLOAT in engines([result]):
+            errors = {e.engine: e.error for e in result.entries if e.engine != KILN_FLOAT}
+            listing = ", ".join(f"{TITLES[name]} {x:.2%}" for name, x in errors.items() if x)
+            yield f"{result.workload}, error against f32: {listing}"
     yield from distinct(
         f"{TITLES[entry.engine]} FAILED on {result.workload}: {entry.failure}"
         for result in results

@@ -31,15 +31,17 @@ class Workload:
     config: dict[str, Any] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     opset: int = 17
+    quantize: str | None = None
 
     @property
     def builds(self) -> list[str]:
-        return ["static", "dynamic"] if self.sizes else ["static"]
+        return ["static", "dynamic"] if self.sizes and not self.quantize else ["static"]
 
     @property
     def recipe(self) -> tuple[object, ...]:
         """Everything that the exported model depends on."""
-        return self.network, self.config, self.inputs, self.sizes, self.outputs, self.opset
+        recipe = self.network, self.config, self.inputs, self.sizes, self.outputs, self.opset
+        return (*recipe, self.quantize) if self.quantize else recipe
 
     def make_inputs(self, seed: int = 0) -> Arrays:
         rng = np.random.default_rng(seed)
