@@ -3,6 +3,7 @@
 #include "kiln/Compiler/ArtifactWriter.h"
 #include "Bytecode.h"
 #include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Runtime/Format.h"
 
 #include "llvm/ADT/StringExtras.h"
@@ -92,8 +93,9 @@ static llvm::Error describeGpu(const GpuCode &gpu, runtime::Variant &variant) {
   return llvm::Error::success();
 }
 
-static llvm::Expected<runtime::Variant> describe(const CompiledCode &code,
-                                                 WeightPool &weights) {
+static llvm::Expected<runtime::Variant>
+describe(const CompiledCode &code, WeightPool &weights,
+         std::vector<runtime::State> &states) {
   const CpuTarget &target = code.target;
   runtime::Variant variant;
   variant.target = target.name == "native" ? target.cpu : target.name;
@@ -111,14 +113,26 @@ static llvm::Expected<runtime::Variant> describe(const CompiledCode &code,
       variant.kernels.push_back({name.str()});
     return found->second;
   };
+  std::string clash;
+  auto getState = [&](const runtime::State &state) -> uint32_t {
+    auto found = std::ranges::find(states, state.name, &runtime::State::name);
+    if (found == states.end())
+      found = states.insert(found, state);
+    if (found->bytes != state.bytes || found->hasRows != state.hasRows)
+      clash = state.name;
+    return found - states.begin();
+  };
   ModuleOp planned = code.planned;
   for (host::EntryOp op : planned.getOps<host::EntryOp>()) {
     llvm::Expected<runtime::Entry> entry =
-        host::translateToBytecode(op, {getKernel, getWeight});
+        host::translateToBytecode(op, {getKernel, getWeight, getState});
     if (!entry)
       return entry.takeError();
     variant.entries.push_back(std::move(*entry));
   }
+  if (!clash.empty())
+    return llvm::createStringError("entry points give state '" + clash +
+                                   "' different sizes");
   if (variant.entries.empty())
     return llvm::createStringError("the model has no entry point");
   if (code.gpu)
@@ -127,15 +141,35 @@ static llvm::Expected<runtime::Variant> describe(const CompiledCode &code,
   return variant;
 }
 
+static llvm::Error addProperties(ModuleOp module, runtime::Metadata &metadata) {
+  Attribute given = module->getAttr(kPropertiesAttr);
+  if (!given)
+    return llvm::Error::success();
+  auto properties = dyn_cast<DictionaryAttr>(given);
+  if (!properties || !llvm::all_of(properties, [](NamedAttribute property) {
+        return isa<StringAttr>(property.getValue());
+      }))
+    return llvm::createStringError(kPropertiesAttr +
+                                   " must be a dictionary of strings");
+  for (NamedAttribute property : properties)
+    metadata.properties.push_back(
+        {property.getName().str(),
+         cast<StringAttr>(property.getValue()).str()});
+  return llvm::Error::success();
+}
+
 llvm::Expected<ArtifactContents>
 layOutArtifact(ArrayRef<CompiledCode> variants) {
   runtime::Metadata metadata;
   metadata.compilerVersion = KILN_VERSION;
+  if (llvm::Error error = addProperties(variants.front().planned, metadata))
+    return error;
   WeightPool weights;
   std::string code;
   for (const CompiledCode &compiled : variants) {
     runtime::Variant &variant = metadata.variants.emplace_back();
-    if (llvm::Error error = describe(compiled, weights).moveInto(variant))
+    if (llvm::Error error =
+            describe(compiled, weights, metadata.states).moveInto(variant))
       return error;
     variant.codeOffset = code.size();
     code += compiled.sharedObject;

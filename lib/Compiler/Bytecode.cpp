@@ -4,6 +4,7 @@
 // bits: with zeros if its type is unsigned, and otherwise with its sign.
 
 #include "Bytecode.h"
+#include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -79,6 +80,7 @@ private:
   LogicalResult translate(InputOp op);
   template <typename Op>
   LogicalResult addOutput(Op op, Register address);
+  void translate(StateOp op);
   void translate(WeightOp op);
   void translate(BytesOp op);
   void translate(ArenaOp op);
@@ -260,6 +262,16 @@ LogicalResult Translator::addOutput(Op op, Register address) {
   return success();
 }
 
+void Translator::translate(StateOp op) {
+  runtime::State state{op.getTensorName().str(),
+                       static_cast<uint64_t>(getByteWidth(op.getTensorType())),
+                       /*hasRows=*/op.getRows() != nullptr};
+  for (int64_t size : op.getTensorType().getShape())
+    state.bytes *= ShapedType::isStatic(size) ? size : 1;
+  entry.states.push_back({linkage.getState(state), defineNew(op.getBuffer()),
+                          state.hasRows ? defineNew(op.getRows()) : 0});
+}
+
 void Translator::translate(WeightOp op) {
   entry.weights.push_back(linkage.getWeight(op.getValue()));
   entry.weights.back().address = defineNew(op);
@@ -398,8 +410,8 @@ LogicalResult Translator::translate(Operation *op) {
       .Case([&](PublishOp output) {
         return addOutput(output, get(output.getBuffer()));
       })
-      .Case<WeightOp, BytesOp, ArenaOp, ViewOp, SlotOp, AssertOp, LoadOp,
-            CopyOp, LaunchOp>([&](auto known) {
+      .Case<StateOp, WeightOp, BytesOp, ArenaOp, ViewOp, SlotOp, AssertOp,
+            LoadOp, CopyOp, LaunchOp>([&](auto known) {
         translate(known);
         return success();
       })

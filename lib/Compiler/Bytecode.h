@@ -15,6 +15,8 @@ struct Linkage {
   function_ref<uint32_t(StringAttr name)> getKernel;
   /// Gives a weight's offset and size.
   function_ref<runtime::Weight(ElementsAttr value)> getWeight;
+  /// Gives a state's index.
+  function_ref<uint32_t(const runtime::State &state)> getState;
 };
 
 /// None for an element type that the runtime does not know.

@@ -34,6 +34,8 @@ Operation *KilnDialect::materializeConstant(OpBuilder &builder, Attribute value,
 }
 
 static LogicalResult verifyName(Operation *op, NamedAttribute attribute) {
+  if (attribute.getName() == kStateAttr)
+    return success();
   if (attribute.getName() != kNameAttr)
     return op->emitError("unknown attribute ") << attribute.getName();
   if (!isa<StringAttr>(attribute.getValue()))
@@ -174,6 +176,9 @@ LogicalResult LaunchOp::verify() {
   if (getSizes().size() != expected)
     return emitOpError("needs a size for each of the ")
            << expected << " dynamic dimensions of its results";
+  if (getUpdates() && (getNumResults() != 1 || getArguments().empty() ||
+                       getArguments()[0].getType() != getResult(0).getType()))
+    return emitOpError("needs one result, of the type of what it updates");
   return success();
 }
 

@@ -187,9 +187,11 @@ static void replaceWithLaunch(const FusionGroup &group, KernelTable &kernels,
 
   Outliner outliner(group, loc);
   nameEqualDims(*outliner.kernel, outliner.arguments, shapes);
-  root->replaceAllUsesWith(LaunchOp::create(
-      builder, loc, root->getResultTypes(),
-      kernels.intern(std::move(outliner.kernel)), outliner.arguments, sizes));
+  auto launch = LaunchOp::create(builder, loc, root->getResultTypes(),
+                                 kernels.intern(std::move(outliner.kernel)),
+                                 outliner.arguments, sizes);
+  launch.setUpdates(isa<CacheWriteOp>(root));
+  root->replaceAllUsesWith(launch);
 }
 
 namespace {

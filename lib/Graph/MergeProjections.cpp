@@ -58,7 +58,10 @@ static std::optional<Projection> matchProjection(MatmulOp matmul) {
   auto heads = dyn_cast<ReshapeOp>(*match.last->user_begin());
   if (!heads || heads.getType().getRank() < 3)
     return std::nullopt;
-  ArrayRef<int64_t> split = heads.getType().getShape().take_back(2);
+  SmallVector<int64_t> split(heads.getType().getShape().take_back(2));
+  // A sequence of one token may stand between the heads and their features.
+  if (split[0] == 1 && split[1] != match.getColumns())
+    split[0] = heads.getType().getShape().end()[-3];
   match.headSize = split[1];
   if (split[0] <= 0 || split[1] <= 0 ||
       split[0] * split[1] != match.getColumns() ||
@@ -158,7 +161,7 @@ static SmallVector<SmallVector<Projection, 3>, 0> findSets(Block &block) {
   SmallVector<SmallVector<Projection, 3>, 0> sets;
   DenseMap<std::tuple<Value, int64_t, Attribute>, size_t> open;
   for (Operation &op : block) {
-    if (isa<AttentionOp, SoftmaxOp>(op))
+    if (isa<AttentionOp, PagedAttentionOp, SoftmaxOp>(op))
       open.clear();
     auto matmul = dyn_cast<MatmulOp>(op);
     std::optional<Projection> part =

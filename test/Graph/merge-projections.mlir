@@ -106,3 +106,18 @@ func.func @quantized(%x: !x) -> !heads {
   %7 = kiln.add %6, %5 : (!heads, !heads) -> !heads
   return %7 : !heads
 }
+
+// CHECK-LABEL: @sequences_of_one_token
+// CHECK: kiln.matmul {{.*}} -> tensor<3x8xf32>
+// CHECK-NOT: kiln.matmul
+func.func @sequences_of_one_token(%x: !x) -> (tensor<3x2x1x2xf32>, !heads) {
+  %a = kiln.constant dense<[[1.0, 2.0, 3.0, 4.0]]> : !w
+  %0 = kiln.matmul %x, %a : (!x, !w) -> !y
+  %1 = kiln.reshape %0 to [3, 2, 1, 2] : !y -> tensor<3x2x1x2xf32>
+  %b = kiln.constant dense<[[5.0, 6.0, 7.0, 8.0]]> : !w
+  %2 = kiln.matmul %x, %b : (!x, !w) -> !y
+  %3 = kiln.reshape %2 to [3, 2, 2] : !y -> !heads
+  %4 = kiln.neg %1 : tensor<3x2x1x2xf32>
+  %5 = kiln.neg %3 : !heads
+  return %4, %5 : tensor<3x2x1x2xf32>, !heads
+}

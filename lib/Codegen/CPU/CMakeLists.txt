@@ -14,6 +14,7 @@ kiln_library(KilnCodegenCPU
   MapNest.cpp
   Multiplier.cpp
   PackOperands.cpp
+  PagedNests.cpp
   Prefetch.cpp
   RegisterTile.cpp
   Schedules.cpp

@@ -5,6 +5,7 @@
 
 #include "Loops/AxisKernel.h"
 #include "Loops/Launches.h"
+#include "PagedNests.h"
 
 #include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Dialect/Program.h"
@@ -200,7 +201,7 @@ struct SequentialLoopsPass
     : impl::SequentialLoopsPassBase<SequentialLoopsPass> {
   using Base::Base;
 
-  Dim emitTasks(KernelBuilder &b, Operation *op) {
+  Dim emitTasks(KernelBuilder &b, Operation *op, const CpuTarget &target) {
     if (llvm::is_contained(b.analysis.getShape(op->getResult(0)), 0))
       return 0;
     return llvm::TypeSwitch<Operation *, Dim>(op)
@@ -208,6 +209,10 @@ struct SequentialLoopsPass
           return SequentialEmitter(b, known.getInput(), known.getAxis(),
                                    vectorize)
               .emit(known);
+        })
+        .Default([&](Operation *paged) {
+          int64_t width = vectorize ? b.getVectorWidth(b.getF32Type()) : 1;
+          return cpu::emitPaged(b, paged, width, target.vectorRegisters);
         });
   }
 
@@ -224,7 +229,7 @@ struct SequentialLoopsPass
       KernelAnalysis analysis(kernel);
       KernelBuilder b(analysis, createBufferKernel(kernel),
                       target->vectorBytes);
-      Dim tasks = emitTasks(b, op);
+      Dim tasks = emitTasks(b, op, *target);
       for (LaunchOp launch : launches[kernel.getNameAttr()])
         setTasks(launch, tasks, b.scratchBytes, shapes);
       kernel.erase();

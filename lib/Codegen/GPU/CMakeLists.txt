@@ -13,6 +13,7 @@ kiln_library(KilnCodegenGPU
   MapNest.cpp
   Matrix.cpp
   Multiplier.cpp
+  PagedNests.cpp
   Pipeline.cpp
   PrepareContractions.cpp
   Ptx.cpp

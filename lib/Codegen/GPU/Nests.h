@@ -23,8 +23,10 @@ LogicalResult verifyMapSchedule(ScheduleAttr schedule, Refusal refuse);
 // blocks in the sizes of the kernel on tensors.
 
 Dim emitMap(BlockBuilder &b, const MapNest &nest, ScheduleAttr schedule);
-/// `op` is a scatter, a scan or a sort.
+/// `op` is a scatter, a scan, a sort or one that `emitPaged` takes.
 Dim emitSequential(BlockBuilder &b, Operation *op);
+/// `op` writes to a paged cache, attends to one, or merges such an attention.
+Dim emitPaged(BlockBuilder &b, Operation *op);
 /// Fills the border of a result that `pad` surrounds, as block number `block`.
 Dim emitBorder(BlockBuilder &b, tensor::PadOp pad, const Dim &block);
 

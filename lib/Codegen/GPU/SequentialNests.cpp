@@ -234,7 +234,8 @@ Dim emitSequential(BlockBuilder &b, Operation *op) {
       .Case<ScatterOp, ScanOp, ArgsortOp>([&](auto known) {
         return SequentialEmitter(b, known.getInput(), known.getAxis())
             .emit(known);
-      });
+      })
+      .Default([&](Operation *paged) { return emitPaged(b, paged); });
 }
 
 } // namespace kiln::gpu

@@ -12,6 +12,7 @@ kiln_library(KilnHost
   Placement.cpp
   PlanControlFlow.cpp
   PlanMemory.cpp
+  PlanState.cpp
   ProgramBuilder.cpp
   LINK KilnDialect
 )

@@ -34,7 +34,7 @@ LogicalResult EntryOp::verifyRegions() {
   for (Operation &op : *getBody()) {
     if (!isAfterArena && op.hasTrait<TouchesData>())
       return op.emitOpError("must come after 'host.arena'");
-    if (isAfterArena && isa<InputOp, OutputOp>(op))
+    if (isAfterArena && isa<InputOp, StateOp, OutputOp>(op))
       return op.emitOpError("must come before 'host.arena'");
     isAfterArena |= isa<ArenaOp>(op);
     llvm::TypeSwitch<Operation *>(&op).Case<OutputOp, PublishOp>(

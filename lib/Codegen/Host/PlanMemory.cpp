@@ -110,6 +110,11 @@ LogicalResult Planner::addInputs() {
     if (!names.insert(name).second)
       return emitError(function.getLoc(), "two inputs are named '")
              << name << "'";
+    if (function.getArgAttr(position, kStateAttr)) {
+      if (failed(addState(argument, name)))
+        return failure();
+      continue;
+    }
 
     RankedTensorType type = getTensorType(argument);
     auto dimNames =
@@ -218,6 +223,22 @@ static StringAttr getScheduleText(LaunchOp op) {
   return StringAttr::get(op.getContext(), text);
 }
 
+Value Planner::placeResult(kiln::LaunchOp op, Value result, Value bytes) {
+  Value old =
+      op.getUpdates() ? use(op.getArguments().front()).address : Value();
+  if (old && canUpdateInPlace(op)) {
+    changeable.insert(result);
+    return old;
+  }
+  size_t allocation = addAllocation();
+  buffers[result].allocation = allocation;
+  Value address = reserve(op.getLoc(), allocation, bytes);
+  OpBuilder builder = program.atRun();
+  if (old)
+    host::CopyOp::create(builder, op.getLoc(), old, address, bytes);
+  return address;
+}
+
 void Planner::convert(kiln::LaunchOp op) {
   Location loc = op.getLoc();
   SmallVector<Value> addresses, sizes;
@@ -239,10 +260,8 @@ void Planner::convert(kiln::LaunchOp op) {
     buffers[result].sizes = getAllSizes(result, remaining);
     remaining = remaining.drop_front(getTensorType(result).getNumDynamicDims());
     Value bytes = getBytes(result);
-    size_t allocation = addAllocation();
-    addresses.push_back(reserve(loc, allocation, bytes));
+    addresses.push_back(placeResult(op, result, bytes));
     buffers[result].address = addresses.back();
-    buffers[result].allocation = allocation;
     largest = largest == zero
                   ? bytes
                   : program.compute<arith::MaxSIOp>(loc, largest, bytes);
@@ -260,11 +279,11 @@ void Planner::convert(kiln::LaunchOp op) {
                          lookup(op.getWork()), getScheduleText(op));
 }
 
-void Planner::addOutput(OpOperand &returned) {
+void Planner::addOutput(OpOperand &returned, unsigned position) {
   Value tensor = returned.get();
   Location loc = tensor.getLoc();
-  unsigned position = returned.getOperandNumber();
-  auto given = function.getResultAttrOfType<StringAttr>(position, kNameAttr);
+  auto given = function.getResultAttrOfType<StringAttr>(
+      returned.getOperandNumber(), kNameAttr);
   std::string name = given ? given.str() : "output" + std::to_string(position);
   Buffer buffer = use(tensor);
   SmallVector<Value> sizes = getDynamicSizes(tensor, buffer);
@@ -313,13 +332,8 @@ LogicalResult Planner::convert(Operation *op) {
         convert(known);
         return success();
       })
-      .Case<tensor::DimOp, tensor::ExtractOp, scf::IfOp, scf::WhileOp>(
-          [&](auto known) { return convert(known); })
-      .Case([&](func::ReturnOp) {
-        for (OpOperand &returned : op->getOpOperands())
-          addOutput(returned);
-        return success();
-      })
+      .Case<tensor::DimOp, tensor::ExtractOp, scf::IfOp, scf::WhileOp,
+            func::ReturnOp>([&](auto known) { return convert(known); })
       .Default([&](Operation *) -> LogicalResult {
         if (!isa_and_present<arith::ArithDialect>(op->getDialect()) ||
             op->getNumResults() != 1 ||

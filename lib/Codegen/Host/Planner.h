@@ -10,6 +10,7 @@
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/IRMapping.h"
+#include "llvm/ADT/StringMap.h"
 
 #include <optional>
 
@@ -54,9 +55,18 @@ private:
   void convert(kiln::LaunchOp op);
   LogicalResult convert(tensor::DimOp op);
   LogicalResult convert(tensor::ExtractOp op);
-  void addOutput(OpOperand &returned);
+  Value placeResult(kiln::LaunchOp op, Value result, Value bytes);
+  void addOutput(OpOperand &returned, unsigned position);
   void placeInSlots(ArrayRef<Allocation> members);
   void placeInArena(ArrayRef<Allocation> members);
+
+  // State, in PlanState.cpp.
+
+  LogicalResult addState(BlockArgument argument, StringRef name);
+  /// Whether nothing will miss the first operand of a launch that updates it.
+  bool canUpdateInPlace(kiln::LaunchOp op) const;
+  LogicalResult storeState(OpOperand &returned);
+  LogicalResult convert(func::ReturnOp op);
 
   // Control flow, in PlanControlFlow.cpp.
 
@@ -95,6 +105,10 @@ private:
   ProgramBuilder program;
   IRMapping scalars;
   DenseMap<Value, Buffer> buffers;
+  /// The argument for each state's name.
+  llvm::StringMap<Value> states;
+  /// The tensors that lie in a state which the entry point gives a next value.
+  DenseSet<Value> changeable;
   /// In order of `first`.
   SmallVector<Allocation, 0> allocations;
   /// The position, in the function, of the op that is being converted.

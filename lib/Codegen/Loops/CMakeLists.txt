@@ -6,6 +6,7 @@ kiln_library(KilnCodegenLoops
   Factor.cpp
   KernelBuilder.cpp
   Packing.cpp
+  PagedCache.cpp
   LINK KilnCodegen
 )
 # Only the back ends include these headers, as "Loops/...".

@@ -96,7 +96,10 @@ inline void eraseUnusedOperands(const BufferKernel &kernel,
   eraseDeadOps(function);
   for (unsigned index : llvm::reverse(llvm::seq(kernel.operands.size()))) {
     Value operand = kernel.operands[index];
-    if (!operand.use_empty() || llvm::is_contained(kept, operand))
+    bool isUpdated = index == 0 && llvm::any_of(launches, [](LaunchOp launch) {
+                       return launch.getUpdates();
+                     });
+    if (!operand.use_empty() || isUpdated || llvm::is_contained(kept, operand))
       continue;
     (void)function.eraseArgument(index);
     for (LaunchOp launch : launches)
