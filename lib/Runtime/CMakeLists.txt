@@ -9,8 +9,10 @@ add_library(KilnRuntime STATIC
   CudaQueue.cpp
   Devices.cpp
   Format.cpp
+  Generator.cpp
   Interpreter.cpp
   Model.cpp
+  Sampler.cpp
   Support.cpp
   ThreadPool.cpp)
 set_target_properties(KilnRuntime PROPERTIES

@@ -7,7 +7,9 @@
 #include "kiln/Runtime/Support.h"
 #include "kiln/Runtime/kiln.h"
 
+#include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <string>
@@ -18,6 +20,22 @@ namespace kiln::runtime {
 template <typename... Parts>
 kiln_status refuse(const Parts &...parts) {
   return fail(KILN_INVALID_ARGUMENT, parts...);
+}
+
+/// Reads the struct of a caller built against an older or newer header. A null
+/// one leaves `known` as it is.
+template <typename Sized>
+kiln_status readSized(const Sized *given, const char *name, Sized &known) {
+  if (!given)
+    return KILN_OK;
+  if (given->size < sizeof(given->size))
+    return refuse(name, ".size is not set");
+  std::span bytes(reinterpret_cast<const char *>(given), given->size);
+  size_t shared = std::min(bytes.size(), sizeof(known));
+  std::memcpy(&known, given, shared);
+  if (std::ranges::any_of(bytes.subspan(shared), [](char c) { return c != 0; }))
+    return fail(KILN_UNSUPPORTED, "an option is newer than this runtime");
+  return KILN_OK;
 }
 
 /// An input or output, with the shape and memory that it has at present.

@@ -9,9 +9,7 @@
 
 #include <sys/mman.h>
 
-#include <algorithm>
 #include <cstddef>
-#include <cstring>
 #include <deque>
 #include <memory>
 #include <span>
@@ -98,19 +96,11 @@ Queue &kiln::runtime::getQueue(kiln_context &context) {
   return context.interpreter.getQueue();
 }
 
-/// Reads the options of a caller built against an older or newer header.
 static kiln_status readOptions(const kiln_context_options *given,
                                kiln_context_options &options) {
-  if (!given)
-    return KILN_OK;
-  if (given->size < sizeof(given->size))
-    return refuse("kiln_context_options.size is not set");
-  std::span bytes(reinterpret_cast<const char *>(given), given->size);
-  size_t known = std::min(bytes.size(), sizeof(options));
-  std::memcpy(&options, given, known);
-  if (std::ranges::any_of(bytes.subspan(known),
-                          [](char c) { return c != 0; }) ||
-      options.flags > (KILN_DEVICE_TENSORS | KILN_NO_GRAPHS))
+  if (kiln_status status = readSized(given, "kiln_context_options", options))
+    return status;
+  if (options.flags > (KILN_DEVICE_TENSORS | KILN_NO_GRAPHS))
     return fail(KILN_UNSUPPORTED, "an option is newer than this runtime");
   if (options.threads < 0 || options.threads > maxThreads)
     return refuse("threads must be between 1 and ", maxThreads, ", not ",

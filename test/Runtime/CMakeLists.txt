@@ -13,6 +13,9 @@ add_dependencies(kiln-artifact-test kiln-test-kernels)
 add_executable(kiln-run-from-c RunFromC.c)
 target_link_libraries(kiln-run-from-c PRIVATE kiln_runtime)
 
+add_executable(kiln-generate ${PROJECT_SOURCE_DIR}/examples/generate.c)
+target_link_libraries(kiln-generate PRIVATE kiln_runtime)
+
 # The runtime for AArch64, which the NEON tests run under qemu-user. It needs that architecture's
 # C and C++ libraries, so it is built only on request.
 get_target_property(runtime_sources KilnRuntime SOURCES)
