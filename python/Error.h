@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include "kiln/Runtime/kiln.h"
+
 #include <nanobind/nanobind.h>
 
 namespace kiln::python {
@@ -13,6 +15,11 @@ namespace kiln::python {
   // Unlike PyErr_SetString, this accepts names that are not valid UTF-8.
   PyErr_Format(type.ptr(), "%s", message);
   throw nanobind::python_error();
+}
+
+inline void check(kiln_status status) {
+  if (status != KILN_OK)
+    raiseError(kiln_last_error());
 }
 
 } // namespace kiln::python

@@ -2,6 +2,7 @@
 // belong in kiln/_model.py.
 
 #include "Error.h"
+#include "Generator.h"
 
 #include "kiln/Runtime/kiln.h"
 
@@ -28,14 +29,10 @@
 #include <vector>
 
 namespace nb = nanobind;
+using kiln::python::check;
 using kiln::python::raiseError;
 
 namespace {
-
-void check(kiln_status status) {
-  if (status != KILN_OK)
-    raiseError(kiln_last_error());
-}
 
 /// Names come from the model's file, so they may be any bytes.
 nb::object text(const char *bytes) {
@@ -96,6 +93,11 @@ struct Model {
                                     text(launch.schedule)));
     }
     return kernels;
+  }
+
+  nb::object getProperty(const char *name) const {
+    const char *value = kiln_model_get_property(handle.get(), name);
+    return value ? text(value) : nb::none();
   }
 
   /// A view of the artifact that must not outlive this model.
@@ -422,7 +424,10 @@ NB_MODULE(_runtime, module) {
       .def("inputs", &Model::getInputs)
       .def("outputs", &Model::getOutputs)
       .def("kernels", &Model::getKernels)
+      .def("property", &Model::getProperty)
+      .def("handle", [](Model &self) { return nb::capsule(self.handle.get()); })
       .def("file", &Model::getFile);
+  kiln::python::defineGenerator(module);
   nb::class_<OpenMP>(module, "OpenMP").def(nb::init<const std::string &>());
   nb::class_<Runner>(module, "Runner")
       .def(nb::init<const Model &, int, OpenMP *, bool>(), nb::arg("model"),

@@ -5,6 +5,7 @@ outputs = model.run({"x": array})
 model.save("net.kiln")
 """
 
+from kiln import llm
 from kiln._compile import compile
 from kiln._errors import Error
 from kiln._model import Kernel, Layer, Model, TensorInfo, load
@@ -20,6 +21,7 @@ __all__ = [
     "TensorInfo",
     "__version__",
     "compile",
+    "llm",
     "load",
     "prune",
 ]

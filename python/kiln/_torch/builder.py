@@ -85,6 +85,7 @@ class Builder:
     def __init__(self) -> None:
         self.sizes = Sizes(self)
         self.weights: dict[str, NDArray[np.uint8]] = {}
+        self.next_state: dict[str, Tensor] = {}
         self.location = ""
         self._arguments: list[str] = []
         self._lines: list[str] = []
@@ -93,15 +94,23 @@ class Builder:
 
     # The function
 
-    def argument(self, name: str, type: TensorType, dims: Sequence[str]) -> Tensor:
+    def argument(self, name: str, type: TensorType, dims: Sequence[str], more: str = "") -> Tensor:
         value = Tensor(type.shape, type.dtype, f"%arg{len(self._arguments)}", self)
         attributes = f"kiln.name = {quote(name)}, kiln.dims = [{', '.join(map(quote, dims))}]"
-        self._arguments.append(f"{value.name}: {type.text} {{{attributes}}}")
+        self._arguments.append(f"{value.name}: {type.text} {{{attributes}{more}}}")
         return value
 
+    def state(self, name: str, type: TensorType, dims: Sequence[str]) -> Tensor:
+        """A tensor that the context keeps between runs. `next_state` says what it becomes."""
+        return self.argument(name, type, dims, ", kiln.state")
+
     def finish(self, results: Mapping[str, Tensor]) -> str:
-        types = (f"{x.text} {{kiln.name = {quote(name)}}}" for name, x in results.items())
-        values = results.values()
+        types = [
+            f"{x.text} {{kiln.name = {quote(name)}{more}}}"
+            for tensors, more in ((results, ""), (self.next_state, ", kiln.state"))
+            for name, x in tensors.items()
+        ]
+        values = [*results.values(), *self.next_state.values()]
         returned = f"{_names(values)} : {_types(values)}" if results else ""
         return "\n".join(
             [

@@ -35,6 +35,14 @@ def compile_module(source: Any, examples: object, shapes: Shapes, options: Optio
     return TorchModel(trace_program(source), options)
 
 
+def import_function(trace: Trace) -> Source:
+    """The source of a module that returns tensors and changes none."""
+    if trace.results_of_kind(OutputKind.USER_INPUT_MUTATION, *_STATE_CHANGES):
+        raise Error(f"{trace.name}: error: it changes a tensor of its own in place")
+    values = (value for _, value in trace.results_of_kind(OutputKind.USER_OUTPUT))
+    return _import(trace, {}, dict(zip(trace.output_names, values, strict=True)))
+
+
 class TorchModel(Model):
     """Is called as the module is, and does what an artifact alone cannot.
 

@@ -1,0 +1,27 @@
+"""Compiles a chat model, streams one reply, and then answers three questions in one batch.
+
+./dev python examples/chat.py [MODEL]
+"""
+
+import sys
+
+import kiln
+
+QUESTIONS = ["What is the capital of France?", "Name three fruits.", "Why is the sky blue?"]
+
+
+def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+    model = kiln.llm.compile(name)
+
+    for piece in model.generate(QUESTIONS[0], 40, stream=True):
+        print(piece, end="", flush=True)
+    print()
+
+    prompts = [model.tokenizer.encode(question) for question in QUESTIONS]
+    replies = model.generate_ids(prompts, 40, temperature=0.7, top_p=0.9, seed=0)
+    for question, reply in zip(QUESTIONS, replies, strict=True):
+        print(f"\n> {question}\n{model.tokenizer.decode(reply)}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,87 @@
+"""`python -m kiln.llm MODEL --prompt TEXT`: prints a model's reply as it comes, and its speed."""
+
+import argparse
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+from kiln import llm
+from kiln._errors import Error
+
+_COMPILE_OPTIONS = ("quantize", "target", "cache_dtype")
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m kiln.llm", description="Generates text.")
+    parser.add_argument("model", help="a name on the Hugging Face hub, a folder or a .kiln file")
+    parser.add_argument("--prompt", help="the text to answer or continue")
+    parser.add_argument("--no-chat", action="store_true", help="do not apply the chat template")
+    parser.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
+    parser.add_argument("--temperature", type=float, default=0.0, help="0 takes the likeliest")
+    parser.add_argument("--top-k", type=int, metavar="K")
+    parser.add_argument("--top-p", type=float, metavar="P")
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--stop", action="append", default=[], metavar="TOKEN")
+    parser.add_argument("--threads", type=int, metavar="N")
+    parser.add_argument("--device")
+    parser.add_argument("--quantize", metavar="SCHEME")
+    parser.add_argument("--target")
+    parser.add_argument("--cache-dtype", choices=["f32", "f16"])
+    parser.add_argument("--save", metavar="FILE.kiln", help="keep the compiled model")
+    options = parser.parse_args(arguments)
+    if options.prompt is None and options.save is None:
+        parser.error("give --prompt, --save or both")
+    for name in _COMPILE_OPTIONS:
+        if options.model.endswith(".kiln") and getattr(options, name):
+            parser.error(f"a .kiln file is compiled already, so it takes no {name}")
+    return options
+
+
+def _open(options: argparse.Namespace) -> llm.LanguageModel:
+    if options.model.endswith(".kiln"):
+        return llm.load(options.model, device=options.device, threads=options.threads)
+    given = {name: getattr(options, name) for name in _COMPILE_OPTIONS if getattr(options, name)}
+    return llm.compile(options.model, device=options.device, threads=options.threads, **given)
+
+
+def _reply(model: llm.LanguageModel, options: argparse.Namespace) -> None:
+    tokenizer = model.tokenizer
+    prompt = tokenizer.encode(options.prompt, chat=False if options.no_chat else None)
+    stops = tokenizer.find_tokens(options.stop)
+    sampling = {name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "seed")}
+    times = [time.perf_counter()]
+
+    def timed() -> Iterator[int]:
+        for token in model.stream_ids(
+            prompt, options.max_new_tokens, stop_tokens=stops, **sampling
+        ):
+            times.append(time.perf_counter())
+            if token not in stops:
+                yield token
+
+    for piece in tokenizer.decode_stream(timed()):
+        print(piece, end="", flush=True)
+    print(flush=True)
+    report = f"prompt: {len(prompt)} tokens, {len(prompt) / (times[1] - times[0]):.1f} tokens/s"
+    report += f"; reply: {len(times) - 1} tokens"
+    if len(times) > 2:
+        report += f", {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s"
+    print(report, file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parse(arguments)
+    try:
+        model = _open(options)
+        if options.save is not None:
+            model.save(options.save)
+        if options.prompt is not None:
+            _reply(model, options)
+    except Error as error:
+        print(error if "error: " in str(error) else f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,194 @@
+"""`kiln.llm` against `transformers`, for tiny random models of many families."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import kiln
+from examples import chat
+from kiln.llm.__main__ import main
+
+SIZES = {
+    "vocab_size": 300,
+    "hidden_size": 48,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 128,
+    # Large enough for attention to depend on its scores, and so on the positions.
+    "initializer_range": 0.3,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 12}
+FAMILIES = {
+    "llama": GROUPED,
+    "gpt2": {},
+    "mistral": {**GROUPED, "sliding_window": 9},
+    "qwen3": GROUPED,
+    "gemma2": {**GROUPED, "sliding_window": 9, "attn_logit_softcapping": 2.0},
+    "gpt_neox": {},
+    "phi3": {"num_key_value_heads": 1},
+}
+TEMPLATE = """{{ bos_token }}{% for message in messages %}
+{% if message.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}
+{% generation %}{{ message.role }}: {{ message.content | tojson }}{% endgeneration %}
+{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"""
+
+
+def make(family, **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        family, **SIZES | FAMILIES.get(family, {}) | settings
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def generate(module, prompt, count):
+    tokens = torch.tensor([prompt])
+    mask = torch.ones_like(tokens)
+    new = module.generate(tokens, attention_mask=mask, max_new_tokens=count, do_sample=False)
+    return new[0, len(prompt) :].tolist()
+
+
+def check_family(module, model, count=24):
+    prompts = [torch.randint(3, 300, [length]).tolist() for length in (1, 45, 7, 32)]
+    expected = [generate(module, prompt, count) for prompt in prompts]
+    assert model.generate_ids(prompts, count) == expected
+    assert [model.generate_ids([prompt], count)[0] for prompt in prompts] == expected
+
+    tokens = torch.tensor(prompts[1])
+    scores = module(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
+    assert model.score(tokens) == pytest.approx(scores.flatten().tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama"])
+def test_greedy_tokens_equal_those_of_transformers(family):
+    module = make(family)
+    check_family(module, kiln.llm.compile(module))
+
+
+def test_on_the_emulator():
+    module = make("mistral", num_hidden_layers=1)
+    model = kiln.llm.compile(module, target="sm_80", device="emulator", cache_tokens=256)
+    check_family(module, model, count=6)
+
+
+def test_a_module_is_left_as_it_was():
+    module = make("llama", num_hidden_layers=1).to(torch.bfloat16).train()
+    model = kiln.llm.compile(module, cache_dtype="f16", context_length=40)
+    assert (module.dtype, module.training) == (torch.bfloat16, True)
+    assert module.config._attn_implementation == "eager"
+    assert model.status.context_length == 40
+    assert model.generate_ids([[5, 6, 7]], 8) == [generate(module.float().eval(), [5, 6, 7], 8)]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("llama", {"is_causal": False}, "neither causal nor a sliding window"),
+        ("bloom", {}, "does not use the attention interface"),
+        ("gpt_oss", {**GROUPED, "num_local_experts": 4}, "has sinks"),
+        ("lfm2", {**GROUPED, "layer_types": ["conv", "full_attention"]}, "one at a time"),
+    ],
+)
+def test_what_paged_attention_cannot_express_is_refused(family, settings, message):
+    with pytest.raises(kiln.Error, match=message):
+        kiln.llm.compile(make(family, **settings))
+
+
+def test_bad_sources_and_options(tmp_path):
+    with pytest.raises(kiln.Error, match="give a causal language model"):
+        kiln.llm.compile(torch.nn.Linear(2, 2))
+    with pytest.raises(kiln.Error, match="transformers cannot load it"):
+        kiln.llm.compile(tmp_path)
+    with pytest.raises(kiln.Error, match="is 129, but the model's own is 128"):
+        kiln.llm.compile(make("llama"), context_length=129)
+    with pytest.raises(kiln.Error, match="no option 'shapes'"):
+        kiln.llm.compile(make("llama"), shapes={})
+
+
+# Text
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A Llama whose tokens are mostly single bytes, and its artifact."""
+    folder = tmp_path_factory.mktemp("llama")
+    backend = tokenizers.ByteLevelBPETokenizer()
+    words = [f"the quick brown fox jumps over {number} lazy dogs" for number in range(99)]
+    backend.train_from_iterator(words, 300, 1, False, ["<pad>", "<s>", "</s>"])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend._tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=TEMPLATE,
+    ).save_pretrained(folder)
+    make("llama").save_pretrained(folder)
+    assert main([str(folder), "--save", str(folder / "model.kiln")]) == 0
+    return folder
+
+
+def reply(folder, messages, count):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    return tokenizer.decode(generate(make("llama"), prompt, count), skip_special_tokens=True)
+
+
+def test_a_saved_llama(folder):
+    check_family(make("llama"), kiln.llm.load(folder / "model.kiln"))
+
+
+def test_chat_and_streaming(folder):
+    model = kiln.llm.load(folder / "model.kiln")
+    messages = [{"role": "system", "content": "é <b>"}, {"role": "user", "content": "Hi"}]
+    assert model.generate(messages, 60) == reply(folder, messages, 60)
+    pieces = list(model.generate("Hi", 60, stream=True))
+    assert len(pieces) > 10
+    assert "".join(pieces) == reply(folder, messages[1:], 60)
+
+    tokenizer = model.tokenizer
+    assert list(tokenizer.decode_stream(tokenizer.encode("a€ü", chat=False))) == ["a", "€", "ü"]
+    (tokens,) = model.generate_ids([tokenizer.encode("fox", chat=False)], 60)
+    end = next(i for i, token in enumerate(tokens) if i and tokenizer.decode([token]).isalpha())
+    stops = [tokenizer.decode([tokens[end]])]
+    assert model.generate("fox", chat=False, stop_tokens=stops) == tokenizer.decode(tokens[:end])
+
+    for prompt, options, message in [
+        ("", {}, "the prompt is empty"),
+        ([1, 2], {}, "use generate_ids"),
+        ([{"role": "tool", "content": ""}], {}, "refuses the messages: no tools"),
+        ("Hi", {"stop_tokens": ["zzz"]}, "is 3 tokens"),
+    ]:
+        with pytest.raises(kiln.Error, match=message):
+            model.generate(prompt, **options)
+
+
+def test_the_command_line_runs_an_artifact_without_pytorch_or_llvm(folder):
+    arguments = [str(folder / "model.kiln"), "--prompt", "Hi", "--max-new-tokens", "20"]
+    script = f"""
+import runpy, sys
+sys.path[:] = {json.dumps(sys.path)}
+sys.modules.update(dict.fromkeys(["torch", "transformers", "kiln._compiler"]))
+runpy.run_module("kiln.llm", run_name="__main__")"""
+    command = [sys.executable, "-X", "utf8", "-c", script, *arguments]
+    result = subprocess.run(command, capture_output=True, check=True)
+    assert result.stdout.decode() == reply(folder, [{"role": "user", "content": "Hi"}], 20) + "\n"
+    assert b"tokens/s" in result.stderr
+
+
+def test_the_command_line_reports_errors(folder, capsys):
+    assert main([str(folder / "model.kiln"), "--prompt", "z" * 200]) == 1
+    assert "the context length is 128" in capsys.readouterr().err
+
+
+def test_the_example(folder, capsys):
+    chat.main(str(folder))
+    first = reply(folder, [{"role": "user", "content": chat.QUESTIONS[0]}], 40)
+    assert capsys.readouterr().out.startswith(first)
