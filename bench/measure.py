@@ -88,7 +88,11 @@ def measure(workload: Workload, settings: Settings) -> Result:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         ready = _compile(workload, settings, scratch, result)
         os.sync()  # Writing the compiled files back would disturb the timing.
-        peak = stack.enter_context(Worker("bench.probes:PeakProbe", _build_peak(scratch)))
+        peak = stack.enter_context(
+            Worker(
+                "bench.probes:PeakProbe", build_library(Path(__file__).with_name("peak.c"), scratch)
+            )
+        )
         contestants = []
         for entry, job in ready:
             worker = Worker("bench.probes:EngineProbe", job, threads=entry.threads)
@@ -173,8 +177,8 @@ def _remaining(contestants: list[Contestant]) -> list[Contestant]:
     return [contestant for contestant in contestants if not contestant.entry.failure]
 
 
-def _build_peak(folder: Path) -> Path:
-    source, library = Path(__file__).with_name("peak.c"), folder / "peak.so"
+def build_library(source: Path, folder: Path) -> Path:
+    library = folder / f"{source.stem}.so"
     flags = ["-O2", "-march=native", "-mprefer-vector-width=512", "-shared", "-fPIC", "-pthread"]
     subprocess.run(["clang-22", *flags, source, "-o", library], check=True)
     return library

@@ -30,18 +30,18 @@ class EngineProbe:
         seconds = time.perf_counter() - start
         tools = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
         size = sum(path.stat().st_size for path in self._files())
-        return Compilation(seconds, _cpu_seconds() - cpu, max(tools, _memory("VmHWM")), size)
+        return Compilation(seconds, _cpu_seconds() - cpu, max(tools, read_memory("VmHWM")), size)
 
     def start(self, threads: int) -> tuple[Start, list[Any]]:
         inputs = self.job.workload.make_inputs()
         for path in self._files():
             _read_into_page_cache(path)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
-        before, start = _memory("VmRSS"), time.perf_counter()
+        before, start = read_memory("VmRSS"), time.perf_counter()
         self.run = self.engine.load(inputs, threads)
         loaded = time.perf_counter()
         outputs = self.run()
-        finished, peak = time.perf_counter(), _memory("VmHWM")
+        finished, peak = time.perf_counter(), read_memory("VmHWM")
         return Start(loaded - start, finished - start, peak, peak - before), outputs
 
     def time(self, seconds: float) -> Block:
@@ -78,7 +78,7 @@ def _cpu_seconds() -> float:
     return time.process_time() + children.ru_utime + children.ru_stime
 
 
-def _memory(field: str) -> int:
+def read_memory(field: str) -> int:
     """Not from `getrusage`, whose peak starts at that of the parent process."""
     (kilobytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(kilobytes) * 1024

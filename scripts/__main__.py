@@ -10,6 +10,7 @@ usage: ./dev COMMAND [ARGUMENTS]
   test --models          check published models against their frameworks (downloads them)
   fuzz SEED [COUNT]      check random graphs against -O0 and ONNX Runtime; see ./dev fuzz --help
   bench [ARG...]         time Kiln beside other CPU runtimes; see ./dev bench --help
+  bench-llm [ARG...]     time text generation beside llama.cpp; see ./dev bench-llm --help
   gpu-kit [TEST...]      pack a static kiln, its GPU tests and its benchmark for a real GPU
   lint [PATH...]         run clang-format, clang-tidy, ruff and mypy
   format [PATH...]       reformat the sources in place, and regenerate the reference pages
@@ -55,6 +56,9 @@ def dispatch(command: list[str]) -> int:
         case ["bench", *arguments]:
             build()
             become_python(install.bench_python(), "-m", "bench", *arguments)
+        case ["bench-llm", *arguments]:
+            build()
+            become_python(install.bench_python(), "-m", "bench.llm", *arguments)
         case ["gpu-kit", *tests]:
             build()
             pack_gpu_kit(tests)

@@ -1,0 +1,1 @@
+"""Times text generation beside llama.cpp and `transformers`: `./dev bench-llm`."""
