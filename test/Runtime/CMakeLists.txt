@@ -10,6 +10,9 @@ target_compile_definitions(kiln-artifact-test PRIVATE
   KILN_TEST_KERNELS="$<TARGET_FILE:kiln-test-kernels>")
 add_dependencies(kiln-artifact-test kiln-test-kernels)
 
+add_executable(kiln-load-test LoadTest.cpp)
+target_link_libraries(kiln-load-test PRIVATE KilnRuntime)
+
 add_executable(kiln-run-from-c RunFromC.c)
 target_link_libraries(kiln-run-from-c PRIVATE kiln_runtime)
 
