@@ -3,11 +3,12 @@
 # What every target that uses MLIR shares. Generated files count as system
 # headers, like MLIR's own, so that warnings and lint cover only written code.
 add_library(KilnMLIR INTERFACE)
-target_include_directories(KilnMLIR INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(KilnMLIR INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_include_directories(KilnMLIR SYSTEM INTERFACE
-  ${PROJECT_BINARY_DIR}/include ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})
+  $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include> ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})
 target_compile_options(KilnMLIR INTERFACE
-  "$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
+  "$<BUILD_INTERFACE:$<$<COMPILE_LANG_AND_ID:CXX,Clang>:SHELL:-Xclang -fno-pch-timestamp>>")
+target_compile_features(KilnMLIR INTERFACE cxx_std_20)
 target_link_libraries(KilnMLIR INTERFACE ${KILN_MLIR_LIBRARIES})
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include)
 
@@ -71,4 +72,5 @@ function(kiln_library name)
   target_link_libraries(${name} PUBLIC KilnMLIR ${ARG_LINK})
   target_precompile_headers(${name} REUSE_FROM KilnPrecompiled)
   add_dependencies(${name} KilnGenerated)
+  set_property(GLOBAL APPEND PROPERTY KILN_LIBRARIES ${name})
 endfunction()

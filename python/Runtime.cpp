@@ -70,6 +70,15 @@ struct Model {
     info = kiln_model_get_entry(loaded, entry);
   }
 
+  void verifyWeights() const {
+    kiln_status status = KILN_OK;
+    {
+      nb::gil_scoped_release release;
+      status = kiln_model_verify_weights(handle.get());
+    }
+    check(status);
+  }
+
   const char *getDevice() const {
     return kiln_model_get_info(handle.get())->device;
   }
@@ -420,6 +429,7 @@ NB_MODULE(_runtime, module) {
       .def(nb::init<int, const std::optional<std::string> &,
                     const std::optional<std::string> &>(),
            nb::arg("fd"), nb::arg("device").none(), nb::arg("entry").none())
+      .def("verify_weights", &Model::verifyWeights)
       .def("device", &Model::getDevice)
       .def("inputs", &Model::getInputs)
       .def("outputs", &Model::getOutputs)

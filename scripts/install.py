@@ -31,7 +31,7 @@ BUILD_PACKAGES = [
     "python3-venv",
     "zlib1g-dev",
 ]
-TEST_PACKAGES = ["libstdc++-12-dev-arm64-cross", "qemu-user"]
+TEST_PACKAGES = ["libstdc++-12-dev-arm64-cross", "pkgconf", "qemu-user"]
 LINT_PACKAGES = ["clang-format-22", "clang-tidy-22", "git"]
 
 

@@ -72,7 +72,38 @@ private:
   uint64_t size = 0;
 };
 
+/// Keeps nothing of what is written but its checksum.
+class ChecksumStream : public llvm::raw_ostream {
+public:
+  ChecksumStream() : raw_ostream(/*unbuffered=*/true) {}
+
+  runtime::Checksum checksum;
+
+private:
+  void write_impl(const char *bytes, size_t size) override {
+    checksum.add({bytes, size});
+    position += size;
+  }
+  uint64_t current_pos() const override { return position; }
+
+  uint64_t position = 0;
+};
+
 } // namespace
+
+std::optional<kiln_dtype> getDtype(Type type) {
+  if (type.isF64() || type.isF32())
+    return type.isF64() ? KILN_F64 : KILN_F32;
+  if (type.isF16() || type.isBF16())
+    return type.isF16() ? KILN_F16 : KILN_BF16;
+  if (type.isInteger(1))
+    return KILN_BOOL;
+  for (auto [step, bits] : llvm::enumerate(ArrayRef{8, 16, 32, 64}))
+    if (type.isInteger(bits))
+      return static_cast<kiln_dtype>(
+          (type.isUnsignedInteger() ? KILN_U8 : KILN_I8) + step);
+  return std::nullopt;
+}
 
 /// Completes a variant whose kernels have only their names so far.
 static llvm::Error describeGpu(const GpuCode &gpu, runtime::Variant &variant) {
@@ -177,6 +208,9 @@ layOutArtifact(ArrayRef<CompiledCode> variants) {
     if (compiled.gpu)
       code += compiled.gpu->ptx;
   }
+  ChecksumStream sum;
+  weights.write(sum);
+  metadata.weightChecksum = sum.checksum.get();
   std::string prefix =
       runtime::encodeArtifactPrefix(metadata, code, weights.getSize());
   uint64_t bytes = prefix.size() + weights.getSize();

@@ -4,6 +4,7 @@
 // bits: with zeros if its type is unsigned, and otherwise with its sign.
 
 #include "Bytecode.h"
+#include "kiln/Compiler/ArtifactWriter.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
 
@@ -20,20 +21,6 @@ namespace kiln::host {
 
 using runtime::Opcode;
 using runtime::Register;
-
-std::optional<kiln_dtype> getDtype(Type type) {
-  if (type.isF64() || type.isF32())
-    return type.isF64() ? KILN_F64 : KILN_F32;
-  if (type.isF16() || type.isBF16())
-    return type.isF16() ? KILN_F16 : KILN_BF16;
-  if (type.isInteger(1))
-    return KILN_BOOL;
-  for (auto [step, bits] : llvm::enumerate(ArrayRef{8, 16, 32, 64}))
-    if (type.isInteger(bits))
-      return static_cast<kiln_dtype>(
-          (type.isUnsignedInteger() ? KILN_U8 : KILN_I8) + step);
-  return std::nullopt;
-}
 
 static unsigned getBits(Type type) {
   return type.isIndex() ? 64 : type.getIntOrFloatBitWidth();

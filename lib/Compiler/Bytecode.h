@@ -19,9 +19,6 @@ struct Linkage {
   function_ref<uint32_t(const runtime::State &state)> getState;
 };
 
-/// None for an element type that the runtime does not know.
-std::optional<kiln_dtype> getDtype(Type type);
-
 llvm::Expected<runtime::Entry> translateToBytecode(EntryOp entry,
                                                    const Linkage &linkage);
 

@@ -7,6 +7,7 @@
 #include "kiln/Dialect/Ops.h"
 #include "kiln/Graph/Passes.h"
 #include "kiln/Import/Onnx.h"
+#include "kiln/Runtime/Format.h"
 
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Verifier.h"
@@ -91,6 +92,51 @@ static void attachWeights(ModuleOp module,
   });
 }
 
+constexpr int kMaxNesting = 500;
+
+/// A weight is one long string, so this searches for quotes alone.
+static size_t findEndOfString(StringRef text, size_t from) {
+  for (size_t at = from; (at = text.find('"', at)) != StringRef::npos; ++at) {
+    StringRef before = text.slice(from, at);
+    if ((before.size() - before.rtrim('\\').size()) % 2 == 0)
+      return at;
+  }
+  return text.size();
+}
+
+/// MLIR's parser recurses at each bracket and each sign, until the stack ends.
+static bool nestsTooDeeply(StringRef text) {
+  int depth = 0, signs = 0;
+  for (size_t at = 0; at < text.size() && depth + signs <= kMaxNesting; ++at) {
+    char c = text[at];
+    if (c == '"') {
+      at = findEndOfString(text, at + 1);
+    } else if (text.substr(at).starts_with("//")) {
+      at = std::min(text.find('\n', at), text.size());
+    } else if (text.substr(at).starts_with("->")) {
+      ++at;
+    } else if (StringRef("([{<").contains(c)) {
+      ++depth;
+    } else if (StringRef(")]}>").contains(c)) {
+      depth = std::max(depth - 1, 0);
+    }
+    signs = c == '-' ? signs + 1 : llvm::isSpace(c) ? signs : 0;
+  }
+  return depth + signs > kMaxNesting;
+}
+
+static LogicalResult checkRanks(ModuleOp module) {
+  WalkResult walk = module.walk([](Operation *op) -> WalkResult {
+    for (Type type :
+         llvm::concat<Type>(op->getOperandTypes(), op->getResultTypes()))
+      if (auto tensor = dyn_cast<RankedTensorType>(type);
+          tensor && tensor.getRank() > kMaxRank)
+        return emitError(op->getLoc(), "a tensor's rank is above ") << kMaxRank;
+    return WalkResult::advance();
+  });
+  return failure(walk.wasInterrupted());
+}
+
 namespace {
 struct Reader {
   using Buffer = std::unique_ptr<llvm::MemoryBuffer>;
@@ -112,6 +158,9 @@ struct Reader {
                                             /*RequiresNullTerminator=*/isText);
     if (!file)
       return fail() << "cannot read the file: " << file.getError().message();
+    if (const char *foreign =
+            runtime::describeForeignFile((*file)->getBuffer()))
+      return fail() << foreign;
     if (isText)
       return readMLIR(std::move(*file));
     if (extension != ".onnx")
@@ -132,11 +181,17 @@ struct Reader {
   }
 
   LogicalResult readMLIR(Buffer file) {
+    StringRef text = file->getBuffer();
+    if (text.consume_front("\xef\xbb\xbf"))
+      file = llvm::MemoryBuffer::getMemBufferCopy(text,
+                                                  file->getBufferIdentifier());
+    if (nestsTooDeeply(file->getBuffer()))
+      return fail() << "brackets nest more than " << kMaxNesting << " deep";
     auto sources = std::make_shared<llvm::SourceMgr>();
     sources->AddNewSourceBuffer(std::move(file), SMLoc());
     module = parseSourceFile<ModuleOp>(
         sources, ParserConfig(context, /*verifyAfterParse=*/false));
-    if (!module)
+    if (!module || failed(checkRanks(*module)))
       return failure();
     attachWeights(*module, source.weights);
     if (failed(verify(*module)))

@@ -2,10 +2,10 @@
 // search's progress in the tuning records.
 
 #include "kiln/Compiler/Tuner.h"
-#include "Bytecode.h"
 #include "Compilation.h"
 #include "TuningRecords.h"
 #include "kiln/Codegen/SearchSpace.h"
+#include "kiln/Compiler/ArtifactWriter.h"
 #include "kiln/Dialect/EntryPoint.h"
 
 #include "mlir/IR/TypeUtilities.h"
@@ -61,7 +61,7 @@ llvm::Error Tuner::State::add(const std::shared_ptr<const SearchSpace> &space,
   // The runtime shows only one result of a launch, so no more can be checked.
   std::optional<kiln_dtype> dtype;
   if (function.getNumResults() == 1)
-    dtype = host::getDtype(getElementTypeOrSelf(function.getResultTypes()[0]));
+    dtype = getDtype(getElementTypeOrSelf(function.getResultTypes()[0]));
   if (!dtype)
     return llvm::Error::success();
   std::string initial = getText(space->getDefault());

@@ -177,13 +177,22 @@ Error ModelFile::parse() {
   StringRef file = buffer->getBuffer();
   if (file.empty())
     return createStringError("the file is empty");
-  if (file.starts_with("version https://git-lfs"))
-    return createStringError("the file is a Git LFS pointer, not a model; "
-                             "fetch the model with `git lfs pull`");
   std::optional<std::string> structure = cutRawData(file, file, Part::Model);
   if (!structure || !model->ParseFromString(*structure) || !model->has_graph())
     return createStringError("the file is damaged or is not an ONNX model");
   return Error::success();
+}
+
+Expected<std::pair<std::string, ElementsAttr>> ModelFile::parseTensor() {
+  StringRef file = buffer->getBuffer();
+  std::optional<std::string> structure = cutRawData(file, file, Part::Tensor);
+  TensorProto tensor;
+  if (!structure || !tensor.ParseFromString(*structure) || !tensor.data_type())
+    return createStringError("the file is damaged or is not an ONNX tensor");
+  Expected<ElementsAttr> value = read(tensor);
+  if (!value)
+    return value.takeError();
+  return std::pair(tensor.name(), *value);
 }
 
 //===----------------------------------------------------------------------===//

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kiln/Dialect/Constants.h"
+#include "kiln/Import/Onnx.h"
 
 #include "mlir/IR/BuiltinAttributes.h"
 #include "llvm/ADT/StringMap.h"
@@ -36,9 +37,6 @@ Type getNibbleStorage(int64_t dataType, MLIRContext *context);
 ElementsAttr unpackFields(RankedTensorType type, const ConstantData &packed,
                           int64_t bits, int flipped, int offset);
 
-/// The most dimensions that a tensor may have, as in NumPy.
-constexpr int64_t kMaxRank = 64;
-
 /// Checks that a static shape, whose negative sizes are errors, fits in memory.
 llvm::Error checkShape(ArrayRef<int64_t> shape);
 
@@ -49,6 +47,8 @@ public:
   ~ModelFile();
 
   llvm::Error parse();
+  /// For a file that holds one tensor and no model: its name and value.
+  llvm::Expected<std::pair<std::string, ElementsAttr>> parseTensor();
   const proto::ModelProto &getModel() const { return *model; }
 
   /// The value of one of this model's tensors.

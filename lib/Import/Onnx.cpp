@@ -234,4 +234,9 @@ OwningOpRef<ModuleOp> importOnnx(std::unique_ptr<llvm::MemoryBuffer> model,
   return module;
 }
 
+llvm::Expected<std::pair<std::string, ElementsAttr>>
+readOnnxTensor(std::unique_ptr<llvm::MemoryBuffer> file, MLIRContext *context) {
+  return onnx::ModelFile(std::move(file), /*folder=*/"", context).parseTensor();
+}
+
 } // namespace kiln

@@ -21,7 +21,7 @@ set_target_properties(KilnRuntime PROPERTIES
   VISIBILITY_INLINES_HIDDEN ON)
 target_compile_features(KilnRuntime PUBLIC cxx_std_20)
 target_compile_options(KilnRuntime PRIVATE -fno-exceptions)
-target_include_directories(KilnRuntime PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(KilnRuntime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(KilnRuntime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # libkiln_runtime.so, which exports the C API alone.
@@ -30,5 +30,8 @@ set_target_properties(kiln_runtime PROPERTIES LINKER_LANGUAGE CXX)
 file(CONFIGURE OUTPUT exports.map CONTENT "{ global: kiln_*; local: *; };")
 target_link_options(kiln_runtime PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
-target_include_directories(kiln_runtime INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(kiln_runtime INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(kiln_runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(KilnEmbedded OBJECT Embedded.c)
+target_include_directories(KilnEmbedded PRIVATE ${PROJECT_SOURCE_DIR}/include)

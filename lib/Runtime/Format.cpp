@@ -78,7 +78,8 @@ void visitFields(Record &r, Visitor &visit) {
   else if constexpr (std::same_as<T, Property>)
     visit(r.name, r.value);
   else
-    visit(r.compilerVersion, r.states, r.variants, r.properties);
+    visit(r.compilerVersion, r.states, r.variants, r.properties,
+          r.weightChecksum);
 }
 
 template <typename T>
@@ -322,16 +323,56 @@ static kiln_status validate(const Artifact &artifact) {
 // The file
 //===----------------------------------------------------------------------===//
 
-/// Every step is a bijection, so a change within one word is always found.
-static uint64_t computeChecksum(std::span<const char> prefix) {
-  uint64_t sum = 0;
-  for (size_t at = offsetof(Header, metadataBytes); at < prefix.size();
-       at += sizeof(uint64_t)) {
-    uint64_t word = 0;
-    std::memcpy(&word, &prefix[at], sizeof(word));
-    sum = std::rotl((sum ^ word) * 0x9e3779b97f4a7c15, 29);
+static uint64_t mix(uint64_t sum, uint64_t word) {
+  return std::rotl((sum ^ word) * 0x9e3779b97f4a7c15, 29);
+}
+
+void Checksum::add(std::span<const char> bytes) {
+  for (size_t at = 0; at < bytes.size();) {
+    if (bytesInWord == 0 && bytes.size() - at >= sizeof(word)) {
+      uint64_t whole = 0;
+      std::memcpy(&whole, &bytes[at], sizeof(whole));
+      sum = mix(sum, whole);
+      at += sizeof(whole);
+      continue;
+    }
+    word |= uint64_t{static_cast<uint8_t>(bytes[at++])} << 8 * bytesInWord;
+    bytesInWord = (bytesInWord + 1) % sizeof(word);
+    if (bytesInWord == 0)
+      sum = mix(sum, std::exchange(word, 0));
   }
-  return sum;
+}
+
+uint64_t Checksum::get() const { return bytesInWord ? mix(sum, word) : sum; }
+
+static uint64_t computeChecksum(std::span<const char> prefix) {
+  Checksum checksum;
+  checksum.add(prefix.subspan(offsetof(Header, metadataBytes)));
+  return checksum.get();
+}
+
+const char *kiln::runtime::describeForeignFile(std::string_view file) {
+  auto hasNearStart = [&](std::string_view text) {
+    return file.substr(0, 256).find(text) != std::string_view::npos;
+  };
+  if (file.starts_with("version https://git-lfs"))
+    return "the file is a Git LFS pointer, not a model; fetch the model with "
+           "`git lfs pull`";
+  // A zip archive with a pickle, or else a pickle of PyTorch's magic number.
+  if ((file.starts_with("PK\3\4") && hasNearStart("/data")) ||
+      (file.starts_with("\x80") && hasNearStart("\x8a\x0a\x6c\xfc\x9c\x46")))
+    return "the file is a PyTorch checkpoint; load it with PyTorch and pass "
+           "the "
+           "module to kiln.compile, or export it to ONNX";
+  if (file.size() > 10 &&
+      file.substr(4, 6) == std::string_view("\0\0\0\0{\"", 6))
+    return "the file is a safetensors checkpoint, which has weights but no "
+           "graph; load it with PyTorch and pass the module to kiln.compile";
+  if (file.starts_with("GGUF"))
+    return "the file is llama.cpp's GGUF; give the original model to kiln.llm";
+  if (file.starts_with("<!DOCTYPE html") || file.starts_with("<!doctype html"))
+    return "the file is a web page, not a model; download the raw file";
+  return nullptr;
 }
 
 std::string kiln::runtime::encodeArtifactPrefix(const Metadata &metadata,
@@ -362,8 +403,10 @@ static kiln_status readHeader(std::span<const char> file, Header &header) {
   if (file.empty())
     return fail(KILN_BAD_ARTIFACT, "the file is empty");
   if (std::memcmp(file.data(), fileMagic.data(),
-                  std::min(file.size(), fileMagic.size())) != 0)
-    return fail(KILN_BAD_ARTIFACT, "not a Kiln artifact");
+                  std::min(file.size(), fileMagic.size())) != 0) {
+    const char *foreign = describeForeignFile({file.data(), file.size()});
+    return fail(KILN_BAD_ARTIFACT, foreign ? foreign : "not a Kiln artifact");
+  }
   if (file.size() < sizeof(Header))
     return fail(KILN_BAD_ARTIFACT, "the file is truncated inside its header");
   std::memcpy(&header, file.data(), sizeof(header));

@@ -22,18 +22,18 @@ kiln_status Model::loadFile(int fd) {
   if (facts.st_size != 0)
     if (kiln_status status = file.mapFile(fd, facts.st_size))
       return status;
-  return load(facts.st_size);
+  return load({file.data(), static_cast<size_t>(facts.st_size)});
 }
 
 kiln_status Model::loadCopy(std::span<const char> bytes) {
   if (kiln_status status = file.reserve(bytes.size(), "the model"))
     return status;
   std::ranges::copy(bytes, file.data());
-  return load(bytes.size());
+  return load({file.data(), bytes.size()});
 }
 
-kiln_status Model::load(size_t fileBytes) {
-  if (kiln_status status = decodeArtifact({file.data(), fileBytes}, artifact))
+kiln_status Model::load(std::span<const char> bytes) {
+  if (kiln_status status = decodeArtifact(bytes, artifact))
     return status;
   if (kiln_status status = chooseDevice())
     return status;
@@ -45,7 +45,16 @@ kiln_status Model::load(size_t fileBytes) {
     if (kiln_status status = placeWeights())
       return status;
   }
-  describe(fileBytes);
+  describe(bytes);
+  return KILN_OK;
+}
+
+kiln_status Model::verifyWeights() const {
+  Checksum checksum;
+  checksum.add(artifact.weights);
+  if (checksum.get() != artifact.metadata.weightChecksum)
+    return fail(KILN_BAD_ARTIFACT,
+                "the file is damaged: its weights do not match their checksum");
   return KILN_OK;
 }
 
@@ -167,7 +176,7 @@ const kiln_launch_info *Model::describe(std::span<const Launch> launches) {
   return infos.data();
 }
 
-void Model::describe(size_t fileBytes) {
+void Model::describe(std::span<const char> bytes) {
   for (const Entry &entry : variant->entries)
     entryInfos.push_back({entry.name.c_str(), describe(entry.inputs),
                           entry.inputs.size(), describe(entry.outputs),
@@ -180,8 +189,8 @@ void Model::describe(size_t fileBytes) {
           .variant = &variantInfos[variant - artifact.metadata.variants.data()],
           .weight_bytes = artifact.weights.size(),
           .entry_count = entryInfos.size(),
-          .file_data = file.data(),
-          .file_bytes = fileBytes,
+          .file_data = bytes.data(),
+          .file_bytes = bytes.size(),
           .device = deviceName.c_str()};
 }
 
@@ -260,6 +269,23 @@ kiln_status kiln_model_load_memory_on(const void *data, size_t size,
       return fail(KILN_INVALID_ARGUMENT, "the model's data is null");
     return loaded.loadCopy({static_cast<const char *>(data), size});
   });
+}
+
+kiln_status kiln_model_load_in_place(const void *data, size_t size,
+                                     const char *device, kiln_model **model) {
+  return createModel(model, Run, device, [&](Model &loaded) {
+    if (!data || reinterpret_cast<uintptr_t>(data) % bufferAlignment != 0)
+      return fail(KILN_INVALID_ARGUMENT,
+                  "the model's data is null, or not aligned to ",
+                  bufferAlignment, " bytes");
+    return loaded.load({static_cast<const char *>(data), size});
+  });
+}
+
+kiln_status kiln_model_verify_weights(const kiln_model *model) {
+  if (!model)
+    return fail(KILN_INVALID_ARGUMENT, "the model is null");
+  return model->model->verifyWeights();
 }
 
 void kiln_model_destroy(kiln_model *model) { delete model; }

@@ -28,6 +28,9 @@ public:
 
   kiln_status loadFile(int fd);
   kiln_status loadCopy(std::span<const char> bytes);
+  /// Keeps `bytes`, which must outlive the model.
+  kiln_status load(std::span<const char> bytes);
+  kiln_status verifyWeights() const;
 
   bool canRun() const { return purpose == Purpose::Run; }
   std::span<const Entry> getEntries() const { return variant->entries; }
@@ -46,12 +49,11 @@ public:
   std::span<const kiln_entry_info> getEntryInfos() const { return entryInfos; }
 
 private:
-  kiln_status load(size_t fileBytes);
   kiln_status chooseDevice();
   std::string findObstacle(const Variant &candidate) const;
   kiln_status chooseVariant();
   kiln_status placeWeights();
-  void describe(size_t fileBytes);
+  void describe(std::span<const char> bytes);
   const kiln_tensor_info *describe(std::span<const Tensor> tensors);
   const kiln_launch_info *describe(std::span<const Launch> launches);
 

@@ -70,10 +70,18 @@ class Model:
     _device_runner: _runtime.Runner | None = None
 
     def __init__(
-        self, fd: int, name: str, device: str | None, threads: int | None, entry: str | None
+        self,
+        fd: int,
+        name: str,
+        device: str | None,
+        threads: int | None,
+        entry: str | None,
+        verify: bool = False,
     ) -> None:
         try:
             self._model = _runtime.Model(fd, device, entry)
+            if verify:
+                self._model.verify_weights()
         except Error as error:
             raise Error(f"{name}: error: {error}") from None
         self._threads = int(threads or 0)
@@ -181,19 +189,20 @@ def load(
     device: str | None = None,
     threads: int | None = None,
     entry: str | None = None,
+    verify: bool = False,
 ) -> Model:
     """Loads a .kiln file, which is native code: load only those you trust.
 
     `device` is "cpu", "cuda", "cuda:N" or "emulator", and by default follows the model's target.
     `threads` defaults to the CPUs that the process may use. `entry` picks an entry point in a model
-    that has several and no `main`.
+    that has several and no `main`. `verify` also reads all weights, to compare their checksum.
     """
     check_run_options(device, threads, entry)
     if not isinstance(path, str | os.PathLike):
         raise Error(f"load takes a path, not a {type(path).__name__}")
     try:
         with Path(path).open("rb") as file:
-            return Model(file.fileno(), os.fspath(path), device, threads, entry)
+            return Model(file.fileno(), os.fspath(path), device, threads, entry, verify)
     except OSError as error:
         raise Error(f"{os.fspath(path)}: error: {error.strerror}") from None
 

@@ -1,12 +1,15 @@
 """The `kiln` command, run as a user runs it."""
 
 import json
+import shutil
 
 import numpy as np
 import onnx
 import pytest
 import toys
 from toys import kiln_cli
+
+import kiln
 
 
 @pytest.fixture(autouse=True)
@@ -271,3 +274,49 @@ def test_unnamed_input_needs_a_model_with_one(artifact):
 def test_unwritable_output(artifact):
     assert "no/out.npz: error: No such file" in fails("run", artifact, "--output", "no/out.npz")
     assert "not a regular file" in fails("run", artifact, "--output", ".")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.bool_])
+@pytest.mark.parametrize("name", ["x", ""])
+def test_an_onnx_tensor_is_an_input(dtype, name):
+    for array in [np.arange(6).reshape(2, 3).astype(dtype), np.ones((2, 3), dtype)]:
+        onnx.save(toys.identity(array), "identity.onnx")
+        onnx.save_tensor(onnx.numpy_helper.from_array(array, name), "x.pb")
+        kiln_cli("run", "identity.onnx", "--input", "x.pb", "--output", "y.npz")
+        np.testing.assert_array_equal(np.load("y.npz")["y"], array, strict=True)
+    assert "not an ONNX tensor" in fails(
+        "run", "identity.onnx", "--input", shutil.copy("y.npz", "y.pb")
+    )
+
+
+def test_text_from_windows_in_a_folder_with_accents(tmp_path):
+    folder = tmp_path / "mes modèles"
+    folder.mkdir()
+    brackets = "(" * 1000
+    text = f"""// {brackets}
+    func.func @main(%x: tensor<3xf32> {{kiln.name = "\\"{brackets}\\\\"}}) -> tensor<3xf32> {{
+      %y = kiln.neg %x : tensor<3xf32>
+      return %y : tensor<3xf32>
+    }}"""
+    (folder / "négation.mlir").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    np.save(folder / "é t é.npy", np.float32([1, 2, 3]))
+    arguments = ["--input", folder / "é t é.npy", "--output", folder / "à.npz"]
+    kiln_cli("run", folder / "négation.mlir", *arguments)
+    assert next(iter(np.load(folder / "à.npz").values())).tolist() == [-1, -2, -3]
+
+
+def test_weights_are_verified_on_request(artifact, tmp_path):
+    kiln_cli("inspect", artifact, "--verify")
+    kiln.load(artifact, verify=True)
+    data = bytearray(artifact.read_bytes())
+    data[-1] ^= 1
+    (tmp_path / "altered.kiln").write_bytes(data)
+    kiln_cli("inspect", "altered.kiln")
+    assert "weights do not match" in fails("inspect", "altered.kiln", "--verify")
+    with pytest.raises(kiln.Error, match="weights do not match"):
+        kiln.load("altered.kiln", verify=True)
+
+
+def test_a_pointer_in_place_of_an_artifact_is_named(tmp_path):
+    (tmp_path / "model.kiln").write_bytes(toys.LFS_POINTER)
+    assert "Git LFS" in fails("run", "model.kiln")

@@ -1,6 +1,9 @@
 """Tiny models and a runner for the tests of the command line and the Python package."""
 
+import io
+import pickle
 import subprocess
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -78,11 +81,36 @@ DTYPES = ["bool", "float16", "float32", "float64"] + [
 UNSUPPORTED = parse("""
     odd (float[2] x) => (float[2] y) { [mystery] y = com.example.Frobnicate(x) }""")
 
+
 # File name: its contents (None if it is missing), and what the error must say besides the name.
+def checkpoint():
+    """The start of what `torch.save` writes."""
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("weights/data.pkl", pickle.dumps({}))
+    return file.getvalue()
+
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+
 BAD_SOURCES = {
     "missing.onnx": (None, "No such file"),
     "missing.mlir": (None, "No such file"),
     "empty.onnx": (b"", "empty"),
+    "pointer.onnx": (LFS_POINTER, "Git LFS"),
+    "pointer.mlir": (LFS_POINTER, "Git LFS"),
+    "weights.pt": (checkpoint(), "PyTorch checkpoint"),
+    "renamed.onnx": (checkpoint(), "PyTorch checkpoint"),
+    "old.pth": (pickle.dumps(0x1950A86A20F9469CFC6C, protocol=2), "PyTorch checkpoint"),
+    "model.safetensors": (b'\x20\0\0\0\0\0\0\0{"w": {}}', "safetensors"),
+    "nested.mlir": (b"module attributes {a = " + b"[" * 100_000, "nest more than"),
+    "signs.mlir": (b"#m = affine_map<(i) -> (" + b"- " * 100_000 + b"i)>", "nest more than"),
+    "rank.mlir": (
+        b"func.func @main(%x: T) -> T { return %x : T }".replace(
+            b"T", b"tensor<" + b"1x" * 65 + b"f32>"
+        ),
+        "rank is above 64",
+    ),
     "empty.mlir": (b"", "no public function"),
     "noise.onnx": (np.random.default_rng(0).bytes(500), "ONNX"),
     "cut.onnx": (dense().SerializeToString()[:100], "ONNX"),

@@ -264,7 +264,7 @@ Expected<std::string> Checker::explain(size_t output,
 Expected<Tensors> Checker::getReference(ArrayRef<Tensor> outputs) const {
   if (options.expect.empty())
     return rerun(/*optimize=*/false, std::nullopt);
-  Expected<Tensors> tensors = readNumpyFile(options.expect);
+  Expected<Tensors> tensors = readTensorFile(options.expect);
   if (!tensors)
     return errorIn(options.expect, toString(tensors.takeError()));
   if (outputs.size() == 1 && tensors->size() == 1 &&

@@ -4,6 +4,7 @@
 
 #include "Options.h"
 
+#include "kiln/Compiler/Library.h"
 #include "kiln/Runtime/kiln.h"
 
 #include "llvm/ADT/STLExtras.h"
@@ -90,7 +91,7 @@ bool storeTolerance(Options &options, StringRef value) {
 bool parseEmit(Options &options, StringRef value) {
   using Emit = CompileOptions::Emit;
   auto emit = StringSwitch<std::optional<Emit>>(value)
-                  .Case("kiln", Emit::Kiln)
+                  .Cases({"kiln", "shared"}, Emit::Kiln)
                   .Case("mlir", Emit::MLIR)
                   .Case("llvm", Emit::LLVM)
                   .Case("asm", Emit::Asm)
@@ -98,6 +99,7 @@ bool parseEmit(Options &options, StringRef value) {
                   .Default(std::nullopt);
   if (emit)
     options.compile.emit = *emit;
+  options.shared = value == "shared";
   return emit.has_value();
 }
 
@@ -115,8 +117,14 @@ constexpr Flag flags[] = {
     {"-o", "FILE", bit(Command::Compile),
      "Where to write; text goes to standard output without it",
      store<&Options::output>},
-    {"--emit", "kiln|mlir|llvm|asm|ptx", bit(Command::Compile),
+    {"--emit", "kiln|shared|mlir|llvm|asm|ptx", bit(Command::Compile),
      "What to write (default: kiln)", parseEmit},
+    {"--name", "PREFIX", bit(Command::Compile),
+     "What a shared library's C names and header start with",
+     [](Options &options, StringRef value) {
+       options.prefix = value;
+       return isLibraryPrefix(value);
+     }},
     {"--stop-after", "STAGE", bit(Command::Compile),
      "Write the MLIR after this stage; compile resumes from it",
      storeForCompiler<&CompileOptions::stopAfter>},
@@ -168,7 +176,7 @@ constexpr Flag flags[] = {
        return true;
      }},
     {"--input", "NAME=FILE.npy|FILE.npz", running,
-     "Input values; may be repeated (default: seeded random)",
+     "Input values, also as .pb; may be repeated (default: seeded random)",
      [](Options &options, StringRef value) {
        options.inputs.emplace_back(value);
        return true;
@@ -206,6 +214,8 @@ constexpr Flag flags[] = {
        options.device = value;
        return kiln_device_check_name(options.device.c_str()) == KILN_OK;
      }},
+    {"--verify", "", loading, "Also compare the checksum of the weights",
+     [](Options &options, StringRef) { return options.verify = true; }},
     {"--json", "", loading, "Print JSON",
      [](Options &options, StringRef) { return options.json = true; }},
 };
@@ -267,9 +277,13 @@ Error finish(Options &options) {
       (options.command == Command::Bench || options.command == Command::Tune))
     return createStringError(
         "time on the emulator says nothing about a GPU; use --device cuda");
+  if (!options.shared && !options.prefix.empty())
+    return createStringError("--name needs --emit shared");
+  if (options.shared && options.output == "-")
+    return createStringError("--emit shared needs a file for -o");
   if (!compile.stopAfter.empty()) {
-    if (compile.emit != CompileOptions::Emit::Kiln &&
-        compile.emit != CompileOptions::Emit::MLIR)
+    if (options.shared || (compile.emit != CompileOptions::Emit::Kiln &&
+                           compile.emit != CompileOptions::Emit::MLIR))
       return createStringError("--stop-after writes only MLIR");
     compile.emit = CompileOptions::Emit::MLIR;
   }
@@ -278,6 +292,8 @@ Error finish(Options &options) {
       return createStringError("compile needs -o FILE");
     options.output = "-";
   }
+  if (options.prefix.empty())
+    options.prefix = getDefaultPrefix(options.output);
   return Error::success();
 }
 
@@ -337,7 +353,7 @@ void printHelp(Command command, raw_ostream &os) {
      << " file.\n\n";
   for (const Flag &flag : flags)
     if (flag.commands & bit(command))
-      os << "  " << left_justify((flag.name + " " + flag.value).str(), 32)
+      os << "  " << left_justify((flag.name + " " + flag.value).str(), 38)
          << flag.help << "\n";
   os << "\nexample: " << info.example << "\n";
 }

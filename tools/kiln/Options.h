@@ -50,6 +50,10 @@ struct Options {
   std::string device;
   int threads = 0;
   bool json = false;
+  bool verify = false;
+  /// Whether `compile` writes a library, and what its names start with.
+  bool shared = false;
+  std::string prefix;
 
   bool modelIsArtifact() const {
     return llvm::StringRef(model).ends_with(".kiln");

@@ -37,7 +37,7 @@ Expected<std::vector<std::vector<Tensor>>> readCalibration(Options &options) {
     return paths.takeError();
   auto &samples = options.compile.quantization.calibration.emplace();
   for (const std::string &path : *paths) {
-    if (Error error = readNumpyFile(path).moveInto(files.emplace_back()))
+    if (Error error = readTensorFile(path).moveInto(files.emplace_back()))
       return errorIn(path, toString(std::move(error)));
     samples.push_back({path, {}});
     for (const Tensor &input : files.back())

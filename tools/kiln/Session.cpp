@@ -141,6 +141,8 @@ Error Session::load(const ModelSource &source) {
     close(*fd);
   }
   model.reset(loaded);
+  if (status == KILN_OK && options.verify)
+    status = kiln_model_verify_weights(loaded);
   return check(status);
 }
 
@@ -159,13 +161,13 @@ Error Session::readInputs() {
     auto [name, path] = argument.split('=');
     if (argument.ends_with(".npz") || path.empty())
       std::tie(name, path) = std::pair("", argument);
-    Expected<std::vector<Tensor>> tensors = readNumpyFile(path);
+    Expected<std::vector<Tensor>> tensors = readTensorFile(path);
     if (!tensors)
       return errorIn(path, toString(tensors.takeError()));
     for (Tensor &tensor : *tensors) {
       if (tensor.name.empty() && name.empty() && getInfo().input_count != 1)
         return errorIn(path, "say which input this is: --input NAME=" + path);
-      if (tensor.name.empty())
+      if (tensor.name.empty() || !name.empty())
         tensor.name = name.empty() ? getInfo().inputs[0].name : name;
       inputs.push_back(std::move(tensor));
     }

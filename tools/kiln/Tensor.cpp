@@ -1,8 +1,12 @@
-// Element access for tensors of any type, and the .npy format.
+// Element access for tensors of any type, and the files that hold them.
 
 #include "Tensor.h"
 
 #include "Zip.h"
+
+#include "kiln/Compiler/ArtifactWriter.h"
+#include "kiln/Dialect/Constants.h"
+#include "kiln/Import/Onnx.h"
 
 #include "llvm/ADT/APFloat.h"
 #include "llvm/ADT/APSInt.h"
@@ -188,6 +192,26 @@ Expected<std::vector<Tensor>> parseNumpyFile(StringRef file) {
   return tensors;
 }
 
+Expected<std::vector<Tensor>>
+parseOnnxFile(std::unique_ptr<MemoryBuffer> file) {
+  MLIRContext context(MLIRContext::Threading::DISABLED);
+  auto found = readOnnxTensor(std::move(file), &context);
+  if (!found)
+    return found.takeError();
+  ConstantData data = getConstantData(found->second);
+  Expected<Tensor> tensor =
+      Tensor::allocate(found->first, *getDtype(data.type.getElementType()),
+                       data.type.getShape());
+  if (!tensor)
+    return tensor.takeError();
+  // A splat holds just one element.
+  for (size_t at = 0; at < tensor->bytes(); at += data.bytes.size())
+    copy(data.bytes, tensor->data() + at);
+  std::vector<Tensor> tensors;
+  tensors.push_back(std::move(*tensor));
+  return tensors;
+}
+
 } // namespace
 
 bool isFloat(kiln_dtype dtype) { return floatSemantics(dtype) != nullptr; }
@@ -243,13 +267,15 @@ void Tensor::set(size_t index, double value) {
   std::memcpy(data() + index * width, &bits, width);
 }
 
-Expected<std::vector<Tensor>> readNumpyFile(StringRef path) {
+Expected<std::vector<Tensor>> readTensorFile(StringRef path) {
   auto file = MemoryBuffer::getFile(path, /*IsText=*/false,
                                     /*RequiresNullTerminator=*/false);
   if (!file)
     return errorCodeToError(file.getError());
   if ((*file)->getBuffer().empty())
     return createStringError("the file is empty");
+  if (path.ends_with(".pb"))
+    return parseOnnxFile(std::move(*file));
   return parseNumpyFile((*file)->getBuffer());
 }
 

@@ -40,8 +40,9 @@ struct Tensor {
 
 bool isFloat(kiln_dtype dtype);
 
-/// Reads a .npy file as one unnamed tensor, or a .npz file as named ones.
-llvm::Expected<std::vector<Tensor>> readNumpyFile(llvm::StringRef path);
+/// Reads a .npy file as one unnamed tensor, a .npz file as named ones, or
+/// ONNX's .pb file as one that may have a name.
+llvm::Expected<std::vector<Tensor>> readTensorFile(llvm::StringRef path);
 
 /// Replaces `path` atomically.
 llvm::Error writeNpzFile(llvm::StringRef path, llvm::ArrayRef<Tensor> tensors);

@@ -10,6 +10,7 @@
 #include "Tune.h"
 
 #include "kiln/Compiler/Compiler.h"
+#include "kiln/Compiler/Library.h"
 #include "kiln/Runtime/kiln.h"
 
 #include "llvm/ADT/STLExtras.h"
@@ -265,7 +266,11 @@ Error compileModel(const Options &options) {
   compile.quantization.report = [&](ArrayRef<QuantizedLayer> found) {
     layers = found;
   };
-  if (Error error = compileToFile({options.model}, compile, options.output))
+  if (Error error =
+          options.shared
+              ? compileToLibrary({options.model}, compile, options.output,
+                                 options.prefix)
+              : compileToFile({options.model}, compile, options.output))
     return error;
   if (!layers.empty())
     printLayers(layers, options.output == "-" ? errs() : outs());

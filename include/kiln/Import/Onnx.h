@@ -16,6 +16,9 @@ namespace kiln {
 /// On a result that `ImportOptions::exposesTensors` added: its node's name.
 constexpr llvm::StringLiteral kNodeAttr = "onnx.node";
 
+/// The most dimensions that a tensor may have, as in NumPy.
+constexpr int64_t kMaxRank = 64;
+
 struct ImportOptions {
   /// The folder that holds the model's external weight files. If it is empty,
   /// a model that has any is refused.
@@ -34,5 +37,10 @@ struct ImportOptions {
 mlir::OwningOpRef<mlir::ModuleOp>
 importOnnx(std::unique_ptr<llvm::MemoryBuffer> model,
            mlir::MLIRContext *context, const ImportOptions &options = {});
+
+/// The name and value of a `TensorProto`, as ONNX's test data has them.
+llvm::Expected<std::pair<std::string, mlir::ElementsAttr>>
+readOnnxTensor(std::unique_ptr<llvm::MemoryBuffer> file,
+               mlir::MLIRContext *context);
 
 } // namespace kiln

@@ -220,6 +220,20 @@ struct Metadata {
   /// In order of preference: the first that the device can run is loaded.
   std::vector<Variant> variants;
   std::vector<Property> properties = {};
+  uint64_t weightChecksum = 0;
+};
+
+/// Sums bytes, however they are cut into pieces. Every step is a bijection, so
+/// a change within one 64-bit word is always found.
+class Checksum {
+public:
+  void add(std::span<const char> bytes);
+  /// A last word that is incomplete is filled with zeros.
+  uint64_t get() const;
+
+private:
+  uint64_t sum = 0, word = 0;
+  size_t bytesInWord = 0;
 };
 
 /// Everything that comes before a weight pool of `weightBytes` in the file.
@@ -232,6 +246,10 @@ struct Artifact {
   std::span<const char> code;
   std::span<const char> weights;
 };
+
+/// If `file` is one of those that get mistaken for a model, says which and what
+/// to do. Otherwise null.
+const char *describeForeignFile(std::string_view file);
 
 /// Decodes `file`, and checks its checksum and every offset and index in it.
 kiln_status decodeArtifact(std::span<const char> file, Artifact &artifact);

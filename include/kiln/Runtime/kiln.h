@@ -98,6 +98,16 @@ KILN_API kiln_status kiln_model_load_memory_on(const void *data, size_t size,
                                                const char *device,
                                                kiln_model **model);
 
+/// Like kiln_model_load_memory_on, but copies nothing. `data` must be aligned
+/// to 64 bytes, and stay unchanged while the model or any of its contexts
+/// lives.
+KILN_API kiln_status kiln_model_load_in_place(const void *data, size_t size,
+                                              const char *device,
+                                              kiln_model **model);
+
+/// Reads all the weights and compares their checksum, which loading leaves out.
+KILN_API kiln_status kiln_model_verify_weights(const kiln_model *model);
+
 /// Checks only the spelling, and not that this machine has the device.
 KILN_API kiln_status kiln_device_check_name(const char *device);
 

@@ -1,29 +1,21 @@
-// Compiles kernels with LLVM, on all cores, and links them with lld.
+// Compiles kernels with LLVM, on all cores.
 
 #include "kiln/Codegen/ObjectCode.h"
 #include "Backend.h"
 #include "Parallel.h"
 
-#include "lld/Common/Driver.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Export.h"
-#include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Object/ObjectFile.h"
 #include "llvm/Passes/PassBuilder.h"
-#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Target/TargetMachine.h"
-
-#include <mutex>
-#include <tuple>
-
-LLD_HAS_DRIVER(elf)
 
 namespace kiln {
 
@@ -212,68 +204,6 @@ static LogicalResult compileObject(const Partition &partition, Location loc,
     return failure();
   object = backend.emit(llvm::CodeGenFileType::ObjectFile);
   return checkExternalSymbols(object, loc);
-}
-
-//===----------------------------------------------------------------------===//
-// Linking
-//===----------------------------------------------------------------------===//
-
-static llvm::Error runLinker(ArrayRef<std::string> inputs, StringRef name,
-                             const std::string &output) {
-  std::string soname = ("--soname=" + name).str();
-  // Mapping the output would make LLVM take over the process's signals.
-  SmallVector<const char *> arguments{
-      "ld.lld",       "--shared", "--threads=1", "--no-mmap-output-file",
-      soname.c_str(), "-o",       output.c_str()};
-  for (const std::string &input : inputs)
-    arguments.push_back(input.c_str());
-
-  // lld keeps its state in globals.
-  static std::mutex mutex;
-  std::scoped_lock lock(mutex);
-  std::string messages;
-  llvm::raw_string_ostream os(messages);
-  if (lld::lldMain(arguments, os, os, {{lld::Gnu, &lld::elf::link}}).retCode)
-    return llvm::createStringError(StringRef(messages).trim());
-  return llvm::Error::success();
-}
-
-static llvm::Error writeFile(StringRef path, StringRef contents) {
-  std::error_code error;
-  llvm::raw_fd_ostream os(path, error);
-  if (!error) {
-    os << contents;
-    os.close();
-    error = os.error();
-    os.clear_error();
-  }
-  return llvm::errorCodeToError(error);
-}
-
-llvm::Expected<std::string> linkSharedObject(ArrayRef<std::string> objects) {
-  SmallString<128> folder;
-  if (std::error_code error =
-          llvm::sys::fs::createUniqueDirectory("kiln", folder))
-    return llvm::createStringError("no temporary folder: " + error.message());
-  llvm::scope_exit cleanUp(
-      [&] { std::ignore = llvm::sys::fs::remove_directories(folder); });
-  auto getPath = [&](const Twine &name) { return (folder + "/" + name).str(); };
-
-  SmallVector<std::string> inputs;
-  for (auto [index, object] : llvm::enumerate(objects))
-    if (llvm::Error error = writeFile(
-            inputs.emplace_back(getPath(Twine(index) + ".o")), object))
-      return error;
-  std::string libm = getPath("libm.so"), output = getPath("kernels.so");
-  if (llvm::Error error = runLinker(inputs.back(), "libm.so.6", libm))
-    return error;
-  inputs.back() = libm;
-  if (llvm::Error error = runLinker(inputs, "", output))
-    return error;
-  auto linked = llvm::MemoryBuffer::getFile(output);
-  if (!linked)
-    return llvm::errorCodeToError(linked.getError());
-  return (*linked)->getBuffer().str();
 }
 
 FailureOr<std::string> createSharedObject(ModuleOp kernels,

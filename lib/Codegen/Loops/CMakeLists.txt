@@ -10,4 +10,4 @@ kiln_library(KilnCodegenLoops
   LINK KilnCodegen
 )
 # Only the back ends include these headers, as "Loops/...".
-target_include_directories(KilnCodegenLoops INTERFACE ${PROJECT_SOURCE_DIR}/lib/Codegen)
+target_include_directories(KilnCodegenLoops INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/lib/Codegen>)
