@@ -7,6 +7,7 @@ kiln_library(KilnGraph
   GraphRewriter.cpp
   Fuse.cpp
   FusionGroups.cpp
+  Layers.cpp
   MergeProjections.cpp
   NarrowContractions.cpp
   Padding.cpp

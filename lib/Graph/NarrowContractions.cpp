@@ -103,6 +103,8 @@ private:
   Rounded roundRows(Value x, ArrayRef<int64_t> axes, Type to, double limit);
   Rounded roundInput(Value x);
   bool isPerRow(Value parameter);
+  template <typename Op>
+  Value takeFactor(Value scale);
   Value takeIntegerBias(Value scale);
   Value multiplyLevels(DequantizeOp input);
   Value multiplyGroups(int64_t size);
@@ -135,7 +137,8 @@ Value Narrower::alongChannels(Value parameter) {
 template <typename Op>
 Value Narrower::findStep() {
   auto op = last->hasOneUse() ? dyn_cast<Op>(*last->user_begin()) : nullptr;
-  if (!op || op.getType() != type)
+  if (!op || op.getType() != type ||
+      (isa<DivOp>(*op) && op.getLhs() != last->getResult(0)))
     return {};
   Value other = op->getOperand(op.getLhs() == last->getResult(0) ? 1 : 0);
   auto constant = other.getDefiningOp<ConstantOp>();
@@ -152,6 +155,8 @@ Value Narrower::contract(Value x, int64_t border) {
                     : emit<QuantizedMatmulOp>(x, weight.levels);
   sums.getDefiningOp()->setDiscardableAttrs(
       product->getDiscardableAttrDictionary());
+  if (conv)
+    (void)absorbPad(rewriter, sums.getDefiningOp<QuantizedConvOp>());
   return sums;
 }
 
@@ -163,6 +168,16 @@ Value Narrower::contract(Value x, int64_t border) {
 bool Narrower::isPerRow(Value parameter) {
   return isUniform(parameter) ||
          (!conv && getTensorType(parameter).getShape().back() == 1);
+}
+
+/// `scale` with any `Op` that follows applied to it.
+template <typename Op>
+Value Narrower::takeFactor(Value scale) {
+  Value factor = isConstantTensor(scale) ? findStep<Op>() : Value();
+  if (!factor)
+    return scale;
+  last = *last->user_begin();
+  return emit<Op>(scale, convert(factor, getElementTypeOrSelf(scale)));
 }
 
 /// The bias in units of `scale`, if it is whole in those, as it is in a file.
@@ -207,10 +222,10 @@ Value Narrower::multiplyLevels(DequantizeOp input) {
   Type real = type.getElementType().isInteger() ? i32 : f32;
   Value scale = scaleBy(convert(input.getScale(), real),
                         convert(alongChannels(weight.scale), real));
-  if (Value factor = isConstantTensor(scale) ? findStep<MulOp>() : Value()) {
-    scale = emit<MulOp>(scale, convert(factor, real));
-    last = *last->user_begin();
-  }
+  // A batch norm that was trained with its convolution leaves these two.
+  if (real == f32)
+    scale = takeFactor<DivOp>(scale);
+  scale = takeFactor<MulOp>(scale);
   if (Value bias = takeIntegerBias(scale))
     offset = offset ? emit<AddOp>(offset, bias) : bias;
   Value sums = contract(x, static_cast<int64_t>(border.value_or(0)));

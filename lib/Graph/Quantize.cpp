@@ -1,8 +1,8 @@
 // Kiln's own quantiser. It spells a float model as a quantised file would:
 // with dequantised weights and, where ranges are known, rounded activations.
 
+#include "Layers.h"
 #include "Quantized.h"
-#include "Weights.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Dialect/Evaluate.h"
 #include "kiln/Dialect/Quantization.h"
@@ -12,8 +12,6 @@
 
 #include "mlir/IR/TypeUtilities.h"
 #include "mlir/Pass/PassManager.h"
-#include "llvm/ADT/MapVector.h"
-#include "llvm/ADT/SetVector.h"
 
 #include <cfloat>
 #include <cmath>
@@ -27,8 +25,6 @@ constexpr StringRef kSchemeNames[] = {"float", "int8",    "fp8",   "w8",
 constexpr int64_t kSchemeBits[] = {0, 8, 8, 8, 4, 2, 1};
 /// The 4-bit weights that share a scale.
 constexpr int64_t kGroupSize = 32;
-/// A smaller table is not worth rounding, and nor are shorter rows.
-constexpr int64_t kLeastTable = 1 << 18, kLeastRow = 16;
 
 StringRef getSchemeName(Scheme scheme) {
   return kSchemeNames[static_cast<size_t>(scheme)];
@@ -64,120 +60,6 @@ FailureOr<Scheme> getScheme(ModuleOp module) {
   return *scheme;
 }
 
-//===----------------------------------------------------------------------===//
-// Finding layers
-//===----------------------------------------------------------------------===//
-
-namespace {
-enum class Role : uint8_t {
-  /// `[depth, channels]`, and the same stored the other way round.
-  Matrix,
-  TransposedMatrix,
-  /// The filters of a 1x1 convolution, of a depthwise one and of any other.
-  PixelFilters,
-  ChannelFilters,
-  Filters,
-  /// The rows that a gather looks up.
-  Table,
-  /// A left operand or a batch of matrices, which stays as it is.
-  Other,
-};
-
-/// A weight, and the ops that use it in one role.
-struct Layer {
-  ElementsAttr weight;
-  Role role;
-  SmallVector<Operation *, 1> ops;
-  Scheme scheme = Scheme::Float;
-  /// Gives a score for each row of a table.
-  bool scoresVocabulary = false;
-
-  bool isProduct() const { return role < Role::Table; }
-  WeightMatrix getMatrix() const {
-    return {getConstantData(weight), role != Role::Matrix};
-  }
-};
-
-struct Range {
-  float low, high, error;
-};
-} // namespace
-
-static std::optional<std::pair<Value, Role>> findWeight(Operation *op) {
-  if (auto gather = dyn_cast<GatherOp>(op)) {
-    if (gather.getAxis() != 0 || gather.getInput().getType().getRank() != 2)
-      return std::nullopt;
-    return {{gather.getInput(), Role::Table}};
-  }
-  if (auto conv = dyn_cast<ConvOp>(op))
-    return {{conv.getWeight(), isPixelwise(conv)       ? Role::PixelFilters
-                               : filtersOneChannel(op) ? Role::ChannelFilters
-                                                       : Role::Filters}};
-  auto matmul = dyn_cast<MatmulOp>(op);
-  if (!matmul)
-    return std::nullopt;
-  Value weight = matmul.getRhs();
-  auto transpose = weight.getDefiningOp<TransposeOp>();
-  if (transpose)
-    weight = transpose.getInput();
-  if (!isConstantTensor(weight))
-    return {{matmul.getLhs(), Role::Other}};
-  if (getTensorType(weight).getRank() != 2)
-    return {{weight, Role::Other}};
-  bool isTransposed = transpose && transpose.getPermutation().front() == 1;
-  return {{weight, isTransposed ? Role::TransposedMatrix : Role::Matrix}};
-}
-
-/// In the order of their first use.
-static SmallVector<Layer, 0> findLayers(ModuleOp module) {
-  llvm::MapVector<std::pair<Attribute, int>, Layer> found;
-  module.walk([&](Operation *op) {
-    auto use = findWeight(op);
-    auto constant = use ? use->first.getDefiningOp<ConstantOp>() : nullptr;
-    if (!constant || constant.getType().getNumElements() == 0 ||
-        !isa<Float32Type, Float16Type, BFloat16Type>(
-            constant.getType().getElementType()))
-      return;
-    found
-        .try_emplace({constant.getValue(), static_cast<int>(use->second)},
-                     Layer{constant.getValue(), use->second, {}})
-        .first->second.ops.push_back(op);
-  });
-  SmallVector<Layer, 0> layers(llvm::make_second_range(found));
-  DenseSet<Attribute> multiplied;
-  DenseSet<std::pair<int64_t, int64_t>> tables;
-  for (const Layer &layer : layers)
-    if (layer.isProduct())
-      multiplied.insert(layer.weight);
-  llvm::erase_if(layers, [&](const Layer &layer) {
-    if (layer.role != Role::Table)
-      return false;
-    WeightMatrix table = layer.getMatrix();
-    if (!multiplied.contains(layer.weight) &&
-        (table.depth < kLeastRow || layer.weight.size() < kLeastTable))
-      return true;
-    tables.insert({table.channels, table.depth});
-    return false;
-  });
-  // Exporters store a tied table twice, so only its shape gives it away.
-  for (Layer &layer : llvm::reverse(layers))
-    if (layer.role <= Role::TransposedMatrix) {
-      WeightMatrix matrix = layer.getMatrix();
-      layer.scoresVocabulary = tables.erase({matrix.channels, matrix.depth});
-    }
-  return layers;
-}
-
-/// The inputs of layers that a run can give as results.
-static SetVector<Value> findActivations(ArrayRef<Layer> layers) {
-  SetVector<Value> activations;
-  for (const Layer &layer : layers)
-    for (Operation *op : layer.ops)
-      if (layer.isProduct() && isa<func::FuncOp>(op->getParentOp()))
-        activations.insert(op->getOperand(0));
-  return activations;
-}
-
 static void observe(ArrayRef<Value> activations) {
   for (auto [index, value] : llvm::enumerate(activations)) {
     auto function =
@@ -194,11 +76,11 @@ static void observe(ArrayRef<Value> activations) {
   }
 }
 
-//===----------------------------------------------------------------------===//
-// Rewriting
-//===----------------------------------------------------------------------===//
-
 namespace {
+struct Range {
+  float low, high, error;
+};
+
 class Quantizer {
 public:
   explicit Quantizer(ModuleOp module)
@@ -217,6 +99,8 @@ private:
   Value dequantize(const Layer &layer, const RoundedWeight &weight,
                    Operation *op);
   void roundInput(Operation *op, Range range);
+  void rewrite(Operation *op, const Layer &layer, const RoundedWeight &weight,
+               ArrayRef<float> gains);
   DictionaryAttr quantize(Layer &layer);
 
   ModuleOp module;
@@ -383,6 +267,27 @@ void Quantizer::roundInput(Operation *op, Range range) {
         rounded, [](OpOperand &use) { return isa<AddOp>(use.getOwner()); });
 }
 
+void Quantizer::rewrite(Operation *op, const Layer &layer,
+                        const RoundedWeight &weight, ArrayRef<float> gains) {
+  rewriter.setInsertionPoint(op);
+  Location loc = op->getLoc();
+  Value value = dequantize(layer, weight, op);
+  if (layer.scheme == Scheme::Int8 && ranges.contains(op))
+    roundInput(op, ranges[op]);
+  Value x = op->getOperand(0);
+  if (!gains.empty()) {
+    auto type = RankedTensorType::get(std::ssize(gains), rewriter.getF32Type());
+    x = rewriter.emit<DivOp>(
+        loc, x,
+        ConstantOp::create(rewriter, loc, DenseElementsAttr::get(type, gains)));
+  }
+  if (layer.role == Role::PixelFilters && hasGroups(layer))
+    value = rewriter.emit<MatmulOp>(loc, x, value);
+  else if (layer.isProduct())
+    value = rewriter.rebuild(op, {x, value});
+  (void)rewriter.replace(op, value);
+}
+
 DictionaryAttr Quantizer::quantize(Layer &layer) {
   SmallVector<StringRef> nodes = getNodeNames(layer.ops[0]->getLoc());
   StringAttr name = rewriter.getStringAttr(
@@ -392,8 +297,10 @@ DictionaryAttr Quantizer::quantize(Layer &layer) {
   int64_t bytes = floatBytes;
   double inputError = 0;
   RoundedWeight rounded{};
+  SmallVector<float> gains = findGains(layer);
   if (layer.scheme != Scheme::Float) {
     WeightMatrix matrix = layer.getMatrix();
+    matrix.gains = gains;
     rounded = roundWeight(matrix, layer.scheme,
                           hasGroups(layer) ? kGroupSize : matrix.depth,
                           !hasGroups(layer) && !isa<MatmulOp>(layer.ops[0]));
@@ -409,19 +316,10 @@ DictionaryAttr Quantizer::quantize(Layer &layer) {
     int64_t bits = kSchemeBits[static_cast<size_t>(layer.scheme)];
     bytes = llvm::divideCeilSigned(weights * bits, 8) +
             rounded.scales.size() * getByteWidth(rounded.scales.getType());
-    for (Operation *op : layer.ops) {
-      rewriter.setInsertionPoint(op);
-      Value value = dequantize(layer, rounded, op);
-      if (layer.scheme == Scheme::Int8 && ranges.contains(op)) {
-        roundInput(op, ranges[op]);
-        inputError = ranges[op].error;
-      }
-      if (layer.role == Role::PixelFilters && hasGroups(layer))
-        value = rewriter.emit<MatmulOp>(op->getLoc(), op->getOperand(0), value);
-      else if (layer.isProduct())
-        value = rewriter.rebuild(op, {op->getOperand(0), value});
-      (void)rewriter.replace(op, value);
-    }
+    if (layer.scheme == Scheme::Int8)
+      inputError = ranges.lookup(layer.ops[0]).error;
+    for (Operation *op : layer.ops)
+      rewrite(op, layer, rounded, gains);
   }
   return rewriter.getDictionaryAttr(
       {{"name", name},

@@ -46,6 +46,10 @@ inline bool filtersOneChannel(Operation *op) {
          getTensorType(conv.getWeight()).getDimSize(1) == 1;
 }
 
+/// window(pad(x))  ->  window(x) with greater pads, for the value it pads with.
+template <typename WindowOp>
+LogicalResult absorbPad(GraphRewriter &rewriter, WindowOp op);
+
 /// Replaces a conversion of constants, to or from integers, by its value.
 LogicalResult foldConversion(GraphRewriter &rewriter, Operation *op);
 

@@ -19,16 +19,12 @@ constexpr double kMaxReassociated = 4096;
 /// A shared weight of more elements is not copied to save one multiplication.
 constexpr int64_t kMaxDuplicated = 1 << 22;
 
-/// window(pad(x))  ->  window(x) with greater pads, for the value it pads with.
 template <typename WindowOp>
-static LogicalResult absorbPad(GraphRewriter &rewriter, WindowOp op) {
+LogicalResult absorbPad(GraphRewriter &rewriter, WindowOp op) {
   auto pad = op.getInput().template getDefiningOp<PadOp>();
   if (!pad || !pad.getLow().empty() || !pad.getHigh().empty())
     return rewriter.notifyMatchFailure(op, "input is not a static pad");
-  ReduceKind kind = ReduceKind::Sum;
-  if constexpr (std::is_same_v<WindowOp, PoolOp>)
-    kind = op.getKind();
-  if (pad.getValue() != getIdentity(kind, op.getType().getElementType()))
+  if (pad.getValue() != op.getBorderValue())
     return rewriter.notifyMatchFailure(op, "pads with another value");
 
   SmallVector<int64_t> pads;
@@ -47,6 +43,8 @@ static LogicalResult absorbPad(GraphRewriter &rewriter, WindowOp op) {
   });
   return success();
 }
+
+template LogicalResult absorbPad(GraphRewriter &, QuantizedConvOp);
 
 static bool isModerate(Value tensor) {
   std::optional<ConstantData> data = getConstantData(tensor);

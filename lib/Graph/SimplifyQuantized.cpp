@@ -363,7 +363,9 @@ LogicalResult foldRequantization(GraphRewriter &rewriter, QuantizeOp op) {
   Type type = op.getInput().getType().getElementType();
   std::optional<double> scale = getPositiveScale(op.getScale());
   std::optional<double> zero = getZero(op.getZero());
-  if (!type.isF32() || !scale || !zero || !absorbsDivision(op.getInput()))
+  if (!type.isF32() || !scale || !zero ||
+      op.getInput().getDefiningOp<DequantizeOp>() ||
+      !absorbsDivision(op.getInput()))
     return rewriter.notifyMatchFailure(op, "no constant can take the scale");
   Location loc = op.getLoc();
   Value scaled = divide(rewriter, op.getInput(), *scale);

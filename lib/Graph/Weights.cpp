@@ -78,6 +78,9 @@ static std::vector<Lanes> loadPanel(const WeightMatrix &weight, int64_t first) {
     load([&](int64_t i) {
       return std::bit_cast<float>(uint32_t{data.load<uint16_t>(i)} << 16);
     });
+  for (auto [row, gain] : llvm::zip(panel, weight.gains))
+    for (float &value : row)
+      value *= gain;
   return panel;
 }
 

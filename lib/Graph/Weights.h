@@ -14,6 +14,8 @@ struct WeightMatrix {
   int64_t depth, channels;
   /// Stored as `[channels, depth]` and not as `[depth, channels]`.
   bool isByChannel;
+  /// If there are any, rounding first multiplies each channel by these.
+  ArrayRef<float> gains;
 
   WeightMatrix(ConstantData data, bool isByChannel);
 };

@@ -1,5 +1,6 @@
 """Kiln's own quantiser: its schemes, calibration, the error budget, the report and bad input."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -120,6 +121,32 @@ def test_the_plain_path_quantises_too(scheme):
     assert get_error(fast(**feed), plain(**feed)) < 0.01
 
 
+@pytest.mark.parametrize(("scheme", "error"), [("w4", 0.01), ("ternary", 0.01), ("binary", 1e-5)])
+def test_a_gpu_agrees_with_the_cpu(scheme, error):
+    source, x = linear(floats(131, 70)), floats(7, 131)
+    gpu = kiln.compile(source, quantize=scheme, target="sm_80", device="emulator")
+    assert get_error(gpu(x), kiln.compile(source, quantize=scheme, threads=1)(x)) < error
+
+
+def test_a_calibrated_network_on_a_gpu():
+    source, feed = convolutional()
+    options = {"quantize": "int8", "calibration": [feed], "target": "sm_80", "device": "emulator"}
+    assert get_error(kiln.compile(source, **options)(**feed), run_reference(source, feed)[0]) < 0.02
+
+
+def test_fp8():
+    def round_to_fp8(rows):
+        scale = np.abs(rows).max(-1, keepdims=True) / 448
+        return np.float32((rows / scale).astype(ml_dtypes.float8_e4m3fn)), scale
+
+    x, weight = floats(7, 131), floats(131, 70) ** 3
+    (rows, row_scales), (levels, _) = round_to_fp8(x), round_to_fp8(weight.T)
+    scales = (levels * weight.T).sum(1) / (levels * levels).sum(1)
+    options = {"quantize": "fp8", "target": "sm_89", "device": "emulator"}
+    model = kiln.compile(linear(weight), calibration=[{"x": x}], max_error=0.06, **options)
+    assert get_error(model(x), rows @ levels.T * row_scales * scales) < 1e-4
+
+
 def test_a_tied_table_takes_eight_bits_twice(tmp_path):
     text = """g (int64[n] ids) => (float[n, 3000] y) {
         x = Gather (table, ids)
@@ -132,6 +159,22 @@ def test_a_tied_table_takes_eight_bits_twice(tmp_path):
     assert get_error(model(ids), table[ids] @ table.T) < 0.012
     model.save(tmp_path / "tied.kiln")
     assert (tmp_path / "tied.kiln").stat().st_size < 0.7 * table.nbytes
+
+
+def test_huge_features_do_not_magnify_the_errors_of_a_vocabulary():
+    text = """g (int64[n] ids) => (float[n, 500] y) {
+        x = Gather (table, ids)
+        normal = LayerNormalization (x, gain)
+        columns = Transpose (table)
+        y = MatMul (normal, columns)
+    }"""
+    table, gain, feed = floats(500, 64), np.ones(64, np.float32), {"ids": np.arange(50)}
+    table[:, 0], gain[0] = table[:, 0] / 100, 100
+    table[:50, 0] = 1
+    source = with_weights(text, {"table": table, "gain": gain})
+    (expected,) = run_reference(source, feed)
+    actual = kiln.compile(source, quantize="w8", threads=1)(**feed)
+    assert get_error(actual[:, 50:], expected[:, 50:]) < 0.025  # Without gains it is 0.07.
 
 
 @pytest.mark.parametrize(

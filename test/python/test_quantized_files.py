@@ -200,6 +200,29 @@ def test_four_bit_activations_saturate(opt_level):
     np.testing.assert_array_equal(actual, run_reference(source, feed)[0])
 
 
+def test_a_convolution_takes_over_a_quantised_pad():
+    text = """g (uint8[1, 2, 5] x) => (float[1, 3, 6] y) {
+        real = DequantizeLinear (x, scale, zero)
+        level = QuantizeLinear (fill, scale, zero)
+        border = DequantizeLinear (level, scale, zero)
+        padded = Pad (real, pads, border)
+        rounded = QuantizeLinear (padded, scale, zero)
+        image = DequantizeLinear (rounded, scale, zero)
+        w = DequantizeLinear (levels, scale)
+        y = Conv (image, w)
+    }"""
+    weights = {
+        "scale": f32(0.125),
+        "zero": u8(77),
+        "fill": f32(0),
+        "levels": full_range(i8, 3, 2, 3),
+    }
+    source = with_weights(text, weights | {"pads": np.int64([0, 0, 1, 0, 0, 2])})
+    feed, model = {"x": full_range(u8, 1, 2, 5)}, kiln.compile(source, threads=1)
+    np.testing.assert_array_equal(model(**feed), run_reference(source, feed)[0])
+    assert not any("quantize_" in kernel.name for kernel in model.kernels)
+
+
 def test_four_bits_are_refused_elsewhere():
     source = parse("g (float[2] x) => (float[2] y) { z = Cast <to = 1> (w)  y = Add (x, z) }")
     source.graph.initializer.append(numpy_helper.from_array(np.ones(2, ml_dtypes.int4), "w"))

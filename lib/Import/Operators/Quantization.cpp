@@ -72,6 +72,27 @@ static Tensor readParameter(Node &node, size_t index, Tensor x) {
   return parameter.gather(b.getIota(x.getDim(axis)) / Dim(block), axis);
 }
 
+/// A single number is converted at once, as the next node may need to know it.
+static bool isKnownNumber(ArrayRef<Tensor> operands) {
+  return llvm::all_of(operands, [](Tensor x) {
+    return !x || (isSingle(x) && getConstantData(x.getValue()));
+  });
+}
+
+static Tensor quantizeNumber(Tensor x, Tensor scale, Tensor zeroPoint,
+                             Type type) {
+  Type wide = x.getBuilder().ops.getF64Type();
+  Tensor level = math(MathKind::Round, x / scale).cast(wide);
+  return (zeroPoint ? level + zeroPoint.cast(wide) : level).cast(type);
+}
+
+static Tensor dequantizeNumber(const Quantized &x) {
+  Type wide = x.data.getBuilder().ops.getF64Type();
+  Tensor level = x.data.cast(wide);
+  return (x.zeroPoint ? level - x.zeroPoint.cast(wide) : level) *
+         x.scale.cast(wide);
+}
+
 static void importQuantize(Node &node, GraphBuilder &b) {
   node.ignore({"saturate"});
   Tensor x = node.getInput(0), scale = readParameter(node, 1, x),
@@ -85,8 +106,11 @@ static void importQuantize(Node &node, GraphBuilder &b) {
   Type precision =
       node.getElementType("precision", scale.isFloat() ? scale.getElementType()
                                                        : b.ops.getF32Type());
+  auto convert = isKnownNumber({x, scale, zeroPoint}) && holdsIntegers(b, type)
+                     ? quantizeNumber
+                     : quantize;
   Tensor levels =
-      quantize(x.cast(precision), scale.cast(precision), zeroPoint, type);
+      convert(x.cast(precision), scale.cast(precision), zeroPoint, type);
   double least = type.isUnsignedInteger() ? 0 : -8;
   if (holdsNibbles)
     return node.setNibbleOutput(clamp(levels, least, least + 15));
@@ -100,11 +124,16 @@ static void importDequantize(Node &node, GraphBuilder &) {
     return parameter.getElementType() == type ? parameter : parameter.widen();
   };
   int64_t block = node.getInt("block_size", 0);
-  Tensor real = block > 0 && !isSingle(scale)
-                    ? dequantizeGroups({x, widen(scale), node.getOptional(2)},
-                                       node.getAxis(1, x.getRank()), block)
-                    : dequantize({x, widen(readParameter(node, 1, x)),
-                                  readParameter(node, 2, x)});
+  if (block > 0 && !isSingle(scale))
+    return node.setOutput(
+        dequantizeGroups({x, widen(scale), node.getOptional(2)},
+                         node.getAxis(1, x.getRank()), block)
+            .cast(type));
+  Quantized given{x, widen(readParameter(node, 1, x)),
+                  readParameter(node, 2, x)};
+  bool isNumber =
+      !x.isFloat() && isKnownNumber({x, given.scale, given.zeroPoint});
+  Tensor real = isNumber ? dequantizeNumber(given) : dequantize(given);
   node.setOutput(real.cast(type));
 }
 
