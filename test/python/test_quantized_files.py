@@ -74,6 +74,17 @@ def test_static_files_stay_in_integers(tmp_path, layout, activations, per_channe
     assert residual.name.startswith("quantized_conv")
 
 
+@pytest.mark.parametrize("layout", [QuantFormat.QDQ, QuantFormat.QOperator])
+def test_static_transformers(tmp_path, layout):
+    source, feed = transformer()
+    path = tmp_path / "static.onnx"
+    options = {"quant_format": layout, "activation_type": QuantType.QUInt8, "reduce_range": True}
+    quantization.quantize_static(source, path, Reader(feed), **options)
+    model = kiln.compile(path, threads=1)
+    assert get_error(model(**feed), run_reference(onnx.load(path), feed)[0]) < 0.005
+    assert count_kernels(model, "quantized_matmul") == 5
+
+
 @pytest.mark.parametrize(
     ("weights", "per_channel"), [(QuantType.QInt8, False), (QuantType.QUInt8, True)]
 )
