@@ -1,5 +1,5 @@
-# Links the tools against archives, so that they need only the C library. That one stays shared,
-# since kernels and the CUDA driver are loaded with dlopen.
+# Links LLVM from its archives, for the wheel and for tools that need only the C library. That one stays
+# shared, since kernels and the CUDA driver are loaded with dlopen.
 
 find_package(ZLIB REQUIRED)
 find_library(KILN_ZSTD libzstd.a REQUIRED)
@@ -10,9 +10,9 @@ file(GLOB KILN_MLIR_LIBRARIES ${LLVM_LIBRARY_DIR}/libMLIR*.a ${LLVM_LIBRARY_DIR}
 list(APPEND KILN_MLIR_LIBRARIES ZLIB::ZLIB ${KILN_ZSTD})
 set(KILN_LLD_LIBRARIES ${LLVM_LIBRARY_DIR}/liblldELF.a ${LLVM_LIBRARY_DIR}/liblldCommon.a)
 
-add_link_options(-static-libstdc++ -static-libgcc -s LINKER:--gc-sections,--as-needed)
+set(KILN_MLIR_LINK_OPTIONS -s LINKER:--gc-sections,--as-needed)
 # Debian has no archive of Polly. Only lld's link-time optimisation calls it, which Kiln never uses.
-add_link_options(LINKER:--defsym=_Z18getPollyPluginInfov=0)
+list(APPEND KILN_MLIR_LINK_OPTIONS LINKER:--defsym=_Z18getPollyPluginInfov=0)
 
 # lld also registers every back end for that purpose, which would double the size. So the others
 # are left out, and their functions become one that is harmless to repeat.
@@ -21,6 +21,11 @@ list(REMOVE_ITEM unused_targets AArch64 NVPTX X86)
 foreach(target IN LISTS unused_targets)
   list(FILTER KILN_MLIR_LIBRARIES EXCLUDE REGEX "/libLLVM${target}(Asm[A-Za-z]+|CodeGen|Desc|Info)\\.a$")
   foreach(part TargetInfo Target TargetMC AsmPrinter AsmParser)
-    add_link_options(LINKER:--defsym=LLVMInitialize${target}${part}=LLVMInitializeX86TargetInfo)
+    list(APPEND KILN_MLIR_LINK_OPTIONS
+      LINKER:--defsym=LLVMInitialize${target}${part}=LLVMInitializeX86TargetInfo)
   endforeach()
 endforeach()
+
+if(NOT SKBUILD)
+  add_link_options(${KILN_MLIR_LINK_OPTIONS} -static-libstdc++ -static-libgcc)
+endif()

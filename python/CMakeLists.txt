@@ -1,4 +1,4 @@
-# Assembles the package in build/python/kiln.
+# Assembles the package in build/python/kiln, or gives a wheel its two modules.
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
@@ -10,18 +10,35 @@ target_link_libraries(_runtime PRIVATE KilnRuntime)
 target_compile_definitions(_runtime PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 
 nanobind_add_module(_compiler NB_DOMAIN kiln NB_SUPPRESS_WARNINGS NOSTRIP Compiler.cpp)
-target_link_libraries(_compiler PRIVATE KilnCompiler)
+target_link_libraries(_compiler PRIVATE KilnCommands KilnCompiler)
+
+if(SKBUILD)
+  # Other packages bring an LLVM of their own.
+  target_link_options(_compiler PRIVATE ${KILN_MLIR_LINK_OPTIONS} LINKER:--exclude-libs,ALL)
+  set_target_properties(_compiler PROPERTIES INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH OFF)
+  install(TARGETS _runtime _compiler DESTINATION kiln)
+
+  # Protobuf comes along, under the name by which the module asks for it.
+  file(REAL_PATH ${Protobuf_LITE_LIBRARY_RELEASE} protobuf)
+  string(REGEX MATCH "lib[^/]*\\.so\\.[0-9]+" soname ${protobuf})
+  install(FILES ${protobuf} DESTINATION kiln RENAME ${soname})
+  foreach(package libprotobuf-dev libzstd-dev)
+    install(FILES /usr/share/doc/${package}/copyright OPTIONAL
+      DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME ${package})
+  endforeach()
+  return()
+endif()
 
 # Links, so that an edit to the Python source needs no build.
 file(MAKE_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
-foreach(file __init__.py _compile.py _compiler.pyi _errors.py _model.py _prune.py _runtime.pyi _specialise.py _torch backend.py llm nn.py py.typed)
+foreach(file __init__.py _compile.py _compiler.pyi _errors.py _model.py _prune.py _runtime.pyi _specialise.py _tools.py _torch backend.py llm nn.py py.typed)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/kiln/${file}
        ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/${file} SYMBOLIC)
 endforeach()
 
 # The metadata through which torch.compile finds its backend with no `import kiln`.
-set(metadata ${CMAKE_CURRENT_BINARY_DIR}/kiln-${PROJECT_VERSION}.dist-info)
-file(STRINGS ${PROJECT_SOURCE_DIR}/pyproject.toml backend REGEX "^kiln = ")
+set(metadata ${CMAKE_CURRENT_BINARY_DIR}/kiln_compiler-${PROJECT_VERSION}.dist-info)
+file(STRINGS ${PROJECT_SOURCE_DIR}/pyproject.toml backend REGEX "^kiln = .*compile_graph")
 string(REPLACE "\"" "" backend "${backend}")
-file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: kiln\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: kiln-compiler\nVersion: ${PROJECT_VERSION}\n")
 file(WRITE ${metadata}/entry_points.txt "[torch_dynamo_backends]\n${backend}\n")

@@ -1,9 +1,11 @@
 // `kiln._compiler`: the compiler for Python. It is a module of its own so that
 // only a process that compiles loads LLVM.
 
+#include "Commands.h"
 #include "Error.h"
 
 #include "kiln/Compiler/Compiler.h"
+#include "kiln/Compiler/PassDriver.h"
 
 #include "llvm/Support/Error.h"
 
@@ -106,9 +108,21 @@ compileModel(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
   return {*fd, messages, report};
 }
 
+template <int (*Main)(int, char **)>
+int runTool(const std::vector<nb::bytes> &words) {
+  std::vector<char *> argv(words.size() + 1);
+  for (size_t i = 0; i < words.size(); ++i)
+    argv[i] = const_cast<char *>(words[i].c_str());
+  int status = Main(static_cast<int>(words.size()), argv.data());
+  llvm::outs().flush();
+  return status;
+}
+
 } // namespace
 
 NB_MODULE(_compiler, module) {
+  module.def("run_kiln", runTool<cli::runCommand>);
+  module.def("run_kiln_opt", runTool<runPassDriver>);
   module.def("compile", compileModel, nb::arg("name"), nb::arg("onnx").none(),
              nb::arg("mlir").none(), nb::arg("weights"), nb::kw_only(),
              nb::arg("target"), nb::arg("shapes"), nb::arg("optimize"),

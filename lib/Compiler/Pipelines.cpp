@@ -7,6 +7,7 @@
 #include "kiln/Codegen/ObjectCode.h"
 #include "kiln/Codegen/Passes.h"
 #include "kiln/Compiler/Compiler.h"
+#include "kiln/Compiler/PassDriver.h"
 #include "kiln/Graph/Passes.h"
 #include "kiln/Target/CpuTarget.h"
 
@@ -19,6 +20,7 @@
 #include "mlir/Dialect/UB/IR/UBOps.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Pass/PassRegistry.h"
+#include "mlir/Tools/mlir-opt/MlirOptMain.h"
 #include "mlir/Transforms/Passes.h"
 
 namespace kiln {
@@ -231,6 +233,14 @@ void registerPassesAndPipelines() {
                    /*optimize=*/true, /*forGpu=*/true);
   registerPipeline("kiln-plain-pipeline", "Runs every stage as -O0 does",
                    /*optimize=*/false);
+}
+
+int runPassDriver(int argc, char **argv) {
+  DialectRegistry registry;
+  registerDialects(registry);
+  registerPassesAndPipelines();
+  return asMainReturnCode(
+      MlirOptMain(argc, argv, "Kiln's pass driver\n", registry));
 }
 
 } // namespace kiln

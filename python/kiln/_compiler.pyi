@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from kiln._model import Input
 
+def run_kiln(words: list[bytes], /) -> int: ...
+def run_kiln_opt(words: list[bytes], /) -> int: ...
 def compile(
     name: bytes,
     onnx: bytes | None,

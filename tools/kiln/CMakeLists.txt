@@ -1,8 +1,8 @@
 find_package(ZLIB REQUIRED)
 
-add_executable(kiln
-  kiln.cpp
+add_library(KilnCommands STATIC
   Check.cpp
+  Commands.cpp
   Contender.cpp
   EmulatorProfile.cpp
   Options.cpp
@@ -15,5 +15,9 @@ add_executable(kiln
   Tune.cpp
   Zip.cpp
 )
-target_link_libraries(kiln PRIVATE KilnCompiler KilnRuntime ZLIB::ZLIB)
-target_compile_definitions(kiln PRIVATE KILN_VERSION="${PROJECT_VERSION}")
+target_link_libraries(KilnCommands PRIVATE KilnCompiler KilnRuntime ZLIB::ZLIB)
+target_compile_definitions(KilnCommands PRIVATE KILN_VERSION="${PROJECT_VERSION}")
+target_include_directories(KilnCommands INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+
+add_executable(kiln kiln.cpp)
+target_link_libraries(kiln PRIVATE KilnCommands)

@@ -1,0 +1,338 @@
+// The `kiln` command: its subcommands, which print text or JSON.
+
+#include "Commands.h"
+#include "Check.h"
+#include "Json.h"
+#include "Options.h"
+#include "Profile.h"
+#include "Quantize.h"
+#include "Session.h"
+#include "Tensor.h"
+#include "Tune.h"
+
+#include "kiln/Compiler/Compiler.h"
+#include "kiln/Compiler/Library.h"
+#include "kiln/Runtime/kiln.h"
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSet.h"
+#include "llvm/Support/CrashRecoveryContext.h"
+#include "llvm/Support/Format.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/InitLLVM.h"
+#include "llvm/Support/JSON.h"
+#include "llvm/Support/PrettyStackTrace.h"
+#include "llvm/Support/raw_ostream.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+using namespace llvm;
+using namespace kiln;
+using namespace kiln::cli;
+
+namespace {
+
+//===----------------------------------------------------------------------===//
+// run
+//===----------------------------------------------------------------------===//
+
+struct Statistics {
+  double min, max, mean;
+};
+
+/// All NaN if there are no elements, or if one of them is NaN.
+Statistics summarize(const Tensor &tensor) {
+  constexpr double nan = std::numeric_limits<double>::quiet_NaN();
+  Statistics result{nan, nan, tensor.size() ? 0 : nan};
+  for (size_t index = 0, size = tensor.size(); index < size; ++index) {
+    double value = tensor.get(index);
+    if (std::isnan(value))
+      return {nan, nan, nan};
+    result.min = std::fmin(result.min, value);
+    result.max = std::fmax(result.max, value);
+    result.mean += value / size;
+  }
+  return result;
+}
+
+void printOutput(const Tensor &tensor) {
+  constexpr size_t shown = 8;
+  auto [min, max, mean] = summarize(tensor);
+  outs() << tensor.name << " " << describe(tensor)
+         << format("  min %g  max %g  mean %g\n ", min, max, mean);
+  for (size_t index = 0; index < std::min(shown, tensor.size()); ++index)
+    outs() << " " << tensor.format(index);
+  outs() << (tensor.size() > shown ? " ...\n" : "\n");
+}
+
+json::Value outputToJson(const Tensor &tensor) {
+  auto [min, max, mean] = summarize(tensor);
+  return json::Object{{"name", jsonText(tensor.name)},
+                      {"dtype", kiln_dtype_name(tensor.dtype)},
+                      {"shape", json::Array(tensor.dims)},
+                      {"min", jsonNumber(min)},
+                      {"max", jsonNumber(max)},
+                      {"mean", jsonNumber(mean)}};
+}
+
+Error runOnce(Session &session, const Options &options) {
+  if (Error error = session.run())
+    return error;
+  Expected<std::vector<Tensor>> outputs = session.takeOutputs();
+  if (!outputs)
+    return outputs.takeError();
+  if (!options.output.empty())
+    if (Error error = writeNpzFile(options.output, *outputs))
+      return errorIn(options.output, toString(std::move(error)));
+  if (options.json)
+    printJson(json::Object{
+        {"outputs", json::Array(map_range(*outputs, outputToJson))}});
+  else
+    for_each(*outputs, printOutput);
+  return Error::success();
+}
+
+//===----------------------------------------------------------------------===//
+// bench
+//===----------------------------------------------------------------------===//
+
+/// The milliseconds of each run, sorted. Makes at least `minRuns`.
+Expected<std::vector<double>> timeRuns(Session &session, size_t minRuns,
+                                       int totalMilliseconds) {
+  using Clock = std::chrono::steady_clock;
+  std::vector<double> times;
+  Clock::time_point end =
+      Clock::now() + std::chrono::milliseconds(totalMilliseconds);
+  while (times.size() < minRuns || Clock::now() < end) {
+    Expected<double> seconds = session.runTimed();
+    if (!seconds)
+      return seconds.takeError();
+    times.push_back(*seconds * 1e3);
+  }
+  sort(times);
+  return times;
+}
+
+Error bench(Session &session, const Options &options) {
+  if (Error warmUpError = timeRuns(session, 1, 100).takeError())
+    return warmUpError;
+  Expected<std::vector<double>> times = timeRuns(session, 5, 1000);
+  if (!times)
+    return times.takeError();
+  size_t runs = times->size();
+  double min = times->front();
+  double median = (*times)[runs / 2];
+  double p90 = (*times)[runs * 9 / 10];
+  if (options.json)
+    printJson(json::Object{{"median_ms", median},
+                           {"min_ms", min},
+                           {"p90_ms", p90},
+                           {"runs", runs},
+                           {"device", session.getDevice()},
+                           {"threads", session.getThreads()}});
+  else
+    outs() << format("median %.4g ms  min %.4g ms  p90 %.4g ms", median, min,
+                     p90)
+           << "  runs " << runs
+           << (session.getDevice() == "cpu"
+                   ? "  threads " + itostr(session.getThreads())
+                   : "  on " + session.getDevice().str())
+           << "\n";
+  return Error::success();
+}
+
+//===----------------------------------------------------------------------===//
+// inspect
+//===----------------------------------------------------------------------===//
+
+/// A dynamic dimension's symbol, or "?" if it has none.
+StringRef symbolOf(const kiln_tensor_info &tensor, size_t axis) {
+  return *tensor.dim_names[axis] ? tensor.dim_names[axis] : "?";
+}
+
+void printSignature(StringRef role, ArrayRef<kiln_tensor_info> tensors) {
+  for (const kiln_tensor_info &tensor : tensors) {
+    SmallVector<std::string> dims;
+    for (auto [axis, size] : enumerate(ArrayRef(tensor.dims, tensor.rank)))
+      dims.push_back(size == KILN_DYNAMIC ? symbolOf(tensor, axis).str()
+                                          : itostr(size));
+    outs() << formatv("  {0,-7}{1} {2}[{3}]\n", role, tensor.name,
+                      kiln_dtype_name(tensor.dtype), join(dims, ", "));
+  }
+}
+
+void printEntry(const kiln_entry_info *entry) {
+  outs() << "\nentry " << entry->name << "\n";
+  printSignature("input", {entry->inputs, entry->input_count});
+  printSignature("output", {entry->outputs, entry->output_count});
+  for (const auto &launch : ArrayRef(entry->launches, entry->launch_count)) {
+    outs() << "  kernel " << launch.kernel;
+    if (launch.node_count) {
+      outs() << " <- ";
+      interleaveComma(ArrayRef(launch.nodes, launch.node_count), outs());
+    }
+    outs() << "\n";
+    if (*launch.schedule)
+      outs() << "           " << launch.schedule << "\n";
+  }
+}
+
+json::Value signatureToJson(const kiln_tensor_info &tensor) {
+  json::Array shape;
+  for (auto [axis, size] : enumerate(ArrayRef(tensor.dims, tensor.rank)))
+    shape.push_back(size == KILN_DYNAMIC ? jsonText(symbolOf(tensor, axis))
+                                         : json::Value(size));
+  return json::Object{{"name", jsonText(tensor.name)},
+                      {"dtype", kiln_dtype_name(tensor.dtype)},
+                      {"shape", std::move(shape)}};
+}
+
+template <typename T, typename Convert>
+json::Array jsonArray(const T *items, size_t count, Convert convert) {
+  return json::Array(map_range(ArrayRef(items, count), convert));
+}
+
+json::Value launchToJson(const kiln_launch_info &launch) {
+  return json::Object{
+      {"name", jsonText(launch.kernel)},
+      {"nodes", jsonArray(launch.nodes, launch.node_count, jsonText)},
+      {"schedule", jsonText(launch.schedule)}};
+}
+
+json::Value entryToJson(const kiln_entry_info *entry) {
+  return json::Object{
+      {"name", jsonText(entry->name)},
+      {"inputs", jsonArray(entry->inputs, entry->input_count, signatureToJson)},
+      {"outputs",
+       jsonArray(entry->outputs, entry->output_count, signatureToJson)},
+      {"kernels",
+       jsonArray(entry->launches, entry->launch_count, launchToJson)}};
+}
+
+json::Value variantToJson(const kiln_variant_info &variant) {
+  return json::Object{{"target", jsonText(variant.target)},
+                      {"arch", jsonText(variant.arch)},
+                      {"cpu", jsonText(variant.cpu)},
+                      {"features", jsonText(variant.features)},
+                      {"code_bytes", variant.code_bytes},
+                      {"runnable", variant.runnable != 0}};
+}
+
+void printVariants(const kiln_model_info &info) {
+  for (const auto &variant : ArrayRef(info.variants, info.variant_count)) {
+    outs() << formatv("target    {0} ({1}), {2:N} bytes of code",
+                      variant.target, variant.arch, variant.code_bytes);
+    if (!variant.runnable)
+      outs() << "; this machine cannot run it";
+    if (&variant == info.variant && info.variant_count > 1)
+      outs() << (variant.runnable ? "; chosen here, and" : ";")
+             << " shown below";
+    outs() << "\n";
+  }
+}
+
+void inspect(const Session &session, const Options &options) {
+  const kiln_model_info &info = *kiln_model_get_info(&session.getModel());
+  SmallVector<const kiln_entry_info *> entries;
+  for (size_t index = 0; index < info.entry_count; ++index)
+    if (options.entry.empty() || index == session.getEntry())
+      entries.push_back(kiln_model_get_entry(&session.getModel(), index));
+
+  if (options.json) {
+    printJson(json::Object{
+        {"compiler_version", jsonText(info.compiler_version)},
+        {"format_version", info.format_version},
+        {"target", jsonText(info.variant->target)},
+        {"variants",
+         jsonArray(info.variants, info.variant_count, variantToJson)},
+        {"weight_bytes", info.weight_bytes},
+        {"entries", json::Array(map_range(entries, entryToJson))}});
+    return;
+  }
+  outs() << formatv("compiler  Kiln {0}, format {1}\n", info.compiler_version,
+                    info.format_version);
+  printVariants(info);
+  outs() << formatv("weights   {0:N} bytes\n", info.weight_bytes);
+  for_each(entries, printEntry);
+}
+
+Error compileModel(const Options &options) {
+  std::vector<QuantizedLayer> layers;
+  CompileOptions compile = options.compile;
+  compile.quantization.report = [&](ArrayRef<QuantizedLayer> found) {
+    layers = found;
+  };
+  if (Error error =
+          options.shared
+              ? compileToLibrary({options.model}, compile, options.output,
+                                 options.prefix)
+              : compileToFile({options.model}, compile, options.output))
+    return error;
+  if (!layers.empty())
+    printLayers(layers, options.output == "-" ? errs() : outs());
+  return Error::success();
+}
+
+Error execute(Options &options) {
+  Expected<std::vector<std::vector<Tensor>>> samples = readCalibration(options);
+  if (!samples)
+    return samples.takeError();
+  if (options.command == Command::Compile)
+    return compileModel(options);
+  if (options.command == Command::Tune)
+    return tune(options);
+  Expected<Session> session = Session::open(options);
+  if (!session)
+    return session.takeError();
+  if (options.command == Command::Inspect) {
+    inspect(*session, options);
+    return Error::success();
+  }
+  if (Error error = session->prepare())
+    return error;
+  if (options.command == Command::Check)
+    return check(*session, options);
+  if (options.command == Command::Profile)
+    return profile(*session, options);
+  return options.command == Command::Run ? runOnce(*session, options)
+                                         : bench(*session, options);
+}
+
+} // namespace
+
+int kiln::cli::runCommand(int argc, char **argv) {
+  constexpr int badInput = 1;
+  constexpr int badUsage = 2;
+  InitLLVM llvm(argc, argv);
+  setBugReportMsg(
+      "Kiln crashed. Please report it, with the model if you can.\n");
+  CrashRecoveryContext::Enable();
+
+  Expected<Options> options =
+      parseOptions(SmallVector<StringRef>(argv + 1, argv + argc));
+  if (!options) {
+    errs() << "kiln: error: " << toString(options.takeError())
+           << "\nSee kiln --help.\n";
+    return badUsage;
+  }
+  // A command may compile many times.
+  StringSet<> warnings;
+  options->compile.warn = [&](const std::string &message) {
+    if (warnings.insert(message).second)
+      errs() << message << "\n";
+  };
+  if (options->version) {
+    outs() << "kiln " KILN_VERSION "\n";
+  } else if (options->help) {
+    printHelp(options->command, outs());
+  } else if (Error error = execute(*options)) {
+    errs() << StringRef(toString(std::move(error))).rtrim() << "\n";
+    return badInput;
+  }
+  return 0;
+}
