@@ -78,6 +78,19 @@ void roundPair(Thread &thread, const Statement &statement) {
   thread.set(0, round(thread.getFloat(1)) << 16 | round(thread.getFloat(2)));
 }
 
+void multiplyAddPairs(Thread &thread, const Statement &statement) {
+  auto extend = statement.choices[0] ? extendBFloat : extendHalf;
+  auto round = statement.choices[0] ? roundToBFloat : roundToHalf;
+  uint32_t result = 0;
+  for (uint32_t shift : {0, 16}) {
+    auto get = [&](size_t operand) -> double {
+      return extend(thread.get(operand) >> shift & 0xffff);
+    };
+    result |= round(get(1) * get(2) + get(3)) << shift;
+  }
+  thread.set(0, result);
+}
+
 void compare(Thread &thread, const Statement &statement) {
   thread.set(0,
              (thread.get(1) != thread.get(2)) == (statement.choices[0] == 1));
@@ -191,6 +204,7 @@ constexpr Instruction basicInstructions[] = {
     {"div.(approx|full)(|.ftz).f32", divide, 3},
     {"cvt.rna.tf32.f32", roundToTf32, 2},
     {"cvt.rn.(f16|bf16)x2.f32", roundPair, 3},
+    {"fma.rn.(f16|bf16)x2", multiplyAddPairs, 4},
     {"trap", trap},
     {"exit",
      [](Thread &thread, const Statement &) { thread.block->exit(thread); }},

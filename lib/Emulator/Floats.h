@@ -21,6 +21,13 @@ inline float extendBFloat(uint32_t bits) {
   return std::bit_cast<float>(bits << 16);
 }
 
+/// It has no infinity, and only its largest magnitude is a NaN.
+inline float extendE4M3(uint32_t bits) {
+  // As an f16, it would be 2^8 times too small.
+  uint32_t magnitude = (bits & 0x7f) == 0x7f ? 0x7fff : (bits & 0x7f) << 7;
+  return extendHalf(magnitude | (bits & 0x80) << 8) * 0x1p8F;
+}
+
 /// Rounds to the nearest 16-bit float, and ties to even.
 template <int FractionBits>
 uint32_t roundTo16Bits(double value) {

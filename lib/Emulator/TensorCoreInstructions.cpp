@@ -1,5 +1,5 @@
-// ldmatrix, stmatrix, mma.sync and wgmma, with the PTX ISA's fragment and
-// descriptor layouts.
+// ldmatrix, stmatrix, mma.sync, mma.sp and wgmma, with the PTX ISA's fragment
+// and descriptor layouts.
 //
 // In every fragment a warp is 8 groups of 4 lanes. A register of all 32 lanes
 // holds a tile of 8 rows by 16 bytes: a row to each group, and 4 bytes of it to
@@ -68,11 +68,13 @@ void moveMatrices(Thread &thread, const Statement &statement) {
 // Fragments
 //===----------------------------------------------------------------------===//
 
-enum Element : uint32_t { F16, BF16, TF32 };
+enum Element : uint32_t { F16, BF16, TF32, E4M3, S8, U8 };
 
-constexpr uint32_t warpRows = 16, maxDepth = 16, maxColumns = 256;
+constexpr uint32_t warpRows = 16, maxDepth = 32, maxColumns = 256;
 
-uint32_t getElementsPerWord(Element type) { return type == TF32 ? 1 : 2; }
+uint32_t getElementsPerWord(Element type) {
+  return type == TF32 ? 1 : type < TF32 ? 2 : 4;
+}
 
 /// Some elements of an operand, by position along M or N, and along K.
 struct View {
@@ -89,6 +91,13 @@ struct View {
 void unpack(Element type, uint32_t bits, View to, uint32_t row, uint32_t word) {
   if (type == TF32) {
     to(row, word) = std::bit_cast<float>(bits & ~0x1fffU);
+    return;
+  }
+  if (type > TF32) {
+    for (uint32_t i = 0; i < 4; ++i, bits >>= 8)
+      to(row, 4 * word + i) = type == E4M3 ? extendE4M3(bits)
+                              : type == S8 ? static_cast<int8_t>(bits)
+                                           : static_cast<float>(bits & 0xff);
     return;
   }
   for (uint32_t i = 0; i < 2; ++i, bits >>= 16)
@@ -108,26 +117,46 @@ void readFragment(std::span<Thread> warp, size_t firstOperand, uint32_t tiles,
   }
 }
 
+/// The sums of one row in 8 columns. A float holds any sum of 32 products of
+/// bytes exactly.
+constexpr uint32_t tileColumns = 8;
+using Sums = std::array<float, tileColumns>;
+
+/// What D is besides the products: nothing, or the operands from `first` on.
+struct Addend {
+  enum Kind : uint8_t { None, Float, Integer } kind;
+  size_t first;
+};
+
+/// Each 4 accumulators of a lane belong to 8 columns: two neighbours in its
+/// group's row, and two 8 rows below.
+void accumulate(std::span<Thread> warp, uint32_t row, uint32_t column,
+                const Sums &sums, Addend addend) {
+  for (uint32_t j = 0; j < tileColumns; ++j) {
+    Thread &lane = warp[row % tileRows * groupLanes + j / 2];
+    size_t index = column / 2 + row / tileRows * 2 + j % 2;
+    size_t from = addend.first + index;
+    if (addend.kind == Addend::Integer)
+      lane.set(index, lane.get(from) +
+                          static_cast<uint32_t>(static_cast<int32_t>(sums[j])));
+    else
+      lane.setFloat(index, addend.kind == Addend::Float
+                               ? sums[j] + lane.getFloat(from)
+                               : sums[j]);
+  }
+}
+
 /// One warp's D = A * B + C. `a` is 16 rows of `maxDepth`, and `b` is `depth`
-/// rows of `columns`. Each 4 accumulators of a lane belong to 8 columns: two
-/// neighbours in its group's row, and two 8 rows below.
+/// rows of `columns`.
 void multiply(std::span<Thread> warp, const float *a, const float *b,
-              uint32_t depth, uint32_t columns, size_t firstAddend,
-              bool hasAddend) {
-  constexpr uint32_t width = 8;
-  for (uint32_t column = 0; column < columns; column += width)
+              uint32_t depth, uint32_t columns, Addend addend) {
+  for (uint32_t column = 0; column < columns; column += tileColumns)
     for (uint32_t row = 0; row < warpRows; ++row) {
-      std::array<float, width> sums = {};
+      Sums sums = {};
       for (uint32_t k = 0; k < depth; ++k)
-        for (uint32_t j = 0; j < width; ++j)
+        for (uint32_t j = 0; j < tileColumns; ++j)
           sums[j] += a[row * maxDepth + k] * b[k * columns + column + j];
-      for (uint32_t j = 0; j < width; ++j) {
-        Thread &lane = warp[row % tileRows * groupLanes + j / 2];
-        size_t index = column / 2 + row / tileRows * 2 + j % 2;
-        lane.setFloat(index, hasAddend
-                                 ? sums[j] + lane.getFloat(firstAddend + index)
-                                 : sums[j]);
-      }
+      accumulate(warp, row, column, sums, addend);
     }
 }
 
@@ -138,14 +167,13 @@ void countMultiply(Block &block, int64_t Counters::*kind, int64_t products) {
 }
 
 /// mma.sync {d}, {a}, {b}, {c}, for 16 rows and 8 columns.
-void runMma(Thread &thread, const Statement &statement) {
-  constexpr uint32_t columns = 8, accumulators = 4;
+void runMma(Thread &thread, const Statement &statement, uint32_t depth,
+            Element type, Element typeOfB) {
+  constexpr uint32_t columns = tileColumns, accumulators = 4;
   Block &block = *thread.block;
   std::span<Thread> warp = block.meetWarp(thread);
   if (warp.empty())
     return;
-  uint32_t depth = 4 << statement.choices[0];
-  auto type = static_cast<Element>(statement.choices[1]);
   uint32_t tilesAlong = depth / (groupLanes * getElementsPerWord(type));
   if (tilesAlong > 2 ||
       statement.operands.size() != 2 * accumulators + 3 * tilesAlong)
@@ -155,10 +183,61 @@ void runMma(Thread &thread, const Statement &statement) {
                 statement.opcode);
   float a[warpRows * maxDepth], b[maxDepth * columns];
   readFragment(warp, accumulators, 2 * tilesAlong, 2, type, {a, maxDepth, 1});
-  readFragment(warp, accumulators + 2 * tilesAlong, tilesAlong, 1, type,
+  readFragment(warp, accumulators + 2 * tilesAlong, tilesAlong, 1, typeOfB,
                {b, 1, columns});
-  multiply(warp, a, b, depth, columns, accumulators + 3 * tilesAlong, true);
+  multiply(warp, a, b, depth, columns,
+           {type >= S8 ? Addend::Integer : Addend::Float,
+            accumulators + 3 * tilesAlong});
   countMultiply(block, &Counters::mmas, warpRows * columns * depth);
+}
+
+void runFloatMma(Thread &thread, const Statement &statement) {
+  auto type = static_cast<Element>(statement.choices[1]);
+  runMma(thread, statement, 4 << statement.choices[0], type, type);
+}
+
+void runIntegerMma(Thread &thread, const Statement &statement) {
+  runMma(thread, statement, maxDepth, statement.choices[0] ? U8 : S8,
+         statement.choices[1] ? U8 : S8);
+}
+
+/// mma.sp {d}, {a}, {b}, {c}, metadata, selector. A row of A has 2 elements for
+/// each 4 along K, and the metadata 2 bits for the position of each. Two lanes
+/// of a group, picked by the selector, give that of half of K each: their own
+/// row's in the low 16 bits, and in the high ones that of the row 8 below.
+void runSparseMma(Thread &thread, const Statement &statement) {
+  constexpr uint32_t stored = maxDepth / 2;
+  constexpr size_t ofA = 4, ofB = 8, ofC = 12, metadata = 16;
+  Block &block = *thread.block;
+  std::span<Thread> warp = block.meetWarp(thread);
+  if (warp.empty())
+    return;
+  bool isOrdered = statement.choices[0];
+  auto type = static_cast<Element>(statement.choices[1]);
+  uint32_t selector = thread.get(metadata + 1);
+  if (selector > 1)
+    block.fault(thread, "invalid instruction", "gives ", statement.opcode,
+                " a selector other than 0 or 1");
+  float a[warpRows * stored], b[maxDepth * tileColumns];
+  readFragment(warp, ofA, 4, 2, type, {a, stored, 1});
+  readFragment(warp, ofB, 4, 1, type, {b, 1, tileColumns});
+  for (uint32_t row = 0; row < warpRows; ++row) {
+    Sums sums = {};
+    for (uint32_t i = 0; i < stored; i += 2) {
+      Thread &lane = warp[row % tileRows * groupLanes + 2 * selector + i / 8];
+      uint32_t bits = lane.get(metadata) >> (row / tileRows * 16 + i % 8 * 2);
+      std::array<uint32_t, 2> places{bits & 3, bits >> 2 & 3};
+      if (places[0] == places[1] || (isOrdered && places[0] > places[1]))
+        block.fault(lane, "invalid instruction", "gives ", statement.opcode,
+                    " positions that are equal or out of order");
+      for (uint32_t half = 0; half < 2; ++half)
+        for (uint32_t j = 0; j < tileColumns; ++j)
+          sums[j] += a[row * stored + i + half] *
+                     b[(2 * i + places[half]) * tileColumns + j];
+    }
+    accumulate(warp, row, 0, sums, {Addend::Float, ofC});
+  }
+  countMultiply(block, &Counters::mmas, warpRows * tileColumns * stored);
 }
 
 //===----------------------------------------------------------------------===//
@@ -200,7 +279,7 @@ void readMatrix(const Access &access, Descriptor descriptor, bool isMnMajor,
   if (descriptor.baseOffset != 0)
     thread.block->fault(thread, "unknown instruction",
                         "gives wgmma a descriptor with a base offset");
-  uint32_t rows = isMnMajor ? maxDepth : count;
+  uint32_t rows = isMnMajor ? 2 * groupLanes * getElementsPerWord(type) : count;
   uint32_t atoms = isMnMajor ? count / 8 : 2;
   for (uint32_t row = 0; row < rows; ++row)
     for (uint32_t atom = 0; atom < atoms; ++atom) {
@@ -253,7 +332,7 @@ void runWgmma(Thread &thread, const Statement &statement) {
                 " with a wrong shape or number of operands");
 
   Stamp stamp{thread.wgmmas.issued, thread.agents[ByWgmma], ByWgmma};
-  float a[warpRows * maxDepth], b[maxDepth * maxColumns];
+  float a[warpRows * maxDepth], b[maxDepth / 2 * maxColumns];
   for (uint32_t w = 0; w < warpgroupSize / warpSize; ++w) {
     std::span<Thread> warp = group.subspan(w * warpSize, warpSize);
     Thread &first = warp.front();
@@ -274,7 +353,8 @@ void runWgmma(Thread &thread, const Statement &statement) {
     if (first.get(at.b + 2) != first.get(at.b + 3))
       for (uint32_t i = 0; i < depth * columns; ++i)
         b[i] = -b[i];
-    multiply(warp, a, b, depth, columns, 0, first.get(at.b + 1) != 0);
+    multiply(warp, a, b, depth, columns,
+             {first.get(at.b + 1) != 0 ? Addend::Float : Addend::None, 0});
   }
   countMultiply(block, &Counters::wgmmas, 4 * warpRows * columns * depth);
 }
@@ -290,7 +370,17 @@ constexpr Instruction tensorCoreInstructions[] = {
      moveMatrices, 2, 5},
     {"mma.sync.aligned.m16n8k(4|8|16).row.col.f32."
      "(f16.f16|bf16.bf16|tf32.tf32).f32",
-     runMma, 11, 14},
+     runFloatMma, 11, 14},
+    {"mma.sync.aligned.m16n8k32.row.col.s32.(s8|u8).(s8|u8).s32", runIntegerMma,
+     14},
+    {"mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32",
+     [](Thread &thread, const Statement &statement) {
+       runMma(thread, statement, maxDepth, E4M3, E4M3);
+     },
+     14},
+    {"mma.sp(|::ordered_metadata).sync.aligned.m16n8k32.row.col.f32."
+     "(f16.f16|bf16.bf16).f32",
+     runSparseMma, 18},
     {"wgmma.mma_async.sync.aligned.m64n#k#.f32.(f16.f16|bf16.bf16|tf32.tf32)",
      runWgmma, 9, maxColumns / 2 + 9},
     {"wgmma.fence.sync.aligned",

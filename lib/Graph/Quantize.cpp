@@ -43,7 +43,6 @@ static StringRef getTargetName(ModuleOp module) {
 }
 
 FailureOr<Scheme> getScheme(ModuleOp module) {
-  constexpr int kFirstWithFp8 = 89;
   auto name = module->getAttrOfType<StringAttr>(kQuantizeAttr);
   std::optional<Scheme> scheme = name ? parseScheme(name) : std::nullopt;
   if (!scheme || scheme == Scheme::Float)
@@ -52,8 +51,7 @@ FailureOr<Scheme> getScheme(ModuleOp module) {
            << llvm::join(ArrayRef(kSchemeNames).drop_front(), ", ");
   std::optional<GpuTarget> gpu =
       llvm::expectedToOptional(lookupGpuTarget(getTargetName(module)));
-  if (scheme == Scheme::Fp8 &&
-      !(gpu && gpu->computeCapability >= kFirstWithFp8))
+  if (scheme == Scheme::Fp8 && !(gpu && gpu->hasFP8))
     return emitError(module.getLoc(), "the target '")
            << getTargetName(module)
            << "' lacks the scheme fp8, which needs sm_89 or sm_90a";

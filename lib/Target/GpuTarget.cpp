@@ -10,9 +10,9 @@ using namespace mlir;
 
 /// The multiprocessors are those of an A100, an RTX 4090 and an H100 SXM.
 constexpr GpuTarget kGpuTargets[] = {
-    {"sm_80", 80, 108, 163 << 10, /*hasWgmma=*/false},
-    {"sm_89", 89, 128, 99 << 10, /*hasWgmma=*/false},
-    {"sm_90a", 90, 132, 227 << 10, /*hasWgmma=*/true}};
+    {"sm_80", 80, 108, 163 << 10, /*hasWgmma=*/false, /*hasFP8=*/false},
+    {"sm_89", 89, 128, 99 << 10, /*hasWgmma=*/false, /*hasFP8=*/true},
+    {"sm_90a", 90, 132, 227 << 10, /*hasWgmma=*/true, /*hasFP8=*/true}};
 
 llvm::Expected<GpuTarget> lookupGpuTarget(StringRef name) {
   for (const GpuTarget &target : kGpuTargets)

@@ -9,6 +9,7 @@ import numpy as np
 import kiln
 
 TYPES = {"float16": "f16", "float32": "f32", "float64": "f64", "bool": "i1", "uint8": "ui8"}
+TYPES |= {"bfloat16": "bf16", "float8_e4m3fn": "f8E4M3FN"}
 
 
 def runnable_targets():

@@ -1,10 +1,12 @@
 """Each instruction that the emulator knows, against the PTX ISA's formulas worked out in NumPy."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from ptx_support import (
     BARRIER,
     PROXY_FENCE,
+    ReportError,
     at,
     launch,
     load_row,
@@ -302,6 +304,70 @@ def test_mma(kind, k):
     counters = launch(body, result, get_a_fragment(a, kind), b_fragment)
     np.testing.assert_array_equal(result, get_accumulators(a @ b + c))
     assert (counters["mmas"], counters["tensor_flops"]) == (1, 2 * 16 * 8 * k)
+
+
+def multiply(opcode, c, a, b, kind="float", metadata=None, selector=0):
+    """Runs an `mma` in inline assembly on fragments, and returns the accumulators."""
+    counts = [4, a[0].nbytes // 4, b[0].nbytes // 4, 4]
+    numbers = iter(range(sum(counts)))
+    lists = ["{" + ", ".join(f"${next(numbers)}" for _ in range(n)) + "}" for n in counts]
+    letter = "f" if kind == "float" else "r"
+    letters = ["=" + letter] * 4 + ["r"] * (counts[1] + counts[2]) + [letter] * 4
+    arguments = [values("i32", "%a", counts[1]), values("i32", "%w", counts[2])]
+    arguments.append(values(kind, "%c", 4))
+    body = load_row("%a", "%b1", counts[1]) + load_row("%w", "%b2", counts[2])
+    buffers = [get_accumulators(c), a, b]
+    if metadata is not None:
+        body += load_row("%e", "%b3", 1)
+        lists += ["$16", str(selector)]
+        letters.append("r")
+        arguments.append("i32 %e0")
+        buffers.append(metadata)
+    body += f"""{load_row("%c", "%b0", 4, kind)}
+      %d = call {struct(kind, 4)} asm "{opcode} {", ".join(lists)};", "{",".join(letters)}"(
+          {", ".join(arguments)})
+      {store_row("%d", "%b0", 4, kind)}"""
+    launch(body, *buffers)
+    return buffers[0]
+
+
+@pytest.mark.parametrize(("lhs", "rhs"), [("s8", "u8"), ("u8", "s8"), ("e4m3", "e4m3")])
+def test_mma_of_bytes(lhs, rhs):
+    types = {"s8": np.int8, "u8": np.uint8, "e4m3": ml_dtypes.float8_e4m3fn}
+    rng = np.random.default_rng(0)
+    a = rng.integers(0, 256, (16, 32), np.uint8).view(types[lhs])
+    b = rng.integers(0, 256, (32, 8), np.uint8).view(types[rhs])
+    of_a = [a[GROUP + 8 * (i // 4 % 2), MEMBER * 4 + i % 4 + 16 * (i >= 8)] for i in range(16)]
+    of_b = [b[MEMBER * 4 + i % 4 + 16 * (i >= 4), GROUP] for i in range(8)]
+    fragments = (np.stack(each, axis=1).view(np.uint8) for each in (of_a, of_b))
+    opcode = f"mma.sync.aligned.m16n8k32.row.col.SUM.{lhs}.{rhs}.SUM"
+    if lhs == "e4m3":
+        result = multiply(opcode.replace("SUM", "f32"), np.ones((16, 8), np.float32), *fragments)
+        np.testing.assert_allclose(
+            result, get_accumulators(a.astype(float) @ b.astype(float) + 1), atol=0.1
+        )
+    else:
+        c = np.full((16, 8), 2**31 - 9, np.int32)
+        result = multiply(opcode.replace("SUM", "s32"), c, *fragments, kind="i32")
+        np.testing.assert_array_equal(result, get_accumulators(a.astype(np.int32) @ b + c))
+
+
+@pytest.mark.parametrize(("kind", "selector"), [("f16", 0), ("bf16", 1)])
+def test_sparse_mma(kind, selector):
+    kept, b, c = random_integers((16, 16), 1), random_integers((32, 8), 2), random_integers((16, 8))
+    places = np.sort(np.random.default_rng(3).random((16, 8, 4)).argsort()[..., :2])
+    a = np.zeros((16, 8, 4), np.float32)
+    np.put_along_axis(a, places, kept.reshape(16, 8, 2), axis=2)
+    halves = (places.reshape(16, 2, 8) << 2 * np.arange(8)).sum(axis=2)
+    metadata = halves[GROUP, MEMBER % 2] | halves[GROUP + 8, MEMBER % 2] << 16
+    metadata = np.where(selector == MEMBER // 2, metadata, 0).astype(np.uint32)
+    of_b = encode(np.stack([b[MEMBER * 2 + i % 2 + i // 2 * 8, GROUP] for i in range(8)], 1), kind)
+    opcode = f"mma.sp.sync.aligned.m16n8k32.row.col.f32.{kind}.{kind}.f32"
+    operands = opcode, c, get_a_fragment(kept, kind), of_b, "float", metadata
+    result = multiply(*operands, selector)
+    np.testing.assert_array_equal(result, get_accumulators(a.reshape(16, 32) @ b + c))
+    with pytest.raises(ReportError, match="positions that are equal"):
+        multiply(*operands, 1 - selector)
 
 
 def swizzle(addresses, span):

@@ -30,6 +30,8 @@ struct GpuTarget {
   int64_t sharedBytes;
   /// Whether it has `wgmma`, and TMA to feed it.
   bool hasWgmma;
+  /// Whether its tensor cores multiply 8-bit floats.
+  bool hasFP8;
 };
 
 /// Whether `name` is meant for a GPU, known or not.

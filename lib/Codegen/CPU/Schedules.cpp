@@ -9,7 +9,6 @@
 
 #include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Dialect/Constants.h"
-#include "kiln/Dialect/Program.h"
 
 namespace kiln {
 #define GEN_PASS_DEF_SELECTSCHEDULEPASS
@@ -128,32 +127,10 @@ LogicalResult cpu::verifySchedule(func::FuncOp kernel,
                     refuse);
 }
 
-/// Gives the launches whose weights look sparse a copy of their kernel.
-static void separateSparse(ModuleOp module) {
-  auto launches = findLaunches(module);
-  SymbolTableCollection tables;
-  for (func::FuncOp kernel : getLinalgKernels(module)) {
-    ArrayRef<LaunchOp> callers = launches[kernel.getNameAttr()];
-    std::optional<Contraction> c =
-        callers.size() > 1 ? KernelAnalysis(kernel).matchContraction()
-                           : std::nullopt;
-    auto sparse = llvm::filter_to_vector(
-        callers, [&](LaunchOp launch) { return c && looksSparse(*c, launch); });
-    if (sparse.empty() || sparse.size() == callers.size())
-      continue;
-    func::FuncOp copy = kernel.clone();
-    tables.getSymbolTable(kernel->getParentOp())
-        .insert(copy, std::next(kernel->getIterator()));
-    for (LaunchOp launch : sparse)
-      launch.setKernelAttr(SymbolRefAttr::get(
-          module.getContext(), kKernelsModule, FlatSymbolRefAttr::get(copy)));
-  }
-}
-
 namespace {
 struct SelectSchedulePass : impl::SelectSchedulePassBase<SelectSchedulePass> {
   void runOnOperation() override {
-    separateSparse(getOperation());
+    separateSparse(getOperation(), looksSparse);
     auto select = [](func::FuncOp kernel, ArrayRef<LaunchOp> launches,
                      const CpuTarget &target) -> LogicalResult {
       if (kernel->hasAttr(ScheduleAttr::kName))

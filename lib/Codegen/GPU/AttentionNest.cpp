@@ -129,8 +129,9 @@ public:
       Reader(t,
              {plan.queries, plan.queryTile, {batch, head}, Column, firstQuery})
           .copy(0, queries);
-      return State{mixer.getZeros(t), Values(countRows(), getFloat(-INFINITY)),
-                   Values(countRows(), getFloat(0))}
+      return State{mixer.getZeros(t, b.getF32Type()),
+                   Values(countRows(), t.getFloat(-INFINITY)),
+                   Values(countRows(), t.getFloat(0))}
           .flatten();
     };
     auto step = [&](const Dim &index, ArrayRef<SharedTile> tiles,
@@ -174,10 +175,6 @@ private:
     return *ownRows.find(Register, {Row, at[Row]});
   }
 
-  Value getFloat(double value) {
-    return b.make<arith::ConstantOp>(b.getFloatAttr(b.getF32Type(), value));
-  }
-
   Value reduceRow(Value value, Combiner combine) {
     return t.reduceLanes(value, scorer.getLayout().getMask(Lane, Column),
                          combine);
@@ -207,7 +204,7 @@ private:
           b.toValue(ElementEmitter(b, {}).read(op.getMask(), position), 1);
       Value &score = scores[slot];
       if (mask.getType().isInteger(1))
-        score = b.make<arith::SelectOp>(mask, score, getFloat(-INFINITY));
+        score = b.make<arith::SelectOp>(mask, score, t.getFloat(-INFINITY));
       else
         score = b.make<arith::AddFOp>(
             score, mask.getType().isF32()
@@ -238,7 +235,7 @@ private:
             arith::CmpIPredicate::slt, t.getInt(layout({Register, i})[Column]),
             visible[getRow(scorer, i)]);
         return b.make<arith::SelectOp>(isVisible, scores[i],
-                                       getFloat(-INFINITY));
+                                       t.getFloat(-INFINITY));
       });
     };
     return b.branch(
@@ -250,7 +247,7 @@ private:
   Value weigh(Value score, Value shift) {
     return t.exp2(
         b.make<arith::MulFOp>(b.make<arith::SubFOp>(score, shift),
-                              getFloat(std::numbers::log2e / scoreUnit)));
+                              t.getFloat(std::numbers::log2e / scoreUnit)));
   }
 
   /// Turns `scores` into weights, and scales what came before to match them.
@@ -269,8 +266,9 @@ private:
       Value before = std::exchange(maximum, reduceRow(own, greater));
       // While every key is hidden, -inf - -inf would make a NaN of nothing.
       Value isHidden = b.make<arith::CmpFOp>(arith::CmpFPredicate::OEQ, maximum,
-                                             getFloat(-INFINITY));
-      shifts.push_back(b.make<arith::SelectOp>(isHidden, getFloat(0), maximum));
+                                             t.getFloat(-INFINITY));
+      shifts.push_back(
+          b.make<arith::SelectOp>(isHidden, t.getFloat(0), maximum));
       decays.push_back(weigh(before, shifts.back()));
       sum = b.make<arith::MulFOp>(sum, decays.back());
     }
@@ -286,9 +284,9 @@ private:
   void addKeys(State &state, const SharedTile &queries, const SharedTile &keys,
                const SharedTile &values, const Dim &firstKey) {
     Values scores = scorer.finish(
-        t, scorer.multiply(t, queries, keys, scorer.getZeros(t),
+        t, scorer.multiply(t, queries, keys, scorer.getZeros(t, b.getF32Type()),
                            plan.keys.getSize(Column).getStaticSize()));
-    Value scale = getFloat(op.getScale().convertToDouble() * scoreUnit);
+    Value scale = t.getFloat(op.getScale().convertToDouble() * scoreUnit);
     for (Value &score : scores)
       score = b.make<arith::MulFOp>(score, scale);
     if (op.getMask())
@@ -317,17 +315,17 @@ private:
     for (Value own : state.sums) {
       Value sum = reduceRow(
           own, [&](Value x, Value y) { return b.make<arith::AddFOp>(x, y); });
-      factors.push_back(b.make<arith::DivFOp>(getFloat(1), sum));
+      factors.push_back(b.make<arith::DivFOp>(t.getFloat(1), sum));
       kept.push_back(op.getZeroRows() == ZeroRows::None
                          ? b.isLess(0, keyCount)
                          : b.make<arith::CmpFOp>(
                                op.getZeroRows() == ZeroRows::NaN ? ONE : UNE,
-                               sum, getFloat(0)));
+                               sum, t.getFloat(0)));
     }
     for (auto [slot, value] : llvm::enumerate(state.output)) {
       int64_t row = getRow(mixer, slot);
       value = b.make<arith::SelectOp>(
-          kept[row], b.make<arith::MulFOp>(value, factors[row]), getFloat(0));
+          kept[row], b.make<arith::MulFOp>(value, factors[row]), t.getFloat(0));
     }
 
     auto write = [&](Value run, const Dim &query, const Dim &feature) {

@@ -5,6 +5,8 @@ kiln_library(KilnCodegenGPU
   BlockBuilder.cpp
   ContractionNest.cpp
   CostModel.cpp
+  Decoder.cpp
+  Encoding.cpp
   ExpandMath.cpp
   Functions.cpp
   GenerateKernels.cpp
@@ -20,6 +22,7 @@ kiln_library(KilnCodegenGPU
   Schedules.cpp
   SearchSpace.cpp
   SequentialNests.cpp
+  TileArithmetic.cpp
   TileBuilder.cpp
   VerifyEngine.cpp
   LINK KilnCodegenLoops

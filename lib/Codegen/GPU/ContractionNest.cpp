@@ -2,6 +2,7 @@
 // tiles of both operands along the depth. A convolution is no special case: the
 // rows and the depth of its A are just several loops each.
 
+#include "Decoder.h"
 #include "Engine.h"
 #include "Pipeline.h"
 
@@ -19,10 +20,19 @@ constexpr int64_t kGemvWarps = 8;
 //===----------------------------------------------------------------------===//
 
 const Loop &getSlicedLoop(const Contraction &contraction) {
+  if (!contraction.getGroups().empty())
+    return contraction.wholeDepth.front();
   return *llvm::max_element(
       contraction.wholeDepth, [](const Loop &lhs, const Loop &rhs) {
         return lhs.size.getStaticSize() < rhs.size.getStaticSize();
       });
+}
+
+bool canSlice(const Contraction &c, int64_t slices, int64_t depth) {
+  const Loop &sliced = getSlicedLoop(c);
+  Dim rest = getTripCount({&sliced, c.wholeDepth.end()});
+  return !c.panelWidth && sliced.size.isConstant() &&
+         isMultiple(sliced.size, slices) && isMultiple(rest, slices * depth);
 }
 
 /// What kiln-gpu-prepare-contractions makes of the operands.
@@ -49,20 +59,43 @@ static Contraction foresee(Contraction c, ScheduleAttr schedule) {
   return c;
 }
 
-ContractionPlan::ContractionPlan(const Contraction &contraction,
-                                 ScheduleAttr schedule)
-    : schedule(schedule), lhs(getLhs(foresee(contraction, schedule))),
-      rhs(getRhs(foresee(contraction, schedule))),
-      lhsTile(lhs.getTile(schedule.getTaskRows(), schedule.getDepth())),
-      rhsTile(rhs.getTile(schedule.getTaskColumns(), schedule.getDepth())) {}
-
-Multiplier ContractionPlan::getMultiplier() const {
-  return {schedule.getInstruction(), lhsTile, rhsTile, schedule.getTileRows(),
-          schedule.getTileColumns()};
+static std::optional<Encoding> findEncoding(const Contraction &contraction,
+                                            ScheduleAttr schedule) {
+  if (!isEncoded(schedule))
+    return std::nullopt;
+  return Encoding(foresee(contraction, schedule), schedule);
 }
 
+ContractionPlan::ContractionPlan(const Contraction &contraction,
+                                 ScheduleAttr schedule, Value encoded)
+    : schedule(schedule), hasScale(contraction.b.scale),
+      encoding(findEncoding(contraction, schedule)),
+      lhs(getLhs(foresee(contraction, schedule))),
+      rhs(encoding ? encoding->getWords(encoded)
+                   : getRhs(foresee(contraction, schedule))),
+      lhsTile(lhs.getTile(schedule.getTaskRows(), schedule.getDepth())),
+      rhsTile(rhs.getTile(schedule.getTaskColumns(),
+                          schedule.getDepth() /
+                              (encoding ? encoding->getWordDepth() : 1))) {}
+
+Multiplier ContractionPlan::getMultiplier() const {
+  Instruction instruction = schedule.getInstruction();
+  int64_t rows = schedule.getTileRows(), columns = schedule.getTileColumns();
+  TileShape decoded{rhsTile.rows, lhsTile.columns, rhsTile.inner,
+                    lhsTile.elementBytes};
+  if (schedule.getSparse() != 0)
+    return {instruction, decoded, lhsTile, columns, rows};
+  return {instruction, lhsTile, decoded, rows, columns};
+}
+
+TileShape ContractionPlan::getPositionTile() const {
+  return {rhsTile.rows / 2, lhsTile.columns / Encoding::kPositionDepth, Column,
+          rhsTile.elementBytes};
+}
+
+/// Neighbouring chunks of encoded weights are those of different columns.
 Layout ContractionPlan::getGemvFragment() const {
-  int64_t span = rhsTile.getSize(rhsTile.inner);
+  int64_t span = encoding ? rhsTile.getChunk() : rhsTile.getSize(rhsTile.inner);
   return getCoalescedLayout(rhsTile, std::min(rhsTile.getChunk(), span), span,
                             kGemvWarps);
 }
@@ -74,6 +107,7 @@ static int64_t countParts(const Layout &fragment) {
 
 Resources ContractionPlan::getResources() const {
   TileShape sums{lhsTile.rows, rhsTile.rows, Column, sizeof(float)};
+  int64_t wordDepth = encoding ? encoding->getWordDepth() : 1;
   if (isGemv(schedule)) {
     Layout fragment = getGemvFragment();
     auto count = [&](Axis side) {
@@ -81,15 +115,24 @@ Resources ContractionPlan::getResources() const {
     };
     return {kGemvWarps, sums.getBytes() * countParts(fragment),
             fragment.getInputSize(Register) +
-                lhsTile.rows * (count(Row) + count(Column))};
+                lhsTile.rows * (count(Row) + count(Column) * wordDepth)};
   }
   Multiplier multiplier = getMultiplier();
-  int64_t ring = schedule.getStages() *
-                 (getAlignedBytes(lhsTile) + getAlignedBytes(rhsTile));
+  int64_t slot = getAlignedBytes(lhsTile) + getAlignedBytes(rhsTile);
+  int64_t operands = multiplier.getOperandRegisters();
+  if (schedule.getSparse() != 0) {
+    slot += getAlignedBytes(getPositionTile());
+    operands *= 2;
+  } else if (encoding && schedule.getInstruction() == Instruction::Fma) {
+    operands = operands * wordDepth / 4;
+  } else if (hasScale) {
+    // Each group has sums of its own.
+    operands = 2 * operands + multiplier.getRegisters();
+  }
   return {multiplier.getWarps(),
           Pipeline::getReservedBytes(schedule) +
-              std::max(ring, sums.getBytes()),
-          multiplier.getRegisters() + multiplier.getOperandRegisters()};
+              std::max(schedule.getStages() * slot, sums.getBytes()),
+          multiplier.getRegisters() + operands};
 }
 
 //===----------------------------------------------------------------------===//
@@ -102,7 +145,8 @@ public:
   ContractionNest(BlockBuilder &b, const Contraction &contraction,
                   ScheduleAttr schedule)
       : b(b), c(contraction), op(contraction.op), schedule(schedule),
-        plan(contraction, schedule), resources(plan.getResources()),
+        plan(contraction, schedule, b.analysis.kernel.getArguments().back()),
+        resources(plan.getResources()),
         t(b, resources.warps, schedule.getTma(), resources.sharedBytes),
         position(op.getNumLoops()) {}
 
@@ -130,6 +174,8 @@ public:
         b.pin(Dim::ceilDiv(getTripCount(c.wholeDepth), schedule.getDepth()));
     if (isGemv(schedule))
       emitGemv(lhs, rhs, steps);
+    else if (schedule.getSparse() != 0)
+      emitSparse(lhs, rhs, steps);
     else
       emitTiled(lhs, rhs, steps);
     return getTripCount(c.batch) * rowTiles * columnTiles;
@@ -159,8 +205,12 @@ private:
   void emitTiled(const Stream &lhs, const Stream &rhs, const Dim &steps) {
     Multiplier multiplier = plan.getMultiplier();
     int64_t start = Pipeline::getReservedBytes(schedule);
-    auto begin = [&] { return multiplier.getZeros(t); };
-    auto step = [&](const Dim &, ArrayRef<SharedTile> tiles, ValueRange sums) {
+    auto begin = [&] { return multiplier.getZeros(t, c.getAccumulatorType()); };
+    auto step = [&](const Dim &index, ArrayRef<SharedTile> tiles,
+                    ValueRange sums) {
+      if (plan.encoding)
+        return Decoder(t, c, *plan.encoding, rhs)
+            .multiply(multiplier, tiles[0], tiles[1], sums, index);
       return multiplier.multiply(t, tiles[0], tiles[1], sums,
                                  schedule.getDepth());
     };
@@ -172,26 +222,39 @@ private:
                      /*overlaps=*/multiplier.isAsynchronous()});
   }
 
-  Values widen(ValueRange elements) {
-    return llvm::map_to_vector(elements, [&](Value element) {
-      return element.getType().isF32()
-                 ? element
-                 : b.make<arith::ExtFOp>(b.getF32Type(), element);
-    });
+  void emitSparse(const Stream &lhs, const Stream &rhs, const Dim &steps) {
+    Multiplier multiplier = plan.getMultiplier();
+    SparseProduct product(t, multiplier, plan.lhs.type);
+    Matrix matrix = plan.encoding->getPositions(plan.rhs.buffer);
+    Stream positions{matrix, plan.getPositionTile(), rhs.batch, Column,
+                     b.divide(rhs.across, 2).first};
+    auto begin = [&] { return product.begin(); };
+    auto step = [&](const Dim &, ArrayRef<SharedTile> tiles,
+                    ValueRange carried) { return product.add(tiles, carried); };
+    auto end = [&](ValueRange carried) {
+      emitEpilogue(product.finish(carried), product.getLayout(), 0);
+    };
+    Pipeline(t, {lhs, rhs, positions}, schedule, 0)
+        .run(steps, {begin, step, end});
   }
 
   /// Threads share out B in the order in which it lies in memory, and each
   /// reads what it needs of A. Their sums meet in shuffles and then in shared
   /// memory.
   void emitGemv(const Stream &lhs, const Stream &rhs, const Dim &steps) {
-    Layout ofRhs = plan.getGemvFragment();
+    Layout stored = plan.getGemvFragment();
+    Layout ofRhs =
+        plan.encoding ? Decoder::spread(*plan.encoding, stored) : stored;
     Layout rows = Layout::identity(Register, tile.rows, Row);
     Layout ofLhs = ofRhs.project(Column, Column) * rows;
     Layout ofSums = ofRhs.project(Row, Column) * rows;
-    Reader left(t, lhs, ofLhs), right(t, rhs, ofRhs);
+    Reader left(t, lhs, ofLhs), right(t, rhs, stored);
 
     auto addStep = [&](const Dim &step, ValueRange before) {
-      Values x = widen(left.load(step)), y = widen(right.load(step));
+      Values x = t.widen(left.load(step), plan.lhs.type), y = right.load(step);
+      y = plan.encoding ? Decoder(t, c, *plan.encoding, rhs)
+                              .toFloats(y, stored, schedule.getDepth(), step)
+                        : t.widen(y, plan.rhs.type);
       Values sums(before);
       for (int64_t slot : llvm::seq(std::ssize(y))) {
         Point at = ofRhs({Register, slot});
@@ -206,9 +269,9 @@ private:
       }
       return sums;
     };
-    Value zero = b.make<arith::ConstantOp>(b.getF32FloatAttr(0));
-    Values sums = b.loop(0, steps, 1,
-                         Values(ofSums.getInputSize(Register), zero), addStep);
+    Values sums =
+        b.loop(0, steps, 1,
+               Values(ofSums.getInputSize(Register), t.getFloat(0)), addStep);
     for (Value &sum : sums)
       sum = t.reduceLanes(
           sum, ofRhs.getMask(Lane, Column),

@@ -46,7 +46,26 @@ static Instruction getBestInstruction(Type type, Operation *op,
                                       const GpuTarget &target) {
   if (type.isF32())
     return allowsTF32(op) ? Instruction::Mma : Instruction::Fma;
-  return target.hasWgmma ? Instruction::Wgmma : Instruction::Mma;
+  return target.hasWgmma && getByteWidth(type) == 2 ? Instruction::Wgmma
+                                                    : Instruction::Mma;
+}
+
+/// The bytes that are stored for an element of B, where one of A has `bytes`.
+static double getWeightBytes(ScheduleAttr schedule, double bytes) {
+  // Half the elements, and two bits for each of those.
+  if (schedule.getSparse() != 0)
+    return bytes / 2 + 1.0 / 8;
+  return schedule.getBits() ? static_cast<double>(schedule.getBits()) / 8
+                            : bytes;
+}
+
+/// The cycles that a multiprocessor takes to decode one weight.
+static double estimateDecoding(ScheduleAttr schedule, double bytes) {
+  constexpr double kOperations = 3, kLanes = 128;
+  if (schedule.getBits() == 0 || getWeightBytes(schedule, bytes) == bytes)
+    return 0;
+  bool isScalar = schedule.getInstruction() == Instruction::Fma;
+  return kOperations / kLanes * (isScalar ? 1 : bytes / 4);
 }
 
 /// The cycles for each element of the depth: those of the multipliers, or those
@@ -57,7 +76,7 @@ static double estimateProduct(ScheduleAttr schedule, int64_t elementBytes) {
   auto bytes = static_cast<double>(elementBytes);
   double rate = kFmaRate, group = 1;
   if (schedule.getInstruction() == Instruction::Mma)
-    rate = kMmaBytes / bytes;
+    rate = (schedule.getSparse() != 0 ? 2 : 1) * kMmaBytes / bytes;
   if (schedule.getInstruction() == Instruction::Wgmma)
     std::tie(rate, group) = std::pair(kWgmmaBytes / bytes, kWarpsInGroup);
   auto rows = static_cast<double>(schedule.getTileRows()),
@@ -66,9 +85,15 @@ static double estimateProduct(ScheduleAttr schedule, int64_t elementBytes) {
       static_cast<double>(schedule.getTaskRows() * schedule.getTaskColumns());
   double tiles = all / (rows * columns);
   double multiplying = all / rate * std::max(1.0, kSchedulers / tiles / group);
+  // Of a warp's lanes, four decode the same weight for FMA.
+  double copies = schedule.getInstruction() == Instruction::Fma ? 4 : 1;
+  multiplying += tiles * columns * copies * estimateDecoding(schedule, bytes);
   // Nothing stays in registers from one `wgmma` to the next.
   double passes = group == 1 ? 1 : rows / kWgmmaRows;
-  double reading = tiles * (rows + passes * columns) * bytes / kBankRowBytes;
+  double reading =
+      tiles *
+      (rows * bytes + passes * columns * getWeightBytes(schedule, bytes)) /
+      kBankRowBytes;
   // They overlap, but never quite.
   return std::max(multiplying, reading) + std::min(multiplying, reading) / 4;
 }
@@ -98,13 +123,18 @@ static double estimate(const Contraction &c, ScheduleAttr schedule,
   int64_t batch = getTypical(getTripCount(c.batch)) * slices;
   double blocks = static_cast<double>(batch) * countTiles(allRows, rows) *
                   countTiles(c.columns.size, columns);
-  int64_t fetched = std::min(rows, getTypical(allRows)) +
-                    std::min(columns, getTypical(c.columns.size));
+  auto fetch = [&](int64_t tile, const Dim &size, double each) {
+    return static_cast<double>(std::min(tile, getTypical(size)) * depth) * each;
+  };
+  auto wide = static_cast<double>(bytes);
   // A GEMV has no copies in flight from one step to the next.
-  StepCost step{isGemv(schedule) ? kLatency / 2
-                                 : estimateProduct(schedule, bytes) *
-                                       static_cast<double>(depth),
-                static_cast<double>(fetched * depth * bytes)};
+  StepCost step{
+      isGemv(schedule)
+          ? kLatency / 2 +
+                fetch(columns, c.columns.size, estimateDecoding(schedule, wide))
+          : estimateProduct(schedule, bytes) * static_cast<double>(depth),
+      fetch(rows, allRows, wide) +
+          fetch(columns, c.columns.size, getWeightBytes(schedule, wide))};
   double cycles = estimateKernel(
       blocks, countTiles(getTripCount(c.wholeDepth), depth * slices), step,
       rows * columns, target);
@@ -137,8 +167,26 @@ static SmallVector<Choice, 0> listGemvs(const Matrix &rhs, int64_t rows,
   return choices;
 }
 
-static SmallVector<Choice, 0> listTiles(Instruction instruction,
-                                        int64_t bytes) {
+/// Each thread has a chunk or two of a column.
+static SmallVector<Choice, 0> listEncodedGemvs(const Matrix &rhs, int64_t rows,
+                                               int64_t bits) {
+  int64_t chunk = getLeastDepth(Instruction::Fma, bits, /*isSparse=*/false);
+  auto fullDepth = static_cast<int64_t>(
+      llvm::PowerOf2Ceil(std::max(getTypical(rhs.getSize(Column)), chunk)));
+  SmallVector<Choice, 0> choices;
+  for (int64_t columns : {8, 16, 32})
+    for (int64_t chunks : {256, 512})
+      choices.push_back({.instruction = Instruction::Fma,
+                         .tile = {rows, columns},
+                         .task = {rows, columns},
+                         .depth = std::min(fullDepth, chunks / columns * chunk),
+                         .bits = bits});
+  return choices;
+}
+
+static SmallVector<Choice, 0> listTiles(Instruction instruction, int64_t bytes,
+                                        int64_t bits = 0, int64_t sparse = 0) {
+  int64_t least = getLeastDepth(instruction, bits, sparse != 0);
   SmallVector<Choice, 0> choices;
   // With much less than a row of banks to a step, barriers come too often.
   int64_t fullDepth = kBankRowBytes / bytes;
@@ -147,11 +195,13 @@ static SmallVector<Choice, 0> listTiles(Instruction instruction,
       for (int64_t down : {1, 2, 4})
         for (int64_t across : {1, 2, 4})
           for (int64_t depth : {fullDepth, fullDepth / 2})
-            choices.push_back({instruction,
-                               {rows / down, columns / across},
-                               {rows, columns},
-                               depth,
-                               /*stages=*/3});
+            choices.push_back({.instruction = instruction,
+                               .tile = {rows / down, columns / across},
+                               .task = {rows, columns},
+                               .depth = std::max(depth, least),
+                               .stages = 3,
+                               .bits = bits,
+                               .sparse = sparse});
   return choices;
 }
 
@@ -170,23 +220,43 @@ static bool gathersTooMuch(const ContractionPlan &plan) {
          (gathers && needs.registers > kMaxRegisters);
 }
 
-static ScheduleAttr select(const Contraction &c, ArrayRef<LaunchOp> launches,
-                           const GpuTarget &target) {
-  constexpr int64_t kMaxGemvRows = 4, kMaxSlices = 32, kMaxStages = 4;
+static SmallVector<Choice, 0> listChoices(const Contraction &c,
+                                          ArrayRef<LaunchOp> launches,
+                                          const GpuTarget &target) {
+  constexpr int64_t kMaxGemvRows = 4;
   Matrix rhs = getRhs(c);
-  int64_t bytes = getByteWidth(rhs.type);
+  Type type = getNumberType(c.a);
+  int64_t bytes = getByteWidth(type);
+  Instruction instruction = getBestInstruction(type, c.op, target);
   Dim rows = getTripCount(c.rows);
-  bool isNarrow = rows.isConstant() && rows.isAtMost(kMaxGemvRows) && rows != 0;
+  bool isNarrow = rows.isConstant() && rows.isAtMost(kMaxGemvRows) &&
+                  rows != 0 && bytes > 1;
+  auto gemvRows = static_cast<int64_t>(llvm::PowerOf2Ceil(getTypical(rows)));
+  if (int64_t bits = findLeastBits(c, launches)) {
+    auto choices =
+        listTiles(std::min(instruction, Instruction::Mma), bytes, bits);
+    if (isNarrow)
+      choices.append(listEncodedGemvs(rhs, gemvRows, bits));
+    return choices;
+  }
+
   // Packing makes any weights whole chunks, and a GEMV's one stream.
   bool pack = canPack(c, launches) && (rhs.getRun() * bytes < kChunkBytes ||
                                        (isNarrow && rhs.getInner() == Row));
   SmallVector<Choice, 0> choices =
-      isNarrow
-          ? listGemvs(
-                rhs, static_cast<int64_t>(llvm::PowerOf2Ceil(getTypical(rows))),
-                pack)
-          : listTiles(getBestInstruction(rhs.type, c.op, target), bytes);
+      isNarrow ? listGemvs(rhs, gemvRows, pack) : listTiles(instruction, bytes);
+  for (Choice &choice : choices)
+    choice.pack = pack;
+  if (getTypical(rhs.getSize(Column)) >=
+          getLeastDepth(Instruction::Mma, 0, /*isSparse=*/true) &&
+      canBeSparse(c, launches))
+    choices.append(listTiles(Instruction::Mma, bytes, 0, kSparseGroup));
+  return choices;
+}
 
+static ScheduleAttr select(const Contraction &c, ArrayRef<LaunchOp> launches,
+                           const GpuTarget &target) {
+  constexpr int64_t kMaxSlices = 32, kMaxStages = 4;
   auto get = [&](const Choice &choice) {
     return choice.get(c.op->getContext(), Strategy::Contraction);
   };
@@ -194,20 +264,20 @@ static ScheduleAttr select(const Contraction &c, ArrayRef<LaunchOp> launches,
     return !findObstacle(c, get(choice), launches, target);
   };
   // Partial sums for a size that is not known could fill the memory.
-  bool isStatic = (getTripCount(c.batch) * rows * c.columns.size).isConstant();
-  int64_t sliced = getTypical(getSlicedLoop(c).size);
+  bool isStatic =
+      (getTripCount(c.batch) * getTripCount(c.rows) * c.columns.size)
+          .isConstant();
   std::optional<Choice> best;
   double fewest = INFINITY;
-  for (Choice choice : choices) {
-    choice.pack = pack;
+  for (Choice choice : listChoices(c, launches, target)) {
     for (int64_t slices :
          llvm::seq_inclusive<int64_t>(1, isStatic ? kMaxSlices : 1)) {
-      if (slices > 1 && sliced % (slices * choice.depth) != 0)
+      if (slices > 1 && !canSlice(c, slices, choice.depth))
         continue;
       choice.slices = slices;
       double cycles = estimate(c, get(choice), target);
       if (cycles < fewest && isLegal(choice) &&
-          (isNarrow || !gathersTooMuch({c, get(choice)})))
+          (choice.stages == 0 || !gathersTooMuch({c, get(choice)})))
         std::tie(best, fewest) = std::pair(choice, cycles);
     }
   }
@@ -221,8 +291,8 @@ static ScheduleAttr select(const Contraction &c, ArrayRef<LaunchOp> launches,
       best = changed;
   };
   tryChange(&Choice::tma, true);
-  if (!isNarrow && countTiles(getTripCount(c.wholeDepth),
-                              best->depth * best->slices) > kMaxStages)
+  if (best->stages != 0 && countTiles(getTripCount(c.wholeDepth),
+                                      best->depth * best->slices) > kMaxStages)
     tryChange(&Choice::stages, kMaxStages);
   return get(*best);
 }

@@ -5,6 +5,7 @@
 
 #pragma once
 
+#include "Encoding.h"
 #include "Multiplier.h"
 #include "Nests.h"
 
@@ -37,15 +38,24 @@ struct Resources {
 inline bool isGemv(ScheduleAttr schedule) { return schedule.getStages() == 0; }
 
 struct ContractionPlan {
-  /// For the contraction as it is once split and packed.
-  ContractionPlan(const Contraction &contraction, ScheduleAttr schedule);
+  /// For the contraction as it is once split and packed. `encoded` is the
+  /// argument that holds its weights, if they are encoded already.
+  ContractionPlan(const Contraction &contraction, ScheduleAttr schedule,
+                  Value encoded = nullptr);
 
+  /// For sparse weights, that of the transposed product.
   Multiplier getMultiplier() const;
-  /// The elements of B that each thread of a GEMV reads in one step.
+  /// The elements or words of B that each thread of a GEMV reads in one step.
   Layout getGemvFragment() const;
   Resources getResources() const;
 
+  /// The positions of sparse weights in one step.
+  TileShape getPositionTile() const;
+
   ScheduleAttr schedule;
+  bool hasScale;
+  std::optional<Encoding> encoding;
+  /// With an encoding, the right operand is its words.
   Matrix lhs, rhs;
   TileShape lhsTile, rhsTile;
 };
@@ -69,16 +79,24 @@ struct AttentionPlan {
   TileShape queryTile, keyTile, valueTile, weightTile;
 };
 
-/// The loop that `slices` cuts up: the longest along the depth.
+/// The loop that `slices` cuts up: that of the groups, or else the longest
+/// along the depth.
 const Loop &getSlicedLoop(const Contraction &contraction);
+/// Whether that many slices are each a whole number of steps of `depth`.
+bool canSlice(const Contraction &contraction, int64_t slices, int64_t depth);
 
 bool suitsEngine(const Contraction &contraction);
 bool suitsEngine(AttentionOp op);
 bool canPack(const Contraction &contraction, ArrayRef<LaunchOp> launches);
+/// The least `bits` that the weights fit, or 0 if they cannot be given any.
+int64_t findLeastBits(const Contraction &contraction,
+                      ArrayRef<LaunchOp> launches);
+bool canBeSparse(const Contraction &contraction, ArrayRef<LaunchOp> launches);
 /// Whether the module around `op` lets products of f32 round to TF32.
 bool allowsTF32(Operation *op);
 
 /// Why a kernel that suits the engine cannot obey a schedule, if it cannot.
+/// The values of its weights are not looked at.
 using Obstacle = std::optional<std::string>;
 Obstacle findObstacle(const Contraction &contraction, ScheduleAttr schedule,
                       ArrayRef<LaunchOp> launches, const GpuTarget &target);

@@ -157,6 +157,9 @@ private:
 static void generateKernel(func::FuncOp kernel, ArrayRef<LaunchOp> launches,
                            const GpuTarget &target, ShapeAnalysis &shapes) {
   auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+  if (schedule && schedule.getStrategy() == Strategy::Contraction &&
+      isEncoded(schedule))
+    encodeWeights(kernel, schedule, launches);
   KernelAnalysis analysis(kernel);
   BufferKernel buffers = createBufferKernel(kernel);
   func::FuncOp function = buffers.function;

@@ -33,19 +33,31 @@ static Extents measure(const StridedAccess &memory, ArrayRef<Loop> nest) {
 
 Matrix::Matrix(const StridedAccess &memory, ArrayRef<Loop> batch,
                ArrayRef<Loop> rows, ArrayRef<Loop> columns)
-    : buffer(memory.buffer), type(getElementTypeOrSelf(buffer)),
-      offset(memory.offset), batch(measure(memory, batch)),
-      rows(merge(measure(memory, rows))),
-      columns(merge(measure(memory, columns))) {}
+    : Matrix(memory.buffer, getElementTypeOrSelf(memory.buffer), memory.offset,
+             measure(memory, batch), measure(memory, rows),
+             measure(memory, columns)) {}
+
+Matrix::Matrix(Value buffer, Type type, Dim offset, Extents batch,
+               ArrayRef<Extent> rows, ArrayRef<Extent> columns)
+    : buffer(buffer), type(type), offset(std::move(offset)),
+      batch(std::move(batch)), rows(merge(rows)), columns(merge(columns)) {}
+
+Type getNumberType(const Factor &factor) {
+  Type type = factor.getNumberType();
+  return type && type.isInteger(1) == factor.isSign ? type : Type();
+}
 
 Matrix getLhs(const Contraction &contraction) {
-  return {contraction.a.memory, contraction.batch, contraction.wholeRows,
-          contraction.wholeDepth};
+  Matrix matrix(contraction.a.memory, contraction.batch, contraction.wholeRows,
+                contraction.wholeDepth);
+  matrix.type = getNumberType(contraction.a);
+  return matrix;
 }
 
 Matrix getRhs(const Contraction &contraction) {
   Matrix matrix(contraction.b.memory, contraction.batch, contraction.columns,
                 contraction.wholeDepth);
+  matrix.type = getNumberType(contraction.b);
   if (int64_t width = contraction.panelWidth) {
     auto [size, stride] = matrix.rows.front();
     matrix.rows =

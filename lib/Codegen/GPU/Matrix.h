@@ -25,6 +25,8 @@ using Extents = SmallVector<Extent, 3>;
 struct Matrix {
   Matrix(const StridedAccess &memory, ArrayRef<Loop> batch, ArrayRef<Loop> rows,
          ArrayRef<Loop> columns);
+  Matrix(Value buffer, Type type, Dim offset, Extents batch,
+         ArrayRef<Extent> rows, ArrayRef<Extent> columns);
 
   ArrayRef<Extent> getExtents(Axis side) const {
     return side == Axis::Row ? rows : columns;
@@ -46,10 +48,15 @@ struct Matrix {
   std::optional<Extents> getTensorMapExtents(const TileShape &tile) const;
 
   Value buffer;
+  /// That of the numbers that the elements stand for.
   Type type;
   Dim offset;
   Extents batch, rows, columns;
 };
+
+/// i1 for a boolean that stands for 1 or -1, and null for what is no plain
+/// number.
+Type getNumberType(const Factor &factor);
 
 /// The operands of a contraction. A packed B includes its panels' padding.
 Matrix getLhs(const Contraction &contraction);

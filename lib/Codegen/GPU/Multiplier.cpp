@@ -11,8 +11,8 @@ namespace kiln::gpu {
 
 using enum Axis;
 
-/// The registers of one `mma.sync`, and the columns that it covers.
-constexpr int64_t kLhsWords = 4, kRhsWords = 2, kSums = 4, kMmaColumns = 8;
+/// The columns that one `mma.sync` covers.
+constexpr int64_t kMmaColumns = 8;
 /// The depth of one tensor-core instruction.
 constexpr int64_t kStepBytes = 32;
 
@@ -68,9 +68,9 @@ int64_t Multiplier::getOperandRegisters() const {
   }
 }
 
-Values Multiplier::getZeros(TileBuilder &t) const {
+Values Multiplier::getZeros(TileBuilder &t, Type type) const {
   Values zeros(getRegisters(),
-               t.b.make<arith::ConstantOp>(t.b.getF32FloatAttr(0)));
+               t.b.make<arith::ConstantOp>(t.b.getZeroAttr(type)));
   return isAsynchronous() ? t.pin(zeros) : zeros;
 }
 
@@ -85,22 +85,31 @@ Values Multiplier::finish(TileBuilder &t, ValueRange sums) const {
 // FMA
 //===----------------------------------------------------------------------===//
 
+/// What a thread needs of an operand for one step of `depth`.
+Layout Multiplier::getFmaLayout(Axis side, const TileShape &tile,
+                                int64_t depth) const {
+  Layout rows = layout.project(side, Row);
+  Layout run = Layout::identity(Register, depth, Column);
+  return tile.inner == Column ? run * rows : rows * run;
+}
+
+static Values loadStep(TileBuilder &t, const SharedTile &tile,
+                       const Layout &fragment, const Dim &step) {
+  int64_t steps = tile.shape.columns / fragment.getOutputSize(Column);
+  return t.load(tile, fragment * Layout::identity(Step, steps, Column),
+                t.toInt(step));
+}
+
 Values Multiplier::runFma(TileBuilder &t, const SharedTile &lhs,
-                          const SharedTile &rhs, ValueRange sums,
-                          int64_t depth) const {
-  auto getFragment = [&](Axis side, const TileShape &shape) {
-    Layout rows = layout.project(side, Row);
-    Layout run = Layout::identity(Register, granule.depth, Column);
-    return (shape.inner == Column ? run * rows : rows * run) *
-           Layout::identity(Step, shape.columns / granule.depth, Column);
-  };
-  Layout ofLhs = getFragment(Row, lhs.shape),
-         ofRhs = getFragment(Column, rhs.shape);
+                          const Layout &ofRhs,
+                          function_ref<Values(const Dim &)> rhs,
+                          ValueRange sums, int64_t depth) const {
+  int64_t stepDepth = ofRhs.getOutputSize(Column);
+  Layout ofLhs = getFmaLayout(Row, lhs.shape, stepDepth);
   auto addStep = [&](const Dim &step, ValueRange before) {
-    Values left = t.load(lhs, ofLhs, t.toInt(step));
-    Values right = t.load(rhs, ofRhs, t.toInt(step));
+    Values left = loadStep(t, lhs, ofLhs, step), right = rhs(step);
     Values after(before);
-    for (int64_t k : llvm::seq(granule.depth)) {
+    for (int64_t k : llvm::seq(stepDepth)) {
       for (auto [slot, sum] : llvm::enumerate(after)) {
         Point at = layout({Register, static_cast<int64_t>(slot)});
         auto find = [&](const Layout &fragment, Axis side) {
@@ -113,7 +122,7 @@ Values Multiplier::runFma(TileBuilder &t, const SharedTile &lhs,
     }
     return after;
   };
-  return t.b.loop(0, Dim::ceilDiv(depth, granule.depth), 1, sums, addStep);
+  return t.b.loop(0, Dim::ceilDiv(depth, stepDepth), 1, sums, addStep);
 }
 
 //===----------------------------------------------------------------------===//
@@ -122,56 +131,72 @@ Values Multiplier::runFma(TileBuilder &t, const SharedTile &lhs,
 
 /// Registers come in the order of one instruction's, then the instructions
 /// along `side`, then the steps along the depth.
-Layout Multiplier::getOperandLayout(Axis side, int64_t depth) const {
-  Layout single =
-      side == Row ? getMmaLhs(elementBytes) : getMmaRhs(elementBytes);
+Layout Multiplier::getOperandLayout(Axis side, const TileShape &tile) const {
+  int64_t bytes = tile.elementBytes;
+  Layout single = side == Row ? getMmaLhs(bytes) : getMmaRhs(bytes);
   Layout spread = layout.project(side, Row);
   SmallVector<Point, 0> registers(single.getImages(Register));
   llvm::append_range(registers, spread.getImages(Register).drop_front());
   return single.with(Register, registers).with(Warp, spread.getImages(Warp)) *
-         Layout::identity(Register, depth / granule.depth, Column);
+         Layout::identity(Register, tile.columns * bytes / kStepBytes, Column);
 }
 
-/// The registers of `fragment` for one step along the depth.
-static Values loadWords(TileBuilder &t, const SharedTile &tile,
-                        const Layout &fragment, int64_t step) {
+/// A register of the elements from `first` on, each read on its own.
+static Value gatherWord(TileBuilder &t, const TileBuilder::Locator &locate,
+                        int64_t first, int64_t elementBytes) {
+  Type type = t.b.getIntegerType(8 * elementBytes);
+  auto elements = llvm::map_to_vector(
+      llvm::seq(first, first + 4 / elementBytes),
+      [&](int64_t slot) { return t.load(locate(slot), type, 1).front(); });
+  if (elements.size() == 1)
+    return elements.front();
+  return t.b.make<LLVM::BitcastOp>(
+      t.b.getI32Type(),
+      t.b.make<vector::FromElementsOp>(
+          VectorType::get(std::ssize(elements), type), elements));
+}
+
+Fragment Multiplier::load(TileBuilder &t, const SharedTile &tile, Axis side,
+                          int64_t step) const {
+  BlockBuilder &b = t.b;
+  int64_t bytes = tile.shape.elementBytes;
   // `ldmatrix` can only transpose 16-bit elements.
-  bool transposes = tile.shape.inner == Row, isWide = tile.type.isF32();
-  bool isPlain = transposes && isWide;
+  bool transposes = tile.shape.inner == Row, isPlain = transposes && bytes != 2;
+  Layout fragment = getOperandLayout(side, tile.shape);
   Layout accesses =
       isPlain ? fragment : getLdmatrixLayout(fragment, tile.shape);
   TileBuilder::Locator locate(t, tile, accesses);
   int64_t count = accesses.getInputSize(Register) * kStepBytes /
-                  (tile.shape.columns * tile.shape.elementBytes);
+                  (tile.shape.columns * bytes);
   Values words;
-  for (int64_t slot : llvm::seq(step * count, (step + 1) * count))
-    words.append(isPlain ? t.load(locate(slot), t.b.getI32Type(), 1)
+  for (int64_t slot = step * count; slot < (step + 1) * count;
+       slot += isPlain ? 4 / bytes : 1)
+    words.append(isPlain ? Values{gatherWord(t, locate, slot, bytes)}
                          : t.loadMatrices(locate(slot), transposes));
-  if (isWide)
-    for (Value &word : words)
-      word = t.roundToTF32(t.b.make<arith::BitcastOp>(tile.type, word));
-  return words;
+  for (Value &word : words) {
+    if (tile.type.isF32())
+      word = t.roundToTF32(b.make<arith::BitcastOp>(tile.type, word));
+    // The bytes 1 and 0 become 1 and -1.
+    if (tile.type.isInteger(1))
+      word = b.make<arith::XOrIOp>(b.make<arith::MulIOp>(word, t.getInt(0xfe)),
+                                   t.getInt(-1));
+  }
+  return {tile.type, words};
 }
 
-Values Multiplier::runMma(TileBuilder &t, WordsAt lhs, const SharedTile &rhs,
-                          ValueRange sums, int64_t depth) const {
-  Layout ofRhs = getOperandLayout(Column, rhs.shape.columns);
-  int64_t columnTiles = getRegisters() / kSums / rowTiles;
-  Values current(sums);
-  for (int64_t step : llvm::seq(llvm::divideCeilSigned(depth, granule.depth))) {
-    Values left = lhs(step), right = loadWords(t, rhs, ofRhs, step);
-    for (int64_t tile : llvm::seq(rowTiles * columnTiles)) {
-      auto part = MutableArrayRef(current).slice(tile * kSums, kSums);
-      llvm::copy(
-          t.mma(
-              rhs.type,
-              ArrayRef(left).slice(tile / columnTiles * kLhsWords, kLhsWords),
-              ArrayRef(right).slice(tile % columnTiles * kRhsWords, kRhsWords),
-              ValueRange(part)),
-          part.begin());
-    }
-  }
-  return current;
+Values Multiplier::runMma(TileBuilder &t, const Fragment &lhs,
+                          const Fragment &rhs, ValueRange sums) const {
+  auto take = [](const Fragment &all, int64_t tile, int64_t words) {
+    return Fragment{all.type,
+                    Values(ArrayRef(all.words).slice(tile * words, words))};
+  };
+  int64_t columnTiles = getColumnTiles();
+  Values after;
+  for (int64_t tile : llvm::seq(rowTiles * columnTiles))
+    after.append(t.mma(take(lhs, tile / columnTiles, kLhsWords),
+                       take(rhs, tile % columnTiles, kRhsWords),
+                       sums.slice(tile * kSums, kSums)));
+  return after;
 }
 
 //===----------------------------------------------------------------------===//
@@ -239,13 +264,21 @@ Values Multiplier::runWgmma(TileBuilder &t, OperandAt lhs,
 Values Multiplier::multiply(TileBuilder &t, const SharedTile &lhs,
                             const SharedTile &rhs, ValueRange sums,
                             int64_t depth) const {
-  if (instruction == Instruction::Fma)
-    return runFma(t, lhs, rhs, sums, depth);
+  if (instruction == Instruction::Fma) {
+    Layout ofRhs = getFmaLayout(Column, rhs.shape, granule.depth);
+    return runFma(
+        t, lhs, ofRhs,
+        [&](const Dim &step) { return loadStep(t, rhs, ofRhs, step); }, sums,
+        depth);
+  }
   if (instruction == Instruction::Mma) {
-    Layout fragment = getOperandLayout(Row, lhs.shape.columns);
-    return runMma(
-        t, [&](int64_t step) { return loadWords(t, lhs, fragment, step); }, rhs,
-        sums, depth);
+    Values current(sums);
+    for (int64_t step :
+         llvm::seq(llvm::divideCeilSigned(depth, granule.depth))) {
+      Fragment left = load(t, lhs, Row, step);
+      current = runMma(t, left, load(t, rhs, Column, step), current);
+    }
+    return current;
   }
   // The warps of a group all give the group's first row.
   SmallVector<Point, 0> warps(layout.getImages(Warp));
@@ -264,28 +297,25 @@ Values Multiplier::multiply(TileBuilder &t, const SharedTile &lhs,
 Values Multiplier::multiply(TileBuilder &t, const Multiplier &source,
                             ValueRange lhs, const SharedTile &rhs,
                             ValueRange sums) const {
-  BlockBuilder &b = t.b;
   int64_t depth = rhs.shape.columns;
-  Layout fragment = getOperandLayout(Row, depth);
+  Layout fragment = getOperandLayout(Row, rhs.shape);
   auto getElement = [&](int64_t slot) {
     return lhs[*source.layout.find(Register, fragment({Register, slot}))];
   };
   Values words;
-  for (int64_t slot = 0; slot < fragment.getInputSize(Register); slot += 2) {
-    Value pair = b.make<vector::FromElementsOp>(
-        VectorType::get(2, b.getF32Type()),
-        Values{getElement(slot), getElement(slot + 1)});
-    words.push_back(b.make<LLVM::BitcastOp>(
-        b.getI32Type(),
-        b.make<arith::TruncFOp>(VectorType::get(2, rhs.type), pair)));
-  }
+  for (int64_t slot = 0; slot < fragment.getInputSize(Register); slot += 2)
+    words.push_back(
+        t.roundPair(getElement(slot), getElement(slot + 1), rhs.type));
   auto getWords = [&](int64_t first, int64_t tiles) {
     return Values(ArrayRef(words).slice(first * kLhsWords, tiles * kLhsWords));
   };
-  if (instruction == Instruction::Mma)
-    return runMma(
-        t, [&](int64_t step) { return getWords(step * rowTiles, rowTiles); },
-        rhs, sums, depth);
+  if (instruction == Instruction::Mma) {
+    Values current(sums);
+    for (int64_t step : llvm::seq(depth / granule.depth))
+      current = runMma(t, {rhs.type, getWords(step * rowTiles, rowTiles)},
+                       load(t, rhs, Column, step), current);
+    return current;
+  }
   words = t.pin(words);
   return runWgmma(
       t,

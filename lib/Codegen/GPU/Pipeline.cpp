@@ -96,7 +96,6 @@ void Reader::forEachRun(const Dim &step, int64_t run,
 Values Reader::load(const Dim &step, int64_t run) const {
   BlockBuilder &b = t.b;
   const Matrix &matrix = stream.matrix;
-  Value zero = b.make<arith::ConstantOp>(b.getZeroAttr(matrix.type));
   Values elements;
   forEachRun(step, run, [&](int64_t, const Place &place) {
     Dim address =
@@ -104,8 +103,11 @@ Values Reader::load(const Dim &step, int64_t run) const {
     for (Value element :
          t.load(t.getGlobal(matrix.buffer, address), matrix.type, run))
       elements.push_back(
-          place.exists ? b.make<arith::SelectOp>(place.exists, element, zero)
-                       : element);
+          place.exists
+              ? b.make<arith::SelectOp>(
+                    place.exists, element,
+                    b.make<arith::ConstantOp>(b.getZeroAttr(element.getType())))
+              : element);
   });
   return elements;
 }
@@ -332,7 +334,7 @@ void forEachRunOfSums(
   BlockBuilder &b = t.b;
   TileShape shape = tile.getSharedShape();
   SharedTile shared{shape, getExchangeLayout(shape.rows, shape.columns),
-                    b.getF32Type(), t.getInt(start)};
+                    sums.front().getType(), t.getInt(start)};
   t.synchronize();
   t.store(sums, shared, layout);
   t.synchronize();

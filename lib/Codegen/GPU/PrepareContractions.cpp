@@ -54,7 +54,7 @@ static void returnPartialSums(func::FuncOp kernel) {
     return AffineMap::get(count, 0, results, b.getContext());
   });
 
-  Type type = b.getF32Type();
+  Type type = c.getAccumulatorType();
   Values inputs = op.getDpsInputs();
   // Never read: it only bounds the loop within a slice.
   inputs.push_back(tensor::EmptyOp::create(b, ArrayRef(length), type));
@@ -94,7 +94,10 @@ static void addUpSlices(linalg::GenericOp op, Value partial) {
       b, op.getResultTypes(), partial, op.getDpsInits(),
       {all, all.dropResult(0)}, iterators,
       [](OpBuilder &nested, Location loc, ValueRange terms) {
-        Value sum = arith::AddFOp::create(nested, loc, terms[1], terms[0]);
+        Value sum =
+            isa<FloatType>(terms[0].getType())
+                ? Value(arith::AddFOp::create(nested, loc, terms[1], terms[0]))
+                : arith::AddIOp::create(nested, loc, terms[1], terms[0]);
         linalg::YieldOp::create(nested, loc, sum);
       });
   op.replaceAllUsesWith(total);

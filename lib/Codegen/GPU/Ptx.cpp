@@ -24,9 +24,9 @@ namespace kiln {
 using namespace gpu;
 
 /// PTX 8.0, of CUDA 12.0, is the first with `wgmma`; copies by TMA into a
-/// block's own shared memory need 8.6.
+/// block's own shared memory need 8.6, and `mma.sync` on 8-bit floats 8.4.
 static StringRef getPtxFeature(const GpuTarget &target) {
-  return target.hasWgmma ? "+ptx86" : "+ptx80";
+  return target.hasWgmma ? "+ptx86" : target.hasFP8 ? "+ptx84" : "+ptx80";
 }
 
 /// Loops arrive unrolled. A thread's lanes become scalars, but for its loads

@@ -2,6 +2,7 @@
 
 #include "Engine.h"
 #include "Loops/Launches.h"
+#include "Loops/Packing.h"
 #include "Nests.h"
 
 #include "kiln/Codegen/GPU/Passes.h"
@@ -109,6 +110,9 @@ struct GpuSelectSchedulePass
   }
 
   void runOnOperation() override {
+    separateSparse(getOperation(), [](const Contraction &c, LaunchOp launch) {
+      return suitsEngine(c) && canBeSparse(c, launch);
+    });
     if (failed(forEachKernel(
             getOperation(), getGpuTarget(getOperation()),
             std::bind_front(&GpuSelectSchedulePass::selectSchedule, this))))

@@ -81,10 +81,10 @@ SearchSpaces listSearchSpaces(ModuleOp module, const GpuTarget &target) {
 
   auto launches = loops::findLaunches(module);
   SearchSpaces spaces;
-  for (auto [kernel, copy] : llvm::zip_equal(getLinalgKernels(module),
-                                             getLinalgKernels(*scheduled))) {
-    func::FuncOp original = kernel;
-    auto initial = copy->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+  auto copies = scheduled->lookupSymbol<ModuleOp>(kKernelsModule);
+  for (func::FuncOp original : getLinalgKernels(module)) {
+    auto initial = copies.lookupSymbol(original.getNameAttr())
+                       ->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
     // Attention that has to become a map is no longer the same kernel.
     if (original->hasAttr(ScheduleAttr::kName) ||
         (initial.getStrategy() == Strategy::Map &&

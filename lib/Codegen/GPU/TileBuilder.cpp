@@ -1,14 +1,13 @@
-// Layouts as bit arithmetic, and tile instructions as NVVM ops.
+// Layouts as bit arithmetic, and copies and barriers as NVVM ops.
 
 #include "TileBuilder.h"
+
+#include "kiln/Dialect/Constants.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
-#include "mlir/IR/TypeUtilities.h"
-#include "llvm/ADT/StringExtras.h"
-#include "llvm/Support/FormatVariadic.h"
 
 #include <map>
 
@@ -28,6 +27,10 @@ TileBuilder::TileBuilder(BlockBuilder &b, int64_t warps, bool hasProducer,
 
 Value TileBuilder::getInt(int64_t value) {
   return arith::ConstantIntOp::create(b, value, 32);
+}
+
+Value TileBuilder::getFloat(double value) {
+  return b.make<arith::ConstantOp>(b.getFloatAttr(b.getF32Type(), value));
 }
 
 Value TileBuilder::toInt(const Dim &index) {
@@ -161,12 +164,15 @@ Value TileBuilder::getSharedAddress(Value bytes) {
 Value TileBuilder::getGlobal(Value buffer, const Dim &address) {
   Value pointer = b.getGlobalPointer(b.getArgument(buffer));
   return LLVM::GEPOp::create(
-      b, pointer.getType(), getElementTypeOrSelf(buffer), pointer,
+      b, pointer.getType(),
+      b.getIntegerType(8 * getByteWidth(buffer.getType())), pointer,
       b.make<arith::IndexCastOp>(b.getI64Type(), b.materialize(address)));
 }
 
 Values TileBuilder::load(Value pointer, Type type, int64_t count) {
-  unsigned bytes = count * type.getIntOrFloatBitWidth() / 8;
+  if (getByteWidth(type) == 1)
+    type = b.getI8Type();
+  unsigned bytes = count * getByteWidth(type);
   if (count == 1)
     return {LLVM::LoadOp::create(b, type, pointer, bytes)};
   Value loaded =
@@ -270,121 +276,6 @@ void TileBuilder::copyBox(Value shared, Value tensorMap, ValueRange coordinates,
   NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
       b, shared, tensorMap, coordinates, barrier, ValueRange(), Value(),
       Value(), NVVM::TMALoadMode::TILE, /*isCTAOnly=*/true, nullptr, Value());
-}
-
-//===----------------------------------------------------------------------===//
-// Tensor cores
-//===----------------------------------------------------------------------===//
-
-static Type getStruct(TypeRange members) {
-  return LLVM::LLVMStructType::getLiteral(members.front().getContext(),
-                                          SmallVector<Type>(members));
-}
-
-Values TileBuilder::unpack(Value aggregate) {
-  auto type = cast<LLVM::LLVMStructType>(aggregate.getType());
-  return llvm::map_to_vector(
-      llvm::seq(std::ssize(type.getBody())), [&](int64_t i) -> Value {
-        return LLVM::ExtractValueOp::create(b, aggregate, i);
-      });
-}
-
-Values TileBuilder::loadMatrices(Value pointer, bool transposes) {
-  return unpack(NVVM::LdMatrixOp::create(
-      b, getStruct(SmallVector<Type>(4, b.getI32Type())), pointer, 4,
-      transposes ? NVVM::MMALayout::col : NVVM::MMALayout::row,
-      NVVM::LdStMatrixShapeAttr::get(b.getContext(), 8, 8),
-      NVVM::LdStMatrixEltType::B16));
-}
-
-Value TileBuilder::roundToTF32(Value value) {
-  return NVVM::ConvertFloatToTF32Op::create(b, b.getI32Type(), value,
-                                            NVVM::FPRoundingMode::RNA);
-}
-
-Values TileBuilder::mma(Type type, ValueRange lhs, ValueRange rhs,
-                        ValueRange sums) {
-  NVVM::MMATypes kind = type.isF16()    ? NVVM::MMATypes::f16
-                        : type.isBF16() ? NVVM::MMATypes::bf16
-                                        : NVVM::MMATypes::tf32;
-  auto convert = [&](ValueRange words) {
-    return llvm::map_to_vector(words, [&](Value word) {
-      return type.isF16()
-                 ? b.make<LLVM::BitcastOp>(VectorType::get(2, type), word)
-                 : word;
-    });
-  };
-  Values left = convert(lhs), right = convert(rhs);
-  return unpack(NVVM::MmaOp::create(
-      b, getStruct(sums.getTypes()), left, right, sums,
-      {16, 8, type.isF32() ? 8 : 16}, std::nullopt, std::nullopt,
-      std::array{kind, kind},
-      std::array{NVVM::MMALayout::row, NVVM::MMALayout::col}));
-}
-
-Value TileBuilder::callAssembly(Type result, StringRef text,
-                                StringRef constraints, ValueRange operands) {
-  return LLVM::InlineAsmOp::create(
-             b, result, operands, text, (constraints + ",~{memory}").str(),
-             /*has_side_effects=*/true, /*is_align_stack=*/false,
-             LLVM::tailcallkind::TailCallKind::None, nullptr, nullptr)
-      .getRes();
-}
-
-/// Written out, since NVVM's op cannot take its left operand from registers.
-Values TileBuilder::wgmma(Type type, const WgmmaOperand &lhs,
-                          const WgmmaOperand &rhs, ValueRange sums) {
-  auto list = [](size_t first, size_t count) {
-    auto names = llvm::map_range(llvm::seq(first, first + count), [](size_t i) {
-      return "$" + std::to_string(i);
-    });
-    std::string joined = llvm::join(SmallVector<std::string>(names), ", ");
-    return count == 1 ? joined : "{" + joined + "}";
-  };
-  size_t count = sums.size();
-  bool isInRegisters = lhs.values.size() > 1;
-  std::string text = llvm::formatv(
-      "wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {2}, {3}, {4}, "
-      "1, 1, 1",
-      2 * count, type.isF16() ? "f16" : "bf16", list(0, count),
-      list(2 * count, lhs.values.size()),
-      list(2 * count + lhs.values.size(), 1));
-  if (!isInRegisters)
-    text += lhs.isTransposed ? ", 1" : ", 0";
-  text += rhs.isTransposed ? ", 1;" : ", 0;";
-
-  SmallVector<std::string> constraints(count, "=f");
-  for (size_t i : llvm::seq(count))
-    constraints.push_back(std::to_string(i));
-  constraints.append(lhs.values.size(), isInRegisters ? "r" : "l");
-  constraints.emplace_back("l");
-  Values operands(sums);
-  operands.append(lhs.values);
-  operands.append(rhs.values);
-  return unpack(callAssembly(getStruct(sums.getTypes()), text,
-                             llvm::join(constraints, ","), operands));
-}
-
-void TileBuilder::fenceWgmma() { NVVM::WgmmaFenceAlignedOp::create(b); }
-
-void TileBuilder::commitWgmma() { NVVM::WgmmaGroupSyncAlignedOp::create(b); }
-
-void TileBuilder::waitForWgmma(int64_t pendingGroups) {
-  NVVM::WgmmaWaitGroupSyncOp::create(b, pendingGroups);
-}
-
-Values TileBuilder::pin(ValueRange registers) {
-  return llvm::map_to_vector(registers, [&](Value value) {
-    Type type = value.getType();
-    return callAssembly(type, "", type.isF32() ? "=f,0" : "=r,0", value);
-  });
-}
-
-Value TileBuilder::exp2(Value exponent) {
-  return LLVM::CallIntrinsicOp::create(
-             b, exponent.getType(), b.getStringAttr("llvm.nvvm.ex2.approx.ftz"),
-             exponent)
-      .getResult(0);
 }
 
 } // namespace kiln::gpu

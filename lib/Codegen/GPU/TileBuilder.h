@@ -24,6 +24,12 @@ struct SharedTile {
   Value start;
 };
 
+/// The registers, as i32, of an operand of tensor-core instructions.
+struct Fragment {
+  Type type;
+  Values words;
+};
+
 class TileBuilder {
 public:
   /// The first `warps` warps of the block compute. One more may copy for them.
@@ -31,6 +37,7 @@ public:
               int64_t sharedBytes);
 
   Value getInt(int64_t value);
+  Value getFloat(double value);
   Value toInt(const Dim &index);
   Dim toIndex(Value integer);
   Value isEqual(Value integer, int64_t constant);
@@ -78,9 +85,16 @@ public:
   /// Pointers to a byte of shared memory, and an element of an argument.
   Value getShared(Value bytes);
   Value getGlobal(Value buffer, const Dim &address);
-  /// Moves neighbouring elements in one aligned access.
+  /// Moves neighbouring elements in one aligned access. Any byte is an i8.
   Values load(Value pointer, Type type, int64_t count);
   void store(ValueRange elements, Value pointer);
+
+  /// Loaded elements of `type`, as f32.
+  Values widen(ValueRange elements, Type type);
+  /// Two f32 as a register of the 16-bit float `type`.
+  Value roundPair(Value low, Value high, Type type);
+  /// `x * y + z` on such registers.
+  Value fmaPairs(Type type, Value x, Value y, Value z);
 
   /// A barrier among the warps that compute.
   void synchronize();
@@ -104,8 +118,12 @@ public:
   /// Four registers, as i32.
   Values loadMatrices(Value pointer, bool transposes);
   Value roundToTF32(Value value);
-  /// One `mma.sync` on registers of `type`, given as i32.
-  Values mma(Type type, ValueRange lhs, ValueRange rhs, ValueRange sums);
+  /// One `mma.sync`.
+  Values mma(const Fragment &lhs, const Fragment &rhs, ValueRange sums);
+  /// One `mma.sp` on 16-bit floats. Of every four lanes, the pair number
+  /// `selector` has the positions of the elements of `lhs`.
+  Values sparseMma(Type type, ValueRange lhs, ValueRange rhs, ValueRange sums,
+                   Value positions, int64_t selector);
 
   /// A descriptor, or four registers.
   struct WgmmaOperand {
@@ -133,6 +151,7 @@ private:
   Values unpack(Value aggregate);
   Value callAssembly(Type result, StringRef text, StringRef constraints,
                      ValueRange operands);
+  Value compute(Type result, const Twine &text, ValueRange operands);
 
   Value shared;
 };

@@ -3,10 +3,10 @@
 #include "Engine.h"
 
 #include "Loops/Launches.h"
+#include "Loops/Packing.h"
 
 #include "kiln/Dialect/Constants.h"
 
-#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -29,14 +29,33 @@ bool allowsTF32(Operation *op) {
   return false;
 }
 
+/// Floats by 8-bit weights, which may have a scale and a zero point.
+static bool isWeightOnly(const Contraction &c) {
+  Type rhs = getNumberType(c.b);
+  Type scale = c.b.scale ? c.b.scale->getNumberType() : getNumberType(c.a);
+  return isEngineType(getNumberType(c.a)) && rhs.isInteger(8) && !c.a.scale &&
+         !c.a.zero && scale && isEngineType(scale) &&
+         (!c.b.zero || c.b.zero->getNumberType() == rhs);
+}
+
+static bool hasEngineTypes(const Contraction &c) {
+  Type lhs = getNumberType(c.a), rhs = getNumberType(c.b);
+  Type sums = c.getAccumulatorType();
+  if (!lhs || !rhs)
+    return false;
+  if (sums.isF32() && isWeightOnly(c))
+    return true;
+  if (c.hasParameters())
+    return false;
+  if (lhs.isInteger() && rhs.isInteger())
+    return sums.isSignlessInteger(32) && getByteWidth(lhs) == 1 &&
+           getByteWidth(rhs) == 1;
+  return sums.isF32() && lhs == rhs &&
+         (isEngineType(lhs) || isa<Float8E4M3FNType>(lhs));
+}
+
 bool suitsEngine(const Contraction &c) {
-  Type type = getElementTypeOrSelf(c.a.memory.buffer);
-  auto isPlain = [&](const Factor &factor) {
-    return getElementTypeOrSelf(factor.memory.buffer) == type &&
-           llvm::all_of(factor.decode, llvm::IsaPred<arith::ExtFOp>);
-  };
-  return isEngineType(type) && c.getAccumulatorType().isF32() && isPlain(c.a) &&
-         isPlain(c.b) && !c.isDepthwise() && !c.wholeDepth.empty() &&
+  return hasEngineTypes(c) && !c.isDepthwise() && !c.wholeDepth.empty() &&
          getTripCount(c.wholeDepth) != 0;
 }
 
@@ -55,6 +74,10 @@ static Obstacle checkInstruction(ScheduleAttr schedule, Type type,
   Instruction instruction = schedule.getInstruction();
   if (instruction > Instruction::Wgmma)
     return "a GPU's instructions are `fma`, `mma` and `wgmma`";
+  if (getByteWidth(type) == 1 && instruction != Instruction::Mma)
+    return "8-bit operands need the instruction `mma`";
+  if (isa<Float8E4M3FNType>(type) && !target.hasFP8)
+    return formatv("{0} cannot multiply 8-bit floats", target.name).str();
   if (instruction == Instruction::Fma && !type.isF32())
     return "tiles of 16-bit floats need the instruction `mma` or `wgmma`";
   if (instruction == Instruction::Mma && type.isF32() && !allowsTF32(op))
@@ -125,8 +148,10 @@ static Obstacle checkTma(const Matrix &matrix, const TileShape &tile) {
          "to be aligned to 16 bytes";
 }
 
-static Obstacle checkGemv(ScheduleAttr schedule) {
+static Obstacle checkGemv(const Contraction &c, ScheduleAttr schedule) {
   constexpr int64_t kMaxDepth = 4096;
+  if (!isEngineType(getNumberType(c.a)))
+    return "8-bit operands need stages, and the instruction `mma`";
   if (schedule.getInstruction() != Instruction::Fma || schedule.getTma() ||
       schedule.getTile() != schedule.getTask())
     return "with no stages, the instruction must be `fma`, the tile must be "
@@ -144,16 +169,16 @@ static Obstacle checkGemv(ScheduleAttr schedule) {
 
 static Obstacle checkTiled(const Contraction &c, ScheduleAttr schedule,
                            const GpuTarget &target) {
-  constexpr int64_t kLeastDepth = 16;
-  Type type = getElementTypeOrSelf(c.a.memory.buffer);
+  Type type = getNumberType(c.a);
+  int64_t leastDepth = getByteWidth(type) == 1 ? 32 : 16;
   bool isWgmma = schedule.getInstruction() == Instruction::Wgmma;
   if (Obstacle obstacle = checkInstruction(schedule, type, c.op, target))
     return obstacle;
   if (isWgmma && schedule.getTileColumns() != schedule.getTaskColumns())
     return "a tile of `wgmma` must have all the task's columns";
-  if (!isSide(schedule.getDepth(), kLeastDepth))
+  if (!isSide(schedule.getDepth(), leastDepth))
     return formatv("the depth must be a power of two from {0} to {1}",
-                   kLeastDepth, kMaxSide)
+                   leastDepth, kMaxSide)
         .str();
   return checkTiles(schedule, type, isWgmma ? 3 : 2);
 }
@@ -164,17 +189,80 @@ bool canPack(const Contraction &c, ArrayRef<LaunchOp> launches) {
          getTripCount(c.wholeDepth).isConstant() && hasConstantB(c, launches);
 }
 
+static bool canEncode(const Contraction &c, ArrayRef<LaunchOp> launches) {
+  return canPack(c, launches) && !c.panelWidth;
+}
+
+int64_t findLeastBits(const Contraction &c, ArrayRef<LaunchOp> launches) {
+  constexpr int64_t kLeastBits = 2;
+  if (getByteWidth(getNumberType(c.b)) != 1 || !canEncode(c, launches))
+    return 0;
+  if (!getNumberType(c.b).isInteger())
+    return 8;
+  int64_t bits = countWeightBits(c, launches);
+  return bits == 0 ? 0 : std::max(bits, kLeastBits);
+}
+
+bool canBeSparse(const Contraction &c, ArrayRef<LaunchOp> launches) {
+  return getByteWidth(getNumberType(c.b)) == 2 && canEncode(c, launches) &&
+         isTwoOfFour(c, launches);
+}
+
+static Obstacle checkEncoding(const Contraction &c, ScheduleAttr schedule,
+                              ArrayRef<LaunchOp> launches) {
+  Instruction instruction = schedule.getInstruction();
+  int64_t bits = schedule.getBits(), depth = schedule.getDepth();
+  bool isSparse = schedule.getSparse() != 0;
+  // The zeros that pad two tiles of booleans would multiply to 1.
+  if (bits == 0 && (isWeightOnly(c) || (c.a.isSign && c.b.isSign)))
+    return "these weights must be constants, with `bits` to say how to store "
+           "them";
+  if (!isEncoded(schedule))
+    return std::nullopt;
+  if (!canEncode(c, launches) || schedule.getPack() ||
+      instruction == Instruction::Wgmma)
+    return "`bits` and `sparse` need constant weights, and go with neither "
+           "`pack` nor `wgmma`";
+  if (isSparse && (schedule.getSparse() != kSparseGroup || bits != 0 ||
+                   instruction != Instruction::Mma))
+    return "`sparse` must be 4, with the instruction `mma` and no `bits`";
+  if (!isSparse && !llvm::is_contained({2, 4, 8}, bits))
+    return "`bits` must be 2, 4 or 8";
+  if (int64_t least = getLeastDepth(instruction, bits, isSparse); depth < least)
+    return formatv("these weights need a depth of at least {0}", least).str();
+  int64_t step =
+      getGranule(instruction, getByteWidth(getNumberType(c.a))).depth;
+  if (instruction == Instruction::Mma && getUniformDepth(c, depth) < step)
+    return formatv("`mma` needs groups that are a multiple of {0}", step).str();
+  return std::nullopt;
+}
+
+static Obstacle checkWeights(const Contraction &c, ScheduleAttr schedule,
+                             ArrayRef<LaunchOp> launches) {
+  if (schedule.getSparse() != 0 && !canBeSparse(c, launches))
+    return "`sparse` needs weights of f16 or bf16 with two zeros in every four "
+           "along the depth";
+  if (schedule.getBits() == 0)
+    return std::nullopt;
+  int64_t least = findLeastBits(c, launches);
+  if (least == 0)
+    return "`bits` needs constant weights of 8 bits, with constant scales";
+  if (schedule.getBits() < least)
+    return formatv("the weights need {0} bits", least).str();
+  return std::nullopt;
+}
+
 Obstacle findObstacle(const Contraction &c, ScheduleAttr schedule,
                       ArrayRef<LaunchOp> launches, const GpuTarget &target) {
-  if (Obstacle obstacle = isGemv(schedule) ? checkGemv(schedule)
+  if (Obstacle obstacle = isGemv(schedule) ? checkGemv(c, schedule)
                                            : checkTiled(c, schedule, target))
     return obstacle;
   if (schedule.getPack() && !canPack(c, launches))
     return "`pack` needs constant weights";
-  const Dim &sliced = getSlicedLoop(c).size;
+  if (Obstacle obstacle = checkEncoding(c, schedule, launches))
+    return obstacle;
   if (schedule.getSlices() > 1 &&
-      (c.panelWidth || !sliced.isConstant() ||
-       !isMultiple(sliced, schedule.getSlices() * schedule.getDepth())))
+      !canSlice(c, schedule.getSlices(), schedule.getDepth()))
     return "`slices` times `depth` must divide the longest loop of a static "
            "depth";
   ContractionPlan plan(c, schedule);
@@ -197,9 +285,9 @@ Obstacle findObstacle(KernelAnalysis &analysis, const Attention &attention,
     return obstacle;
   if (schedule.getTileColumns() != schedule.getTaskColumns() ||
       schedule.getDepth() != 0 || schedule.getSlices() != 1 ||
-      schedule.getPack())
+      schedule.getPack() || isEncoded(schedule))
     return "attention takes a tile with all the task's columns, and no "
-           "`depth`, `slices` or `pack`";
+           "`depth`, `slices`, `pack`, `bits` or `sparse`";
   AttentionPlan plan(analysis, attention, schedule);
   if (schedule.getTma()) {
     if (Obstacle obstacle = checkTma(plan.keys, plan.keyTile))
@@ -226,8 +314,10 @@ LogicalResult verifyEngineSchedule(KernelAnalysis &analysis,
     std::optional<Contraction> contraction = analysis.matchContraction();
     if (!contraction || !suitsEngine(*contraction))
       return refuse() << "the kernel is no matmul or dense convolution of f32, "
-                         "f16 or bf16";
+                         "f16, bf16 or 8-bit numbers";
     obstacle = findObstacle(*contraction, schedule, launches, target);
+    if (!obstacle)
+      obstacle = checkWeights(*contraction, schedule, launches);
   }
   return obstacle ? refuse() << *obstacle : success();
 }

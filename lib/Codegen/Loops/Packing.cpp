@@ -154,4 +154,27 @@ int64_t countWeightBits(const Contraction &c, ArrayRef<LaunchOp> launches) {
   return bits;
 }
 
+void separateSparse(
+    ModuleOp module,
+    function_ref<bool(const Contraction &, LaunchOp)> looksSparse) {
+  auto launches = findLaunches(module);
+  SymbolTableCollection tables;
+  for (func::FuncOp kernel : getLinalgKernels(module)) {
+    ArrayRef<LaunchOp> callers = launches[kernel.getNameAttr()];
+    std::optional<Contraction> c =
+        callers.size() > 1 ? KernelAnalysis(kernel).matchContraction()
+                           : std::nullopt;
+    auto sparse = llvm::filter_to_vector(
+        callers, [&](LaunchOp launch) { return c && looksSparse(*c, launch); });
+    if (sparse.empty() || sparse.size() == callers.size())
+      continue;
+    func::FuncOp copy = kernel.clone();
+    tables.getSymbolTable(kernel->getParentOp())
+        .insert(copy, std::next(kernel->getIterator()));
+    for (LaunchOp launch : sparse)
+      launch.setKernelAttr(SymbolRefAttr::get(
+          module.getContext(), kKernelsModule, FlatSymbolRefAttr::get(copy)));
+  }
+}
+
 } // namespace kiln::loops

@@ -44,4 +44,9 @@ Value appendArgument(func::FuncOp kernel, Type type);
 int64_t countWeightBits(const Contraction &contraction,
                         ArrayRef<LaunchOp> launches);
 
+/// Gives the launches whose weights look sparse a copy of their kernel.
+void separateSparse(
+    ModuleOp module,
+    function_ref<bool(const Contraction &, LaunchOp)> looksSparse);
+
 } // namespace kiln::loops

@@ -37,6 +37,22 @@ func.func @gemv(%a: tensor<1x512xf16>, %b: tensor<512x4096xf16>) -> tensor<1x409
   return %0 : tensor<1x4096xf16>
 }
 
+// Narrow weights take the bits that their values need, and `mma` on any target.
+// CHECK:       func.func {{.*}}tensor<512x2xf16>
+// CHECK-SAME:    instruction = mma, stages = 3, bits = 4>
+func.func @narrow(%a: tensor<512x2xf16>) -> tensor<512x2xf32> {
+  %b = kiln.constant dense<[[-8, 1], [7, 0]]> : tensor<2x2xi8>
+  %0 = kiln.quantized_matmul %a, %b : (tensor<512x2xf16>, tensor<2x2xi8>) -> tensor<512x2xf32>
+  return %0 : tensor<512x2xf32>
+}
+
+// CHECK:       func.func {{.*}}tensor<64x64xi8>
+// CHECK-SAME:    instruction = mma, stages = 3>
+func.func @bytes(%a: tensor<64x64xi8>, %b: tensor<64x64xui8>) -> tensor<64x64xi32> {
+  %0 = kiln.quantized_matmul %a, %b : (tensor<64x64xi8>, tensor<64x64xui8>) -> tensor<64x64xi32>
+  return %0 : tensor<64x64xi32>
+}
+
 // CHECK:       func.func {{.*}}tensor<64x64xi32>
 // CHECK-SAME:    #kiln.schedule<map,
 func.func @integers(%a: tensor<64x64xi32>) -> tensor<64x64xi32> {

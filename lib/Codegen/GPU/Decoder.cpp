@@ -1,0 +1,302 @@
+// Turns words of narrow weights into the operands of FMA and `mma.sync`, and
+// feeds sparse ones to `mma.sp`.
+
+#include "Decoder.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+
+namespace kiln::gpu {
+
+using enum Axis;
+
+/// The floats 2^23 and 2^10. The last bits of each count in ones, so an integer
+/// that is written there is converted by subtracting the power.
+constexpr uint32_t kF32Base = 0x4b000000, kF16Base = 0x6400;
+constexpr uint32_t kF16One = 0x3c00;
+
+/// `pattern` in each of a word's `fields`.
+static uint32_t repeat(uint32_t pattern, int64_t fields) {
+  uint32_t word = 0;
+  for (int64_t field : llvm::seq(fields))
+    word |= pattern << field * Encoding::kWordBits / fields;
+  return word;
+}
+
+static Value getWord(TileBuilder &t, uint32_t bits) {
+  return t.getInt(static_cast<int32_t>(bits));
+}
+
+//===----------------------------------------------------------------------===//
+// Narrow weights
+//===----------------------------------------------------------------------===//
+
+Decoder::Decoder(TileBuilder &t, const Contraction &contraction,
+                 const Encoding &encoding, const Stream &words)
+    : t(t), c(contraction), encoding(encoding), stream(words),
+      signBit(getNumberType(c.b).isUnsignedInteger()
+                  ? 0
+                  : 1U << (encoding.bits - 1)) {}
+
+Value Decoder::Parameters::at(const Point &point) const {
+  return values[*fragment.find(
+      Register,
+      Point(Row, point[Row]) ^ Point(Column, point[Column] / uniformDepth))];
+}
+
+/// They are few, and come straight from global memory.
+std::optional<Decoder::Parameters>
+Decoder::read(const std::optional<Reading> &parameter, const Layout &fragment,
+              int64_t depth, const Dim &index) const {
+  if (!parameter)
+    return std::nullopt;
+  int64_t uniform = getUniformDepth(c, depth);
+  Layout coarse =
+      fragment.then(Layout::identity(Row, encoding.width, Row) *
+                    Layout::broadcast(Column, uniform) *
+                    Layout::identity(Column, depth / uniform, Column));
+  SmallVector<Point, 0> registers(coarse.getImages(Register));
+  llvm::erase(registers, Point());
+  coarse = coarse.with(Register, registers);
+
+  Loops along(c.getGroups());
+  Dim groupSize = getTripCount(ArrayRef(c.depth).drop_front(along.size()));
+  if (groupSize != 1)
+    along.push_back(
+        {c.depth.back().position, Dim::ceilDiv(groupSize, uniform)});
+  Matrix matrix(parameter->memory, c.batch, c.columns, along);
+  matrix.type = parameter->getNumberType();
+  Stream parameters{matrix, matrix.getTile(encoding.width, depth / uniform),
+                    stream.batch, Column, stream.across};
+  return Parameters{
+      coarse, uniform,
+      t.widen(Reader(t, parameters, coarse).load(index), matrix.type)};
+}
+
+/// In each of the word's `fields`, the weight `shift` bits up, plus the sign
+/// bit, and with the higher bits of `pattern`.
+Value Decoder::extract(Value word, int64_t shift, int64_t fields,
+                       uint32_t pattern) const {
+  Value weights = t.b.make<arith::AndIOp>(
+      t.b.make<arith::ShRUIOp>(word, t.getInt(shift)),
+      getWord(t, repeat((1U << encoding.bits) - 1, fields)));
+  return t.b.make<arith::XOrIOp>(weights,
+                                 getWord(t, repeat(pattern | signBit, fields)));
+}
+
+/// What to add to an extracted float for `weight - zero`.
+Value Decoder::getOffset(double base, Value zero) const {
+  Value offset = t.getFloat(-base - signBit);
+  return zero ? t.b.make<arith::SubFOp>(offset, zero) : offset;
+}
+
+Value Decoder::toFloat(Value word, int64_t index, Value zero) const {
+  Value bits = extract(word, encoding.getShift(index), 1, kF32Base);
+  return t.b.make<arith::AddFOp>(
+      t.b.make<arith::BitcastOp>(t.b.getF32Type(), bits),
+      getOffset(0x1p23, zero));
+}
+
+/// The register number `part` that `word` holds, for a product with `type`.
+Value Decoder::toOperand(Value word, int64_t part, Type type,
+                         Value zero) const {
+  BlockBuilder &b = t.b;
+  int64_t first = part * encoding.run, shift = encoding.getShift(first);
+  if (type.isF32())
+    return b.make<arith::BitcastOp>(b.getI32Type(), toFloat(word, first, zero));
+  if (type.isBF16())
+    return t.roundPair(toFloat(word, first, zero),
+                       toFloat(word, first + 1, zero), type);
+  if (type.isF16()) {
+    Value offset = getOffset(0x1p10, zero);
+    return t.fmaPairs(type, extract(word, shift, 2, kF16Base),
+                      getWord(t, repeat(kF16One, 2)),
+                      t.roundPair(offset, offset, type));
+  }
+  if (encoding.bits == 8)
+    return word;
+  Value bytes = extract(word, shift, 4, 0);
+  if (signBit == 0)
+    return bytes;
+  // Subtracting from above 128 takes no borrow from the next byte.
+  constexpr uint32_t kHighBit = 0x80;
+  return b.make<arith::XOrIOp>(
+      b.make<arith::AddIOp>(bytes, getWord(t, repeat(kHighBit - signBit, 4))),
+      getWord(t, repeat(kHighBit, 4)));
+}
+
+Layout Decoder::spread(const Encoding &encoding, const Layout &ofWords) {
+  return Layout::identity(Register, encoding.getWordDepth(), Column) * ofWords;
+}
+
+Values Decoder::toFloats(ValueRange words, const Layout &ofWords, int64_t depth,
+                         const Dim &index) const {
+  Layout fragment = spread(encoding, ofWords);
+  std::optional<Parameters> zeros = read(c.b.zero, fragment, depth, index),
+                            scales = read(c.b.scale, fragment, depth, index);
+  int64_t each = encoding.getWordDepth();
+  return llvm::map_to_vector(
+      llvm::seq(fragment.getInputSize(Register)), [&](int64_t slot) {
+        Point point = fragment({Register, slot});
+        Value weight = toFloat(words[slot / each], slot % each,
+                               zeros ? zeros->at(point) : Value());
+        return scales ? t.b.make<arith::MulFOp>(weight, scales->at(point))
+                      : weight;
+      });
+}
+
+Values Decoder::runMma(const Multiplier &multiplier, const SharedTile &lhs,
+                       const SharedTile &rhs, ValueRange sums,
+                       const Dim &index) const {
+  int64_t depth = lhs.shape.columns;
+  int64_t stepDepth =
+      getGranule(Instruction::Mma, lhs.shape.elementBytes).depth;
+  const Layout &ofSums = multiplier.getLayout();
+  Layout tiles =
+      multiplier.getOperandLayout(Column, rhs.shape).project(Row, Row);
+  Layout along = Layout::identity(Register, depth, Column);
+  std::optional<Parameters> zeros = read(c.b.zero, tiles * along, depth, index);
+  std::optional<Parameters> scales =
+      read(c.b.scale, ofSums.project(Column, Row) * along, depth, index);
+
+  // A load gives each tile two words. The first has `parts` registers, each for
+  // half a step, and the second has the next ones.
+  int64_t parts = encoding.getWordDepth() / encoding.run;
+  Type type = isa<FloatType>(lhs.type) ? lhs.type : getNumberType(c.b);
+  Values words;
+  auto decode = [&](int64_t step) {
+    if (step % parts == 0)
+      words = multiplier.load(t, rhs, Column, step / parts).words;
+    Fragment decoded{type, {}};
+    for (int64_t slot : llvm::seq(std::ssize(words))) {
+      int64_t tile = slot / 2, half = 2 * (step % parts) + slot % 2;
+      Point point = tiles({Register, tile}) ^ Point(Column, step * stepDepth);
+      decoded.words.push_back(toOperand(words[2 * tile + half / parts],
+                                        half % parts, type,
+                                        zeros ? zeros->at(point) : Value()));
+    }
+    return decoded;
+  };
+
+  Values total(sums);
+  int64_t span = scales ? scales->uniformDepth : depth;
+  for (int64_t first = 0; first < depth; first += span) {
+    Values part = scales ? multiplier.getZeros(t, t.b.getF32Type()) : total;
+    for (int64_t step :
+         llvm::seq(first / stepDepth, (first + span) / stepDepth)) {
+      Fragment left = multiplier.load(t, lhs, Row, step);
+      part = multiplier.runMma(t, left, decode(step), part);
+    }
+    if (!scales)
+      return part;
+    for (int64_t slot : llvm::seq(std::ssize(total))) {
+      Point point(Row, ofSums({Register, slot})[Column]);
+      total[slot] = t.b.make<math::FmaOp>(
+          part[slot], scales->at(point ^ Point(Column, first)), total[slot]);
+    }
+  }
+  return total;
+}
+
+Values Decoder::multiply(const Multiplier &multiplier, const SharedTile &lhs,
+                         const SharedTile &rhs, ValueRange sums,
+                         const Dim &index) const {
+  if (multiplier.getInstruction() == Instruction::Mma)
+    return runMma(multiplier, lhs, rhs, sums, index);
+  Layout ofWords = multiplier.getLayout().project(Column, Row);
+  int64_t steps = rhs.shape.columns;
+  Dim depth = getTripCount(c.wholeDepth);
+  auto decode = [&](const Dim &step) {
+    // The last tile may reach beyond the last group.
+    Dim word = index * steps + step;
+    if (!isMultiple(depth, lhs.shape.columns))
+      word = t.b.pin(
+          Dim::min(word, Dim::floorDiv(depth - 1, encoding.getWordDepth())));
+    return toFloats(t.load(rhs, ofWords * Layout::identity(Step, steps, Column),
+                           t.toInt(step)),
+                    ofWords, encoding.getWordDepth(), word);
+  };
+  return multiplier.runFma(t, lhs, spread(encoding, ofWords), decode, sums,
+                           lhs.shape.columns);
+}
+
+//===----------------------------------------------------------------------===//
+// Sparse weights
+//===----------------------------------------------------------------------===//
+
+SparseProduct::SparseProduct(TileBuilder &t, const Multiplier &transposed,
+                             Type type)
+    : t(t), multiplier(transposed), type(type) {}
+
+Layout SparseProduct::getLayout() const {
+  const Layout &layout = multiplier.getLayout();
+  return layout.then(
+      Layout::identity(Row, layout.getOutputSize(Row), Column) *
+      Layout::identity(Column, layout.getOutputSize(Column), Row));
+}
+
+/// Each four lanes hold the positions of two rows, eight apart, for two steps.
+Layout SparseProduct::getPositionLayout(int64_t words) const {
+  Layout rows = multiplier.getLayout().project(Row, Row);
+  auto halve = [](ArrayRef<Point> images) {
+    return llvm::map_to_vector<0>(
+        images, [](const Point &image) { return Point(Row, image[Row] / 2); });
+  };
+  return (Layout::identity(Lane, 4, Column) * Layout::identity(Lane, 8, Row))
+             .with(Register, halve(rows.getImages(Register).drop_front()))
+             .with(Warp, halve(rows.getImages(Warp))) *
+         Layout::identity(Register, words / 4, Column);
+}
+
+Values SparseProduct::begin() const {
+  Values carried = multiplier.getZeros(t, t.b.getF32Type());
+  carried.append(multiplier.getColumnTiles(), t.getInt(0));
+  return carried;
+}
+
+Values SparseProduct::add(ArrayRef<SharedTile> tiles,
+                          ValueRange carried) const {
+  constexpr int64_t kLhsWords = Multiplier::kLhsWords,
+                    kSums = Multiplier::kSums;
+  int64_t columnTiles = multiplier.getColumnTiles();
+  int64_t rowTiles = multiplier.getRegisters() / kSums / columnTiles;
+  int64_t words = tiles[2].shape.columns;
+  Values positions = t.load(tiles[2], getPositionLayout(words));
+  Values current(carried);
+  for (int64_t step : llvm::seq(words / 2)) {
+    Values weights = multiplier.load(t, tiles[1], Row, step).words;
+    Values low = multiplier.load(t, tiles[0], Column, 2 * step).words;
+    Values high = multiplier.load(t, tiles[0], Column, 2 * step + 1).words;
+    for (int64_t column : llvm::seq(columnTiles)) {
+      Values dense{low[2 * column], low[2 * column + 1], high[2 * column],
+                   high[2 * column + 1]};
+      Value &skipped = current[multiplier.getRegisters() + column];
+      for (Value word : dense)
+        skipped = t.fmaPairs(type, word, t.getInt(0), skipped);
+      for (int64_t row : llvm::seq(rowTiles)) {
+        auto sums = MutableArrayRef(current).slice(
+            (row * columnTiles + column) * kSums, kSums);
+        llvm::copy(
+            t.sparseMma(type,
+                        ArrayRef(weights).slice(row * kLhsWords, kLhsWords),
+                        dense, ValueRange(sums),
+                        positions[step / 2 * rowTiles + row], step % 2),
+            sums.begin());
+      }
+    }
+  }
+  return current;
+}
+
+/// A product with zeros takes each NaN to the sums of its row.
+Values SparseProduct::finish(ValueRange carried) const {
+  int64_t registers = multiplier.getRegisters();
+  Fragment zeros{type,
+                 Values(registers / multiplier.getColumnTiles(), t.getInt(0))};
+  Fragment skipped{type, {}};
+  for (Value word : carried.drop_front(registers))
+    skipped.words.append(2, word);
+  return multiplier.runMma(t, zeros, skipped, carried.take_front(registers));
+}
+
+} // namespace kiln::gpu

@@ -1,0 +1,87 @@
+// Multiplies by weights that arrive in the words of an Encoding.
+
+#pragma once
+
+#include "Encoding.h"
+#include "Multiplier.h"
+#include "Pipeline.h"
+
+namespace kiln::gpu {
+
+/// Takes narrow weights apart in registers. Tensor cores get `weight - zero`,
+/// which every float type holds exactly, and the scale is applied to their
+/// sums.
+class Decoder {
+public:
+  /// `words` is the stream of this block's panel.
+  Decoder(TileBuilder &t, const Contraction &contraction,
+          const Encoding &encoding, const Stream &words);
+
+  /// The weights of a fragment of words, in the registers of `toFloats`.
+  static Layout spread(const Encoding &encoding, const Layout &ofWords);
+  /// `(weight - zero) * scale` for each weight in `words`, which are this
+  /// thread's part of tile number `index` among tiles `depth` deep.
+  Values toFloats(ValueRange words, const Layout &ofWords, int64_t depth,
+                  const Dim &index) const;
+
+  /// Adds the products of the pipeline's step number `index`.
+  Values multiply(const Multiplier &multiplier, const SharedTile &lhs,
+                  const SharedTile &rhs, ValueRange sums,
+                  const Dim &index) const;
+
+private:
+  /// The scales or zero points that a thread needs for one tile, as f32.
+  struct Parameters {
+    /// For the weight at a point of a thread's fragment.
+    Value at(const Point &point) const;
+
+    Layout fragment;
+    int64_t uniformDepth;
+    Values values;
+  };
+  std::optional<Parameters> read(const std::optional<Reading> &parameter,
+                                 const Layout &fragment, int64_t depth,
+                                 const Dim &index) const;
+
+  Value extract(Value word, int64_t shift, int64_t fields,
+                uint32_t pattern) const;
+  Value getOffset(double base, Value zero) const;
+  Value toFloat(Value word, int64_t index, Value zero) const;
+  Value toOperand(Value word, int64_t part, Type type, Value zero) const;
+  Values runMma(const Multiplier &multiplier, const SharedTile &lhs,
+                const SharedTile &rhs, ValueRange sums, const Dim &index) const;
+
+  TileBuilder &t;
+  const Contraction &c;
+  const Encoding &encoding;
+  const Stream &stream;
+  /// The sign bit of a weight, or 0. Flipping it adds as much to the weight.
+  uint32_t signBit;
+};
+
+/// `mma.sp` is sparse in its left operand, so this computes the transposed
+/// product, of weights by activations.
+///
+/// A skipped product would hide a NaN or an infinity among the activations. So
+/// a thread also sums `0 * x` over those that it holds, and adds that at the
+/// end.
+class SparseProduct {
+public:
+  SparseProduct(TileBuilder &t, const Multiplier &transposed, Type type);
+
+  /// (register, lane, warp) -> (row, column) of the product as it is meant.
+  Layout getLayout() const;
+  Values begin() const;
+  /// `tiles` are the activations, the words and the positions.
+  Values add(ArrayRef<SharedTile> tiles, ValueRange carried) const;
+  Values finish(ValueRange carried) const;
+
+private:
+  Layout getPositionLayout(int64_t words) const;
+
+  TileBuilder &t;
+  const Multiplier &multiplier;
+  Type type;
+};
+
+} // namespace kiln::gpu

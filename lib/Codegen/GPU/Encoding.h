@@ -1,0 +1,80 @@
+// Constant weights that are narrow or sparse, as words of 32 bits:
+//
+//   words[batch][panel][chunk][column of the panel][4]
+//
+// A panel is as wide as a task, and a chunk is 16 bytes of one column. The
+// words are a matrix like any other, so the pipeline and `ldmatrix` bring them
+// to the registers, where a Decoder takes them apart.
+//
+// With `bits`, a word holds 32 / `bits` weights in two's complement. They are
+// the ones that a single thread multiplies, placed so that a shift and a mask
+// leave a whole register of the instruction.
+//
+// With `sparse = 4`, a word holds the two 16-bit floats that may be other than
+// zero among four neighbours along the depth. The positions that they had
+// follow all the words, in the form that `mma.sp` takes.
+
+#pragma once
+
+#include "Matrix.h"
+
+#include "kiln/Dialect/Schedule.h"
+
+namespace kiln::gpu {
+
+/// `sparse` in a schedule for weights that have two zeros in every four.
+constexpr int64_t kSparseGroup = 4;
+
+inline bool isEncoded(ScheduleAttr schedule) {
+  return schedule.getBits() != 0 || schedule.getSparse() != 0;
+}
+
+/// The least depth of a step. For `mma`, an `ldmatrix` takes two chunks, and
+/// four threads share the positions of two `mma.sp`.
+int64_t getLeastDepth(Instruction instruction, int64_t bits, bool isSparse);
+
+/// The depth that shares a scale and a zero point, in a step of `depth`.
+int64_t getUniformDepth(const Contraction &contraction, int64_t depth);
+
+struct Encoding {
+  static constexpr int64_t kWordBits = 32, kChunkWords = 4;
+  /// The depth whose positions fill half a word.
+  static constexpr int64_t kPositionDepth = 16;
+
+  Encoding(const Contraction &contraction, ScheduleAttr schedule);
+
+  /// The depth that one word stands for.
+  int64_t getWordDepth() const {
+    return isSparse ? kSparseGroup : kWordBits / bits;
+  }
+  /// (register, lane) -> column: the depth of each element of a chunk's words.
+  Layout getChunkLayout() const;
+  /// Where element `index` of a word starts.
+  int64_t getShift(int64_t index) const {
+    return index % run * (kWordBits / run) + index / run * bits;
+  }
+
+  /// The parts of `buffer`. A word of positions serves two columns, 8 apart.
+  Matrix getWords(Value buffer) const;
+  Matrix getPositions(Value buffer) const;
+  int64_t countWords() const { return batch * panels * getPanelWords(); }
+  int64_t getPanelWords() const { return chunks * width * kChunkWords; }
+
+  MLIRContext *context;
+  int64_t bits;
+  bool isSparse;
+  /// The neighbours along the depth that are decoded together.
+  int64_t run;
+  /// The columns of a panel, and the size of each dimension outside them.
+  int64_t width, batch, panels, chunks;
+  Shape batchSizes;
+};
+
+/// Whether, at every launch, B has two zeros in every four along the depth.
+bool isTwoOfFour(const Contraction &contraction, ArrayRef<LaunchOp> launches);
+
+/// Gives `kernel` the encoded weights of each launch as its last argument.
+void encodeWeights(func::FuncOp kernel, ScheduleAttr schedule,
+                   ArrayRef<LaunchOp> launches);
+
+} // namespace kiln::gpu
