@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from onnx_support import floats, integers, run_reference
+from onnx_support import Fed, floats, integers, run_reference, single_node
 from quantization_support import (
     convolutional,
     count_kernels,
@@ -287,3 +287,25 @@ def test_command_line(tmp_path, monkeypatch):
     kiln_cli("check", "m.onnx", "--quantize", "w8")
     np.savez("samples/1.npz", x=floats(2, 7))
     assert "calibration sample samples/1.npz" in kiln_cli(*command, status=1).stderr
+
+
+def test_layers_in_a_loop_keep_dynamic_ranges():
+    weights = floats(1, 32, 12) / 4, floats(1, 32, 8) / 4
+    source, feed = single_node("LSTM", [Fed(floats(5, 2, 12)), *weights], hidden_size=8)
+    model = kiln.compile(source, quantize="int8", calibration=[feed], threads=1)
+    assert [layer.input_error > 0 for layer in model.quantization] == [True, False]
+    assert get_error(model(**feed), run_reference(source, feed)[0]) < 0.03
+
+
+def test_other_options_combine_with_it(tmp_path):
+    source, feed = transformer()
+    (expected,) = run_reference(source, feed)
+    options = {"precision": "f16", "target": "x86-64,native", "calibration": [feed]}
+    assert get_error(kiln.compile(source, quantize="int8", **options)(**feed), expected) < 0.02
+
+    onnx.save(source, path := tmp_path / "m.onnx")
+    stopped = tmp_path / "m.mlir"
+    kiln_cli("compile", path, "--quantize", "w8", "--stop-after", "graph", "-o", stopped)
+    assert 0 < get_error(kiln.compile(stopped)(**feed), expected) < 0.015
+    with pytest.raises(kiln.Error, match="too late to quantise"):
+        kiln.compile(stopped, quantize="w4")
