@@ -213,6 +213,18 @@ def test_every_kind_of_candidate_computes_the_same(example):
     kiln_cli("check", ROOT / "examples" / example)
 
 
+@pytest.mark.parametrize("options", [[], ["--quantize", "w4"], ["--quantize", "int8"]])
+def test_encoded_weights_beside_dense_ones_of_their_shape(options):
+    graph = "net (float[20, 256] x) => (float[20, 256] y) { t = MatMul(x, a) y = MatMul(t, b) }"
+    blocks = np.kron(np.eye(16, dtype=np.float32), np.ones((16, 16), np.float32))
+    save("mixed.onnx", graph, a=whole_numbers(256, 256), b=whole_numbers(256, 256) * blocks)
+    result = kiln_cli("tune", "mixed.onnx", *options, "--budget", "1", "--json")
+    assert "warning" not in result.stderr
+    assert json.loads(result.stdout)["tried"] > 0
+    listing = kiln_cli("inspect", "mixed.onnx", *options).stdout
+    assert listing.count("sparse") == (0 if "w4" in options else 1)
+
+
 def test_a_kernel_in_a_loop():
     graph = """net (float[6, 4, 32] x) => (float[6, 1, 4, 32] y) {
         y = RNN<hidden_size = 32>(x, w, r)
