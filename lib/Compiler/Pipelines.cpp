@@ -56,6 +56,7 @@ static void buildOptimizedStage(OpPassManager &manager, Stage stage) {
   case Stage::Linalg:
     manager.addPass(createToLinalgPass());
     manager.addPass(createCSEPass());
+    manager.addPass(createSeparateSparsePass());
     break;
   case Stage::Schedule:
     manager.addPass(createSelectSchedulePass());
@@ -117,7 +118,11 @@ static void buildPlainStage(OpPassManager &manager, Stage stage) {
 
 /// Adds the passes of a stage that differs on a GPU, and says whether it does.
 static bool buildGpuStage(OpPassManager &manager, Stage stage, bool optimize) {
-  if (stage == Stage::Schedule && optimize) {
+  if (stage == Stage::Linalg && optimize) {
+    manager.addPass(createToLinalgPass());
+    manager.addPass(createCSEPass());
+    manager.addPass(createGpuSeparateSparsePass());
+  } else if (stage == Stage::Schedule && optimize) {
     manager.addPass(createGpuSelectSchedulePass());
     manager.addPass(createGpuVerifySchedulePass());
   } else if (stage == Stage::Loops && optimize) {

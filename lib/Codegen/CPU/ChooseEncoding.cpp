@@ -16,13 +16,10 @@ bool looksSparse(const Contraction &c, LaunchOp launch) {
     return false;
   // A large prime falls into step with no pattern of blocks.
   constexpr int64_t kSamples = 256, kStride = 2654435761;
-  return 4 * llvm::count_if(llvm::seq(kSamples),
-                            [&](int64_t i) {
-                              return data->getDouble(
-                                         i * kStride %
-                                         data->type.getNumElements()) == 0;
-                            }) >
-         kSamples;
+  int64_t zeros = 0, size = data->type.getNumElements();
+  for (int64_t i : llvm::seq(kSamples))
+    zeros += data->getDouble(i * kStride % size) == 0;
+  return 4 * zeros > kSamples;
 }
 
 /// The cycles of one tile in one step.

@@ -38,7 +38,7 @@ std::pair<ScheduleAttr, double>
 chooseEncoding(const loops::Contraction &contraction,
                ArrayRef<LaunchOp> launches, const CpuTarget &target);
 
-/// Whether a sample of the constant B at `launch` is mostly zero.
+/// Whether a sample of the constant B at `launch` is more than a quarter zeros.
 bool looksSparse(const loops::Contraction &contraction, LaunchOp launch);
 
 } // namespace kiln::cpu

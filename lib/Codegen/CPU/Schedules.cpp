@@ -12,6 +12,7 @@
 
 namespace kiln {
 #define GEN_PASS_DEF_SELECTSCHEDULEPASS
+#define GEN_PASS_DEF_SEPARATESPARSEPASS
 #define GEN_PASS_DEF_VERIFYSCHEDULEPASS
 #include "kiln/Codegen/CPU/Passes.h.inc"
 
@@ -128,9 +129,14 @@ LogicalResult cpu::verifySchedule(func::FuncOp kernel,
 }
 
 namespace {
-struct SelectSchedulePass : impl::SelectSchedulePassBase<SelectSchedulePass> {
+struct SeparateSparsePass : impl::SeparateSparsePassBase<SeparateSparsePass> {
   void runOnOperation() override {
     separateSparse(getOperation(), looksSparse);
+  }
+};
+
+struct SelectSchedulePass : impl::SelectSchedulePassBase<SelectSchedulePass> {
+  void runOnOperation() override {
     auto select = [](func::FuncOp kernel, ArrayRef<LaunchOp> launches,
                      const CpuTarget &target) -> LogicalResult {
       if (kernel->hasAttr(ScheduleAttr::kName))

@@ -16,6 +16,7 @@
 
 namespace kiln {
 #define GEN_PASS_DEF_GPUSELECTSCHEDULEPASS
+#define GEN_PASS_DEF_GPUSEPARATESPARSEPASS
 #define GEN_PASS_DEF_GPUVERIFYSCHEDULEPASS
 #include "kiln/Codegen/GPU/Passes.h.inc"
 
@@ -77,6 +78,15 @@ LogicalResult gpu::verifySchedule(func::FuncOp kernel,
 }
 
 namespace {
+struct GpuSeparateSparsePass
+    : impl::GpuSeparateSparsePassBase<GpuSeparateSparsePass> {
+  void runOnOperation() override {
+    separateSparse(getOperation(), [](const Contraction &c, LaunchOp launch) {
+      return suitsEngine(c) && canBeSparse(c, launch);
+    });
+  }
+};
+
 struct GpuSelectSchedulePass
     : impl::GpuSelectSchedulePassBase<GpuSelectSchedulePass> {
   LogicalResult selectSchedule(func::FuncOp kernel, ArrayRef<LaunchOp> launches,
@@ -110,9 +120,6 @@ struct GpuSelectSchedulePass
   }
 
   void runOnOperation() override {
-    separateSparse(getOperation(), [](const Contraction &c, LaunchOp launch) {
-      return suitsEngine(c) && canBeSparse(c, launch);
-    });
     if (failed(forEachKernel(
             getOperation(), getGpuTarget(getOperation()),
             std::bind_front(&GpuSelectSchedulePass::selectSchedule, this))))

@@ -1,4 +1,4 @@
-// DEFINE: %{lower} = kiln-opt %s --kiln-fuse --kiln-to-linalg --kiln-select-schedule
+// DEFINE: %{lower} = kiln-opt %s --kiln-fuse --kiln-to-linalg --kiln-separate-sparse --kiln-select-schedule
 // RUN: %{lower} | FileCheck %s --check-prefix=AVX2
 // RUN: sed 's/"avx2"/"cascadelake"/' %s | kiln-opt --kiln-fuse --kiln-to-linalg --kiln-select-schedule \
 // RUN:   | FileCheck %s --check-prefix=VNNI

@@ -2,12 +2,19 @@
 
 include "mlir/Pass/PassBase.td"
 
+def SeparateSparsePass : Pass<"kiln-separate-sparse", "::mlir::ModuleOp"> {
+  let summary = "Gives sparse weights a kernel apart from dense ones";
+  let description = [{
+    Layers of one shape share a kernel, and so a schedule. Where only some of a
+    contraction's launches have weights with many zeros, those get a copy.
+  }];
+}
+
 def SelectSchedulePass : Pass<"kiln-select-schedule", "::mlir::ModuleOp"> {
   let summary = "Chooses tile sizes and loop order for each kernel";
   let description = [{
     Gives each kernel that has none a `#kiln.schedule`, from a model of the
     target's registers and caches. The passes after this one only obey it.
-    A kernel that is launched with both sparse and dense weights becomes two.
   }];
   let dependentDialects = ["KilnDialect"];
 }

@@ -2,6 +2,11 @@
 
 include "mlir/Pass/PassBase.td"
 
+def GpuSeparateSparsePass
+    : Pass<"kiln-gpu-separate-sparse", "::mlir::ModuleOp"> {
+  let summary = "Gives 2:4 weights a kernel apart from others of their shape";
+}
+
 def GpuSelectSchedulePass : Pass<"kiln-gpu-select-schedule", "::mlir::ModuleOp"> {
   let summary = "Chooses how each kernel is shared among blocks and threads";
   let description = [{
