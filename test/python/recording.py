@@ -19,6 +19,7 @@ def as_flags(options, shapes):
     target = options.target if isinstance(options.target, str) else ",".join(options.target)
     flags = [f"--target={target}", "--tuning=none"]
     flags += [f"--precision={options.precision}"] if options.precision else []
+    flags += [f"--quantize={options.quantize}"] if options.quantize else []
     flags += [] if options.opt_level else ["-O0"]
     return flags + [f"--shape={x}={','.join(map(str, dims))}" for x, dims in shapes.items()]
 
@@ -27,9 +28,9 @@ def record(monkeypatch, folder, test):
     """The outputs are the emulator's, which the test goes on to check against its reference."""
     compile, sources = _compile.Options.compile, []
 
-    def note_and_compile(options, source, shapes=None):
+    def note_and_compile(options, source, shapes=None, *rest):
         sources.append((source, as_flags(options, shapes or {})))
-        return compile(options, source, shapes)
+        return compile(options, source, shapes, *rest)
 
     class RecordingModel(_model.Model):
         def __init__(self, fd, name, device, threads, entry):
