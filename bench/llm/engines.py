@@ -114,7 +114,9 @@ class LlamaCpp:
             partial.replace(self.path)
 
     def prefill(self) -> float:
-        return self._bench(PROMPT_TOKENS, 0)
+        # Its warm-up is the whole prompt again, and a large model takes too long to need one.
+        is_large = self.path.stat().st_size > 400e6
+        return self._bench(PROMPT_TOKENS, 0, *["--no-warmup"] * is_large)
 
     def decode(self, count: int) -> float:
         return self._bench(0, count)
@@ -127,8 +129,8 @@ class LlamaCpp:
             result = _run_tool("llama-perplexity", *self.options, "-f", file.name, *sizes)
         return float(re.findall(r"PPL = ([\d.]+)", result.stdout + result.stderr)[-1])
 
-    def _bench(self, prompt_tokens: int, count: int) -> float:
-        sizes = ("-p", prompt_tokens, "-n", count, "-r", 1, "-fa", int(self.flash_attention))
+    def _bench(self, prompt_tokens: int, count: int, *more: str) -> float:
+        sizes = ("-p", prompt_tokens, "-n", count, "-r", 1, "-fa", int(self.flash_attention), *more)
         (result,) = json.loads(_run_tool("llama-bench", *self.options, *sizes, "-o", "json").stdout)
         return float(result["avg_ts"])
 

@@ -246,7 +246,7 @@ kiln_status kiln_generator::submit(const kiln_request &request,
   if (!(request.flags & KILN_IGNORE_END))
     std::ranges::copy(endTokens, std::back_inserter(sequence.stopTokens));
   sequence.sampling = {request.temperature, request.top_k, request.top_p,
-                       std::mt19937_64(request.seed)};
+                       request.seed};
   waiting.push_back(std::move(sequence));
   rotate();
   return KILN_OK;

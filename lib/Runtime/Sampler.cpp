@@ -56,6 +56,14 @@ double getLogProbability(std::span<const float> logits, size_t likeliest,
   return double{logits[token]} - logits[likeliest] - std::log(total);
 }
 
+/// SplitMix64, whose numbers are unrelated even for neighbouring seeds.
+static double drawUniform(uint64_t &state) {
+  uint64_t bits = state += 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return static_cast<double>((bits ^ bits >> 31) >> 11) * 0x1p-53;
+}
+
 double Sampler::getTotalWeight() const {
   double total = 0;
   for (const Candidate &candidate : candidates)
@@ -95,9 +103,7 @@ size_t Sampler::sample(std::span<const float> logits, size_t likeliest,
   if (sampling.topP > 0 && sampling.topP < 1)
     keepNucleus(sampling.topP);
 
-  // The standard fixes the engine's numbers, but not a distribution's.
-  double uniform = static_cast<double>(sampling.random() >> 11) * 0x1p-53;
-  double left = uniform * getTotalWeight();
+  double left = drawUniform(sampling.randomState) * getTotalWeight();
   for (const Candidate &candidate : candidates) {
     left -= candidate.weight;
     if (left < 0)

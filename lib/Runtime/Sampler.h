@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <random>
 #include <span>
 #include <vector>
 
@@ -23,7 +22,8 @@ struct Sampling {
   double temperature = 0;
   size_t topK = 0;
   double topP = 0;
-  std::mt19937_64 random;
+  /// Starts as the seed.
+  uint64_t randomState = 0;
 };
 
 /// Keeps its memory from one token to the next.

@@ -57,6 +57,11 @@ def generate(module, prompt, count):
     return new[0, len(prompt) :].tolist()
 
 
+def score(module, tokens):
+    scores = module(tokens[None]).logits[0, :-1].log_softmax(-1)
+    return scores.gather(1, tokens[1:, None]).flatten()
+
+
 def check_family(module, model, count=24):
     prompts = [torch.randint(3, 300, [length]).tolist() for length in (1, 45, 7, 32)]
     expected = [generate(module, prompt, count) for prompt in prompts]
@@ -64,8 +69,7 @@ def check_family(module, model, count=24):
     assert [model.generate_ids([prompt], count)[0] for prompt in prompts] == expected
 
     tokens = torch.tensor(prompts[1])
-    scores = module(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
-    assert model.score(tokens) == pytest.approx(scores.flatten().tolist(), abs=2e-4)
+    assert model.score(tokens) == pytest.approx(score(module, tokens).tolist(), abs=2e-4)
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama"])
@@ -78,6 +82,16 @@ def test_on_the_emulator():
     module = make("mistral", num_hidden_layers=1)
     model = kiln.llm.compile(module, target="sm_80", device="emulator", cache_tokens=256)
     check_family(module, model, count=6)
+
+
+@pytest.mark.parametrize(("scheme", "bound"), [("w8", 0.1), ("w4", 1.0)])
+def test_a_quantised_model_scores_nearly_the_same(scheme, bound):
+    module = make("llama", num_hidden_layers=1)
+    model = kiln.llm.compile(module, quantize=scheme)
+    assert any(f"bits = {scheme[1]}" in kernel.schedule for kernel in model.kernels)
+    tokens = torch.randint(3, 300, [100])
+    errors = torch.tensor(model.score(tokens)) - score(module, tokens)
+    assert 0 < errors.abs().mean() < bound
 
 
 def test_a_module_is_left_as_it_was():

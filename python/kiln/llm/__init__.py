@@ -43,10 +43,12 @@ def compile(
     if unknown := [name for name in options if name not in Options.__dataclass_fields__]:
         raise Error(f"kiln.llm.compile has no option '{unknown[0]}'")
     chosen = Options(**options)
+    if chosen.calibration is not None or chosen.max_error is not None:
+        raise Error("a language model takes neither calibration nor max_error")
     limits = Limits(cache_tokens, step_tokens, max_sequences)
     check_count("context_length", context_length)
     if cache_dtype is None:
-        cache_dtype = "f16" if options.get("quantize") else "f32"
+        cache_dtype = "f16" if chosen.quantize else "f32"
     if cache_dtype not in ("f32", "f16"):
         raise Error(f"cache_dtype must be 'f32' or 'f16', not {cache_dtype!r}")
     if not (find_spec("torch") and find_spec("transformers")):
