@@ -58,8 +58,10 @@ class Trace:
         return self.program.state_dict.get(target, self.program.constants.get(target))
 
 
-def trace_module(module: torch.nn.Module, examples: object, shapes: Shapes) -> Trace:
-    name = type(module).__name__
+def trace_module(
+    module: torch.nn.Module, examples: object, shapes: Shapes, name: str = ""
+) -> Trace:
+    name = name or type(module).__name__
     args, kwargs = _split_examples(name, examples)
     inputs: dict[str, torch.Tensor] = {}
     named = _name_arguments(name, module, args, kwargs)

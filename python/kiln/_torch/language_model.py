@@ -263,7 +263,7 @@ def _export_step(model: Any, context_length: int, cache: torch.dtype) -> Source:
     with _replace_attention(model, attention):
         _try_step(step, inputs, expected)
         attention.is_trial = False
-        return import_function(trace_module(step, inputs, _SHAPES))
+        return import_function(trace_module(step, inputs, _SHAPES, type(model).__name__))
 
 
 def _try_step(step: _Step, inputs: dict[str, torch.Tensor], expected: torch.Tensor) -> None:
