@@ -80,6 +80,12 @@ static SmallVector<Choice> listForms(const Contraction &c, int64_t bits,
   return forms;
 }
 
+static int64_t getLeastRows(const Contraction &c) {
+  return getTripCount(c.rows)
+      .substitute([](DimSymbol) { return 1; })
+      .getStaticSize();
+}
+
 /// Sets the tasks and loop order, for a tile that takes `cycles` over a panel.
 static void chooseTasks(Choice &choice, const Encoding &e, double cycles,
                         const CpuTarget &target) {
@@ -95,9 +101,7 @@ static void chooseTasks(Choice &choice, const Encoding &e, double cycles,
       choice.tile[0] * e.groupCount * e.getRowLayout().words * sizeof(int32_t);
   int64_t tilesInCache = ceilDiv(target.l2Bytes / 2, tileBytes);
   // Threads can share out a row or two only by their columns.
-  bool mayHaveFewRows =
-      rowCount.substitute([](DimSymbol) { return 1; }).getStaticSize() <
-      4 * choice.tile[0];
+  bool mayHaveFewRows = getLeastRows(c) < 4 * choice.tile[0];
 
   int64_t tilesPerTask = 0, panelsPerTask = panels;
   if (panels * panelBytes <= target.l2Bytes / 2 && !mayHaveFewRows) {
@@ -111,8 +115,8 @@ static void chooseTasks(Choice &choice, const Encoding &e, double cycles,
         getItemsPerTask(panels, tileWork * ceilDiv(tiles, runs), batch * runs);
     constexpr int64_t kMinStreamBytes = 16 << 10;
     if (mayHaveFewRows)
-      panelsPerTask =
-          std::max(panelsPerTask, ceilDiv(kMinStreamBytes, panelBytes));
+      panelsPerTask = std::max<int64_t>(
+          {panelsPerTask, ceilDiv(kMinStreamBytes, panelBytes), 2});
   }
   if (rowCount.isConstant())
     tilesPerTask = ceilDiv(tiles, ceilDiv(tiles, tilesPerTask));
@@ -135,6 +139,12 @@ std::pair<ScheduleAttr, double> chooseEncoding(const Contraction &c,
   Dim rowCount = getTripCount(c.rows);
   int64_t vectors = ceilDiv(estimate(c.columns.size), width);
   int64_t depth = estimate(getTripCount(c.depth));
+
+  // Low tiles cover most small batches with no row repeated. With scales, the
+  // lower one also leaves registers for them.
+  int64_t maxRows = std::min(estimate(rowCount), kMaxTileRows);
+  if (!rowCount.isConstant() && getLeastRows(c) < kMaxTileRows)
+    maxRows = c.hasParameters() ? 4 : 5;
 
   std::pair<ScheduleAttr, double> best;
   constexpr int64_t kMaxVectors = 4;
@@ -159,9 +169,8 @@ std::pair<ScheduleAttr, double> chooseEncoding(const Contraction &c,
         return steps * getStepCycles(*e, tile, target) + kCyclesPerTile +
                kCyclesPerRow * tile.rows;
       };
-      for (int64_t rows = 1;
-           rows <= std::min(estimate(rowCount), kMaxTileRows) &&
-           e->countRegisters(rows, v) <= target.vectorRegisters;
+      for (int64_t rows = 1; rows <= maxRows && e->countRegisters(rows, v) <=
+                                                    target.vectorRegisters;
            ++rows) {
         double cycles = cover({rows, v}, rowCount, vectors, getCycles) / depth;
         // Unless many rows share them, the weights' own bytes take the time.
