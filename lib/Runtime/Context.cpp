@@ -59,8 +59,10 @@ struct kiln_context {
     for (size_t i = 0; i < declared.size(); ++i)
       if (kiln_status status = allocateState(declared[i], rows, fresh[i]))
         return status;
-    if (kiln_status status = interpreter.getQueue().synchronize())
-      return status;
+    // The device may still be working on the old state.
+    if (!states.empty())
+      if (kiln_status status = interpreter.getQueue().synchronize())
+        return status;
     states = std::move(fresh);
     current = nullptr;
     for (size_t i = 0; i < calls.size(); ++i) {
