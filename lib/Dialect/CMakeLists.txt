@@ -17,6 +17,7 @@ kiln_library(KilnDialect
   Evaluate.cpp
   EvaluateLayers.cpp
   EvaluatePointwise.cpp
+  LayerShapes.cpp
   Ops.cpp
   PagedShapes.cpp
   Schedule.cpp
