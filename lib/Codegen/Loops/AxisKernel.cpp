@@ -4,7 +4,6 @@
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
-#include "mlir/IR/TypeUtilities.h"
 #include "llvm/Support/MathExtras.h"
 
 namespace kiln::loops {
@@ -54,14 +53,6 @@ static Value createSortKey(KernelBuilder &b, Value element, Type type) {
                                  nan, number);
 }
 
-template <typename Op>
-static Value convert(KernelBuilder &b, Value value, Type elementType) {
-  if (getElementTypeOrSelf(value) == elementType)
-    return value;
-  auto vector = dyn_cast<VectorType>(value.getType());
-  return b.make<Op>(vector ? vector.clone(elementType) : elementType, value);
-}
-
 AxisKernel::AxisKernel(KernelBuilder &b, Value tensor, int64_t axis)
     : b(b), input(b.getArgument(tensor)), result(b.getResult(0)) {
   Shape shape = b.analysis.getShape(tensor);
@@ -90,11 +81,11 @@ Value AxisKernel::combine(ReduceKind kind, Value lhs, Value rhs) {
 Value AxisKernel::widen(Value elements) {
   if (!isa<Float16Type, BFloat16Type>(input.elementType))
     return elements;
-  return convert<arith::ExtFOp>(b, elements, b.getF32Type());
+  return b.convert<arith::ExtFOp>(elements, b.getF32Type());
 }
 
 Value AxisKernel::narrow(Value totals) {
-  return convert<arith::TruncFOp>(b, totals, getStorageType(input.elementType));
+  return b.convert<arith::TruncFOp>(totals, getStorageType(input.elementType));
 }
 
 } // namespace kiln::loops

@@ -12,6 +12,7 @@
 #include "kiln/Codegen/KernelSignature.h"
 
 #include "mlir/IR/ImplicitLocOpBuilder.h"
+#include "mlir/IR/TypeUtilities.h"
 
 namespace kiln::loops {
 
@@ -153,6 +154,14 @@ public:
   SmallVector<Lanes, 1> vectorize(Operation *op, ArrayRef<Lanes> operands,
                                   LaneSet lanes);
 
+  /// Casts a scalar or a vector with `Op`, unless it has `elementType` already.
+  template <typename Op>
+  Value convert(Value value, Type elementType) {
+    if (getElementTypeOrSelf(value) == elementType)
+      return value;
+    auto vector = dyn_cast<VectorType>(value.getType());
+    return make<Op>(vector ? vector.clone(elementType) : elementType, value);
+  }
   /// Widens a vector of integers that hold the type `from`, if `to` is wider.
   Value extend(Value vector, Type from, Type to);
   /// Applies the conversions of `reading` to elements that were loaded.

@@ -5,7 +5,6 @@
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
-#include "mlir/IR/TypeUtilities.h"
 
 #include <cmath>
 
@@ -52,21 +51,13 @@ Dim PagedCache::locateBlock(const Dim &sequence, const Dim &column,
                blockTokens);
 }
 
-template <typename Op>
-static Value convert(KernelBuilder &b, Value value, Type elementType) {
-  if (getElementTypeOrSelf(value) == elementType)
-    return value;
-  auto vector = dyn_cast<VectorType>(value.getType());
-  return b.make<Op>(vector ? vector.clone(elementType) : elementType, value);
-}
-
 Value PagedCache::load(const Lanes &address, LaneSet lanes) const {
-  return convert<arith::ExtFOp>(b, b.load(elements, address, lanes),
-                                b.getF32Type());
+  return b.convert<arith::ExtFOp>(b.load(elements, address, lanes),
+                                  b.getF32Type());
 }
 
 void PagedCache::store(Value value, const Lanes &address, LaneSet lanes) const {
-  b.store(convert<arith::TruncFOp>(b, value, elements.elementType), elements,
+  b.store(b.convert<arith::TruncFOp>(value, elements.elementType), elements,
           address, lanes);
 }
 
