@@ -4,6 +4,7 @@
 
 #include "Calibration.h"
 #include "Compilation.h"
+#include "Errors.h"
 #include "kiln/Graph/Quantization.h"
 
 #include "llvm/ADT/APFloat.h"
@@ -82,10 +83,6 @@ private:
       nullptr, kiln_context_destroy};
 };
 } // namespace
-
-static Error errorIn(StringRef path, const Twine &message) {
-  return llvm::createStringError(path + ": error: " + message);
-}
 
 Expected<Trial> Trial::compile(const ModelSource &source,
                                const CompileOptions &options) {

@@ -4,6 +4,7 @@
 #include "kiln/Compiler/Compiler.h"
 #include "Cache.h"
 #include "Compilation.h"
+#include "Errors.h"
 #include "kiln/Compiler/ArtifactWriter.h"
 #include "kiln/Compiler/Files.h"
 #include "kiln/Target/CpuTarget.h"
@@ -21,12 +22,8 @@ namespace kiln {
 
 using Compilations = SmallVector<Compilation::Owner>;
 
-static llvm::Error errorIn(const ModelSource &source, const Twine &message) {
-  return llvm::createStringError(source.path + ": error: " + message);
-}
-
-static llvm::Error errorIn(const ModelSource &source, llvm::Error error) {
-  return errorIn(source, llvm::toString(std::move(error)));
+static llvm::Error errorIn(StringRef path, llvm::Error error) {
+  return errorIn(path, llvm::toString(std::move(error)));
 }
 
 /// The names in `list`, best first, as the loader takes the first that it can
@@ -74,10 +71,11 @@ static llvm::Expected<ArtifactContents> finish(const ModelSource &source,
   std::optional<llvm::Expected<ArtifactContents>> artifact;
   if (!llvm::CrashRecoveryContext().RunSafely(
           [&] { artifact = layOutArtifact(variants); }))
-    return errorIn(source, "internal failure in the artifact writer: it "
-                           "crashed\nThis is a bug in Kiln; please report it.");
+    return errorIn(source.path,
+                   "internal failure in the artifact writer: it "
+                   "crashed\nThis is a bug in Kiln; please report it.");
   if (!*artifact)
-    return errorIn(source, artifact->takeError());
+    return errorIn(source.path, artifact->takeError());
   return std::move(*artifact);
 }
 
@@ -121,22 +119,22 @@ llvm::Error compile(const ModelSource &source, const CompileOptions &options,
                     raw_ostream &os) {
   auto targets = rankTargets(options.target);
   if (!targets)
-    return errorIn(source, targets.takeError());
+    return errorIn(source.path, targets.takeError());
   Compilations compilations;
   for (const std::string &target : *targets)
     compilations.push_back(Compilation::create(source, options, target));
 
   if (options.emit != CompileOptions::Emit::Kiln || emitsMLIR(options)) {
     if (compilations.size() > 1)
-      return errorIn(source, "only a .kiln file can hold several targets; "
-                             "give one of " +
-                                 options.target);
+      return errorIn(source.path, "only a .kiln file can hold several targets; "
+                                  "give one of " +
+                                      options.target);
     return compilations.front()->print(os);
   }
   llvm::Expected<Cache> cache =
       options.useCache && !options.probe ? Cache::open() : Cache();
   if (!cache)
-    return errorIn(source, cache.takeError());
+    return errorIn(source.path, cache.takeError());
   return writeArtifact(source, compilations, *cache, os);
 }
 

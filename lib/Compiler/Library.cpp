@@ -2,6 +2,7 @@
 // API so that any number of such libraries fit in one program.
 
 #include "kiln/Compiler/Library.h"
+#include "Errors.h"
 #include "kiln/Codegen/Linker.h"
 #include "kiln/Compiler/Files.h"
 #include "kiln/Runtime/CpuFeatures.h"
@@ -164,7 +165,7 @@ llvm::Error compileToLibrary(const ModelSource &source,
                              const CompileOptions &options, StringRef path,
                              StringRef prefix) {
   auto refuse = [&](const llvm::Twine &message) {
-    return llvm::createStringError(source.path + ": error: " + message);
+    return errorIn(source.path, message);
   };
   if (!isLibraryPrefix(prefix))
     return refuse("'" + prefix + "' cannot start the names in a C library");

@@ -1,6 +1,7 @@
 // Reads, writes and applies tuning records. docs/profiling.md has the format.
 
 #include "TuningRecords.h"
+#include "Errors.h"
 #include "kiln/Compiler/Files.h"
 #include "kiln/Dialect/EntryPoint.h"
 
@@ -117,7 +118,7 @@ TuningFile::Contents TuningFile::load() const {
 
 llvm::Error TuningFile::report(const Twine &problem) const {
   if (!options.tuning.empty())
-    return llvm::createStringError(path + ": error: " + problem);
+    return errorIn(path, problem);
   if (options.warn)
     options.warn((path + ": warning: " + problem + "; it is ignored").str());
   return llvm::Error::success();
