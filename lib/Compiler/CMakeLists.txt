@@ -3,7 +3,7 @@ kiln_library(KilnArtifactWriter
   Bytecode.cpp
   LINK KilnHost KilnRuntime KilnTarget
 )
-set_source_files_properties(ArtifactWriter.cpp PROPERTIES
+set_source_files_properties(ArtifactWriter.cpp TuningRecords.cpp PROPERTIES
   COMPILE_DEFINITIONS KILN_VERSION="${PROJECT_VERSION}")
 
 kiln_library(KilnCompiler

@@ -33,6 +33,7 @@ static bool readRecord(const json::Value &line, TuningFile::Records &records) {
       !fields.mapOptional("kernel", record.kernel) ||
       !fields.mapOptional("signature", record.signature) ||
       !fields.mapOptional("cpu", record.cpu) ||
+      !fields.mapOptional("compiler", record.compiler) ||
       !fields.mapOptional("conditions", record.conditions) ||
       !fields.mapOptional("hopeful", record.hopeful) ||
       !fields.mapOptional("tried", tried))
@@ -56,6 +57,7 @@ static void writeRecord(StringRef key, const TuningRecord &record,
     add("schedule", record.schedule);
     add("signature", record.signature);
     add("cpu", record.cpu);
+    add("compiler", record.compiler.empty() ? KILN_VERSION : record.compiler);
     add("key", key);
     add("conditions", record.conditions);
     add("hopeful", record.hopeful);
@@ -92,8 +94,10 @@ TuningFile::Contents TuningFile::load() const {
         (fs::is_regular_file(path) ? file.getError().message() : "not a file");
     return contents;
   }
+  StringRef text = (*file)->getBuffer();
+  text.consume_front("\xef\xbb\xbf");
   size_t number = 0;
-  for (StringRef line : llvm::split((*file)->getBuffer(), '\n')) {
+  for (StringRef line : llvm::split(text, '\n')) {
     ++number;
     if (line.trim().empty())
       continue;
@@ -209,6 +213,27 @@ static llvm::Error applyTrial(const SearchSpace &space,
   return llvm::Error::success();
 }
 
+/// A key covers the kernel's code and its default schedule, which any release
+/// may change. So another version's record is matched by what it describes.
+/// That may be some other kernel, which is why an unfit schedule is no error.
+static ScheduleAttr inheritSchedule(const SearchSpace &space, StringRef cpu,
+                                    const TuningFile::Records &records) {
+  func::FuncOp kernel = space.getKernel();
+  std::string signature = llvm::formatv("{0}", kernel.getFunctionType());
+  for (const TuningRecord &record : llvm::make_second_range(records)) {
+    if (record.compiler == KILN_VERSION || record.cpu != cpu ||
+        record.kernel != kernel.getName() || record.signature != signature)
+      continue;
+    std::optional<ScheduleAttr> schedule =
+        llvm::expectedToOptional(space.parse(record.schedule));
+    // These two follow from the weights' values, which no signature shows.
+    if (schedule && schedule->getBits() == space.getDefault().getBits() &&
+        schedule->getSparse() == space.getDefault().getSparse())
+      return *schedule;
+  }
+  return nullptr;
+}
+
 static llvm::Error applyRecords(const Compilation &compilation,
                                 const CompileOptions &options) {
   TuningFile file(options);
@@ -218,11 +243,16 @@ static llvm::Error applyRecords(const Compilation &compilation,
   llvm::Expected<TuningFile::Records> records = file.read();
   if (!records || records->empty())
     return records.takeError();
+  const std::optional<GpuTarget> &gpu = compilation.getGpu();
+  StringRef cpu = gpu ? gpu->name : compilation.getTarget().cpu;
   SearchSpaces spaces = listSearchSpaces(compilation);
   for (const SearchSpace &space : llvm::make_pointee_range(spaces)) {
     auto found = records->find(space.getKey());
-    if (found == records->end())
+    if (found == records->end()) {
+      if (ScheduleAttr schedule = inheritSchedule(space, cpu, *records))
+        space.getKernel()->setAttr(ScheduleAttr::kName, schedule);
       continue;
+    }
     llvm::Expected<ScheduleAttr> schedule = space.parse(found->second.schedule);
     if (schedule)
       space.getKernel()->setAttr(ScheduleAttr::kName, *schedule);

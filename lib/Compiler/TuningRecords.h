@@ -18,8 +18,10 @@ namespace kiln {
 /// What is known about one kernel on one target.
 struct TuningRecord {
   std::string schedule;
-  /// For the reader; the key alone finds a record.
+  /// What the key stands for, by which other versions of Kiln find the record.
   std::string kernel, signature, cpu;
+  /// The version of Kiln that made the key. Empty until the record is written.
+  std::string compiler;
   /// Where a search left off. Compiles ignore these.
   std::string conditions, hopeful;
   std::set<std::string> tried;

@@ -116,6 +116,35 @@ def test_a_record_is_for_one_kernel_and_one_target():
     assert ODD not in other.stdout
 
 
+@pytest.mark.parametrize(
+    ("changes", "applies"),
+    [
+        ({}, True),
+        ({"compiler": kiln.__version__}, False),
+        ({"cpu": "pentium4"}, False),
+        ({"kernel": "matmul_relu"}, False),
+        ({"signature": "() -> ()"}, False),
+        ({"schedule": "#kiln.schedule<contraction, tile = [40, 16], task = [40, 16]>"}, False),
+    ],
+    ids=str,
+)
+def test_another_versions_record_outlives_its_key(changes, applies):
+    tune()
+    edit(**{"key": "0" * 32, "compiler": "0.0.1", "schedule": ODD} | changes)
+    assert schedules("--tuning", RECORDS) == ({ODD} if applies else schedules("--tuning", "none"))
+
+
+def test_records_from_windows_in_a_file_with_accents():
+    tune()
+    edit(schedule=ODD)
+    path = Path("mes réglages.jsonl")
+    path.write_text(RECORDS.read_text() + "\n", encoding="utf-8-sig", newline="\r\n")
+    assert schedules("--tuning", path) == {ODD}
+    assert {kernel.schedule for kernel in kiln.compile("net.onnx", tuning=path).kernels} == {ODD}
+    tune("--tuning", path)
+    assert len(read(path)) == 1
+
+
 def test_a_named_file_and_none_leave_the_cache_alone():
     assert tune("--tuning", "none")["records"] == ""
     assert tune("--tuning", "mine.jsonl")["records"] == "mine.jsonl"
