@@ -20,8 +20,12 @@
 #include "mlir/Dialect/UB/IR/UBOps.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Pass/PassRegistry.h"
+#include "mlir/Support/FileUtilities.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 #include "mlir/Transforms/Passes.h"
+#include "llvm/Support/InitLLVM.h"
+#include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/ToolOutputFile.h"
 
 namespace kiln {
 
@@ -240,12 +244,44 @@ void registerPassesAndPipelines() {
                    /*optimize=*/false);
 }
 
+/// MLIR's own driver takes a byte-order mark for a stray character.
+static LogicalResult runOnFile(StringRef inputPath, StringRef outputPath,
+                               DialectRegistry &registry,
+                               const MlirOptMainConfig &config) {
+  std::string error;
+  auto input = openInputFile(inputPath, &error);
+  auto output = input ? openOutputFile(outputPath, &error) : nullptr;
+  if (!output) {
+    llvm::errs() << error << "\n";
+    return failure();
+  }
+  if (StringRef text = input->getBuffer(); text.consume_front("\xef\xbb\xbf"))
+    input = llvm::MemoryBuffer::getMemBufferCopy(text,
+                                                 input->getBufferIdentifier());
+  if (failed(MlirOptMain(output->os(), std::move(input), registry, config)))
+    return failure();
+  output->keep();
+  return success();
+}
+
 int runPassDriver(int argc, char **argv) {
+  // So far there are only libLLVM's options, which would bury Kiln's in --help.
+  for (const auto &[name, option] : llvm::cl::getRegisteredOptions())
+    if (!name.starts_with("help") && name != "version")
+      option->setHiddenFlag(llvm::cl::Hidden);
   DialectRegistry registry;
   registerDialects(registry);
   registerPassesAndPipelines();
-  return asMainReturnCode(
-      MlirOptMain(argc, argv, "Kiln's pass driver\n", registry));
+  auto [input, output] = registerAndParseCLIOptions(
+      argc, argv,
+      "Runs Kiln's passes on MLIR text.\n\n"
+      "example: kiln-opt net.mlir --kiln-fuse --kiln-to-linalg\n",
+      registry);
+  auto config = MlirOptMainConfig::createFromCLOptions();
+  if (config.shouldShowDialects() || config.shouldListPasses())
+    return asMainReturnCode(MlirOptMain(argc, argv, input, output, registry));
+  llvm::InitLLVM crashReports(argc, argv);
+  return asMainReturnCode(runOnFile(input, output, registry, config));
 }
 
 } // namespace kiln

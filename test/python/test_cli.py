@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import onnx
@@ -303,6 +304,12 @@ def test_text_from_windows_in_a_folder_with_accents(tmp_path):
     arguments = ["--input", folder / "é t é.npy", "--output", folder / "à.npz"]
     kiln_cli("run", folder / "négation.mlir", *arguments)
     assert next(iter(np.load(folder / "à.npz").values())).tolist() == [-1, -2, -3]
+
+    kiln.compile(folder / "négation.mlir").save(folder / "négation.kiln")
+    assert kiln.load(folder / "négation.kiln")(np.float32([1, 2, 3])).tolist() == [-1, -2, -3]
+
+    command = [toys.ROOT / "build/bin/kiln-opt", folder / "négation.mlir", "--kiln-fuse"]
+    assert b"kiln.launch" in subprocess.check_output(command)
 
 
 def test_weights_are_verified_on_request(artifact, tmp_path):
