@@ -185,9 +185,9 @@ class Model:
 
 def load(
     path: StrPath,
-    *,
     device: str | None = None,
     threads: int | None = None,
+    *,
     entry: str | None = None,
     verify: bool = False,
 ) -> Model:

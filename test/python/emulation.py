@@ -75,10 +75,14 @@ class EmulatedModel:
         return np.frombuffer(self.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
 
 
-def emulate_neon(monkeypatch, target="neon", cpu="cortex-a57"):
-    """The default core has nothing beyond ARMv8.0, so any later instruction is a crash."""
+def require_qemu():
     if not (shutil.which(QEMU[0]) and SERVER.exists()):
         pytest.skip("./dev test installs qemu and builds the runtime for AArch64")
+
+
+def emulate_neon(monkeypatch, target="neon", cpu="cortex-a57"):
+    """The default core has nothing beyond ARMv8.0, so any later instruction is a crash."""
+    require_qemu()
     compile = _compile.Options.compile
     monkeypatch.setattr(
         _compile.Options,

@@ -1,8 +1,10 @@
 """Tiny models and a runner for the tests of the command line and the Python package."""
 
 import io
+import os
 import pickle
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import numpy as np
 import onnx
 
 ROOT = Path(__file__).resolve().parents[2]
+CLANG = Path("/usr/lib/llvm-22/bin/clang")
 
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(3, 4) - 5
 
@@ -82,7 +85,6 @@ UNSUPPORTED = parse("""
     odd (float[2] x) => (float[2] y) { [mystery] y = com.example.Frobnicate(x) }""")
 
 
-# File name: its contents (None if it is missing), and what the error must say besides the name.
 def checkpoint():
     """The start of what `torch.save` writes."""
     file = io.BytesIO()
@@ -93,6 +95,7 @@ def checkpoint():
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 
+# File name: its contents (None if it is missing), and what the error must say besides the name.
 BAD_SOURCES = {
     "missing.onnx": (None, "No such file"),
     "missing.mlir": (None, "No such file"),
@@ -156,6 +159,15 @@ def write_bad_source(folder, name):
     if contents is not None:
         (folder / name).write_bytes(contents)
     return folder / name, reason
+
+
+def shell_environment():
+    """Has the built commands and this Python on its PATH, and the built package for that Python."""
+    folders = [ROOT / "build/bin", Path(sys.executable).parent, os.environ["PATH"]]
+    return os.environ | {
+        "PATH": os.pathsep.join(map(str, folders)),
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "build/python", ROOT])),
+    }
 
 
 def kiln_cli(*arguments, status=0):
