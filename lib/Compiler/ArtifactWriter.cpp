@@ -91,20 +91,6 @@ private:
 
 } // namespace
 
-std::optional<kiln_dtype> getDtype(Type type) {
-  if (type.isF64() || type.isF32())
-    return type.isF64() ? KILN_F64 : KILN_F32;
-  if (type.isF16() || type.isBF16())
-    return type.isF16() ? KILN_F16 : KILN_BF16;
-  if (type.isInteger(1))
-    return KILN_BOOL;
-  for (auto [step, bits] : llvm::enumerate(ArrayRef{8, 16, 32, 64}))
-    if (type.isInteger(bits))
-      return static_cast<kiln_dtype>(
-          (type.isUnsignedInteger() ? KILN_U8 : KILN_I8) + step);
-  return std::nullopt;
-}
-
 /// Completes a variant whose kernels have only their names so far.
 static llvm::Error describeGpu(const GpuCode &gpu, runtime::Variant &variant) {
   variant.target = gpu.target;

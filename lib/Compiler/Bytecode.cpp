@@ -4,7 +4,7 @@
 // bits: with zeros if its type is unsigned, and otherwise with its sign.
 
 #include "Bytecode.h"
-#include "kiln/Compiler/ArtifactWriter.h"
+#include "kiln/Compiler/Dtypes.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
 

@@ -1,7 +1,9 @@
+kiln_library(KilnDtypes Dtypes.cpp LINK KilnRuntime)
+
 kiln_library(KilnArtifactWriter
   ArtifactWriter.cpp
   Bytecode.cpp
-  LINK KilnHost KilnRuntime KilnTarget
+  LINK KilnDtypes KilnHost KilnRuntime KilnTarget
 )
 set_source_files_properties(ArtifactWriter.cpp TuningRecords.cpp PROPERTIES
   COMPILE_DEFINITIONS KILN_VERSION="${PROJECT_VERSION}")
@@ -12,6 +14,7 @@ kiln_library(KilnCompiler
   Compilation.cpp
   Compiler.cpp
   Files.cpp
+  Histogram.cpp
   Library.cpp
   Pipelines.cpp
   Probe.cpp

@@ -20,6 +20,7 @@
 #include "llvm/Support/xxhash.h"
 #include "llvm/TargetParser/Host.h"
 
+#include <array>
 #include <chrono>
 #include <cstdlib>
 #include <tuple>
@@ -164,7 +165,7 @@ std::optional<CacheEntry> Cache::getEntry(ArrayRef<CacheInput> variants) const {
 static std::optional<uint64_t> parseSize(StringRef text) {
   text.consume_back_insensitive("iB") || text.consume_back_insensitive("B");
   double unit = 1, count = 0;
-  for (auto [power, suffix] : llvm::enumerate(ArrayRef{"K", "M", "G", "T"}))
+  for (auto [power, suffix] : llvm::enumerate(std::array{"K", "M", "G", "T"}))
     if (unit == 1 && text.consume_back_insensitive(suffix))
       unit = uint64_t{1024} << (10 * power);
   if (text.trim().getAsDouble(count) || !(count >= 0 && count * unit < 0x1p63))

@@ -4,17 +4,16 @@
 
 #include "Calibration.h"
 #include "Compilation.h"
-#include "Errors.h"
+#include "Histogram.h"
+#include "kiln/Compiler/Dtypes.h"
+#include "kiln/Compiler/Errors.h"
 #include "kiln/Graph/Quantization.h"
 
-#include "llvm/ADT/APFloat.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
 #include <unistd.h>
@@ -28,10 +27,6 @@ using llvm::Expected;
 // Running
 //===----------------------------------------------------------------------===//
 
-static bool isFloat(kiln_dtype dtype) {
-  return llvm::is_contained({KILN_F64, KILN_F32, KILN_F16, KILN_BF16}, dtype);
-}
-
 static size_t countElements(const kiln_tensor &tensor) {
   return llvm::product_of(ArrayRef(tensor.dims, tensor.rank));
 }
@@ -40,27 +35,17 @@ static size_t countElements(const kiln_tensor &tensor) {
 static std::vector<float> readValues(const kiln_tensor &tensor) {
   constexpr uint64_t kExactBits = (1 << 24) - 1;
   std::vector<float> values(countElements(tensor));
-  size_t width = kiln_dtype_size(tensor.dtype);
-  const auto *bytes = static_cast<const char *>(tensor.data);
-  if (tensor.dtype == KILN_F32) {
-    std::copy_n(bytes, values.size() * width,
-                reinterpret_cast<char *>(values.data()));
-    return values;
-  }
-  const llvm::fltSemantics &format =
-      tensor.dtype == KILN_F16    ? APFloat::IEEEhalf()
-      : tensor.dtype == KILN_BF16 ? APFloat::BFloat()
-                                  : APFloat::IEEEdouble();
-  for (auto [index, value] : llvm::enumerate(values)) {
-    uint64_t bits = 0;
-    std::memcpy(&bits, bytes + index * width, width);
+  for (auto [index, value] : llvm::enumerate(values))
     value = static_cast<float>(
         isFloat(tensor.dtype)
-            ? APFloat(format, APInt(8 * width, bits)).convertToDouble()
-            : static_cast<double>(bits & kExactBits));
-  }
+            ? loadElement(tensor.dtype, tensor.data, index)
+            : static_cast<double>(
+                  loadBits(tensor.dtype, tensor.data, index).getZExtValue() &
+                  kExactBits));
   return values;
 }
+
+using OutputVisitor = function_ref<void(const kiln_tensor &)>;
 
 namespace {
 /// The model under one plan, ready to run.
@@ -68,15 +53,9 @@ class Trial {
 public:
   static Expected<Trial> compile(const ModelSource &source,
                                  const CompileOptions &options);
-  /// Shows `visit` each output of each sample, in order.
-  Error run(ArrayRef<CalibrationSample> samples,
-            function_ref<void(const kiln_tensor &)> visit);
+  kiln_status run(const CalibrationSample &sample, OutputVisitor visit);
 
 private:
-  kiln_status run(const CalibrationSample &sample,
-                  function_ref<void(const kiln_tensor &)> visit);
-
-  std::string path;
   std::unique_ptr<kiln_model, void (*)(kiln_model *)> model{nullptr,
                                                             kiln_model_destroy};
   std::unique_ptr<kiln_context, void (*)(kiln_context *)> context{
@@ -90,7 +69,6 @@ Expected<Trial> Trial::compile(const ModelSource &source,
   if (!fd)
     return fd.takeError();
   Trial trial;
-  trial.path = source.path;
   kiln_model *model = nullptr;
   kiln_context *context = nullptr;
   kiln_status status = kiln_model_load_fd_on(
@@ -109,8 +87,7 @@ Expected<Trial> Trial::compile(const ModelSource &source,
   return trial;
 }
 
-kiln_status Trial::run(const CalibrationSample &sample,
-                       function_ref<void(const kiln_tensor &)> visit) {
+kiln_status Trial::run(const CalibrationSample &sample, OutputVisitor visit) {
   const kiln_entry_info &entry = *kiln_model_get_entry(model.get(), 0);
   kiln_status status = kiln_context_set_inputs(
       context.get(), 0, sample.inputs.data(), sample.inputs.size());
@@ -135,94 +112,6 @@ kiln_status Trial::run(const CalibrationSample &sample,
       visit(output);
   }
   return status;
-}
-
-Error Trial::run(ArrayRef<CalibrationSample> samples,
-                 function_ref<void(const kiln_tensor &)> visit) {
-  for (const CalibrationSample &sample : samples)
-    if (run(sample, visit) != KILN_OK)
-      return errorIn(path, "calibration sample " + sample.name + ": " +
-                               kiln_last_error());
-  return Error::success();
-}
-
-//===----------------------------------------------------------------------===//
-// Ranges
-//===----------------------------------------------------------------------===//
-
-namespace {
-struct Range {
-  float low = 0, high = 0;
-};
-
-/// The finite values of one activation. Zero is always a level, so it is left
-/// out.
-struct Histogram {
-  static constexpr int kBins = 4096;
-
-  void widen(ArrayRef<float> values) {
-    for (float value : values)
-      if (std::isfinite(value))
-        whole = {std::min(whole.low, value), std::max(whole.high, value)};
-  }
-  void add(ArrayRef<float> values) {
-    double density = 1 / getWidth(), low = whole.low;
-    for (float value : values)
-      if (value != 0 && value >= whole.low && value <= whole.high)
-        ++counts[std::min(static_cast<int>((value - low) * density),
-                          kBins - 1)];
-  }
-  double getWidth() const { return (double{whole.high} - whole.low) / kBins; }
-  double getEdge(double bin) const { return whole.low + bin * getWidth(); }
-
-  double getError(Range range) const;
-  Range getPercentiles() const;
-  Range minimizeError() const;
-
-  Range whole;
-  std::array<int64_t, kBins> counts{};
-};
-} // namespace
-
-/// The relative error of clipping to `range` and rounding to 8 bits.
-double Histogram::getError(Range range) const {
-  double step = (double{range.high} - range.low) / UINT8_MAX;
-  double error = 0, total = 0;
-  for (int bin = 0; bin < kBins; ++bin) {
-    double x = getEdge(bin + 0.5), count = static_cast<double>(counts[bin]);
-    double clipped = x - std::clamp<double>(x, range.low, range.high);
-    error += count * (clipped * clipped + std::min(step * step / 12, x * x));
-    total += count * x * x;
-  }
-  return total == 0 ? 0 : std::sqrt(error / total);
-}
-
-Range Histogram::getPercentiles() const {
-  constexpr int64_t kValuesPerOutlier = 10'000;
-  int64_t outliers = llvm::sum_of(counts) / kValuesPerOutlier;
-  int first = 0, last = kBins - 1;
-  for (int64_t seen = counts[first]; seen <= outliers && first < last;)
-    seen += counts[++first];
-  for (int64_t seen = counts[last]; seen <= outliers && first < last;)
-    seen += counts[--last];
-  return {std::min(static_cast<float>(getEdge(first)), 0.0F),
-          std::max(static_cast<float>(getEdge(last + 1)), 0.0F)};
-}
-
-/// Moves each end in turn, in steps of a few per cent.
-Range Histogram::minimizeError() const {
-  constexpr int kSteps = 100;
-  constexpr float kShrink = 0.96F;
-  Range best = whole;
-  double least = getError(best);
-  for (float Range::*end : {&Range::high, &Range::low, &Range::high}) {
-    Range next = best;
-    next.*end = whole.*end;
-    for (int i = 0; i < kSteps && next.*end != 0; ++i, next.*end *= kShrink)
-      if (double error = getError(next); error < least)
-        std::tie(best, least) = std::tie(next, error);
-  }
-  return best;
 }
 
 //===----------------------------------------------------------------------===//
@@ -253,6 +142,7 @@ public:
 
 private:
   CompileOptions getOptions(QuantizationPlan trial) const;
+  Error run(Trial &trial, StringRef purpose, OutputVisitor visit) const;
   Expected<std::vector<QuantizedLayer>> study(QuantizationPlan trial) const;
   Expected<std::vector<Promotion>> rankPromotions();
   Expected<double> measure(QuantizationPlan trial) const;
@@ -297,6 +187,7 @@ CompileOptions Planner::getOptions(QuantizationPlan trial) const {
   changed.emit = CompileOptions::Emit::Kiln;
   changed.stopAfter.clear();
   changed.trial.reset();
+  changed.progress = nullptr;
   changed.tuning = CompileOptions::kNoTuning;
   changed.useCache &= trial.observes;
   if (trial.observes)
@@ -307,10 +198,23 @@ CompileOptions Planner::getOptions(QuantizationPlan trial) const {
   return changed;
 }
 
+/// Shows `visit` each output of each sample, in order.
+Error Planner::run(Trial &trial, StringRef purpose, OutputVisitor visit) const {
+  for (auto [index, sample] : llvm::enumerate(samples)) {
+    options.reportProgress(llvm::formatv("{0}, sample {1} of {2}", purpose,
+                                         index + 1, samples.size()));
+    if (trial.run(sample, visit) != KILN_OK)
+      return errorIn(source.path, "calibration sample " + sample.name + ": " +
+                                      kiln_last_error());
+  }
+  return Error::success();
+}
+
 /// Two passes over the samples: for the extremes, and then for histograms.
 Error Planner::calibrate() {
   if (samples.empty())
     return Error::success();
+  options.reportProgress("calibrating: compiling the float model");
   Expected<Trial> trial = Trial::compile(source, getOptions({{}, {}, true}));
   if (!trial)
     return trial.takeError();
@@ -321,12 +225,13 @@ Error Planner::calibrate() {
                ? &histograms[index]
                : nullptr;
   };
-  if (Error error = trial->run(samples, [&](const kiln_tensor &output) {
-        if (Histogram *histogram = find(output.name))
-          histogram->widen(readValues(output));
-        else if (wanted.maxError)
-          reference.push_back(readValues(output));
-      }))
+  if (Error error =
+          run(*trial, "calibrating: ranges", [&](const kiln_tensor &output) {
+            if (Histogram *histogram = find(output.name))
+              histogram->widen(readValues(output));
+            else if (wanted.maxError)
+              reference.push_back(readValues(output));
+          }))
     return error;
   if (parseScheme(wanted.scheme) != Scheme::Int8) {
     if (!wanted.maxError && options.warn)
@@ -334,15 +239,17 @@ Error Planner::calibrate() {
                    " uses calibration data only for an error budget");
     return Error::success();
   }
-  if (Error error = trial->run(samples, [&](const kiln_tensor &output) {
-        if (Histogram *histogram = find(output.name))
-          histogram->add(readValues(output));
-      }))
+  if (Error error = run(*trial, "calibrating: histograms",
+                        [&](const kiln_tensor &output) {
+                          if (Histogram *histogram = find(output.name))
+                            histogram->add(readValues(output));
+                        }))
     return error;
   for (const Histogram &histogram : llvm::make_second_range(histograms)) {
-    Range range = wanted.method == "minmax"       ? histogram.whole
-                  : wanted.method == "percentile" ? histogram.getPercentiles()
-                                                  : histogram.minimizeError();
+    Histogram::Range range = wanted.method == "minmax" ? histogram.whole
+                             : wanted.method == "percentile"
+                                 ? histogram.getPercentiles()
+                                 : histogram.minimizeError();
     llvm::append_values(plan.ranges, range.low, range.high,
                         static_cast<float>(histogram.getError(range)));
   }
@@ -401,20 +308,21 @@ Expected<double> Planner::measure(QuantizationPlan trial) const {
     return model.takeError();
   std::vector<Sums> outputs(reference.size() / samples.size());
   size_t position = 0;
-  if (Error error = model->run(samples, [&](const kiln_tensor &output) {
-        Sums &sums = outputs[position % outputs.size()];
-        ArrayRef<float> expected = reference[position++];
-        sums.isNorm = isFloat(output.dtype);
-        if (countElements(output) != expected.size())
-          sums.error = INFINITY;
-        for (auto [x, y] : llvm::zip(readValues(output), expected)) {
-          if (!std::isfinite(y))
-            continue;
-          double change = double{x} - y;
-          sums.error += sums.isNorm ? change * change : x != y;
-          sums.total += sums.isNorm ? double{y} * y : 1;
-        }
-      }))
+  if (Error error = run(
+          *model, "meeting the error budget", [&](const kiln_tensor &output) {
+            Sums &sums = outputs[position % outputs.size()];
+            ArrayRef<float> expected = reference[position++];
+            sums.isNorm = isFloat(output.dtype);
+            if (countElements(output) != expected.size())
+              sums.error = INFINITY;
+            for (auto [x, y] : llvm::zip(readValues(output), expected)) {
+              if (!std::isfinite(y))
+                continue;
+              double change = double{x} - y;
+              sums.error += sums.isNorm ? change * change : x != y;
+              sums.total += sums.isNorm ? double{y} * y : 1;
+            }
+          }))
     return error;
   double worst = 0;
   for (const Sums &sums : outputs) {
@@ -431,6 +339,7 @@ Expected<double> Planner::measure(QuantizationPlan trial) const {
 Error Planner::meetBudget() {
   if (!wanted.maxError)
     return Error::success();
+  options.reportProgress("meeting the error budget");
   std::vector<Promotion> steps;
   if (Error error = rankPromotions().moveInto(steps))
     return error;
@@ -463,10 +372,11 @@ Error Planner::meetBudget() {
   return Error::success();
 }
 
-Expected<QuantizationPlan> planQuantization(const ModelSource &source,
-                                            const CompileOptions &options) {
-  if (options.quantization.plan)
-    return *options.quantization.plan;
+Expected<CompileOptions> planQuantization(const ModelSource &source,
+                                          const CompileOptions &options) {
+  // An unknown scheme is for the compile to refuse.
+  if (options.quantization.plan || !parseScheme(options.quantization.scheme))
+    return options;
   Planner planner(source, options);
   if (Error error = planner.checkOptions())
     return error;
@@ -474,7 +384,9 @@ Expected<QuantizationPlan> planQuantization(const ModelSource &source,
     return error;
   if (Error error = planner.meetBudget())
     return error;
-  return std::move(planner.plan);
+  CompileOptions planned = options;
+  planned.quantization.plan = std::move(planner.plan);
+  return planned;
 }
 
 } // namespace kiln

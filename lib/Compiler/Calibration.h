@@ -7,9 +7,9 @@
 
 namespace kiln {
 
-/// Decides how `options` have the model quantised. May compile it several
-/// times. The message of an error is ready to print.
-llvm::Expected<QuantizationPlan>
-planQuantization(const ModelSource &source, const CompileOptions &options);
+/// `options`, with the plan that their calibration data and error budget lead
+/// to. May compile the model several times. An error is ready to print.
+llvm::Expected<CompileOptions> planQuantization(const ModelSource &source,
+                                                const CompileOptions &options);
 
 } // namespace kiln

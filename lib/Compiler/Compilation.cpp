@@ -2,7 +2,6 @@
 // that failed internally to find the pass at fault.
 
 #include "Compilation.h"
-#include "Calibration.h"
 #include "Probe.h"
 #include "Source.h"
 #include "TuningRecords.h"
@@ -17,6 +16,7 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CrashRecoveryContext.h"
+#include "llvm/Support/FormatVariadic.h"
 
 #include <cstdlib>
 
@@ -220,21 +220,17 @@ LogicalResult Compilation::chooseQuantization() {
                      "to quantise it";
   Builder builder(&context);
   (*module)->setAttr(kQuantizeAttr, builder.getStringAttr(wanted.scheme));
-  if (!(wanted.plan && wanted.plan->observes) && failed(getScheme(*module)))
-    return failure();
-  llvm::Expected<QuantizationPlan> plan = planQuantization(source, options);
-  if (!plan) {
-    errors.push_back(llvm::toString(plan.takeError()));
-    return failure();
-  }
-  if (plan->observes)
+  QuantizationPlan plan = wanted.plan.value_or(QuantizationPlan());
+  if (plan.observes)
     (*module)->setAttr(kObserveAttr, builder.getUnitAttr());
-  if (!plan->ranges.empty())
-    (*module)->setAttr(kRangesAttr, builder.getDenseF32ArrayAttr(plan->ranges));
-  if (!plan->schemes.empty())
+  else if (failed(getScheme(*module)))
+    return failure();
+  if (!plan.ranges.empty())
+    (*module)->setAttr(kRangesAttr, builder.getDenseF32ArrayAttr(plan.ranges));
+  if (!plan.schemes.empty())
     (*module)->setAttr(
         kLayerSchemesAttr,
-        builder.getStrArrayAttr(llvm::to_vector_of<StringRef>(plan->schemes)));
+        builder.getStrArrayAttr(llvm::to_vector_of<StringRef>(plan.schemes)));
   return success();
 }
 
@@ -271,6 +267,10 @@ LogicalResult Compilation::applyTuning() {
 
 LogicalResult Compilation::runStage(Stage stage) {
   TimingScope scope = time(getStageName(stage));
+  options.reportProgress(
+      llvm::formatv("compiling for {0}: stage {1} of {2}, {3}", targetName,
+                    static_cast<int>(stage) + 1, getStageNames().size(),
+                    getStageName(stage)));
   if (stage == Stage::Schedule && optimize && failed(applyTuning()))
     return failure();
   PassManager manager(&context, ModuleOp::getOperationName());
@@ -293,6 +293,8 @@ LogicalResult Compilation::runStage(Stage stage) {
 
 /// Runs the stages up to `until`, in a compile that is to end after `last`.
 LogicalResult Compilation::runStages(Stage until, Stage last) {
+  if (!module)
+    options.reportProgress("reading the model");
   if (!module && (failed(load(last)) || failed(chooseTarget()) ||
                   failed(choosePrecision()) || failed(chooseQuantization())))
     return failure();
@@ -305,6 +307,7 @@ LogicalResult Compilation::runStages(Stage until, Stage last) {
 FailureOr<ModuleOp> Compilation::lowerKernels() {
   if (failed(runStages(Stage::LLVM)))
     return failure();
+  options.reportProgress("compiling for " + targetName + ": machine code");
   if (reproducer)
     reproducer->enter("the generation of machine code", *module);
   if (auto kernels = module->lookupSymbol<ModuleOp>(kKernelsModule))

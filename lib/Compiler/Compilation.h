@@ -30,7 +30,8 @@ public:
   };
   using Owner = std::unique_ptr<Compilation, DeleteUnlessCrashed>;
 
-  /// `targetName` is one of the names in `options.target`.
+  /// `targetName` is one of the names in `options.target`. Any quantisation
+  /// must have been planned.
   static Owner create(const ModelSource &source, const CompileOptions &options,
                       StringRef targetName);
 

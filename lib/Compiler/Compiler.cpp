@@ -3,13 +3,15 @@
 
 #include "kiln/Compiler/Compiler.h"
 #include "Cache.h"
+#include "Calibration.h"
 #include "Compilation.h"
-#include "Errors.h"
 #include "kiln/Compiler/ArtifactWriter.h"
+#include "kiln/Compiler/Errors.h"
 #include "kiln/Compiler/Files.h"
 #include "kiln/Target/CpuTarget.h"
 #include "kiln/Target/GpuTarget.h"
 
+#include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CrashRecoveryContext.h"
 
@@ -21,10 +23,6 @@
 namespace kiln {
 
 using Compilations = SmallVector<Compilation::Owner>;
-
-static llvm::Error errorIn(StringRef path, llvm::Error error) {
-  return errorIn(path, llvm::toString(std::move(error)));
-}
 
 /// The names in `list`, best first, as the loader takes the first that it can
 /// run. It would never reach one that needs the same as an earlier one.
@@ -120,9 +118,13 @@ llvm::Error compile(const ModelSource &source, const CompileOptions &options,
   auto targets = rankTargets(options.target);
   if (!targets)
     return errorIn(source.path, targets.takeError());
+  llvm::scope_exit done([&] { options.reportProgress(""); });
+  llvm::Expected<CompileOptions> planned = planQuantization(source, options);
+  if (!planned)
+    return planned.takeError();
   Compilations compilations;
   for (const std::string &target : *targets)
-    compilations.push_back(Compilation::create(source, options, target));
+    compilations.push_back(Compilation::create(source, *planned, target));
 
   if (options.emit != CompileOptions::Emit::Kiln || emitsMLIR(options)) {
     if (compilations.size() > 1)

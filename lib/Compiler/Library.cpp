@@ -2,8 +2,8 @@
 // API so that any number of such libraries fit in one program.
 
 #include "kiln/Compiler/Library.h"
-#include "Errors.h"
 #include "kiln/Codegen/Linker.h"
+#include "kiln/Compiler/Errors.h"
 #include "kiln/Compiler/Files.h"
 #include "kiln/Runtime/CpuFeatures.h"
 #include "kiln/Runtime/kiln.h"

@@ -2,10 +2,11 @@
 // search's progress in the tuning records.
 
 #include "kiln/Compiler/Tuner.h"
+#include "Calibration.h"
 #include "Compilation.h"
 #include "TuningRecords.h"
 #include "kiln/Codegen/SearchSpace.h"
-#include "kiln/Compiler/ArtifactWriter.h"
+#include "kiln/Compiler/Dtypes.h"
 #include "kiln/Dialect/EntryPoint.h"
 
 #include "mlir/IR/TypeUtilities.h"
@@ -28,14 +29,14 @@ struct Search {
 } // namespace
 
 struct Tuner::State {
-  State(const ModelSource &source, const CompileOptions &options)
-      : options(options), file(options),
+  State(const ModelSource &source, CompileOptions planned)
+      : options(std::move(planned)), file(options),
         compilation(Compilation::create(source, options, options.target)) {}
 
   llvm::Error add(const std::shared_ptr<const SearchSpace> &space,
                   const TuningFile::Records &records);
 
-  const CompileOptions &options;
+  CompileOptions options;
   TuningFile file;
   Compilation::Owner compilation;
   std::string entry;
@@ -89,7 +90,10 @@ Tuner::~Tuner() = default;
 
 llvm::Expected<Tuner> Tuner::create(const ModelSource &source,
                                     const CompileOptions &options) {
-  auto state = std::make_unique<State>(source, options);
+  llvm::Expected<CompileOptions> planned = planQuantization(source, options);
+  if (!planned)
+    return planned.takeError();
+  auto state = std::make_unique<State>(source, std::move(*planned));
   llvm::Expected<TuningFile::Records> records = state->file.read();
   if (!records)
     return records.takeError();

@@ -1,7 +1,7 @@
 // Reads, writes and applies tuning records. docs/profiling.md has the format.
 
 #include "TuningRecords.h"
-#include "Errors.h"
+#include "kiln/Compiler/Errors.h"
 #include "kiln/Compiler/Files.h"
 #include "kiln/Dialect/EntryPoint.h"
 

@@ -1,8 +1,13 @@
 """The `kiln` command, run as a user runs it."""
 
 import json
+import os
+import pty
 import shutil
 import subprocess
+
+
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -273,7 +278,9 @@ def test_unnamed_input_needs_a_model_with_one(artifact):
 
 
 def test_unwritable_output(artifact):
-    assert "no/out.npz: error: No such file" in fails("run", artifact, "--output", "no/out.npz")
+    assert "no/out.npz: error: cannot write the output: No such file" in fails(
+        "run", artifact, "--output", "no/out.npz"
+    )
     assert "not a regular file" in fails("run", artifact, "--output", ".")
 
 
@@ -327,3 +334,35 @@ def test_weights_are_verified_on_request(artifact, tmp_path):
 def test_a_pointer_in_place_of_an_artifact_is_named(tmp_path):
     (tmp_path / "model.kiln").write_bytes(toys.LFS_POINTER)
     assert "Git LFS" in fails("run", "model.kiln")
+
+
+def on_terminal(*arguments):
+    """What `kiln` writes to a terminal on standard error."""
+    screen, terminal = pty.openpty()
+    with subprocess.Popen([toys.ROOT / "build/bin/kiln", *arguments], stderr=terminal):
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError), os.fdopen(screen, "rb", buffering=0) as stream:
+            while piece := stream.read(4096):
+                shown += piece
+    return shown.decode()
+
+
+def test_progress_shows_on_a_terminal_alone(source, tmp_path):
+    (tmp_path / "samples").mkdir()
+    for number in range(2):
+        np.savez(f"samples/{number}.npz", **toys.dense_inputs(seed=number))
+    command = ["compile", source, "-o", "m.kiln", "--target", "avx2,neon"]
+    command += ["--quantize", "int8", "--calibration", "samples"]
+    shown = on_terminal(*command)
+    assert shown.count("ranges, sample 2 of 2") == 1
+    assert "for avx2: stage 2 of 8, graph" in shown
+    assert "for neon: stage 2 of 8, graph" in shown
+    assert shown.endswith("\r\x1b[K")
+    assert not kiln_cli(*command).stderr
+
+
+def test_an_error_does_not_share_a_line_with_progress():
+    assert "reading the model\x1b[K\r\x1b[Kmissing.onnx: error" in on_terminal(
+        "run", "missing.onnx"
+    )

@@ -1,5 +1,9 @@
 find_package(ZLIB REQUIRED)
 
+add_library(KilnTensors STATIC Tensor.cpp TensorFiles.cpp Zip.cpp)
+target_link_libraries(KilnTensors PUBLIC KilnDtypes PRIVATE KilnImport ZLIB::ZLIB)
+target_include_directories(KilnTensors INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+
 add_library(KilnCommands STATIC
   Check.cpp
   Commands.cpp
@@ -11,11 +15,9 @@ add_library(KilnCommands STATIC
   Ptxas.cpp
   Quantize.cpp
   Session.cpp
-  Tensor.cpp
   Tune.cpp
-  Zip.cpp
 )
-target_link_libraries(KilnCommands PRIVATE KilnCompiler KilnRuntime ZLIB::ZLIB)
+target_link_libraries(KilnCommands PRIVATE KilnCompiler KilnRuntime KilnTensors)
 target_compile_definitions(KilnCommands PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 target_include_directories(KilnCommands INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 

@@ -2,6 +2,7 @@
 // the first node that differs by compiling ever longer parts of the model.
 
 #include "Check.h"
+#include "TensorFiles.h"
 
 #include "Json.h"
 #include "Tensor.h"
@@ -266,7 +267,7 @@ Expected<Tensors> Checker::getReference(ArrayRef<Tensor> outputs) const {
     return rerun(/*optimize=*/false, std::nullopt);
   Expected<Tensors> tensors = readTensorFile(options.expect);
   if (!tensors)
-    return errorIn(options.expect, toString(tensors.takeError()));
+    return errorIn(options.expect, tensors.takeError());
   if (outputs.size() == 1 && tensors->size() == 1 &&
       tensors->front().name.empty())
     tensors->front().name = outputs.front().name;

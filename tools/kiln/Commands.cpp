@@ -5,12 +5,14 @@
 #include "Json.h"
 #include "Options.h"
 #include "Profile.h"
+#include "Progress.h"
 #include "Quantize.h"
 #include "Session.h"
-#include "Tensor.h"
+#include "TensorFiles.h"
 #include "Tune.h"
 
 #include "kiln/Compiler/Compiler.h"
+#include "kiln/Compiler/Files.h"
 #include "kiln/Compiler/Library.h"
 #include "kiln/Runtime/kiln.h"
 
@@ -18,6 +20,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/CrashRecoveryContext.h"
+#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Format.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/InitLLVM.h"
@@ -80,6 +83,18 @@ json::Value outputToJson(const Tensor &tensor) {
                       {"mean", jsonNumber(mean)}};
 }
 
+Error saveOutputs(StringRef path, ArrayRef<Tensor> outputs) {
+  if (sys::fs::exists(path) && !sys::fs::is_regular_file(path))
+    return errorIn(path, "not a regular file, so it is not replaced");
+  for (const Tensor &output : outputs)
+    if (output.name.size() > maxNpzName)
+      return errorIn(path, "an output's name is too long for a .npz file");
+  return writeFileAtomically(path, [&](raw_ostream &os) {
+    writeNpz(os, outputs);
+    return Error::success();
+  });
+}
+
 Error runOnce(Session &session, const Options &options) {
   if (Error error = session.run())
     return error;
@@ -87,8 +102,8 @@ Error runOnce(Session &session, const Options &options) {
   if (!outputs)
     return outputs.takeError();
   if (!options.output.empty())
-    if (Error error = writeNpzFile(options.output, *outputs))
-      return errorIn(options.output, toString(std::move(error)));
+    if (Error error = saveOutputs(options.output, *outputs))
+      return error;
   if (options.json)
     printJson(json::Object{
         {"outputs", json::Array(map_range(*outputs, outputToJson))}});
@@ -320,9 +335,14 @@ int kiln::cli::runCommand(int argc, char **argv) {
            << "\nSee kiln --help.\n";
     return badUsage;
   }
+  // Tuning has a bar of its own, and code on standard output needs the line.
+  StatusLine status;
+  if (options->command != Command::Tune && options->output != "-")
+    options->compile.progress = [&](StringRef step) { status.show(step); };
   // A command may compile many times.
   StringSet<> warnings;
   options->compile.warn = [&](const std::string &message) {
+    status.erase();
     if (warnings.insert(message).second)
       errs() << message << "\n";
   };

@@ -177,7 +177,7 @@ Error profileOnEmulator(Session &session, const Options &options) {
   if (Error error = countLaunches(session, counts))
     return error;
   if (Error error = addResources(session, counts))
-    return errorIn(options.model, toString(std::move(error)));
+    return errorIn(options.model, std::move(error));
   if (!options.json) {
     printTable(counts, outs());
     return Error::success();

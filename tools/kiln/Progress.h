@@ -1,4 +1,4 @@
-// The clock of a time budget, shown as a bar if standard error is a terminal.
+// Shows long work on standard error, if that is a terminal.
 
 #pragma once
 
@@ -9,15 +9,30 @@
 #include <algorithm>
 #include <chrono>
 #include <string>
-#include <utility>
 
 namespace kiln::cli {
 
+/// One line that each new text replaces. Erase it before printing another.
+class StatusLine {
+public:
+  StatusLine() = default;
+  StatusLine(const StatusLine &) = delete;
+  ~StatusLine() { erase(); }
+
+  void show(llvm::StringRef text) {
+    if (llvm::errs().is_displayed() && text != shown)
+      llvm::errs() << "\r" << (shown = text) << "\x1b[K";
+  }
+  void erase() { show(""); }
+
+private:
+  std::string shown;
+};
+
+/// The clock of a time budget, shown as a bar.
 class Progress {
 public:
   explicit Progress(double budget) : budget(budget) {}
-  Progress(const Progress &) = delete;
-  ~Progress() { erase(); }
 
   double getSeconds() const {
     return std::chrono::duration<double>(Clock::now() - start).count();
@@ -27,23 +42,18 @@ public:
   void show(const llvm::Twine &status) {
     constexpr size_t width = 24;
     size_t done = width * std::min(getSeconds() / budget, 1.0);
-    std::string text = llvm::formatv(
-        "[{0}{1}] {2:f0}/{3:f0} s  {4}", std::string(done, '#'),
-        std::string(width - done, '.'), getSeconds(), budget, status);
-    if (llvm::errs().is_displayed() && text != shown)
-      llvm::errs() << "\r" << (shown = text) << "\x1b[K";
+    line.show(llvm::formatv(
+                  "[{0}{1}] {2:f0}/{3:f0} s  {4}", std::string(done, '#'),
+                  std::string(width - done, '.'), getSeconds(), budget, status)
+                  .str());
   }
-
-  void erase() {
-    if (!std::exchange(shown, "").empty())
-      llvm::errs() << "\r\x1b[K";
-  }
+  void erase() { line.erase(); }
 
 private:
   using Clock = std::chrono::steady_clock;
   Clock::time_point start = Clock::now();
   double budget;
-  std::string shown;
+  StatusLine line;
 };
 
 } // namespace kiln::cli

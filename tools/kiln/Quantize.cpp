@@ -2,6 +2,7 @@
 
 #include "Quantize.h"
 #include "Session.h"
+#include "TensorFiles.h"
 #include "Text.h"
 
 #include "llvm/Support/FileSystem.h"
@@ -38,7 +39,7 @@ Expected<std::vector<std::vector<Tensor>>> readCalibration(Options &options) {
   auto &samples = options.compile.quantization.calibration.emplace();
   for (const std::string &path : *paths) {
     if (Error error = readTensorFile(path).moveInto(files.emplace_back()))
-      return errorIn(path, toString(std::move(error)));
+      return errorIn(path, std::move(error));
     samples.push_back({path, {}});
     for (const Tensor &input : files.back())
       samples.back().inputs.push_back({input.name.c_str(), input.dtype,

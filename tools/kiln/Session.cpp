@@ -1,6 +1,7 @@
 // Takes a model from its file to a context that is ready to run.
 
 #include "Session.h"
+#include "TensorFiles.h"
 
 #include "kiln/Compiler/Compiler.h"
 
@@ -83,15 +84,6 @@ void fillRandomly(Tensor &tensor, std::mt19937 &random) {
 
 } // namespace
 
-Error errorIn(StringRef file, const Twine &message) {
-  return createStringError(file + ": error: " + message);
-}
-
-std::string describe(const Tensor &tensor) {
-  return formatv("{0}[{1}]", kiln_dtype_name(tensor.dtype),
-                 make_range(tensor.dims.begin(), tensor.dims.end()));
-}
-
 Error Session::check(kiln_status status) const {
   if (status == KILN_OK)
     return Error::success();
@@ -163,7 +155,7 @@ Error Session::readInputs() {
       std::tie(name, path) = std::pair("", argument);
     Expected<std::vector<Tensor>> tensors = readTensorFile(path);
     if (!tensors)
-      return errorIn(path, toString(tensors.takeError()));
+      return errorIn(path, tensors.takeError());
     for (Tensor &tensor : *tensors) {
       if (tensor.name.empty() && name.empty() && getInfo().input_count != 1)
         return errorIn(path, "say which input this is: --input NAME=" + path);
@@ -185,7 +177,7 @@ Error Session::makeRandomInputs() {
     if (input == inputsOf(getInfo()).end())
       return errorIn(options.model, "there is no input '" + wanted + "'");
     if (Error error = sizes.request(*input, dims))
-      return errorIn(options.model, toString(std::move(error)));
+      return errorIn(options.model, std::move(error));
   }
 
   std::mt19937 random; // NOLINT(bugprone-random-generator-seed): repeatable.
@@ -194,7 +186,7 @@ Error Session::makeRandomInputs() {
     Expected<Tensor> tensor =
         Tensor::allocate(input.name, input.dtype, sizes.getDims(input));
     if (!tensor)
-      return errorIn(options.model, toString(tensor.takeError()));
+      return errorIn(options.model, tensor.takeError());
     fillRandomly(*tensor, random);
     descriptions.push_back(tensor->name + " " + describe(*tensor));
     inputs.push_back(std::move(*tensor));
@@ -242,7 +234,7 @@ Error Session::allocateOutputs() {
     Expected<Tensor> tensor = Tensor::allocate(getInfo().outputs[index].name,
                                                view.dtype, {view.dims, rank});
     if (!tensor)
-      return errorIn(options.model, toString(tensor.takeError()));
+      return errorIn(options.model, tensor.takeError());
     buffers.push_back({tensor->data(), tensor->bytes()});
     outputs.push_back(std::move(*tensor));
   }
@@ -301,7 +293,7 @@ Expected<std::vector<Tensor>> Session::takeOutputs() {
     Expected<Tensor> tensor =
         Tensor::allocate(output.name, view.dtype, {view.dims, view.rank});
     if (!tensor)
-      return errorIn(options.model, toString(tensor.takeError()));
+      return errorIn(options.model, tensor.takeError());
     std::copy_n(static_cast<const char *>(view.data), tensor->bytes(),
                 tensor->data());
     output = std::move(*tensor);

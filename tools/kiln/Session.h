@@ -6,6 +6,7 @@
 #include "Tensor.h"
 
 #include "kiln/Compiler/Compiler.h"
+#include "kiln/Compiler/Errors.h"
 #include "kiln/Runtime/kiln.h"
 
 #include "llvm/ADT/ArrayRef.h"
@@ -93,11 +94,5 @@ private:
   std::vector<Tensor> outputs;
   std::vector<kiln_buffer> buffers;
 };
-
-/// "FILE: error: MESSAGE".
-llvm::Error errorIn(llvm::StringRef file, const llvm::Twine &message);
-
-/// "f32[1, 3]".
-std::string describe(const Tensor &tensor);
 
 } // namespace kiln::cli

@@ -1,7 +1,8 @@
-// Tensors that the command line owns, and NumPy's files of them.
+// Tensors that the command line owns.
 
 #pragma once
 
+#include "kiln/Compiler/Dtypes.h"
 #include "kiln/Runtime/kiln.h"
 
 #include "llvm/ADT/ArrayRef.h"
@@ -12,8 +13,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
-#include <vector>
 
 namespace kiln::cli {
 
@@ -29,8 +30,10 @@ struct Tensor {
 
   /// Element `index` as text, which is exact for integers.
   std::string format(size_t index) const;
-  double get(size_t index) const;
-  void set(size_t index, double value);
+  double get(size_t index) const { return loadElement(dtype, data(), index); }
+  void set(size_t index, double value) {
+    storeElement(dtype, data(), index, value);
+  }
 
   std::string name;
   kiln_dtype dtype;
@@ -38,13 +41,11 @@ struct Tensor {
   std::unique_ptr<llvm::WritableMemoryBuffer> storage;
 };
 
-bool isFloat(kiln_dtype dtype);
+/// None if a size is negative, or the product overflows.
+std::optional<int64_t> countBytes(kiln_dtype dtype,
+                                  llvm::ArrayRef<int64_t> dims);
 
-/// Reads a .npy file as one unnamed tensor, a .npz file as named ones, or
-/// ONNX's .pb file as one that may have a name.
-llvm::Expected<std::vector<Tensor>> readTensorFile(llvm::StringRef path);
-
-/// Replaces `path` atomically.
-llvm::Error writeNpzFile(llvm::StringRef path, llvm::ArrayRef<Tensor> tensors);
+/// "f32[1, 3]".
+std::string describe(const Tensor &tensor);
 
 } // namespace kiln::cli

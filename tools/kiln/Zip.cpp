@@ -118,13 +118,13 @@ StringRef packedContents(StringRef archive, const Member &member) {
   return local.bytes(member.packedSize);
 }
 
-/// Stops at the first fault, which the caller's checksum then reports.
-std::string inflateRaw(StringRef packed) {
+/// Stops at the first fault, or beyond `size`, which the caller then reports.
+std::string inflateRaw(StringRef packed, uint64_t size) {
   std::string contents;
   z_stream stream{};
   std::array<uint8_t, 1 << 16> chunk;
   int status = inflateInit2(&stream, -MAX_WBITS);
-  while (status == Z_OK) {
+  while (status == Z_OK && contents.size() <= size) {
     stream.next_in = packed.bytes_begin() + stream.total_in;
     stream.avail_in = packed.substr(stream.total_in, chunk.size()).size();
     stream.next_out = chunk.data();
@@ -162,7 +162,7 @@ Error readZip(StringRef archive,
     StringRef contents = packedContents(archive, member);
     std::string inflated;
     if (member.method == deflated) {
-      inflated = inflateRaw(contents);
+      inflated = inflateRaw(contents, member.size);
       contents = inflated;
     } else if (member.method != stored) {
       return refuse("only deflate compression is supported");

@@ -16,9 +16,6 @@
 
 namespace kiln {
 
-/// None for an element type that the runtime does not know.
-std::optional<kiln_dtype> getDtype(mlir::Type type);
-
 /// The kernels of a model, compiled for one GPU.
 struct GpuCode {
   /// "sm_" and a compute capability, as in "sm_80" or "sm_90a".

@@ -82,6 +82,14 @@ struct CompileOptions {
   bool useCache = true;
   /// Receives each warning, ready to print, on the thread that compiles.
   std::function<void(const std::string &)> warn;
+  /// Is told in a few words of each step that `compile` begins, on the thread
+  /// that compiles, and gets an empty text at the end.
+  std::function<void(llvm::StringRef)> progress;
+
+  void reportProgress(const llvm::Twine &step) const {
+    if (progress)
+      progress(step.str());
+  }
 };
 
 /// The stages, in order.

@@ -10,4 +10,8 @@ inline llvm::Error errorIn(llvm::StringRef path, const llvm::Twine &message) {
   return llvm::createStringError(path + ": error: " + message);
 }
 
+inline llvm::Error errorIn(llvm::StringRef path, llvm::Error error) {
+  return errorIn(path, llvm::toString(std::move(error)));
+}
+
 } // namespace kiln
