@@ -9,6 +9,7 @@ usage: ./dev COMMAND [ARGUMENTS]
   test --all             both of the above
   test --models          check published models against their frameworks (downloads them)
   fuzz SEED [COUNT]      check random graphs against -O0 and ONNX Runtime; see ./dev fuzz --help
+  fuzz READER [SECONDS]  fuzz what reads onnx, artifact or tensors files, under the sanitizers
   bench [ARG...]         time Kiln beside other CPU runtimes; see ./dev bench --help
   bench-llm [ARG...]     time text generation beside llama.cpp; see ./dev bench-llm --help
   gpu-kit [TEST...]      pack a static kiln, its GPU tests and its benchmark for a real GPU
@@ -26,6 +27,7 @@ from typing import NoReturn
 
 from scripts import install
 from scripts.build import build
+from scripts.fuzzing import READERS, fuzz
 from scripts.gpu_kit import pack_gpu_kit
 from scripts.lint import format_sources, lint
 from scripts.shell import BUILD, DevError
@@ -49,6 +51,8 @@ def dispatch(command: list[str]) -> int:
         case ["test", *arguments]:
             build()
             return 0 if run_tests(arguments) else 1
+        case ["fuzz", reader, *arguments] if reader in READERS:
+            return 0 if fuzz(reader, arguments) else 1
         case ["fuzz", *arguments]:
             build()
             os.environ["PYTHONPATH"] = str(BUILD.parent / "test/python")

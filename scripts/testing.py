@@ -16,7 +16,7 @@ def run_tests(arguments: list[str]) -> bool:
     counts: Counter[str] = Counter()
     if "--all" in flags or not flags:
         install.system_packages(install.TEST_PACKAGES)
-        build("kiln-serve-aarch64")
+        build("kiln-serve-aarch64", "kiln-fuzzers")
         if not options:
             announce("lit")
             lit = (install.LLVM / "bin/lit", "-sv", f"-j{JOBS}", BUILD / "test")

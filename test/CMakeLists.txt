@@ -1,4 +1,6 @@
 configure_file(lit.site.cfg.py.in lit.site.cfg.py @ONLY)
+include_directories(.)
 add_subdirectory(Runtime)
 add_subdirectory(Emulator)
+add_subdirectory(Fuzz)
 add_subdirectory(Codegen/GPU)

@@ -2,7 +2,7 @@
 // preserves. It is built for AArch64, whose switch no other test runs.
 
 #include "../../lib/Emulator/Fiber.h"
-#include "../Runtime/Harness.h"
+#include "Harness.h"
 
 #include <array>
 #include <cstdint>

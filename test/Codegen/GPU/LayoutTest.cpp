@@ -3,7 +3,7 @@
 
 #include "kiln/Codegen/GPU/Layout.h"
 
-#include "../../Runtime/Harness.h"
+#include "Harness.h"
 
 #include "llvm/ADT/Sequence.h"
 

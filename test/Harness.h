@@ -1,4 +1,4 @@
-// What the runtime's test programs share.
+// What the test programs share.
 
 #pragma once
 
