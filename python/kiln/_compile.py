@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kiln._errors import Error
-from kiln._model import Input, Layer, Model, StrPath, as_input, check_run_options
+from kiln._model import Input, Layer, Model, StrPath, as_input, check_path, check_run_options
 from kiln._specialise import SpecialisingModel, find_deciding_inputs
 
 if TYPE_CHECKING:
@@ -146,6 +146,7 @@ def compile(
     reports on each layer. `calibration` holds dicts of typical inputs, from which int8 takes fixed
     ranges by "mse", "percentile" or "minmax". With `max_error`, the least accurate layers stay at
     a higher precision until the outputs' relative error is no greater.
+
     `shapes` overrides the dimensions of inputs, as in `{"input_ids": ("batch", 128)}`: a name is a
     dynamic size, and equal names are equal sizes. `opt_level=0` takes the plain path, and
     `winograd=False` computes every 3x3 convolution directly. `tuning` is a file that `kiln tune`
@@ -201,6 +202,7 @@ def _is_from_torch(source: object) -> bool:
 
 def _read_source(source: object) -> Source:
     if isinstance(source, str | os.PathLike):
+        check_path("compile", source)
         return Source(os.fspath(source))
     if getattr(getattr(source, "DESCRIPTOR", None), "full_name", None) == "onnx.ModelProto":
         return Source("model.onnx", onnx=source.SerializeToString())  # type: ignore[attr-defined]

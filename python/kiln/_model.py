@@ -127,6 +127,7 @@ class Model:
 
     def save(self, path: StrPath) -> None:
         """Writes the artifact. On failure, an existing file stays as it was."""
+        check_path("save", path)
         if Path(path).exists() and not Path(path).is_file():
             raise Error(f"{os.fspath(path)}: error: not a regular file, so it is not replaced")
         partial = Path(f"{os.fspath(path)}.{secrets.token_hex(4)}.partial")
@@ -198,13 +199,19 @@ def load(
     that has several and no `main`. `verify` also reads all weights, to compare their checksum.
     """
     check_run_options(device, threads, entry)
-    if not isinstance(path, str | os.PathLike):
-        raise Error(f"load takes a path, not a {type(path).__name__}")
+    check_path("load", path)
     try:
         with Path(path).open("rb") as file:
             return Model(file.fileno(), os.fspath(path), device, threads, entry, verify)
     except OSError as error:
         raise Error(f"{os.fspath(path)}: error: {error.strerror}") from None
+
+
+def check_path(taker: str, path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"{taker} takes a path, not a {type(path).__name__}")
+    if "\0" in os.fsdecode(path):
+        raise Error(f"{taker} takes a path, which cannot hold a null character")
 
 
 def check_run_options(device: object, threads: object, entry: object) -> None:

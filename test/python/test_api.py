@@ -225,6 +225,13 @@ def test_inputs_that_are_no_arrays(model):
         model.run(toys.dense_inputs() | {"x": [[1], [2, 3]]})
 
 
+@pytest.mark.parametrize("path", [3, "a\0.onnx"])
+def test_what_is_no_path(model, path):
+    for function in (kiln.compile, kiln.load, model.save):
+        with pytest.raises(kiln.Error, match="a path"):
+            function(path)
+
+
 def test_failed_save_leaves_nothing_behind(model, tmp_path):
     (tmp_path / "folder").mkdir()
     for path in (tmp_path / "folder", tmp_path / "no/model.kiln"):
