@@ -1,7 +1,4 @@
-"""Trains a digit classifier with `BitLinear`, and compares it with f32, f16 and int8.
-
-./dev python -m examples.bitlinear
-"""
+"""Trains a digit classifier with `BitLinear`, and compares it with f32, f16 and int8."""
 
 import argparse
 import statistics
@@ -50,10 +47,12 @@ def describe(model: kiln.Model, images: Tensor, labels: Tensor) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", type=int, default=1024)
-    parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--samples", type=int, default=8000)
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="example: ./dev python -m examples.bitlinear --width 512"
+    )
+    parser.add_argument("--width", type=int, default=1024, help="of the hidden layers")
+    parser.add_argument("--steps", type=int, default=600, help="of training")
+    parser.add_argument("--samples", type=int, default=8000, help="the digits to train on")
     arguments = parser.parse_args()
 
     images, labels = map(torch.from_numpy, make_digits(arguments.samples, seed=0))

@@ -1,16 +1,14 @@
-"""Compiles a chat model, streams one reply, and then answers three questions in one batch.
+"""Compiles a chat model, streams one reply, and then answers three questions in one batch."""
 
-./dev python examples/chat.py [MODEL]
-"""
-
-import sys
+import argparse
 
 import kiln
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["What is the capital of France?", "Name three fruits.", "Why is the sky blue?"]
 
 
-def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+def main(name: str) -> None:
     model = kiln.llm.compile(name)
 
     for piece in model.generate(QUESTIONS[0], 40, stream=True):
@@ -24,4 +22,8 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="example: ./dev python examples/chat.py"
+    )
+    parser.add_argument("model", nargs="?", default=MODEL, help="a name on the hub, or a folder")
+    main(parser.parse_args().model)

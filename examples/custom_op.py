@@ -1,7 +1,4 @@
-"""Registers a convolution written in MLIR as a PyTorch operator, and times it beside nn.Conv2d.
-
-./dev python examples/custom_op.py
-"""
+"""Registers a convolution written in MLIR as a PyTorch operator, and times it beside nn.Conv2d."""
 
 import argparse
 import statistics
@@ -35,8 +32,10 @@ def microseconds(function: Callable[[], object], runs: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=200)
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="example: ./dev python examples/custom_op.py --runs 50"
+    )
+    parser.add_argument("--runs", type=int, default=200, help="the calls to time")
     runs = parser.parse_args().runs
 
     conv = nn.Conv2d(16, 32, 3, stride=2, padding=1, bias=False)

@@ -33,6 +33,21 @@ from scripts.lint import format_sources, lint
 from scripts.shell import BUILD, DevError
 from scripts.testing import run_tests
 
+# For the commands whose arguments go to no parser with a --help of its own.
+EXAMPLES = {
+    "demo": "./dev demo",
+    "build": "./dev build kiln-opt",
+    "test": "./dev test -k attention",
+    "gpu-kit": "./dev gpu-kit test/python/test_gpu.py",
+    "lint": "./dev lint lib/Runtime",
+    "format": "./dev format python/kiln",
+}
+
+
+def print_help(command: str) -> None:
+    usages = [line for line in __doc__.splitlines() if line.startswith(f"  {command} ")]
+    print("usage: ./dev", *usages, f"\nexample: {EXAMPLES[command]}", sep="\n")
+
 
 def become_python(python: Path, *arguments: str) -> NoReturn:
     """Replaces this process with `python`, in which the built package can be imported."""
@@ -42,6 +57,9 @@ def become_python(python: Path, *arguments: str) -> NoReturn:
 
 def dispatch(command: list[str]) -> int:
     match command:
+        case [name, "-h" | "--help"] if name in EXAMPLES:
+            print_help(name)
+            return 0
         case ["demo"]:
             build()
             become_python(install.light_python(), "-m", "examples.digits.demo")

@@ -15,7 +15,11 @@ KIT = Path(__file__).resolve().parents[2]
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m bench.gpu",
+        description=__doc__,
+        epilog="example: python -m bench.gpu --steps tests benchmark",
+    )
     add = parser.add_argument
     add("--steps", nargs="+", choices=STEPS, default=STEPS, help="default: all")
     add("--gpu", type=int, default=0, help="the N of cuda:N")

@@ -30,7 +30,11 @@ Options = argparse.Namespace
 
 
 def parse_arguments() -> Options:
-    parser = argparse.ArgumentParser(prog="./dev bench-llm", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="./dev bench-llm",
+        description=__doc__,
+        epilog="example: ./dev bench-llm --schemes w4 --rounds 1",
+    )
     add = parser.add_argument
     add("tables", nargs="*", metavar="TABLE", help=f"of {' '.join(TABLES)} (default: all)")
     add("--models", nargs="+", choices=MODELS, default=MODELS)

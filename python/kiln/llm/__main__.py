@@ -12,22 +12,27 @@ _COMPILE_OPTIONS = ("quantize", "target", "cache_dtype")
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m kiln.llm", description="Generates text.")
-    parser.add_argument("model", help="a name on the Hugging Face hub, a folder or a .kiln file")
-    parser.add_argument("--prompt", help="the text to answer or continue")
-    parser.add_argument("--no-chat", action="store_true", help="do not apply the chat template")
-    parser.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
-    parser.add_argument("--temperature", type=float, default=0.0, help="0 takes the likeliest")
-    parser.add_argument("--top-k", type=int, metavar="K")
-    parser.add_argument("--top-p", type=float, metavar="P")
-    parser.add_argument("--seed", type=int)
-    parser.add_argument("--stop", action="append", default=[], metavar="TOKEN")
-    parser.add_argument("--threads", type=int, metavar="N")
-    parser.add_argument("--device")
-    parser.add_argument("--quantize", metavar="SCHEME")
-    parser.add_argument("--target")
-    parser.add_argument("--cache-dtype", choices=["f32", "f16"])
-    parser.add_argument("--save", metavar="FILE.kiln", help="keep the compiled model")
+    parser = argparse.ArgumentParser(
+        prog="python -m kiln.llm",
+        description="Generates text with a language model.",
+        epilog='example: python -m kiln.llm smol.kiln --prompt "Why is the sky blue?"',
+    )
+    add = parser.add_argument
+    add("model", help="a name on the Hugging Face hub, a folder or a .kiln file")
+    add("--prompt", help="the text to answer or continue")
+    add("--no-chat", action="store_true", help="do not apply the chat template")
+    add("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
+    add("--temperature", type=float, default=0.0, metavar="T", help="0 takes the likeliest token")
+    add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="sample among the likeliest that add up to P")
+    add("--seed", type=int, metavar="N", help="default: random")
+    add("--stop", action="append", default=[], metavar="TOKEN", help="end at it; may be repeated")
+    add("--threads", type=int, metavar="N", help="default: the CPUs available")
+    add("--device", help="cpu, cuda[:N] or emulator (default: follows the target)")
+    add("--quantize", metavar="SCHEME", help="such as w8 or w4")
+    add("--target", help="as for kiln compile (default: native)")
+    add("--cache-dtype", choices=["f32", "f16"], help="default: f16 only with --quantize")
+    add("--save", metavar="FILE.kiln", help="keep the compiled model")
     options = parser.parse_args(arguments)
     if options.prompt is None and options.save is None:
         parser.error("give --prompt, --save or both")

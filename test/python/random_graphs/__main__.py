@@ -9,7 +9,9 @@ from random_graphs.runner import check_all
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="random_graphs", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="./dev fuzz", description=__doc__, epilog="example: ./dev fuzz 0 500 --target avx2"
+    )
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("count", type=int, nargs="?", default=1, help="how many seeds (default: 1)")
     parser.add_argument("--target", default="native")
