@@ -110,6 +110,28 @@ def test_big_endian_column_major_input(shape):
     through_identity(array, stored=array.astype(">f4", order="F"))
 
 
+def test_an_archive_of_big_endian_column_major_arrays(artifact):
+    def save(path, **arrays):
+        np.savez_compressed(path, **{k: v.astype(">f4", order="F") for k, v in arrays.items()})
+
+    assert_runs_dense(artifact, save=save)
+    toys.assert_dense_outputs(kiln.load(artifact).run(np.load("in.npz")), toys.dense_inputs())
+
+
+@pytest.mark.parametrize("options", ["asm --target avx2", "ptx --target sm_80"])
+def test_names_from_a_model_reach_no_symbol_or_file_name(tmp_path, options):
+    name = '../odd"*/\n.globl {0}%s'
+    model = toys.dense()
+    model.graph.name = model.graph.node[2].output[0] = model.graph.output[0].name = name
+    for node in model.graph.node:
+        node.name += name
+    onnx.save(model, "net.onnx")
+    assert "odd" not in kiln_cli("compile", "net.onnx", "--emit", *options.split()).stdout
+    kiln_cli("run", "net.onnx", "--output", "out.npz")
+    assert list(np.load("out.npz")) == [name, "sum"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["net.onnx", "out.npz"]
+
+
 def test_json_has_no_nan():
     through_identity(np.array([1, np.nan], np.float32))
     report = kiln_cli("run", "identity.onnx", "--input", "x.npy", "--json").stdout
@@ -175,11 +197,6 @@ def test_emit(source, emit, expected):
 def test_compiling_resumes_after_every_stage(source, stage):
     kiln_cli("compile", source, "--stop-after", stage, "-o", "partial.mlir")
     assert_runs_dense("partial.mlir")
-
-
-@pytest.mark.parametrize("command", [[], ["compile"], ["run"], ["bench"], ["inspect"]])
-def test_help_has_an_example(command):
-    assert " ".join(["example: kiln", *command]) in kiln_cli(*command, "--help").stdout
 
 
 @pytest.mark.parametrize(

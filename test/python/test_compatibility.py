@@ -9,11 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from checkout import shell_environment
 from emulation import EmulatedModel, require_qemu
-from toys import CLANG, ROOT, kiln_cli, shell_environment
+from toys import ROOT, kiln_cli
 
 import kiln
 
+CLANG = "/usr/lib/llvm-22/bin/clang"
 RELEASES = sorted((ROOT / "test/compatibility").iterdir())
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the code is for x86-64")
 

@@ -4,12 +4,14 @@ import json
 import resource
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from test_tune import ONE_ROUND, RECORDS, save, whole_numbers
+from checkout import shell_environment
+from test_tune import ONE_ROUND, RECORDS, read, save, save_layers, whole_numbers
 from toys import ROOT, kiln_cli
 
 import kiln
@@ -78,19 +80,42 @@ def test_a_kill_during_tuning():
     assert read_version("net.kiln") == 1
 
 
-@pytest.mark.parametrize("emit", ["kiln", "shared"])
-def test_a_full_disk(emit):
+def run_on_a_full_disk(*command, room=1 << 20):
     def fill_up():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    result = subprocess.run(
+        command, preexec_fn=fill_up, capture_output=True, text=True, env=shell_environment()
+    )
+    assert result.returncode == 1
+    assert "File too large" in result.stderr
+    assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
+    return result.stderr
+
+
+@pytest.mark.parametrize("emit", ["kiln", "shared"])
+def test_a_full_disk_during_a_compile(emit):
     command = ["compile", "net.onnx", "--emit", emit, "-o", "out"]
     save_version(1)
     kiln_cli(*command)
-    before, files = Path("out").read_bytes(), set(Path().rglob("*"))
     save_version(2)
-    result = subprocess.run([KILN, *command], preexec_fn=fill_up, capture_output=True, text=True)
-    assert result.returncode == 1
-    assert "File too large" in result.stderr
-    assert Path("out").read_bytes() == before
-    assert set(Path().rglob("*")) == files
+    run_on_a_full_disk(KILN, *command)
+
+
+def test_a_full_disk_during_a_save():
+    save_version(1)
+    kiln.compile("net.onnx").save("net.kiln")
+    script = "import kiln; kiln.load('net.kiln').save('net.kiln')"
+    assert "kiln.Error: net.kiln" in run_on_a_full_disk(sys.executable, "-Bc", script)
+
+
+def test_a_full_disk_during_tuning():
+    save_layers("net.onnx")
+    kiln_cli("tune", "net.onnx", *ONE_ROUND)
+    # The limit also holds for the files in memory that tuning runs, so the records must be larger.
+    (record,) = read()
+    with RECORDS.open("a") as file:
+        file.writelines(json.dumps(record | {"key": str(key)}) + "\n" for key in range(4000))
+    assert "records.jsonl" in run_on_a_full_disk(KILN, "tune", "net.onnx", *ONE_ROUND)

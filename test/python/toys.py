@@ -1,10 +1,8 @@
 """Tiny models and a runner for the tests of the command line and the Python package."""
 
 import io
-import os
 import pickle
 import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
@@ -12,7 +10,6 @@ import numpy as np
 import onnx
 
 ROOT = Path(__file__).resolve().parents[2]
-CLANG = Path("/usr/lib/llvm-22/bin/clang")
 
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(3, 4) - 5
 
@@ -159,15 +156,6 @@ def write_bad_source(folder, name):
     if contents is not None:
         (folder / name).write_bytes(contents)
     return folder / name, reason
-
-
-def shell_environment():
-    """Has the built commands and this Python on its PATH, and the built package for that Python."""
-    folders = [ROOT / "build/bin", Path(sys.executable).parent, os.environ["PATH"]]
-    return os.environ | {
-        "PATH": os.pathsep.join(map(str, folders)),
-        "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "build/python", ROOT])),
-    }
 
 
 def kiln_cli(*arguments, status=0):
