@@ -131,10 +131,8 @@ def test_bad_sources_and_options(tmp_path):
 # Text
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """A Llama whose tokens are mostly single bytes, and its artifact."""
-    folder = tmp_path_factory.mktemp("llama")
+def save_llama(folder, **settings):
+    """Its tokens are mostly single bytes."""
     backend = tokenizers.ByteLevelBPETokenizer()
     words = [f"the quick brown fox jumps over {number} lazy dogs" for number in range(99)]
     backend.train_from_iterator(words, 300, 1, False, ["<pad>", "<s>", "</s>"])
@@ -144,7 +142,14 @@ def folder(tmp_path_factory):
         eos_token="</s>",
         chat_template=TEMPLATE,
     ).save_pretrained(folder)
-    make("llama").save_pretrained(folder)
+    make("llama", **settings).save_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A Llama and its artifact."""
+    folder = tmp_path_factory.mktemp("llama")
+    save_llama(folder)
     assert main([str(folder), "--save", str(folder / "model.kiln")]) == 0
     return folder
 
