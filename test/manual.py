@@ -21,6 +21,7 @@ NOT_RUN = {
     r"lit build/test": "it is the test suite",
     r"\./dev bench": "it exports large models and times them",
     r"python3 -m venv|cmake --preset|cmake --build": "it downloads packages or builds Kiln",
+    r"\./dev fuzz [a-z]": "it builds Kiln again, with sanitizers; test_fuzzers.py runs the targets",
     r"pip ": "it builds the wheel, which test_wheel.py tries on request",
     r"\./dev gpu-kit|tar xf kiln-gpu": "it builds Kiln again, statically",
     r"python3 -m bench\.gpu": "it needs a GPU; test_kit.py rehearses it",
@@ -110,8 +111,10 @@ def write_stand_ins():
 def run_command(command):
     for slow, quick in SHORTENED.items():
         command = re.sub(slow, quick, command)
+    # This ends the command's own children too, unlike subprocess's timeout.
+    words = ["timeout", "--verbose", "180", "bash", "-c", command]
     result = subprocess.run(
-        ["bash", "-c", command], capture_output=True, errors="replace", env=shell_environment()
+        words, input="", capture_output=True, errors="replace", env=shell_environment()
     )
     assert result.returncode == 0, f"{command}\n{result.stdout}{result.stderr}"
     return result.stdout

@@ -5,8 +5,6 @@ import os
 import pty
 import shutil
 import subprocess
-
-
 from contextlib import suppress
 
 import numpy as np

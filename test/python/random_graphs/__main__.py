@@ -10,9 +10,12 @@ from random_graphs.runner import check_all
 
 def main():
     parser = argparse.ArgumentParser(
-        prog="./dev fuzz", description=__doc__, epilog="example: ./dev fuzz 0 500 --target avx2"
+        prog="./dev fuzz",
+        usage="%(prog)s SEED [COUNT] [OPTIONS]\n       %(prog)s onnx|artifact|tensors [SECONDS]",
+        description=f"{__doc__} The second form fuzzes a reader of files.",
+        epilog="example: ./dev fuzz 0 500 --target avx2",
     )
-    parser.add_argument("first", type=int, help="the first seed")
+    parser.add_argument("first", type=int, metavar="SEED", help="the first seed")
     parser.add_argument("count", type=int, nargs="?", default=1, help="how many seeds (default: 1)")
     parser.add_argument("--target", default="native")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="keep the models and inputs")
