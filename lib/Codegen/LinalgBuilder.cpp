@@ -19,7 +19,7 @@ bool isInKernel(Operation *op) {
 }
 
 Type getComputeType(Type elementType) {
-  if (elementType.isF16() || elementType.isBF16())
+  if (isa<Float8E4M3FNType, Float16Type, BFloat16Type>(elementType))
     return Float32Type::get(elementType.getContext());
   return elementType;
 }

@@ -22,7 +22,7 @@ struct Access {
   Indices indices;
 };
 
-/// f32 for a 16-bit float, and any other type itself.
+/// f32 for a narrower float, and any other type itself.
 Type getComputeType(Type elementType);
 
 class LinalgBuilder : public ImplicitLocOpBuilder {
@@ -75,7 +75,7 @@ public:
   Value createExtract(Value tensor, ValueRange indices);
   Value createIf(Value condition, Type type, function_ref<Value()> onTrue,
                  function_ref<Value()> onFalse);
-  /// Extends a 16-bit float to f32.
+  /// Extends a narrower float to f32.
   Value widen(Value scalar);
   /// Rounds a float, or gives an integer its sign, to store it in a tensor.
   Value toElement(Value scalar, Type elementType);

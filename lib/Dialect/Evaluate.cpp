@@ -9,6 +9,7 @@
 #include "mlir/IR/DialectResourceBlobManager.h"
 #include "llvm/ADT/TypeSwitch.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
@@ -135,6 +136,26 @@ struct Half {
     return std::min(wide >> kShift, kInfinity);
   }
 };
+
+/// An f8E4M3FN. It has no infinity, so it saturates.
+struct Quarter {
+  static constexpr double kLargest = 448;
+
+  uint8_t bits;
+
+  Quarter() = default;
+  explicit Quarter(double value) {
+    APFloat number(std::clamp(value, -kLargest, kLargest));
+    bool isInexact = false;
+    number.convert(APFloat::Float8E4M3FN(), APFloat::rmNearestTiesToEven,
+                   &isInexact);
+    bits = number.bitcastToAPInt().getZExtValue();
+  }
+
+  explicit operator double() const {
+    return APFloat(APFloat::Float8E4M3FN(), APInt(8, bits)).convertToDouble();
+  }
+};
 } // namespace
 
 /// Calls `function` with a value of the C++ type that stores `type`.
@@ -144,6 +165,8 @@ static void withStorage(Type type, Function function) {
     return function(Half<10>());
   if (type.isBF16())
     return function(Half<7>());
+  if (isa<Float8E4M3FNType>(type))
+    return function(Quarter());
   if (isa<FloatType>(type))
     return type.isF32() ? function(0.0F) : function(0.0);
   bool isUnsigned = type.isUnsignedInteger();

@@ -1,6 +1,6 @@
 // What the evaluators share. Every op is a loop nest over strided views, handed
 // out as short runs. Arithmetic widens each run to double, int64_t or uint64_t,
-// so that it is written for three types and not for thirteen; rounding a double
+// so that it is written for three types and not for fourteen; rounding a double
 // sum, product, quotient or root gives the very bits that a narrower float
 // would.
 

@@ -207,3 +207,18 @@ def test_norms_and_attention(tmp_path):
     for mask, options in itertools.product(masks, ["", "causal zero_rows masked", "zero_rows nan"]):
         p.op(f"attention {q}, {k}, {v} {mask} scale 0.5 {options}", [2, 4, 3, 7], "f32")
     p.check(tmp_path, TOLERANCES["f32"])
+
+
+@pytest.mark.parametrize("source", ["f32", "i32"])
+def test_8_bit_floats(tmp_path, source):
+    p = Program()
+    x = np.append(awkward(source), np.array([17, 19, 448, 465, -1000], TYPES[source]))
+    n = len(x)
+    a, b = (
+        p.op(f"cast {p.operand(values)} to f8E4M3FN", [n], "f8E4M3FN", returned=False)
+        for values in (x, x[::-1].copy())
+    )
+    for element in ("f16", "f64", "i8", "i1"):
+        p.op(f"cast {a} to {element}", [n], element)
+    p.op(f"compare lt {a}, {b}", [n], "i1")
+    p.check(tmp_path)

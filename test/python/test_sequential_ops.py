@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from mlir_support import compile_text
 from onnx_support import (
     OPT_LEVELS,
     Fed,
@@ -169,3 +170,15 @@ def test_narrow_rows_of_any_width(dtype, opt_level):
     model, feed = single_node("CumSum", [Fed(x), i64(0)], dynamic=True)
     result = kiln.compile(model, opt_level=opt_level).run(feed)["y0"]
     np.testing.assert_array_equal(result, np.cumsum(x.astype(f32), 0).astype(dtype), strict=True)
+
+
+def test_sorting_8_bit_floats(opt_level):
+    model = compile_text(
+        """func.func @main(%x: tensor<5xf32>) -> tensor<5xi64> {
+          %y = kiln.cast %x to f8E4M3FN : (tensor<5xf32>) -> tensor<5xf8E4M3FN>
+          %order = kiln.argsort %y axis 0 first [5] : tensor<5xf8E4M3FN> -> tensor<5xi64>
+          return %order : tensor<5xi64>
+        }""",
+        opt_level=opt_level,
+    )
+    assert model(f32([-np.nan, 448, -448, np.nan, 0])).tolist() == [2, 4, 1, 0, 3]

@@ -40,10 +40,12 @@ static Value createSortKey(KernelBuilder &b, Value element, Type type) {
   if (!floatType)
     return bits;
 
-  APInt infinity =
-      APFloat::getInf(floatType.getFloatSemantics()).bitcastToAPInt();
+  const llvm::fltSemantics &format = floatType.getFloatSemantics();
+  APFloat greatest = APFloat::semanticsHasInf(format)
+                         ? APFloat::getInf(format)
+                         : APFloat::getLargest(format);
   Value zero = createInteger(b, 0);
-  Value nan = createInteger(b, infinity.getSExtValue() + 1);
+  Value nan = createInteger(b, greatest.bitcastToAPInt().getSExtValue() + 1);
   Value magnitude =
       b.make<arith::AndIOp>(bits, createInteger(b, llvm::maxIntN(width)));
   Value number = b.make<arith::SelectOp>(b.make<arith::CmpIOp>(slt, bits, zero),
