@@ -7,6 +7,7 @@ kiln_library(KilnCodegen
   LinalgBuilder.cpp
   LLVM/ApproximateMath.cpp
   LLVM/Arithmetic.cpp
+  LLVM/Backend.cpp
   LLVM/Linker.cpp
   LLVM/LowerToLLVM.cpp
   LLVM/ObjectCode.cpp

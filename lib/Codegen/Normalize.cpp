@@ -49,8 +49,7 @@ static LogicalResult checkSignature(func::FuncOp entry) {
       return emitError(entry.getLoc(), "@")
              << entry.getName() << " takes or returns " << type
              << "; use ranked tensors of i1, i8 to i64, ui8 to ui64, f16, "
-                "bf16, "
-                "f32 or f64";
+                "bf16, f32 or f64";
   return success();
 }
 

@@ -62,11 +62,7 @@ public:
     else
       initialize(target.results[0], root->getResult(0));
 
-    target.function.walk<WalkOrder::PostOrder, ReverseIterator>(
-        [](Operation *op) {
-          if (isOpTriviallyDead(op))
-            op->erase();
-        });
+    eraseDeadOps(target.function);
     kernel.erase();
   }
 

@@ -43,6 +43,11 @@ SmallVector<func::FuncOp> getLinalgKernels(ModuleOp module) {
                                 std::not_fn(getSequentialOp));
 }
 
+SymbolRefAttr getKernelSymbol(func::FuncOp kernel) {
+  return SymbolRefAttr::get(kernel.getContext(), kKernelsModule,
+                            FlatSymbolRefAttr::get(kernel));
+}
+
 bool isControlFlow(Operation *op) {
   return isa<scf::IfOp, scf::WhileOp>(op) &&
          (isa<func::FuncOp>(op->getParentOp()) ||

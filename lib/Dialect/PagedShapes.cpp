@@ -1,13 +1,8 @@
 // The shape functions of the ops on a paged cache.
 
-#include "kiln/Dialect/Ops.h"
-
-#include "llvm/Support/FormatVariadic.h"
+#include "ShapeChecks.h"
 
 namespace kiln {
-
-using Inferred = FailureOr<SymbolicType>;
-using enum ShapeConstraint::Relation;
 
 /// Checks the rank, and that only the first `dynamic` sizes may be dynamic.
 static LogicalResult checkForm(Value tensor, int64_t rank, int64_t dynamic,
@@ -17,8 +12,8 @@ static LogicalResult checkForm(Value tensor, int64_t rank, int64_t dynamic,
       llvm::all_of(shape.drop_front(dynamic),
                    [](int64_t size) { return size > 0; }))
     return success();
-  return context.fail(llvm::formatv("needs {0}, not {1}", form,
-                                    toString(context.getShape(tensor))));
+  return context.fail(
+      formatv("needs {0}, not {1}", form, toString(context.getShape(tensor))));
 }
 
 /// Checks the cache, and the tensors that give each of `tokens` its place.
@@ -68,8 +63,8 @@ Inferred CacheWriteOp::inferType(Adaptor op, ShapeContext &context) {
   if (key[1] != cache[1] || value[1] != cache[1] ||
       key[2] + value[2] != cache[2])
     return context.fail(
-        llvm::formatv("keys of {0} and values of {1} do not fit a cache of {2}",
-                      toString(key), toString(value), toString(cache)));
+        formatv("keys of {0} and values of {1} do not fit a cache of {2}",
+                toString(key), toString(value), toString(cache)));
   return SymbolicType{cache, getTensorType(op.getCache()).getElementType()};
 }
 
@@ -82,9 +77,8 @@ Inferred PagedAttentionOp::inferType(Adaptor op, ShapeContext &context) {
   Shape cache = context.getShape(op.getCache());
   if (shape[1].getStaticSize() % cache[1].getStaticSize() != 0 ||
       cache[2].isAtMost(shape[2]))
-    return context.fail(
-        llvm::formatv("queries of {0} do not fit a cache of {1}",
-                      toString(shape), toString(cache)));
+    return context.fail(formatv("queries of {0} do not fit a cache of {1}",
+                                toString(shape), toString(cache)));
   if (op.getSoftcap() && !(op.getSoftcap()->convertToDouble() > 0))
     return context.fail("softcap must be positive");
 

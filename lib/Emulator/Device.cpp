@@ -87,7 +87,7 @@ void bindParameters(Grid &grid) {
     addPointer(&map, 0);
 }
 
-class EmulatorQueue final : public Queue {
+class EmulatorQueue final : public HostQueue {
 public:
   EmulatorQueue(const std::deque<Program> &programs, int threads)
       : programs(programs), pool(threads), workers(threads) {
@@ -126,12 +126,6 @@ public:
     return finish(run);
   }
 
-  kiln_status copy(Direction, void *to, const void *from,
-                   size_t bytes) override {
-    std::memcpy(to, from, bytes);
-    return KILN_OK;
-  }
-
   Counters *counters = nullptr;
 
 private:
@@ -154,18 +148,14 @@ private:
   std::vector<WorkerSlot> slots;
 };
 
-class EmulatorDevice final : public Device {
+class EmulatorDevice final : public HostDevice {
 public:
   Kind getKind() const override { return Kind::Emulator; }
-
-  std::string findObstacle(const Variant &variant) const override {
-    return findHostObstacle(variant);
-  }
 
   kiln_status load(const Variant &variant,
                    std::span<const char> code) override {
     std::vector<void *> symbols;
-    kiln_status status = loadKernels(variant, code, library, symbols);
+    kiln_status status = loadKernels(variant, code, symbols);
     for (void *symbol : symbols) {
       const auto *image = static_cast<const Image *>(symbol);
       Block::fillServices(*image->services);
@@ -176,12 +166,10 @@ public:
 
   kiln_status allocate(size_t bytes, const char *purpose,
                        Allocation &memory) override {
-    auto pages = std::make_shared<Memory>();
-    if (kiln_status status = pages->reserve(bytes, purpose))
+    if (kiln_status status = HostDevice::allocate(bytes, purpose, memory))
       return status;
     // A GPU's memory is not zeroed either. This is a NaN in every float type.
-    std::memset(pages->data(), 0xff, bytes);
-    memory = Allocation(pages, pages->data());
+    std::memset(memory.get(), 0xff, bytes);
     return KILN_OK;
   }
 
@@ -192,7 +180,6 @@ public:
   }
 
 private:
-  Library library;
   std::deque<Program> programs;
 };
 

@@ -4,9 +4,9 @@ kiln_library(KilnGraph
   ChannelsLast.cpp
   CheckShapes.cpp
   FoldConstants.cpp
-  GraphRewriter.cpp
   Fuse.cpp
   FusionGroups.cpp
+  GraphRewriter.cpp
   Layers.cpp
   MergeProjections.cpp
   NarrowContractions.cpp
@@ -14,6 +14,11 @@ kiln_library(KilnGraph
   Pipeline.cpp
   Precision.cpp
   Quantize.cpp
+  Quantized.cpp
+  Recognize.cpp
+  RecognizeAttention.cpp
+  RecognizeFormulas.cpp
+  RecognizeMasks.cpp
   Simplify.cpp
   SimplifyIndexing.cpp
   SimplifyLayers.cpp
@@ -22,10 +27,6 @@ kiln_library(KilnGraph
   SimplifyViews.cpp
   SplitContexts.cpp
   SplitImageNorms.cpp
-  Recognize.cpp
-  RecognizeAttention.cpp
-  RecognizeFormulas.cpp
-  RecognizeMasks.cpp
   Weights.cpp
   LINK KilnDialect KilnTarget
 )

@@ -9,11 +9,9 @@
 #include "kiln/Graph/Passes.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
-#include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 #include <cmath>
-#include <numeric>
 
 namespace kiln {
 #define GEN_PASS_DEF_CHANNELSLASTPASS

@@ -127,8 +127,7 @@ public:
         equal->setName((equal->getName() + "_" + Twine(uses)).str());
       symbols.insert(*equal);
     }
-    return SymbolRefAttr::get(equal->getContext(), kKernelsModule,
-                              FlatSymbolRefAttr::get(*equal));
+    return getKernelSymbol(*equal);
   }
 
 private:

@@ -123,12 +123,8 @@ int64_t countStoredElements(Value constant) {
   return isSplat(constant) ? 1 : getTensorType(constant).getNumElements();
 }
 
-static bool isConstant(Value value) {
-  return value.getDefiningOp<ConstantOp>();
-}
-
 bool isTransposedWeight(Operation *op) {
-  return isa<TransposeOp>(op) && isConstant(op->getOperand(0)) &&
+  return isa<TransposeOp>(op) && isConstantTensor(op->getOperand(0)) &&
          countStoredElements(op->getOperand(0)) > kSmallConstant &&
          !op->use_empty() && llvm::all_of(op->getUses(), [&](OpOperand &use) {
            return isa<MatmulOp>(use.getOwner()) &&
@@ -139,7 +135,8 @@ bool isTransposedWeight(Operation *op) {
 
 bool isWorthFolding(Operation *op) {
   if (!isa<ShapedOpInterface>(op) ||
-      !llvm::all_of(op->getOperands(), isConstant) || isTransposedWeight(op))
+      !llvm::all_of(op->getOperands(), isConstantTensor) ||
+      isTransposedWeight(op))
     return false;
   bool keepsSplats = op->hasTrait<Pointwise>() ||
                      isa<ReshapeOp, BroadcastOp, TransposeOp, SliceOp>(op);

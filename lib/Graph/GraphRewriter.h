@@ -54,6 +54,10 @@ private:
 /// Folding an op that inflates a constant pays only up to this many elements.
 constexpr int64_t kSmallConstant = 4096;
 
+inline bool isConstantTensor(Value value) {
+  return value.getDefiningOp<ConstantOp>();
+}
+
 /// The number of elements that a `kiln.constant` keeps in memory.
 int64_t countStoredElements(Value constant);
 

@@ -6,7 +6,6 @@
 #include "kiln/Dialect/Evaluate.h"
 #include "kiln/Dialect/Quantization.h"
 #include "kiln/Graph/Passes.h"
-#include "kiln/Target/CpuTarget.h"
 #include "kiln/Target/GpuTarget.h"
 
 #include "mlir/IR/TypeUtilities.h"
@@ -24,36 +23,6 @@ namespace kiln {
 constexpr int64_t kGroupStep = 8, kMaxGroup = 256;
 /// The activations that share a scale where the weights have no groups.
 constexpr int64_t kActivationGroup = 32;
-
-std::optional<NarrowWeight> matchNarrowWeight(Operation *product) {
-  Value weight = product->getOperand(1);
-  if (auto cast = weight.getDefiningOp<CastOp>();
-      cast && isa<FloatType>(cast.getTo()) &&
-      isa<FloatType>(getElementTypeOrSelf(cast.getInput())))
-    weight = cast.getInput();
-  Operation *op = weight.getDefiningOp();
-  if (!isa_and_present<DequantizeOp, DequantizeGroupsOp>(op) ||
-      !llvm::all_of(op->getOperands(), isConstantTensor))
-    return std::nullopt;
-  NarrowWeight match{op, op->getOperand(0), op->getOperand(1),
-                     op->getNumOperands() > 2 ? op->getOperand(2) : Value()};
-  RankedTensorType type = getTensorType(match.levels);
-  bool isConv = isa<ConvOp>(product);
-  if (getByteWidth(type) != 1 || type.getNumElements() == 0 ||
-      type.getShape() != getTensorType(weight).getShape() ||
-      (!isConv && type.getRank() != 2))
-    return std::nullopt;
-  if (auto groups = dyn_cast<DequantizeGroupsOp>(op)) {
-    match.groupSize = static_cast<int64_t>(groups.getSize());
-    if (isConv || groups.getAxis() != 0 || !type.getElementType().isInteger())
-      return std::nullopt;
-    return match;
-  }
-  for (Value parameter : op->getOperands().drop_front())
-    if (!variesOnlyAlong(parameter, type, isConv ? 0 : 1))
-      return std::nullopt;
-  return match;
-}
 
 namespace {
 /// `levels * scale` stands for a tensor of floats.
@@ -415,8 +384,7 @@ LogicalResult Narrower::run() {
 
 /// Null unless the module is for a GPU.
 static Type getGpuFloat(ModuleOp module, Type element) {
-  auto target = module->getAttrOfType<StringAttr>(kTargetAttr);
-  if (!target || !isGpuName(target))
+  if (!targetsGpu(module))
     return {};
   auto precision = module->getAttrOfType<StringAttr>(kPrecisionAttr);
   Builder builder(module);

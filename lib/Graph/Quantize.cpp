@@ -1,8 +1,8 @@
 // Kiln's own quantiser. It spells a float model as a quantised file would:
 // with dequantised weights and, where ranges are known, rounded activations.
 
+#include "GraphRewriter.h"
 #include "Layers.h"
-#include "Quantized.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Dialect/Evaluate.h"
 #include "kiln/Dialect/Quantization.h"
@@ -35,11 +35,6 @@ std::optional<Scheme> parseScheme(StringRef name) {
   if (found == std::end(kSchemeNames))
     return std::nullopt;
   return static_cast<Scheme>(found - kSchemeNames);
-}
-
-static StringRef getTargetName(ModuleOp module) {
-  auto name = module->getAttrOfType<StringAttr>(kTargetAttr);
-  return name ? name.getValue() : "native";
 }
 
 FailureOr<Scheme> getScheme(ModuleOp module) {
@@ -111,7 +106,7 @@ private:
 } // namespace
 
 LogicalResult Quantizer::readTarget() {
-  isGpu = isGpuName(getTargetName(module));
+  isGpu = targetsGpu(module);
   if (isGpu)
     return success();
   FailureOr<CpuTarget> cpu = getTarget(module);

@@ -19,18 +19,11 @@ struct NarrowWeight {
 
 std::optional<NarrowWeight> matchNarrowWeight(Operation *product);
 
-inline bool isConstantTensor(Value value) {
-  return value.getDefiningOp<ConstantOp>();
-}
-
 /// Whether a scale or zero point is absent, or one value for the whole tensor.
 inline bool isUniform(Value parameter) {
   return !parameter || llvm::all_of(getTensorType(parameter).getShape(),
                                     [](int64_t size) { return size == 1; });
 }
-
-/// The value of a constant that is finite, positive and the same throughout.
-std::optional<double> getPositiveScale(Value scale);
 
 /// Whether `constant` varies along no axis of `result` but `axis`.
 bool variesOnlyAlong(Value constant, RankedTensorType result, int64_t axis);

@@ -160,7 +160,7 @@ static LogicalResult expandPower(GraphRewriter &rewriter, PowOp op) {
   return rewriter.replace(op, power);
 }
 
-void addArithmeticTransforms(TransformSet &set) {
+static void addArithmeticTransforms(TransformSet &set) {
   set.add(foldConstantOp, dropNeutralOperand, simplifyBitwise, simplifySelect,
           simplifyCast, multiplyByReciprocal, expandPower);
 }

@@ -41,8 +41,6 @@ private:
   GraphRewriter &rewriter;
 };
 
-/// Identities of pointwise ops.
-void addArithmeticTransforms(TransformSet &set);
 /// Reshapes, transposes, slices and broadcasts that cancel or combine.
 void addShapeTransforms(TransformSet &set);
 /// Ops whose integer operand is a linear function of its position.
@@ -56,6 +54,11 @@ void addQuantizedTransforms(TransformSet &set);
 void addFusionTransforms(TransformSet &set);
 /// Saves the copies that slices and transposes cost before a reshape.
 void addViewTransforms(TransformSet &set);
+
+/// Whether `tensor` has a buffer, whatever is fused.
+inline bool isInMemory(Value tensor) {
+  return !tensor.getDefiningOp() || tensor.getDefiningOp<ReshapeOp>();
+}
 
 /// A transpose of a tensor in memory, and a reshape that merges its axes. That
 /// is one copy, in whichever order the result has its axes.

@@ -7,7 +7,6 @@
 #include "kiln/Graph/Quantization.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
-#include "mlir/IR/TypeUtilities.h"
 
 #include <cfloat>
 
@@ -167,12 +166,6 @@ static LogicalResult distributeScale(GraphRewriter &rewriter, MulOp op) {
   return rewriter.replace(op, rewriter.emit<AddOp>(loc, scaled, shift));
 }
 
-bool variesOnlyAlong(Value constant, RankedTensorType result, int64_t axis) {
-  RankedTensorType type = getTensorType(constant);
-  axis -= result.getRank() - type.getRank();
-  return type.getNumElements() == (axis < 0 ? 1 : type.getDimSize(axis));
-}
-
 /// conv(x, w) * s  ->  conv(x, w * s), and likewise for a matmul, for constants
 /// `w` and `s` with one value of `s` for each output channel.
 static LogicalResult scaleWeights(GraphRewriter &rewriter, MulOp op) {
@@ -214,16 +207,6 @@ static LogicalResult scaleWeights(GraphRewriter &rewriter, MulOp op) {
   Value scaled = rewriter.rebuild(product, {product->getOperand(0), weight});
   scaled.getDefiningOp()->setLoc(loc);
   return rewriter.replace(op, scaled);
-}
-
-bool isPixelwise(ConvOp conv) {
-  ArrayRef<int64_t> window =
-      getTensorType(conv.getWeight()).getShape().drop_front(2);
-  auto isOne = [](int64_t value) { return value == 1; };
-  return conv.getChannelsLast() && conv.getGroups() == 1 &&
-         llvm::all_of(window, isOne) &&
-         llvm::all_of(conv.getStrides(), isOne) &&
-         llvm::count(conv.getPads(), 0) == std::ssize(conv.getPads());
 }
 
 /// conv(x * gate, w)  ->  matmul(x, gate * w), for a 1x1 convolution and a gate

@@ -12,7 +12,8 @@
 
 namespace kiln {
 
-std::optional<double> getPositiveScale(Value scale) {
+/// The value of a constant that is finite, positive and the same throughout.
+static std::optional<double> getPositiveScale(Value scale) {
   std::optional<double> value = getSplatValue(scale);
   return value > 0 && std::isnormal(static_cast<float>(*value)) ? value
                                                                 : std::nullopt;

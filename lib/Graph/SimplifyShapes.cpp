@@ -152,8 +152,7 @@ static LogicalResult reshapeBeforeTranspose(GraphRewriter &rewriter,
   if (!transpose)
     return rewriter.notifyMatchFailure(op, "input is not a transpose");
   Value x = transpose.getInput();
-  bool isInMemory = !x.getDefiningOp() || x.getDefiningOp<ReshapeOp>();
-  if (!isInMemory && !llvm::all_of(op->getUsers(), readsAnyOrder))
+  if (!isInMemory(x) && !llvm::all_of(op->getUsers(), readsAnyOrder))
     return rewriter.notifyMatchFailure(op, "the producer can transpose");
   Shape source = rewriter.shapes.getShape(x),
         target = rewriter.shapes.getShape(op);

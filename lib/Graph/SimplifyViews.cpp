@@ -7,10 +7,6 @@
 
 namespace kiln {
 
-static bool isInMemory(Value tensor) {
-  return !tensor.getDefiningOp() || tensor.getDefiningOp<ReshapeOp>();
-}
-
 /// The axis that `slice` takes a run of, if it leaves all others whole.
 static std::optional<int64_t> getSlicedAxis(SliceOp slice,
                                             ShapeAnalysis &shapes) {
@@ -171,18 +167,15 @@ static LogicalResult transposeInShuffle(GraphRewriter &rewriter,
 /// and the pointwise `steps` with constants in between, last first.
 static ConvOp traceToFilters(Value tensor,
                              SmallVectorImpl<Operation *> &steps) {
-  auto isConstant = [](Value value) {
-    return isa_and_present<ConstantOp>(value.getDefiningOp());
-  };
   while (tensor.hasOneUse() && tensor.getDefiningOp()) {
     Operation *op = tensor.getDefiningOp();
     if (auto conv = dyn_cast<ConvOp>(op))
       return conv.getChannelsLast() && conv.getGroups() == 1 &&
-                     isConstant(conv.getWeight())
+                     isConstantTensor(conv.getWeight())
                  ? conv
                  : nullptr;
     if (!op->hasTrait<Pointwise>() ||
-        !llvm::all_of(op->getOperands().drop_front(), isConstant) ||
+        !llvm::all_of(op->getOperands().drop_front(), isConstantTensor) ||
         getTensorType(op->getOperand(0)).getShape() !=
             getTensorType(tensor).getShape())
       break;

@@ -3,7 +3,6 @@
 
 #include "GraphRewriter.h"
 #include "kiln/Graph/Passes.h"
-#include "kiln/Target/CpuTarget.h"
 #include "kiln/Target/GpuTarget.h"
 
 namespace kiln {
@@ -38,8 +37,7 @@ static void split(GraphRewriter &rewriter, PagedAttentionOp op,
 namespace {
 struct SplitContextsPass : impl::SplitContextsPassBase<SplitContextsPass> {
   void runOnOperation() override {
-    auto target = getOperation()->getAttrOfType<StringAttr>(kTargetAttr);
-    int64_t wanted = target && isGpuName(target) ? kWantedOnGpu : kWantedOnCpu;
+    int64_t wanted = targetsGpu(getOperation()) ? kWantedOnGpu : kWantedOnCpu;
     SmallVector<PagedAttentionOp> whole;
     getOperation().walk([&](PagedAttentionOp op) {
       if (!op.getParts() && !op->use_empty())

@@ -5,7 +5,6 @@
 #include "GraphRewriter.h"
 #include "kiln/Graph/Passes.h"
 
-#include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/SetVector.h"
 
 namespace kiln {

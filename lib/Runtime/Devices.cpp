@@ -34,7 +34,7 @@ kiln_status Queue::setStream(void *stream) {
 }
 
 //===----------------------------------------------------------------------===//
-// Shared objects
+// Devices on the host
 //===----------------------------------------------------------------------===//
 
 std::string findHostObstacle(const Variant &variant) {
@@ -60,7 +60,8 @@ static std::string getUniquePath(int fd, uint64_t inode) {
   return concat(path, fd);
 }
 
-static kiln_status openLibrary(std::span<const char> code, Library &library) {
+static kiln_status openLibrary(std::span<const char> code,
+                               std::shared_ptr<void> &library) {
   OwnedFd memory(memfd_create("kiln-kernels", MFD_CLOEXEC));
   struct stat facts = {};
   if (memory.fd < 0 || fstat(memory.fd, &facts) != 0)
@@ -75,12 +76,13 @@ static kiln_status openLibrary(std::span<const char> code, Library &library) {
                         RTLD_NOW | RTLD_LOCAL);
   if (!handle)
     return fail(KILN_SYSTEM_ERROR, "cannot load the kernels: ", dlerror());
-  library = Library(handle, dlclose);
+  library.reset(handle, dlclose);
   return KILN_OK;
 }
 
-kiln_status loadKernels(const Variant &variant, std::span<const char> code,
-                        Library &library, std::vector<void *> &symbols) {
+kiln_status HostDevice::loadKernels(const Variant &variant,
+                                    std::span<const char> code,
+                                    std::vector<void *> &symbols) {
   if (variant.kernels.empty())
     return KILN_OK;
   if (kiln_status status = openLibrary(
@@ -97,13 +99,28 @@ kiln_status loadKernels(const Variant &variant, std::span<const char> code,
   return KILN_OK;
 }
 
+kiln_status HostDevice::allocate(size_t bytes, const char *purpose,
+                                 Allocation &memory) {
+  auto pages = std::make_shared<Memory>();
+  if (kiln_status status = pages->reserve(bytes, purpose))
+    return status;
+  memory = Allocation(pages, pages->data());
+  return KILN_OK;
+}
+
+kiln_status HostQueue::copy(Direction, void *to, const void *from,
+                            size_t bytes) {
+  std::memcpy(to, from, bytes);
+  return KILN_OK;
+}
+
 //===----------------------------------------------------------------------===//
 // The CPU
 //===----------------------------------------------------------------------===//
 
 namespace {
 
-class CpuQueue final : public Queue {
+class CpuQueue final : public HostQueue {
 public:
   CpuQueue(std::span<const Kernel> kernels, int threads)
       : kernels(kernels), pool(threads) {}
@@ -116,12 +133,6 @@ public:
                      call.sizes.data(), scratch.data(),
                      call.scratchBytes == 0 ? 0 : scratchStride},
                     call.tasks);
-  }
-
-  kiln_status copy(Direction, void *to, const void *from,
-                   size_t bytes) override {
-    std::memcpy(to, from, bytes);
-    return KILN_OK;
   }
 
   void setParallelLoop(kiln_parallel_loop loop, void *userData) override {
@@ -149,30 +160,17 @@ private:
   size_t scratchStride = 0;
 };
 
-class CpuDevice final : public Device {
+class CpuDevice final : public HostDevice {
 public:
   Kind getKind() const override { return Kind::Cpu; }
-
-  std::string findObstacle(const Variant &variant) const override {
-    return findHostObstacle(variant);
-  }
 
   kiln_status load(const Variant &variant,
                    std::span<const char> code) override {
     std::vector<void *> symbols;
-    kiln_status status = loadKernels(variant, code, library, symbols);
+    kiln_status status = loadKernels(variant, code, symbols);
     for (void *symbol : symbols)
       kernels.push_back(reinterpret_cast<Kernel>(symbol));
     return status;
-  }
-
-  kiln_status allocate(size_t bytes, const char *purpose,
-                       Allocation &memory) override {
-    auto pages = std::make_shared<Memory>();
-    if (kiln_status status = pages->reserve(bytes, purpose))
-      return status;
-    memory = Allocation(pages, pages->data());
-    return KILN_OK;
   }
 
   kiln_status createQueue(const QueueOptions &options,
@@ -182,7 +180,6 @@ public:
   }
 
 private:
-  Library library;
   std::vector<Kernel> kernels;
 };
 

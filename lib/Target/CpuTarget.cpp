@@ -123,12 +123,15 @@ llvm::Expected<CpuTarget> lookupCpuTarget(StringRef name) {
       "AArch64 CPU, or sm_80, sm_89 or sm_90a for a GPU");
 }
 
+StringRef getTargetName(Operation *op) {
+  for (; op; op = op->getParentOp())
+    if (auto name = op->getAttrOfType<StringAttr>(kTargetAttr))
+      return name.getValue();
+  return "native";
+}
+
 FailureOr<CpuTarget> getTarget(Operation *op) {
-  StringAttr name;
-  for (Operation *scope = op; scope && !name; scope = scope->getParentOp())
-    name = scope->getAttrOfType<StringAttr>(kTargetAttr);
-  llvm::Expected<CpuTarget> target =
-      lookupCpuTarget(name ? name.getValue() : "native");
+  llvm::Expected<CpuTarget> target = lookupCpuTarget(getTargetName(op));
   if (!target)
     return emitError(op->getLoc(), llvm::toString(target.takeError()));
   return std::move(*target);

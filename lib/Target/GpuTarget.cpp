@@ -22,14 +22,13 @@ llvm::Expected<GpuTarget> lookupGpuTarget(StringRef name) {
                                  "'; use sm_80, sm_89 or sm_90a");
 }
 
+bool targetsGpu(Operation *op) { return isGpuName(getTargetName(op)); }
+
 FailureOr<GpuTarget> getGpuTarget(Operation *op) {
-  StringAttr name;
-  for (Operation *scope = op; scope && !name; scope = scope->getParentOp())
-    name = scope->getAttrOfType<StringAttr>(kTargetAttr);
-  if (!name)
+  if (!targetsGpu(op))
     return emitError(op->getLoc(), "the module names no GPU in ")
            << kTargetAttr;
-  llvm::Expected<GpuTarget> target = lookupGpuTarget(name);
+  llvm::Expected<GpuTarget> target = lookupGpuTarget(getTargetName(op));
   if (!target)
     return emitError(op->getLoc(), llvm::toString(target.takeError()));
   return *target;

@@ -21,4 +21,7 @@ Operation *getSequentialOp(func::FuncOp kernel);
 /// The kernels that are lowered through linalg: all but the sequential ones.
 SmallVector<func::FuncOp> getLinalgKernels(ModuleOp module);
 
+/// The symbol by which a launch names `kernel`.
+SymbolRefAttr getKernelSymbol(func::FuncOp kernel);
+
 } // namespace kiln

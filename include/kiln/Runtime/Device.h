@@ -16,6 +16,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace kiln::runtime {
 
@@ -132,11 +133,29 @@ public:
 /// `Device::findObstacle`.
 std::string findHostObstacle(const Variant &variant);
 
-/// A shared object that was loaded from memory.
-using Library = std::shared_ptr<void>;
-/// Loads a variant's host code, and appends the symbol of each of its kernels.
-kiln_status loadKernels(const Variant &variant, std::span<const char> code,
-                        Library &library, std::vector<void *> &symbols);
+/// A device whose code and memory are the host's: the CPU or the emulator.
+class HostDevice : public Device {
+public:
+  std::string findObstacle(const Variant &variant) const override {
+    return findHostObstacle(variant);
+  }
+  kiln_status allocate(size_t bytes, const char *purpose,
+                       Allocation &memory) override;
+
+protected:
+  /// Loads a variant's code, and appends the symbol of each of its kernels.
+  kiln_status loadKernels(const Variant &variant, std::span<const char> code,
+                          std::vector<void *> &symbols);
+
+private:
+  std::shared_ptr<void> library;
+};
+
+class HostQueue : public Queue {
+public:
+  kiln_status copy(Direction direction, void *to, const void *from,
+                   size_t bytes) override;
+};
 
 /// Defined by the `Emulator` library, which a build may leave out.
 kiln_status openEmulator(std::unique_ptr<Device> &device);

@@ -46,8 +46,10 @@ struct CpuTarget {
 /// that LLVM knows.
 llvm::Expected<CpuTarget> lookupCpuTarget(llvm::StringRef name);
 
-/// The target that the modules around `op` name, or `native` if none does.
-/// Emits an error if the name is unknown.
+/// The CPU or GPU that the modules around `op` name, or `native` if none does.
+llvm::StringRef getTargetName(mlir::Operation *op);
+
+/// Describes the target of that name. Emits an error if it is no known CPU.
 mlir::FailureOr<CpuTarget> getTarget(mlir::Operation *op);
 
 /// Registers LLVM's x86 and AArch64 back ends, once.

@@ -14,7 +14,6 @@ namespace kiln {
 constexpr llvm::StringLiteral kTF32Attr = "kiln.tf32";
 
 struct GpuTarget {
-  static constexpr int64_t kWarpThreads = 32;
   static constexpr int64_t kMaxBlockThreads = 1024;
   /// The most that a thread loads or stores at once. Every buffer is aligned to
   /// it.
@@ -38,6 +37,9 @@ struct GpuTarget {
 inline bool isGpuName(llvm::StringRef name) { return name.starts_with("sm_"); }
 
 llvm::Expected<GpuTarget> lookupGpuTarget(llvm::StringRef name);
+
+/// Whether the modules around `op` name a GPU, known or not.
+bool targetsGpu(mlir::Operation *op);
 
 /// The GPU that the modules around `op` name. Emits an error if they name none.
 mlir::FailureOr<GpuTarget> getGpuTarget(mlir::Operation *op);

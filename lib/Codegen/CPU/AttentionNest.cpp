@@ -11,12 +11,12 @@
 
 #include "AttentionOperands.h"
 #include "Loops/ElementEmitter.h"
+#include "Loops/OnlineSoftmax.h"
 #include "Nests.h"
 #include "RegisterTile.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
-#include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 #include <cmath>
 
@@ -30,7 +30,8 @@ public:
       : b(b), a(attention), op(attention.op), schedule(schedule),
         type(a.getAccumulatorType()), width(b.getVectorWidth(type)),
         panelWidth(schedule.getTileColumns()), vectors(panelWidth / width),
-        operands(b, attention, schedule), features(operands.valueShape[3]),
+        softmax(b), operands(b, attention, schedule),
+        features(operands.valueShape[3]),
         outputPitch(roundUp(features, panelWidth)) {}
 
   Dim emit() {
@@ -87,20 +88,6 @@ private:
     return (query - firstQuery) * outputPitch;
   }
 
-  /// Ignores a NaN score, which reaches the result through its weight.
-  Value getGreater(Value score, Value maximum) {
-    return b.make<arith::SelectOp>(
-        b.make<arith::CmpFOp>(arith::CmpFPredicate::OGT, score, maximum), score,
-        maximum);
-  }
-
-  /// While every key is hidden, -inf - -inf would make a NaN of nothing.
-  Value getShift(Value maximum) {
-    Value isHidden = b.make<arith::CmpFOp>(arith::CmpFPredicate::OEQ, maximum,
-                                           splat(-INFINITY));
-    return b.make<arith::SelectOp>(isHidden, splat(0), maximum);
-  }
-
   void start(const Dim &query) {
     set(maxima, query, splat(-INFINITY));
     set(sums, query, splat(0));
@@ -155,7 +142,7 @@ private:
       if (isKey || op.getMask())
         b.store(score, scores, {row + key, 1}, {width});
       // Two chains take turns.
-      return Values{in[1], getGreater(score, in[0])};
+      return Values{in[1], softmax.getGreater(score, in[0])};
     };
     Value before = get(maxima, query);
     Values chains = b.forEachVector(count, width, 2, {before, before}, visit);
@@ -164,18 +151,17 @@ private:
         b.store(splat(-INFINITY), scores, {row + key, 1}, {width});
       });
 
-    auto greater = [&](Value x, Value y) { return getGreater(x, y); };
+    auto greater = [&](Value x, Value y) { return softmax.getGreater(x, y); };
     Value after = b.reduceLanes(greater(chains[0], chains[1]), greater);
     set(maxima, query, after);
-    set(decays, query,
-        b.make<math::ExpOp>(b.make<arith::SubFOp>(before, getShift(after))));
+    set(decays, query, softmax.getWeight(before, after));
   }
 
   /// Turns a query's scores into weights, and adds these to its sums.
   void computeWeights(const Block &block, const Dim &query) {
     if (schedule.getPrefetch())
       operands.prefetchNextHead(query);
-    Value shift = getShift(get(maxima, query));
+    Value shift = softmax.getShift(get(maxima, query));
     Value sum = b.make<arith::MulFOp>(get(sums, query), get(decays, query));
     sum = b.unrolledLoop(
         b.pin(Dim::ceilDiv(block.keys, width)), 2, sum,
@@ -258,11 +244,8 @@ private:
       value = b.make<arith::SelectOp>(
           isKept, b.make<arith::MulFOp>(value, factor), splat(0));
       value = b.resize(value, lanes.width);
-      if (elementType != type)
-        value = b.make<arith::TruncFOp>(
-            VectorType::get(lanes.width, elementType), value);
       ElementEmitter emitter(b, lanes);
-      emitter.define(op, value);
+      emitter.define(op, b.convert<arith::TruncFOp>(value, elementType));
       emitter.write(0, a.result, {batch, head, query, Lanes(feature, 1)});
     });
   }
@@ -273,6 +256,7 @@ private:
   ScheduleAttr schedule;
   Type type;
   int64_t width, panelWidth, vectors;
+  OnlineSoftmax softmax;
   AttentionOperands operands;
   Dim features, outputPitch;
   /// [query][key] for one tile, and [query][feature] for the task.

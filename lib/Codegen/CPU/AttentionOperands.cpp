@@ -3,8 +3,6 @@
 #include "AttentionOperands.h"
 #include "Loops/ElementEmitter.h"
 
-#include "kiln/Dialect/Constants.h"
-
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -58,20 +56,13 @@ void AttentionOperands::prefetchNextHead(const Dim &row) {
     Buffer buffer = b.getArgument(input.buffer);
     Dim start = locate(input, {nextBatch, ofHead, row});
     if (input.strides[3] == 1)
-      b.loopBy(
-          0, features, kCacheLineBytes / getByteWidth(buffer.elementType),
-          [&](const Dim &feature) { b.prefetch(buffer, start + feature); });
+      b.loopBy(0, features, buffer.getLineLength(), [&](const Dim &feature) {
+        b.prefetch(buffer, start + feature);
+      });
   };
   fetch(a.query, nextHead, queryShape[3]);
   fetch(a.key, nextGroup, queryShape[3]);
   fetch(a.value, nextGroup, valueShape[3]);
-}
-
-Value AttentionOperands::widen(Value vector) {
-  if (getElementTypeOrSelf(vector) == type)
-    return vector;
-  return b.make<arith::ExtFOp>(cast<VectorType>(vector.getType()).clone(type),
-                               vector);
 }
 
 Value AttentionOperands::load(const StridedAccess &input, const Dim &ofHead,
@@ -79,7 +70,7 @@ Value AttentionOperands::load(const StridedAccess &input, const Dim &ofHead,
                               LaneSet lanes) {
   Lanes address(locate(input, {batch, ofHead, row, feature}), input.strides[3]);
   Value loaded = b.load(b.getArgument(input.buffer), address, lanes);
-  return widen(b.toVector(loaded, lanes.width));
+  return b.convert<arith::ExtFOp>(b.toVector(loaded, lanes.width), type);
 }
 
 /// The last panel repeats the last key.
@@ -151,15 +142,13 @@ Dim AttentionOperands::countKeys(const Dim &query) const {
 
 Value AttentionOperands::readMask(const Dim &query, const Dim &key,
                                   LaneSet lanes) {
-  ArrayRef<int64_t> shape = getTensorType(op.getMask()).getShape();
-  Position all{batch, head, query, Lanes(key, 1)};
-  Position position(ArrayRef(all).take_back(shape.size()));
-  for (auto [index, size] : llvm::zip_equal(position, shape))
-    if (size == 1)
-      index = Lanes();
-  Value mask = b.toVector(ElementEmitter(b, lanes).read(op.getMask(), position),
-                          lanes.width);
-  return getElementTypeOrSelf(mask).isInteger(1) ? mask : widen(mask);
+  Value mask =
+      b.toVector(ElementEmitter(b, lanes).readBroadcast(
+                     op.getMask(), {batch, head, query, Lanes(key, 1)}),
+                 lanes.width);
+  return getElementTypeOrSelf(mask).isInteger(1)
+             ? mask
+             : b.convert<arith::ExtFOp>(mask, type);
 }
 
 Value AttentionOperands::applyMask(Value scores, const Dim &query,

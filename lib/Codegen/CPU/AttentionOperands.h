@@ -48,7 +48,6 @@ private:
   Value load(const StridedAccess &input, const Dim &ofHead, const Dim &row,
              const Dim &feature, LaneSet lanes);
   Dim getGroup(const Dim &ofHead);
-  Value widen(Value vector);
   void stageKeys(const Dim &group);
   void stageValues(const Dim &group);
   Value readMask(const Dim &query, const Dim &key, LaneSet lanes);

@@ -80,12 +80,6 @@ static SmallVector<Choice> listForms(const Contraction &c, int64_t bits,
   return forms;
 }
 
-static int64_t getLeastRows(const Contraction &c) {
-  return getTripCount(c.rows)
-      .substitute([](DimSymbol) { return 1; })
-      .getStaticSize();
-}
-
 /// Sets the tasks and loop order, for a tile that takes `cycles` over a panel.
 static void chooseTasks(Choice &choice, const Encoding &e, double cycles,
                         const CpuTarget &target) {
@@ -101,7 +95,7 @@ static void chooseTasks(Choice &choice, const Encoding &e, double cycles,
       choice.tile[0] * e.groupCount * e.getRowLayout().words * sizeof(int32_t);
   int64_t tilesInCache = ceilDiv(target.l2Bytes / 2, tileBytes);
   // Threads can share out a row or two only by their columns.
-  bool mayHaveFewRows = getLeastRows(c) < 4 * choice.tile[0];
+  bool mayHaveFewRows = getLeast(rowCount) < 4 * choice.tile[0];
 
   int64_t tilesPerTask = 0, panelsPerTask = panels;
   if (panels * panelBytes <= target.l2Bytes / 2 && !mayHaveFewRows) {
@@ -143,7 +137,7 @@ std::pair<ScheduleAttr, double> chooseEncoding(const Contraction &c,
   // Low tiles cover most small batches with no row repeated. With scales, the
   // lower one also leaves registers for them.
   int64_t maxRows = std::min(estimate(rowCount), kMaxTileRows);
-  if (!rowCount.isConstant() && getLeastRows(c) < kMaxTileRows)
+  if (!rowCount.isConstant() && getLeast(rowCount) < kMaxTileRows)
     maxRows = c.hasParameters() ? 4 : 5;
 
   std::pair<ScheduleAttr, double> best;

@@ -34,12 +34,13 @@ class ContractionNest {
 public:
   ContractionNest(KernelBuilder &b, const Contraction &contraction,
                   ScheduleAttr schedule, const Encoding *encoding)
-      : b(b), c(contraction), op(contraction.op), schedule(schedule),
-        encoding(encoding), type(c.getAccumulatorType()),
-        width(b.getVectorWidth(type)), panelWidth(schedule.getTileColumns()),
+      : b(b), c(contraction), schedule(schedule), encoding(encoding),
+        type(c.getAccumulatorType()), width(b.getVectorWidth(type)),
+        panelWidth(schedule.getTileColumns()),
         tilesPerTask(schedule.getTaskRows() / schedule.getTileRows()),
         rowTiles(c, schedule.getTileRows(), encoding != nullptr),
-        defersEpilogue(b.analysis.hasLongChain()), position(op.getNumLoops()) {
+        defersEpilogue(b.analysis.hasLongChain()),
+        position(linalg::GenericOp(c.op).getNumLoops()) {
     if (encoding)
       return;
     for (const Loop &loop : c.depth)
@@ -317,18 +318,11 @@ private:
   /// Stores nothing until all is computed: a load waits for any earlier store
   /// that lies a multiple of 4 KiB away, as the rows of many tensors do.
   void emitEpilogue(ArrayRef<Sums> all) {
-    Access init{op.getDpsInits()[0],
-                Indices(op.getIndexingMapsArray().back().getResults())};
     SmallVector<std::pair<Value, Position>, 0> results;
     for (auto [values, point, column, lanes] : all) {
       point[c.columns.position] = {column, 1};
       ElementEmitter emitter(b, lanes);
-      values = b.resize(values, lanes.width);
-      if (!c.startsAtZero)
-        values = b.vectorize(getCombiner(op),
-                             {emitter.read(init, point), values}, lanes)[0]
-                     .value;
-      emitter.define(op.getResult(0), values);
+      emitter.defineSums(c, point, b.resize(values, lanes.width));
       results.emplace_back(
           b.toValue(emitter.read(c.result, point), lanes.width), point);
     }
@@ -431,7 +425,6 @@ private:
 
   KernelBuilder &b;
   const Contraction &c;
-  linalg::GenericOp op;
   ScheduleAttr schedule;
   const Encoding *encoding;
   Type type;

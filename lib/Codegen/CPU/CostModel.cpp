@@ -8,8 +8,6 @@
 #include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Dialect/Constants.h"
 
-#include "mlir/IR/TypeUtilities.h"
-
 namespace kiln::cpu {
 
 /// Stands for a size that is unknown at compile time.
@@ -24,7 +22,7 @@ constexpr int64_t kWantedTasks = 32;
 /// A size with a large known factor is most often a batch of one.
 int64_t estimate(const Dim &size) {
   constexpr int64_t kLargeFactor = 32;
-  int64_t least = size.substitute([](DimSymbol) { return 1; }).getStaticSize();
+  int64_t least = getLeast(size);
   return size.isConstant() || least >= kLargeFactor
              ? std::max<int64_t>(least, 1)
              : kTypicalSize;

@@ -16,6 +16,11 @@ inline int64_t ceilDiv(int64_t lhs, int64_t rhs) {
   return llvm::divideCeilSigned(lhs, rhs);
 }
 
+/// The value of a size when each of its symbols is 1.
+inline int64_t getLeast(const Dim &size) {
+  return size.substitute([](DimSymbol) { return 1; }).getStaticSize();
+}
+
 /// A typical value of a size.
 int64_t estimate(const Dim &size);
 
@@ -34,11 +39,11 @@ double estimateCycles(Tile tile, const Dim &rowCount, int64_t vectors,
 
 /// The fastest schedule with an encoding, and its cycles for each element of
 /// the depth. The schedule is null if the weights suit no encoding.
-std::pair<ScheduleAttr, double>
-chooseEncoding(const loops::Contraction &contraction,
-               ArrayRef<LaunchOp> launches, const CpuTarget &target);
+std::pair<ScheduleAttr, double> chooseEncoding(const Contraction &contraction,
+                                               ArrayRef<LaunchOp> launches,
+                                               const CpuTarget &target);
 
 /// Whether a sample of the constant B at `launch` is more than a quarter zeros.
-bool looksSparse(const loops::Contraction &contraction, LaunchOp launch);
+bool looksSparse(const Contraction &contraction, LaunchOp launch);
 
 } // namespace kiln::cpu

@@ -53,7 +53,7 @@ public:
           countPoints(op) * (c && op == c->op ? 2 : countBodyFlops(op));
     for (AttentionOp op : kernel.getOps<AttentionOp>())
       addAttention(op);
-    auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+    ScheduleAttr schedule = getSchedule(kernel);
     if (!c || !schedule)
       return;
     if (std::optional<Winograd> winograd = Winograd::get(schedule))
@@ -140,9 +140,7 @@ private:
     std::optional<Convolution3x3> conv = match3x3(c);
     if (!conv)
       return;
-    Dim blocks = getTripCount(conv->images) *
-                 Dim::ceilDiv(conv->height.size, winograd.getOutputs()) *
-                 Dim::ceilDiv(conv->width.size, winograd.getOutputs());
+    Dim blocks = getTripCount(winograd.getBlocks(*conv));
     Dim products = blocks * winograd.getPoints() * winograd.getPoints() *
                    conv->channels.size * c.columns.size;
     savedFlops = savedFlops + 2 * (countPoints(c.op) - products);

@@ -21,26 +21,6 @@ static auto dispatch(const ConstantData &data, Body body) {
 }
 
 namespace {
-/// B, or one of its parameters, at one launch.
-class Source {
-public:
-  Source(const Encoding &e, const Reading &operand, LaunchOp launch)
-      : data(*getConstantData(getOperandAt(operand, launch))),
-        batches(listOffsets(operand.memory, e.c->batch)),
-        groups(listOffsets(operand.memory, e.groups)),
-        offset(operand.memory.offset.getStaticSize()),
-        columnStride(
-            operand.memory.strides[e.c->columns.position].getStaticSize()) {}
-
-  int64_t locate(int64_t batch, int64_t group, int64_t column) const {
-    return offset + batches[batch] + groups[group] + column * columnStride;
-  }
-
-  ConstantData data;
-  std::vector<int64_t> batches, groups;
-  int64_t offset, columnStride;
-};
-
 /// The listed steps of one panel.
 struct StepList {
   std::vector<int32_t> words;
@@ -50,14 +30,14 @@ struct StepList {
 class Encoder {
 public:
   Encoder(const Encoding &e, LaunchOp launch)
-      : e(e), weights(e, e.c->b, launch),
+      : e(e), weights(*e.c, e.c->b, e.groups, launch),
         depth(listOffsets(e.c->b.memory, e.depth)),
         columns(e.c->columns.size.getStaticSize()),
         panelsPerBatch(llvm::divideCeilSigned(columns, e.columns)) {
     if (e.c->b.scale)
-      scales.emplace(e, *e.c->b.scale, launch);
+      scales.emplace(*e.c, *e.c->b.scale, e.groups, launch);
     if (e.c->b.zero)
-      zeros.emplace(e, *e.c->b.zero, launch);
+      zeros.emplace(*e.c, *e.c->b.zero, e.groups, launch);
   }
 
   int64_t countPanels() const {
@@ -113,7 +93,7 @@ private:
     return llvm::none_of(step, [&](int32_t value) { return value & mask; });
   }
 
-  static void copyParameter(const std::optional<Source> &source,
+  static void copyParameter(const std::optional<ConstantOperand> &source,
                             const Place &place, char *bytes) {
     if (!source)
       return;
@@ -188,8 +168,8 @@ private:
   }
 
   const Encoding &e;
-  Source weights;
-  std::optional<Source> scales, zeros;
+  ConstantOperand weights;
+  std::optional<ConstantOperand> scales, zeros;
   std::vector<int64_t> depth;
   int64_t columns, panelsPerBatch;
 };
@@ -283,12 +263,9 @@ void encodeWeights(func::FuncOp kernel, const Encoding &e,
     appendArgument(kernel, constant.getType());
   kernel->setAttr(kEncodedAttr, builder.getI64IntegerAttr(
                                     std::ssize(results.front().constants)));
-  for (LaunchOp launch : launches) {
-    OpBuilder host(launch);
+  for (LaunchOp launch : launches)
     for (ElementsAttr constant : results[indices[getKey(launch)]].constants)
-      launch.getArgumentsMutable().append(
-          ConstantOp::create(host, launch.getLoc(), constant).getResult());
-  }
+      appendConstant(launch, constant);
 }
 
 } // namespace kiln::cpu

@@ -202,11 +202,6 @@ Value EncodedOperands::loadParameter(const Cursor &at, const Reading &parameter,
       {width});
 }
 
-Dim EncodedOperands::loadIndex(Buffer list, const Dim &index) {
-  return toDim(
-      b.make<arith::IndexCastOp>(b.getIndexType(), b.load(list, index, {})));
-}
-
 Value EncodedOperands::loadRowTerm(const Dim &word, Type type) {
   return b.toVector(b.make<arith::BitcastOp>(type, b.load(words, word, {})),
                     width);
@@ -260,12 +255,12 @@ Values EncodedOperands::multiplyGroup(const Cursor &at, EachRound eachRound) {
 
 Values EncodedOperands::multiplyListed(const Cursor &at, const Dim &panel,
                                        ValueRange sums, EachRound eachRound) {
-  Dim first = loadIndex(listStarts, panel);
-  return b.loop(first, loadIndex(listStarts, panel + 1), 1, sums,
+  Dim first = b.loadIndex(listStarts, panel);
+  return b.loop(first, b.loadIndex(listStarts, panel + 1), 1, sums,
                 [&](const Dim &index, ValueRange carried) {
                   if (eachRound)
                     eachRound(index - first);
-                  Cursor moved = at.advance(loadIndex(listWords, index), 0);
+                  Cursor moved = at.advance(b.loadIndex(listWords, index), 0);
                   moved.weights = listSteps;
                   moved.offset = index * e.getStepBytes();
                   return step(moved, carried);
@@ -349,8 +344,8 @@ Stream EncodedOperands::getStream(const Dim &panel, const Dim &tiles) {
     return b.select(b.isLess(1, tiles), end, start + kLeadBytes);
   };
   if (e.isSparse) {
-    Dim first = loadIndex(listStarts, panel);
-    Dim end = loadIndex(listStarts, panel + 1);
+    Dim first = b.loadIndex(listStarts, panel);
+    Dim end = b.loadIndex(listStarts, panel + 1);
     return {listSteps, choose(first * e.getStepBytes(), end * e.getStepBytes()),
             end - first, e.getStepBytes(), 1};
   }

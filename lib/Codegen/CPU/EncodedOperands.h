@@ -46,7 +46,6 @@ private:
   Value decodeB(const Cursor &at, int64_t vector, int64_t part);
   Value loadParameter(const Cursor &at, const Reading &parameter,
                       int64_t offset, int64_t vector);
-  Dim loadIndex(Buffer list, const Dim &index);
   Value loadRowTerm(const Dim &word, Type type);
 
   Values step(const Cursor &at, ValueRange sums);

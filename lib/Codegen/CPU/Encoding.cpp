@@ -3,8 +3,6 @@
 
 #include "Encoding.h"
 
-#include "mlir/IR/TypeUtilities.h"
-
 namespace kiln::cpu {
 
 using enum Instruction;

@@ -67,35 +67,37 @@ static Dim emitTasks(KernelBuilder &b, ScheduleAttr schedule,
   return tasks + 1;
 }
 
+static LogicalResult generateLoops(func::FuncOp kernel,
+                                   ArrayRef<LaunchOp> launches,
+                                   const CpuTarget &target,
+                                   ShapeAnalysis &shapes) {
+  if (failed(verifySchedule(kernel, launches, target)))
+    return failure();
+  ScheduleAttr schedule = getSchedule(kernel);
+  KernelAnalysis analysis(kernel);
+  if (!hasItsWeights(analysis, schedule))
+    return kernel.emitError(
+        "kiln-pack-operands must transform the weights first");
+
+  BufferKernel buffers = createBufferKernel(kernel);
+  KernelBuilder b(analysis, buffers, target.vectorBytes);
+  Dim tasks = emitTasks(b, schedule, target);
+  for (LaunchOp launch : launches) {
+    setTasks(launch, tasks, b.scratchBytes, shapes);
+    launch->setAttr(ScheduleAttr::kName, schedule);
+  }
+  kernel.erase();
+  eraseUnusedOperands(buffers, launches);
+  return success();
+}
+
 namespace {
 struct GenerateLoopsPass : impl::GenerateLoopsPassBase<GenerateLoopsPass> {
   void runOnOperation() override {
-    FailureOr<CpuTarget> target = getTarget(getOperation());
-    if (failed(target))
-      return signalPassFailure();
-    auto launches = findLaunches(getOperation());
     ShapeAnalysis shapes;
-    for (func::FuncOp kernel : getLinalgKernels(getOperation())) {
-      ArrayRef<LaunchOp> callers = launches[kernel.getNameAttr()];
-      if (failed(verifySchedule(kernel, callers, *target)))
-        return signalPassFailure();
-      auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
-      KernelAnalysis analysis(kernel);
-      if (!hasItsWeights(analysis, schedule)) {
-        kernel.emitError("kiln-pack-operands must transform the weights first");
-        return signalPassFailure();
-      }
-      BufferKernel buffers = createBufferKernel(kernel);
-      KernelBuilder b(analysis, buffers, target->vectorBytes);
-      Dim tasks = emitTasks(b, schedule, *target);
-
-      for (LaunchOp launch : callers) {
-        setTasks(launch, tasks, b.scratchBytes, shapes);
-        launch->setAttr(ScheduleAttr::kName, schedule);
-      }
-      kernel.erase();
-      eraseUnusedOperands(buffers, callers);
-    }
+    if (failed(forEachKernel(getOperation(), getTarget(getOperation()),
+                             generateLoops, shapes)))
+      return signalPassFailure();
     for (func::FuncOp entry : getEntryPoints(getOperation()))
       eraseDeadOps(entry);
   }

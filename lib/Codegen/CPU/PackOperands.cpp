@@ -94,91 +94,85 @@ static void packForWinograd(func::FuncOp kernel, const Contraction &contraction,
   int64_t width = schedule.getTileColumns();
   appendArgument(kernel, winograd.getWeightType(contraction, width));
   for (LaunchOp launch : launches) {
-    OpBuilder builder(launch);
-    ElementsAttr weights = winograd.transformWeights(
-        contraction, *getConstantData(getOperandB(contraction, launch)), width);
-    launch.getArgumentsMutable().append(
-        ConstantOp::create(builder, launch.getLoc(), weights).getResult());
+    ConstantData weights = *getConstantData(getOperandB(contraction, launch));
+    appendConstant(launch,
+                   winograd.transformWeights(contraction, weights, width));
   }
+}
+
+/// Has `packKernel` pack the B of `launch`, which gets that as a last operand.
+static void packWhenRunning(const Packing &packing, func::FuncOp packKernel,
+                            LaunchOp launch, ShapeAnalysis &shapes) {
+  ImplicitLocOpBuilder b(launch.getLoc(), launch);
+  auto getSize = [&](const Dim &size) {
+    return getSizeAt(launch, size, shapes).materializeValue(b, b.getLoc());
+  };
+  SmallVector<Value> operands{getOperandB(packing.c, launch),
+                              getSize(packing.c.columns.size)};
+  for (const Dim &size : packing.shape)
+    if (!size.isConstant())
+      operands.push_back(getSize(size));
+  launch.getArgumentsMutable().append(
+      LaunchOp::create(b, packing.type, getKernelSymbol(packKernel), operands,
+                       ArrayRef(operands).drop_front(2))
+          .getResults());
+}
+
+static void packInPanels(func::FuncOp kernel, const Contraction &c,
+                         ArrayRef<LaunchOp> launches, const CpuTarget &target,
+                         SymbolTableCollection &tables) {
+  Packing packing(c, getSchedule(kernel).getTileColumns());
+  bool isStatic = packing.type.hasStaticShape() && c.columns.size.isConstant();
+  ShapeAnalysis shapes;
+  func::FuncOp packKernel;
+  for (LaunchOp launch : launches) {
+    if (isStatic && hasConstantB(c, launch)) {
+      packing.passConstant(launch);
+      continue;
+    }
+    if (!packKernel) {
+      packKernel = createPackKernel(packing, kernel);
+      packKernel->setAttr(ScheduleAttr::kName,
+                          selectPackSchedule(packKernel, c, target));
+      tables.getSymbolTable(kernel->getParentOp())
+          .insert(packKernel, kernel->getIterator());
+    }
+    packWhenRunning(packing, packKernel, launch, shapes);
+  }
+  packing.readIn(kernel);
+}
+
+static LogicalResult pack(func::FuncOp kernel, ArrayRef<LaunchOp> launches,
+                          const CpuTarget &target,
+                          SymbolTableCollection &tables) {
+  ScheduleAttr schedule = getSchedule(kernel);
+  if (!schedule || !schedule.getPack())
+    return success();
+  std::optional<Contraction> c = KernelAnalysis(kernel).matchContraction();
+  if (!c || c->panelWidth || kernel->hasAttr(kEncodedAttr))
+    return success();
+
+  // Any B can be cut into panels, but only some can be transformed.
+  bool isTransformed = Winograd::get(schedule) || isEncoded(schedule);
+  if (isTransformed && failed(verifySchedule(kernel, launches, target)))
+    return failure();
+  if (Winograd::get(schedule))
+    packForWinograd(kernel, *c, schedule, launches);
+  else if (isEncoded(schedule))
+    encodeWeights(kernel, llvm::cantFail(Encoding::get(*c, schedule, target)),
+                  launches);
+  else
+    packInPanels(kernel, *c, launches, target, tables);
+  return success();
 }
 
 namespace {
 struct PackOperandsPass : impl::PackOperandsPassBase<PackOperandsPass> {
   void runOnOperation() override {
-    FailureOr<CpuTarget> target = getTarget(getOperation());
-    if (failed(target))
-      return signalPassFailure();
-    auto launches = findLaunches(getOperation());
     SymbolTableCollection tables;
-    for (func::FuncOp kernel : getLinalgKernels(getOperation())) {
-      auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
-      if (!schedule || !schedule.getPack())
-        continue;
-      std::optional<Contraction> contraction =
-          KernelAnalysis(kernel).matchContraction();
-      if (!contraction || contraction->panelWidth ||
-          kernel->hasAttr(kEncodedAttr))
-        continue;
-      ArrayRef<LaunchOp> callers = launches[kernel.getNameAttr()];
-      if (Winograd::get(schedule.getStrategy())) {
-        if (failed(verifySchedule(kernel, callers, *target)))
-          return signalPassFailure();
-        packForWinograd(kernel, *contraction, schedule, callers);
-        continue;
-      }
-
-      if (isEncoded(schedule)) {
-        if (failed(verifySchedule(kernel, callers, *target)))
-          return signalPassFailure();
-        encodeWeights(
-            kernel,
-            llvm::cantFail(Encoding::get(*contraction, schedule, *target)),
-            callers);
-        continue;
-      }
-
-      Packing packing(*contraction, schedule.getTileColumns());
-      func::FuncOp packKernel;
-      auto getPackKernel = [&] {
-        if (!packKernel) {
-          packKernel = createPackKernel(packing, kernel);
-          packKernel->setAttr(
-              ScheduleAttr::kName,
-              selectPackSchedule(packKernel, *contraction, *target));
-          tables.getSymbolTable(kernel->getParentOp())
-              .insert(packKernel, kernel->getIterator());
-        }
-        return SymbolRefAttr::get(&getContext(), kKernelsModule,
-                                  FlatSymbolRefAttr::get(packKernel));
-      };
-      packAtLaunches(packing, callers, getPackKernel);
-      packing.readIn(kernel);
-    }
-  }
-
-  static void packAtLaunches(Packing &packing, ArrayRef<LaunchOp> launches,
-                             function_ref<SymbolRefAttr()> getPackKernel) {
-    ShapeAnalysis shapes;
-    for (LaunchOp launch : launches) {
-      ImplicitLocOpBuilder b(launch.getLoc(), launch);
-      Value source = getOperandB(packing.c, launch);
-      if (source.getDefiningOp<ConstantOp>() && packing.type.hasStaticShape() &&
-          packing.c.columns.size.isConstant()) {
-        packing.passConstant(launch);
-        continue;
-      }
-      auto getSize = [&](const Dim &size) {
-        return getSizeAt(launch, size, shapes).materializeValue(b, b.getLoc());
-      };
-      SmallVector<Value> operands{source, getSize(packing.c.columns.size)};
-      for (const Dim &size : packing.shape)
-        if (!size.isConstant())
-          operands.push_back(getSize(size));
-      launch.getArgumentsMutable().append(
-          LaunchOp::create(b, packing.type, getPackKernel(), operands,
-                           ArrayRef(operands).drop_front(2))
-              .getResults());
-    }
+    if (failed(forEachKernel(getOperation(), getTarget(getOperation()), pack,
+                             tables)))
+      signalPassFailure();
   }
 };
 } // namespace

@@ -7,11 +7,10 @@
 // out as the tile's panels, so nothing is copied but the queries.
 
 #include "PagedNests.h"
+#include "Loops/OnlineSoftmax.h"
 #include "Loops/PagedCache.h"
 #include "RegisterTile.h"
 #include "Schedules.h"
-
-#include "kiln/Dialect/Constants.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -101,10 +100,7 @@ private:
     b.store(value, state, {row * width, 1}, {width});
   }
   /// One past the last position that a row sees.
-  Dim getEnd(const Dim &row) {
-    return toDim(
-        b.make<arith::IndexCastOp>(b.getIndexType(), b.load(ends, row, {})));
-  }
+  Dim getEnd(const Dim &row) { return b.loadIndex(ends, row); }
   /// The token and query head of a row, as one index.
   Dim getQuery(const Dim &firstToken, const Dim &row) {
     auto [token, member] = b.divide(row, group);
@@ -226,7 +222,8 @@ private:
           },
           [&](const Dim &done) {
             for (const Dim &start : upcoming)
-              prefetch(start + done * panelWidth, kUnroll * panelWidth);
+              b.prefetch(cache.elements, start + done * panelWidth,
+                         kUnroll * panelWidth);
           });
       for (int64_t i : llvm::seq(std::ssize(products))) {
         Dim at = i / tile.vectors * getScorePitch() + key - step.firstKey;
@@ -247,12 +244,6 @@ private:
             b.pin(next + offset)};
   }
 
-  void prefetch(const Dim &start, int64_t count) {
-    int64_t line = kCacheLineBytes / getByteWidth(cache.elements.elementType);
-    for (int64_t offset = 0; offset < count; offset += line)
-      b.prefetch(cache.elements, start + offset);
-  }
-
   /// Hides the keys that row `i` of the tile does not see, whatever a block
   /// holds there, and finds how much less its earlier weights now count.
   void updateMaximum(const Step &step, const Dim &i) {
@@ -260,7 +251,7 @@ private:
     Value before = get(maxima, row);
     auto visit = [&](const Dim &key, ValueRange in) {
       Lanes address(i * getScorePitch() + key - step.firstKey, 1);
-      Value score = softmax.cap(op, b.load(scores, address, {width}));
+      Value score = capScore(b, op, b.load(scores, address, {width}));
       score = b.make<arith::SelectOp>(b.getFirstLanes(end - key, width).mask,
                                       score, splat(-INFINITY));
       if (op.getWindow())

@@ -2,19 +2,7 @@
 
 #include "Prefetch.h"
 
-#include "kiln/Dialect/Constants.h"
-
 namespace kiln::cpu {
-
-static int64_t getLineLength(Buffer buffer) {
-  return kCacheLineBytes / getByteWidth(buffer.elementType);
-}
-
-static void fetch(KernelBuilder &b, Buffer buffer, const Dim &start,
-                  int64_t count) {
-  for (int64_t offset = 0; offset < count; offset += getLineLength(buffer))
-    b.prefetch(buffer, start + offset);
-}
 
 Values prefetchNextPanel(KernelBuilder &b, const Stream &next, const Dim &tile,
                          const TaskGrid::Block &task, ScheduleAttr schedule,
@@ -26,9 +14,9 @@ Values prefetchNextPanel(KernelBuilder &b, const Stream &next, const Dim &tile,
   Dim start = b.pin(next.start + (tile - task.firstTile) * next.steps * pace);
   auto emitFor = [&](int64_t sharers) {
     return emitDepth([&](const Dim &done) {
-      fetch(b, next.weights, start + done * pace,
-            llvm::divideCeilSigned(next.stepLength, sharers) *
-                next.stepsInRound);
+      b.prefetch(next.weights, start + done * pace,
+                 llvm::divideCeilSigned(next.stepLength, sharers) *
+                     next.stepsInRound);
     });
   };
   if (task.fewestTiles)
@@ -50,7 +38,7 @@ Values prefetchNextRows(KernelBuilder &b, const Contraction &c,
   };
   Buffer input = b.getArgument(c.a.memory.buffer);
   int64_t pitch = getStride(c.rows.back()).getConstant().value_or(0);
-  if (pitch < getLineLength(input))
+  if (pitch < input.getLineLength())
     return emitDepth(nullptr);
   int64_t share = llvm::divideCeilSigned(schedule.getTileRows() * pitch *
                                              schedule.getTileColumns(),
@@ -59,12 +47,12 @@ Values prefetchNextRows(KernelBuilder &b, const Contraction &c,
 
   // More lines at once than the CPU can have on their way would stall it.
   constexpr int64_t kMaxBurst = 20;
-  if (share > kMaxBurst * getLineLength(input)) {
+  if (share > kMaxBurst * input.getLineLength()) {
     if (c.depth.size() > 1 || c.depth[0].size != pitch)
       return emitDepth(nullptr);
     int64_t pace = llvm::divideCeilSigned(share, pitch);
     return emitDepth([&](const Dim &done) {
-      fetch(b, input, next + done * pace, pace * schedule.getUnroll());
+      b.prefetch(input, next + done * pace, pace * schedule.getUnroll());
     });
   }
 
@@ -77,7 +65,7 @@ Values prefetchNextRows(KernelBuilder &b, const Contraction &c,
     newRows = std::min(lineStep.getConstant().value_or(1), windowRows);
   }
   for (int64_t row = windowRows - newRows; row < windowRows; ++row)
-    fetch(b, input, next + row * getStride(c.depth[0]), share);
+    b.prefetch(input, next + row * getStride(c.depth[0]), share);
   return emitDepth(nullptr);
 }
 
@@ -89,7 +77,8 @@ void prefetchEpilogue(KernelBuilder &b, const Contraction &c,
   auto fetchRows = [&](Buffer buffer, const StridedAccess &memory) {
     Dim offset = firstColumn * memory.strides[c.columns.position];
     for (const Position &row : rows)
-      fetch(b, buffer, locate(memory, row) + offset, schedule.getTileColumns());
+      b.prefetch(buffer, locate(memory, row) + offset,
+                 schedule.getTileColumns());
   };
   for (const StridedAccess &residual : c.residuals)
     fetchRows(b.getArgument(residual.buffer), residual);

@@ -98,9 +98,7 @@ private:
     std::optional<Convolution3x3> conv = match3x3(*c);
     if (!winograd || !conv)
       return std::nullopt;
-    found.rows = getTripCount(conv->images) *
-                 Dim::ceilDiv(conv->height.size, winograd->getOutputs()) *
-                 Dim::ceilDiv(conv->width.size, winograd->getOutputs());
+    found.rows = getTripCount(winograd->getBlocks(*conv));
     found.depth = 0;
     return found;
   }
@@ -298,9 +296,7 @@ private:
   Problem problem;
   llvm::SetVector<ScheduleAttr, SmallVector<ScheduleAttr>> moves;
 };
-} // namespace
 
-namespace {
 class CpuSearchSpace final : public SearchSpace {
 public:
   CpuSearchSpace(func::FuncOp kernel, ArrayRef<LaunchOp> launches,

@@ -28,6 +28,10 @@ using enum arith::CmpIPredicate;
 /// A task with fewer elements costs more to hand out than it saves.
 constexpr int64_t kTaskElements = 1 << 14;
 
+static SmallVector<func::FuncOp> getSequentialKernels(ModuleOp module) {
+  return llvm::filter_to_vector(getKernels(module), getSequentialOp);
+}
+
 namespace {
 /// A binary heap in scratch, with its greatest entry on top. No two entries
 /// have the same position, so sorting by key and then position is stable.
@@ -63,7 +67,7 @@ public:
     auto findChild = [&](OpBuilder &nested, Location, ValueRange hole) {
       OpBuilder::InsertionGuard guard(b);
       b.setInsertionPointToStart(nested.getBlock());
-      Dim first = Lanes(hole[0]).base * 2 + 1;
+      Dim first = toDim(hole[0]) * 2 + 1;
       Dim left = b.pin(Dim::min(first, size - 1));
       Dim right = b.pin(Dim::min(first + 1, size - 1));
       Dim child = b.select(isLess(get(left), get(right)), right, left);
@@ -74,13 +78,13 @@ public:
     auto raiseChild = [&](OpBuilder &nested, Location, ValueRange places) {
       OpBuilder::InsertionGuard guard(b);
       b.setInsertionPointToStart(nested.getBlock());
-      set(Lanes(places[0]).base, get(Lanes(places[1]).base));
+      set(toDim(places[0]), get(toDim(places[1])));
       scf::YieldOp::create(b, places[1]);
     };
     SmallVector<Type> types(2, b.getIndexType());
     auto descent = scf::WhileOp::create(b, types, b.materialize(start),
                                         findChild, raiseChild);
-    set(Lanes(descent.getResult(0)).base, entry);
+    set(toDim(descent.getResult(0)), entry);
   }
 
 private:
@@ -98,7 +102,6 @@ public:
 
   Dim emit(ScatterOp op) {
     Buffer indices = b.getArgument(op.getIndices());
-    Buffer updates = b.getArgument(op.getUpdates());
     Dim count = Dim::product(b.analysis.getShape(op.getIndices()));
     return forEachPart(outer, (length + count) * inner, [&](const Dim &part) {
       Dim first = part * length * inner;
@@ -110,11 +113,7 @@ public:
         Dim from = b.pin((part * count + update) * inner);
         Dim to = b.pin(first + loadIndex(indices, update) * inner);
         forEachElement(inner, [&](const Lanes &i, LaneSet lanes) {
-          Lanes at = b.add(to, i, lanes);
-          Value value = b.load(updates, b.add(from, i, lanes), lanes);
-          if (std::optional<ReduceKind> kind = op.getCombine())
-            value = combine(*kind, b.load(result, at, lanes), value);
-          b.store(value, result, at, lanes);
+          applyUpdate(op, b.add(from, i, lanes), b.add(to, i, lanes), lanes);
         });
       });
     });
@@ -123,18 +122,7 @@ public:
   Dim emit(ScanOp op) {
     return forEachPart(outer, length * inner, [&](const Dim &part) {
       forEachElement(inner, [&](const Lanes &column, LaneSet lanes) {
-        auto getAddress = [&](const Dim &i) {
-          return b.add((part * length + i) * inner, column, lanes);
-        };
-        Value first = b.load(input, getAddress(0), lanes);
-        b.store(first, result, getAddress(0), lanes);
-        b.loop(1, length, 1, widen(first),
-               [&](const Dim &i, ValueRange before) {
-                 Value next = b.load(input, getAddress(i), lanes);
-                 Value total = combine(op.getKind(), before[0], widen(next));
-                 b.store(narrow(total), result, getAddress(i), lanes);
-                 return Values{total};
-               });
+        scanColumn(op.getKind(), part, column, lanes);
       });
     });
   }
@@ -217,23 +205,20 @@ struct SequentialLoopsPass
   }
 
   void runOnOperation() override {
-    FailureOr<CpuTarget> target = getTarget(getOperation());
-    if (failed(target))
-      return signalPassFailure();
-    auto launches = findLaunches(getOperation());
     ShapeAnalysis shapes;
-    for (func::FuncOp kernel : getKernels(getOperation())) {
-      Operation *op = getSequentialOp(kernel);
-      if (!op)
-        continue;
+    auto lower = [&](func::FuncOp kernel, ArrayRef<LaunchOp> launches,
+                     const CpuTarget &target) {
       KernelAnalysis analysis(kernel);
-      KernelBuilder b(analysis, createBufferKernel(kernel),
-                      target->vectorBytes);
-      Dim tasks = emitTasks(b, op, *target);
-      for (LaunchOp launch : launches[kernel.getNameAttr()])
+      KernelBuilder b(analysis, createBufferKernel(kernel), target.vectorBytes);
+      Dim tasks = emitTasks(b, getSequentialOp(kernel), target);
+      for (LaunchOp launch : launches)
         setTasks(launch, tasks, b.scratchBytes, shapes);
       kernel.erase();
-    }
+      return success();
+    };
+    if (failed(forEachKernel<getSequentialKernels>(
+            getOperation(), getTarget(getOperation()), lower)))
+      signalPassFailure();
   }
 };
 } // namespace

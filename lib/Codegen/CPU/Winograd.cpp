@@ -1,7 +1,6 @@
 // Recognises 3x3 convolutions, and transforms their weights at compile time.
 
 #include "Winograd.h"
-#include "Loops/Launches.h"
 #include "Loops/Packing.h"
 
 #include "mlir/IR/TypeUtilities.h"
@@ -50,6 +49,13 @@ std::optional<Winograd> Winograd::get(Strategy strategy, bool isInteger) {
   return std::nullopt;
 }
 
+Loops Winograd::getBlocks(const Convolution3x3 &conv) const {
+  Loops blocks = conv.images;
+  for (const Loop &side : {conv.height, conv.width})
+    blocks.push_back({side.position, Dim::ceilDiv(side.size, getOutputs())});
+  return blocks;
+}
+
 double Winograd::getPoint(int64_t point) const {
   return point == 0 ? 0 : pairs[(point - 1) / 2] * (point % 2 ? 1 : -1);
 }
@@ -81,13 +87,13 @@ bool Winograd::isExact(const Contraction &c,
   // The odd factor of the gain has an inverse, but each factor 2 costs a bit.
   int64_t room = int64_t(1)
                  << (31 - 2 * llvm::countr_zero<uint64_t>(getGain()));
-  std::vector<int64_t> window = listOffsets(c.b.memory, c.wholeDepth);
   for (LaunchOp launch : launches) {
-    ConstantData weights = *getConstantData(getOperandB(c, launch));
-    for (int64_t column : listOffsets(c.b.memory, c.columns)) {
-      int64_t first = c.b.memory.offset.getStaticSize() + column, total = 0;
-      for (int64_t offset : window)
-        total += std::abs(weights.load<int8_t>(first + offset));
+    ConstantOperand weights(c, c.b, c.wholeDepth, launch);
+    for (int64_t column : llvm::seq(weights.columns)) {
+      int64_t total = 0;
+      for (int64_t k : llvm::seq(std::ssize(weights.depths)))
+        total +=
+            std::abs(weights.data.load<int8_t>(weights.locate(0, k, column)));
       if (255 * total >= room)
         return false;
     }

@@ -49,6 +49,9 @@ public:
   int64_t getOutputs() const { return getPoints() - 2; }
   int64_t getPoints() const { return 2 + 2 * std::ssize(pairs); }
 
+  /// The loops over blocks of outputs.
+  Loops getBlocks(const Convolution3x3 &conv) const;
+
   /// The coefficients of L_p, from the constant upwards. Points are ordered 0,
   /// +a, -a, ..., infinity.
   SmallVector<double> getPolynomial(int64_t point) const;

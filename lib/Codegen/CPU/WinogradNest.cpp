@@ -28,9 +28,8 @@ public:
         winograd(*Winograd::get(schedule)), multiplier(multiplier),
         together(multiplier.getDepth()), points(winograd.getPoints()),
         outputs(winograd.getOutputs()), width(b.getVectorWidth(b.getF32Type())),
-        panelWidth(schedule.getTileColumns()), blocks(conv.images) {
-    for (const Loop &side : {conv.height, conv.width})
-      blocks.push_back({side.position, Dim::ceilDiv(side.size, outputs)});
+        panelWidth(schedule.getTileColumns()),
+        blocks(winograd.getBlocks(conv)) {
     // One cache line more keeps the points from falling into one cache set.
     constexpr int64_t kSkew = 16;
     inputPitch = schedule.getTaskRows() * getDepth() + kSkew;

@@ -8,11 +8,10 @@
 // A warp has whole rows of both products, so the softmax needs only shuffles.
 
 #include "Engine.h"
+#include "Loops/OnlineSoftmax.h"
 #include "Pipeline.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/Dialect/Vector/IR/VectorOps.h"
-#include "mlir/IR/TypeUtilities.h"
 
 #include <cmath>
 #include <numbers>
@@ -20,78 +19,6 @@
 namespace kiln::gpu {
 
 using enum Axis;
-
-//===----------------------------------------------------------------------===//
-// Plans
-//===----------------------------------------------------------------------===//
-
-/// `side` is the one along which the operand's positions run.
-static Matrix getMatrix(const StridedAccess &memory, ArrayRef<Dim> shape,
-                        Axis side) {
-  Loop positions{2, shape[2]}, features{3, shape[3]};
-  return {memory,
-          {{0, shape[0]}, {1, shape[1]}},
-          side == Row ? positions : features,
-          side == Row ? features : positions};
-}
-
-static int64_t padFeatures(const Dim &features) {
-  constexpr uint64_t kMinFeatures = 16;
-  return static_cast<int64_t>(
-      std::max(llvm::PowerOf2Ceil(features.getStaticSize()), kMinFeatures));
-}
-
-AttentionPlan::AttentionPlan(KernelAnalysis &analysis, const Attention &a,
-                             ScheduleAttr schedule)
-    : schedule(schedule),
-      queries(getMatrix(a.query, analysis.getShape(a.op->getOperand(0)), Row)),
-      keys(getMatrix(a.key, analysis.getShape(a.op->getOperand(1)), Row)),
-      values(
-          getMatrix(a.value, analysis.getShape(a.op->getOperand(2)), Column)),
-      queryTile(queries.getTile(schedule.getTaskRows(),
-                                padFeatures(queries.getSize(Column)))),
-      keyTile(keys.getTile(schedule.getTaskColumns(), queryTile.columns)),
-      valueTile(values.getTile(padFeatures(values.getSize(Row)), keyTile.rows)),
-      weightTile{queryTile.rows, keyTile.rows, Column, sizeof(float)} {}
-
-Multiplier AttentionPlan::getScorer() const {
-  return {schedule.getInstruction(), queryTile, keyTile, schedule.getTileRows(),
-          keyTile.rows};
-}
-
-Multiplier AttentionPlan::getMixer() const {
-  return {schedule.getInstruction(), weightTile, valueTile,
-          schedule.getTileRows(), valueTile.rows};
-}
-
-int64_t AttentionPlan::getQueryStart() const {
-  return Pipeline::getReservedBytes(schedule);
-}
-
-int64_t AttentionPlan::getWeightStart() const {
-  return getQueryStart() + getAlignedBytes(queryTile);
-}
-
-int64_t AttentionPlan::getRingStart() const {
-  return getWeightStart() +
-         (getMixer().takesRegisters() ? 0 : getAlignedBytes(weightTile));
-}
-
-Resources AttentionPlan::getResources() const {
-  Multiplier scorer = getScorer(), mixer = getMixer();
-  int64_t ring = schedule.getStages() *
-                 (getAlignedBytes(keyTile) + getAlignedBytes(valueTile));
-  TileShape output{queryTile.rows, valueTile.rows, Column, sizeof(float)};
-  // The weights are made while the scores are still there.
-  return {scorer.getWarps(),
-          std::max(getRingStart() + ring, getQueryStart() + output.getBytes()),
-          mixer.getRegisters() + scorer.getRegisters() * 3 / 2 +
-              mixer.getOperandRegisters()};
-}
-
-//===----------------------------------------------------------------------===//
-// Code
-//===----------------------------------------------------------------------===//
 
 namespace {
 class AttentionNest {
@@ -192,24 +119,17 @@ private:
     };
     Dim query = firstQuery + t.getCoordinate(layout, Row);
     Dim key = firstKey + t.getCoordinate(layout, Column);
-    ArrayRef<int64_t> shape = getTensorType(op.getMask()).getShape();
     for (int64_t slot : llvm::seq(std::ssize(scores))) {
-      Position all{batch, head, locate(Row, query, queryCount, slot),
-                   locate(Column, key, keyCount, slot)};
-      Position position(ArrayRef(all).take_back(shape.size()));
-      for (auto [index, size] : llvm::zip_equal(position, shape))
-        if (size == 1)
-          index = Lanes();
-      Value mask =
-          b.toValue(ElementEmitter(b, {}).read(op.getMask(), position), 1);
+      Position position{batch, head, locate(Row, query, queryCount, slot),
+                        locate(Column, key, keyCount, slot)};
+      Value mask = b.toValue(
+          ElementEmitter(b, {}).readBroadcast(op.getMask(), position), 1);
       Value &score = scores[slot];
       if (mask.getType().isInteger(1))
         score = b.make<arith::SelectOp>(mask, score, t.getFloat(-INFINITY));
       else
         score = b.make<arith::AddFOp>(
-            score, mask.getType().isF32()
-                       ? mask
-                       : b.make<arith::ExtFOp>(score.getType(), mask));
+            score, b.convert<arith::ExtFOp>(mask, score.getType()));
     }
   }
 
@@ -264,11 +184,7 @@ private:
     for (auto [maximum, own, sum] :
          llvm::zip_equal(state.maxima, greatest, state.sums)) {
       Value before = std::exchange(maximum, reduceRow(own, greater));
-      // While every key is hidden, -inf - -inf would make a NaN of nothing.
-      Value isHidden = b.make<arith::CmpFOp>(arith::CmpFPredicate::OEQ, maximum,
-                                             t.getFloat(-INFINITY));
-      shifts.push_back(
-          b.make<arith::SelectOp>(isHidden, t.getFloat(0), maximum));
+      shifts.push_back(OnlineSoftmax(b).getShift(maximum));
       decays.push_back(weigh(before, shifts.back()));
       sum = b.make<arith::MulFOp>(sum, decays.back());
     }
@@ -329,11 +245,9 @@ private:
     }
 
     auto write = [&](Value run, const Dim &query, const Dim &feature) {
-      auto type = cast<VectorType>(run.getType());
-      if (!plan.values.type.isF32())
-        run = b.make<arith::TruncFOp>(type.clone(plan.values.type), run);
-      ElementEmitter emitter(b, {type.getNumElements()});
-      emitter.define(op, run);
+      ElementEmitter emitter(
+          b, {cast<VectorType>(run.getType()).getNumElements()});
+      emitter.define(op, b.convert<arith::TruncFOp>(run, plan.values.type));
       emitter.write(0, a.result, {batch, head, query, Lanes(feature, 1)});
     };
     forEachRunOfSums(t, state.output, mixer.getLayout(),

@@ -14,16 +14,18 @@
 
 namespace kiln::gpu {
 
-constexpr int64_t kWarp = GpuTarget::kWarpThreads;
-
-static bool isMultiple(const Dim &size, int64_t factor) {
-  return Dim::floorDiv(size, factor) * factor == size;
-}
-
 BlockBuilder::BlockBuilder(KernelAnalysis &analysis, const BufferKernel &kernel,
                            const GpuTarget &gpu)
     : KernelBuilder(analysis, kernel, GpuTarget::kAccessBytes), gpu(gpu),
       thread(toDim(make<mlir::gpu::ThreadIdOp>(mlir::gpu::Dimension::x))) {}
+
+Dim BlockBuilder::forEachThread(const Dim &count,
+                                function_ref<void(const Dim &)> body) {
+  threads = kUsualThreads;
+  Dim index = pin(task * threads + thread);
+  when(isLess(index, count), [&] { body(index); });
+  return Dim::ceilDiv(count, threads);
+}
 
 //===----------------------------------------------------------------------===//
 // Global memory
@@ -191,7 +193,7 @@ Value BlockBuilder::shuffle(Value value, Shuffle mode, int64_t offset) {
         0);
   }
   using enum mlir::gpu::ShuffleMode;
-  return mlir::gpu::ShuffleOp::create(*this, value, offset, kWarp,
+  return mlir::gpu::ShuffleOp::create(*this, value, offset, kWarpLanes,
                                       mode == Shuffle::Xor  ? XOR
                                       : mode == Shuffle::Up ? UP
                                                             : IDX)
@@ -201,7 +203,7 @@ Value BlockBuilder::shuffle(Value value, Shuffle mode, int64_t offset) {
 Value BlockBuilder::reduceThreads(Value value, int64_t count, int64_t spacing,
                                   Combiner combine) {
   int64_t span = count * spacing;
-  for (; spacing < std::min(span, kWarp); spacing *= 2)
+  for (; spacing < std::min(span, kWarpLanes); spacing *= 2)
     value = combine(value, shuffle(value, Shuffle::Xor, spacing));
   if (spacing == span)
     return value;

@@ -4,6 +4,7 @@
 
 #include "Loops/ElementEmitter.h"
 
+#include "kiln/Codegen/GPU/Layout.h"
 #include "kiln/Target/GpuTarget.h"
 
 namespace kiln::gpu {
@@ -28,9 +29,14 @@ class BlockBuilder : public KernelBuilder {
 public:
   /// What TMA's widest swizzle needs. Shared memory starts at such an address.
   static constexpr int64_t kSharedAlignment = 1024;
+  /// In a block, for the kernels that have no schedule to say it.
+  static constexpr int64_t kUsualThreads = 128;
 
   BlockBuilder(KernelAnalysis &analysis, const BufferKernel &kernel,
                const GpuTarget &gpu);
+
+  /// Gives each of `count` threads its index, and returns the number of blocks.
+  Dim forEachThread(const Dim &count, function_ref<void(const Dim &)> body);
 
   /// Neighbouring lanes are one access where they are all on and aligned, which
   /// is checked at run time unless the address proves it.
@@ -63,7 +69,7 @@ public:
   /// This thread's place in its block.
   Dim thread;
   /// In a block. Each nest sets it first.
-  int64_t threads = GpuTarget::kWarpThreads;
+  int64_t threads = kWarpLanes;
   int64_t sharedBytes = 0;
   SmallVector<TensorMap, 0> tensorMaps;
 

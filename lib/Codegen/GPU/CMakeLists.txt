@@ -17,6 +17,7 @@ kiln_library(KilnCodegenGPU
   Multiplier.cpp
   PagedNests.cpp
   Pipeline.cpp
+  Plans.cpp
   PrepareContractions.cpp
   Ptx.cpp
   Schedules.cpp

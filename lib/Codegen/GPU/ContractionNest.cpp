@@ -13,142 +13,16 @@ namespace kiln::gpu {
 
 using enum Axis;
 
-constexpr int64_t kGemvWarps = 8;
-
-//===----------------------------------------------------------------------===//
-// Plans
-//===----------------------------------------------------------------------===//
-
-const Loop &getSlicedLoop(const Contraction &contraction) {
-  if (!contraction.getGroups().empty())
-    return contraction.wholeDepth.front();
-  return *llvm::max_element(
-      contraction.wholeDepth, [](const Loop &lhs, const Loop &rhs) {
-        return lhs.size.getStaticSize() < rhs.size.getStaticSize();
-      });
-}
-
-bool canSlice(const Contraction &c, int64_t slices, int64_t depth) {
-  const Loop &sliced = getSlicedLoop(c);
-  Dim rest = getTripCount({&sliced, c.wholeDepth.end()});
-  return !c.panelWidth && sliced.size.isConstant() &&
-         isMultiple(sliced.size, slices) && isMultiple(rest, slices * depth);
-}
-
-/// What kiln-gpu-prepare-contractions makes of the operands.
-static Contraction foresee(Contraction c, ScheduleAttr schedule) {
-  if (int64_t slices = schedule.getSlices(); slices > 1) {
-    Loop &sliced = c.wholeDepth[&getSlicedLoop(c) - c.wholeDepth.begin()];
-    sliced.size = Dim::floorDiv(sliced.size, slices);
-    c.batch.insert(c.batch.begin(), {c.op.getNumLoops(), slices});
-    for (Shape *strides : {&c.a.memory.strides, &c.b.memory.strides})
-      strides->push_back((*strides)[sliced.position] * sliced.size);
-  }
-  if (schedule.getPack() && !c.panelWidth) {
-    c.panelWidth = schedule.getTaskColumns();
-    StridedAccess &memory = c.b.memory;
-    memory.offset = 0;
-    Dim stride = c.panelWidth;
-    for (const Loop &loop : llvm::reverse(c.wholeDepth))
-      memory.strides[loop.position] = std::exchange(stride, stride * loop.size);
-    memory.strides[c.columns.position] = getTripCount(c.wholeDepth);
-    stride = stride * Dim::ceilDiv(c.columns.size, c.panelWidth);
-    for (const Loop &loop : llvm::reverse(c.batch))
-      memory.strides[loop.position] = std::exchange(stride, stride * loop.size);
-  }
-  return c;
-}
-
-static std::optional<Encoding> findEncoding(const Contraction &contraction,
-                                            ScheduleAttr schedule) {
-  if (!isEncoded(schedule))
-    return std::nullopt;
-  return Encoding(foresee(contraction, schedule), schedule);
-}
-
-ContractionPlan::ContractionPlan(const Contraction &contraction,
-                                 ScheduleAttr schedule, Value encoded)
-    : schedule(schedule), hasScale(contraction.b.scale),
-      encoding(findEncoding(contraction, schedule)),
-      lhs(getLhs(foresee(contraction, schedule))),
-      rhs(encoding ? encoding->getWords(encoded)
-                   : getRhs(foresee(contraction, schedule))),
-      lhsTile(lhs.getTile(schedule.getTaskRows(), schedule.getDepth())),
-      rhsTile(rhs.getTile(schedule.getTaskColumns(),
-                          schedule.getDepth() /
-                              (encoding ? encoding->getWordDepth() : 1))) {}
-
-Multiplier ContractionPlan::getMultiplier() const {
-  Instruction instruction = schedule.getInstruction();
-  int64_t rows = schedule.getTileRows(), columns = schedule.getTileColumns();
-  TileShape decoded{rhsTile.rows, lhsTile.columns, rhsTile.inner,
-                    lhsTile.elementBytes};
-  if (schedule.getSparse() != 0)
-    return {instruction, decoded, lhsTile, columns, rows};
-  return {instruction, lhsTile, decoded, rows, columns};
-}
-
-TileShape ContractionPlan::getPositionTile() const {
-  return {rhsTile.rows / 2, lhsTile.columns / Encoding::kPositionDepth, Column,
-          rhsTile.elementBytes};
-}
-
-/// Neighbouring chunks of encoded weights are those of different columns.
-Layout ContractionPlan::getGemvFragment() const {
-  int64_t span = encoding ? rhsTile.getChunk() : rhsTile.getSize(rhsTile.inner);
-  return getCoalescedLayout(rhsTile, std::min(rhsTile.getChunk(), span), span,
-                            kGemvWarps);
-}
-
-/// The number of warps that have different parts of the depth.
-static int64_t countParts(const Layout &fragment) {
-  return int64_t{1} << llvm::popcount<uint64_t>(fragment.getMask(Warp, Column));
-}
-
-Resources ContractionPlan::getResources() const {
-  TileShape sums{lhsTile.rows, rhsTile.rows, Column, sizeof(float)};
-  int64_t wordDepth = encoding ? encoding->getWordDepth() : 1;
-  if (isGemv(schedule)) {
-    Layout fragment = getGemvFragment();
-    auto count = [&](Axis side) {
-      return fragment.project(side, side).getInputSize(Register);
-    };
-    return {kGemvWarps, sums.getBytes() * countParts(fragment),
-            fragment.getInputSize(Register) +
-                lhsTile.rows * (count(Row) + count(Column) * wordDepth)};
-  }
-  Multiplier multiplier = getMultiplier();
-  int64_t slot = getAlignedBytes(lhsTile) + getAlignedBytes(rhsTile);
-  int64_t operands = multiplier.getOperandRegisters();
-  if (schedule.getSparse() != 0) {
-    slot += getAlignedBytes(getPositionTile());
-    operands *= 2;
-  } else if (encoding && schedule.getInstruction() == Instruction::Fma) {
-    operands = operands * wordDepth / 4;
-  } else if (hasScale) {
-    // Each group has sums of its own.
-    operands = 2 * operands + multiplier.getRegisters();
-  }
-  return {multiplier.getWarps(),
-          Pipeline::getReservedBytes(schedule) +
-              std::max(schedule.getStages() * slot, sums.getBytes()),
-          multiplier.getRegisters() + operands};
-}
-
-//===----------------------------------------------------------------------===//
-// Code
-//===----------------------------------------------------------------------===//
-
 namespace {
 class ContractionNest {
 public:
   ContractionNest(BlockBuilder &b, const Contraction &contraction,
                   ScheduleAttr schedule)
-      : b(b), c(contraction), op(contraction.op), schedule(schedule),
+      : b(b), c(contraction), schedule(schedule),
         plan(contraction, schedule, b.analysis.kernel.getArguments().back()),
         resources(plan.getResources()),
         t(b, resources.warps, schedule.getTma(), resources.sharedBytes),
-        position(op.getNumLoops()) {}
+        position(linalg::GenericOp(c.op).getNumLoops()) {}
 
   Dim emit() {
     tile = {schedule.getTaskRows(),
@@ -285,19 +159,13 @@ private:
   }
 
   void emitEpilogue(ValueRange sums, const Layout &layout, int64_t start) {
-    Access init{op.getDpsInits()[0],
-                Indices(op.getIndexingMapsArray().back().getResults())};
     auto finish = [&](Value run, const Dim &row, const Dim &column) {
       Position point = position;
       b.delinearize(row, c.rows, point);
       point[c.columns.position] = {column, 1};
-      LaneSet lanes{cast<VectorType>(run.getType()).getNumElements()};
-      ElementEmitter emitter(b, lanes);
-      if (!c.startsAtZero)
-        run = b.vectorize(getCombiner(op), {emitter.read(init, point), run},
-                          lanes)[0]
-                  .value;
-      emitter.define(op.getResult(0), run);
+      ElementEmitter emitter(
+          b, {cast<VectorType>(run.getType()).getNumElements()});
+      emitter.defineSums(c, point, run);
       emitter.write(0, c.result, point);
     };
     forEachRunOfSums(t, sums, layout, tile, start, finish);
@@ -305,7 +173,6 @@ private:
 
   BlockBuilder &b;
   const Contraction &c;
-  linalg::GenericOp op;
   ScheduleAttr schedule;
   ContractionPlan plan;
   Resources resources;

@@ -3,10 +3,9 @@
 // nominal figures, not measured ones.
 
 #include "Engine.h"
+#include "Loops/Choice.h"
 
 #include "kiln/Dialect/Constants.h"
-
-#include "mlir/IR/TypeUtilities.h"
 
 #include <cmath>
 
@@ -160,10 +159,9 @@ static SmallVector<Choice, 0> listGemvs(const Matrix &rhs, int64_t rows,
   for (int64_t columns = fewest; columns <= 4 * fewest; columns *= 2)
     for (int64_t share : {1, 2, 4})
       choices.push_back(
-          {Instruction::Fma,
-           {rows, columns},
-           {rows, columns},
-           std::min(fullDepth, kStepBytes / share / bytes / columns)});
+          {.tile = {rows, columns},
+           .task = {rows, columns},
+           .depth = std::min(fullDepth, kStepBytes / share / bytes / columns)});
   return choices;
 }
 
@@ -176,8 +174,7 @@ static SmallVector<Choice, 0> listEncodedGemvs(const Matrix &rhs, int64_t rows,
   SmallVector<Choice, 0> choices;
   for (int64_t columns : {8, 16, 32})
     for (int64_t chunks : {256, 512})
-      choices.push_back({.instruction = Instruction::Fma,
-                         .tile = {rows, columns},
+      choices.push_back({.tile = {rows, columns},
                          .task = {rows, columns},
                          .depth = std::min(fullDepth, chunks / columns * chunk),
                          .bits = bits});
@@ -195,10 +192,10 @@ static SmallVector<Choice, 0> listTiles(Instruction instruction, int64_t bytes,
       for (int64_t down : {1, 2, 4})
         for (int64_t across : {1, 2, 4})
           for (int64_t depth : {fullDepth, fullDepth / 2})
-            choices.push_back({.instruction = instruction,
-                               .tile = {rows / down, columns / across},
+            choices.push_back({.tile = {rows / down, columns / across},
                                .task = {rows, columns},
                                .depth = std::max(depth, least),
+                               .instruction = instruction,
                                .stages = 3,
                                .bits = bits,
                                .sparse = sparse});
@@ -258,7 +255,7 @@ static ScheduleAttr select(const Contraction &c, ArrayRef<LaunchOp> launches,
                            const GpuTarget &target) {
   constexpr int64_t kMaxSlices = 32, kMaxStages = 4;
   auto get = [&](const Choice &choice) {
-    return choice.get(c.op->getContext(), Strategy::Contraction);
+    return choice.get(c.op->getContext());
   };
   auto isLegal = [&](const Choice &choice) {
     return !findObstacle(c, get(choice), launches, target);
@@ -330,7 +327,7 @@ static ScheduleAttr select(KernelAnalysis &analysis, const Attention &attention,
   ScheduleAttr best;
   double fewest = INFINITY;
   auto consider = [&](const Choice &choice) {
-    ScheduleAttr schedule = choice.get(op.getContext(), Strategy::Attention);
+    ScheduleAttr schedule = choice.get(op.getContext());
     if (findObstacle(analysis, attention, schedule, target))
       return;
     AttentionPlan plan(analysis, attention, schedule);
@@ -344,9 +341,10 @@ static ScheduleAttr select(KernelAnalysis &analysis, const Attention &attention,
       for (int64_t keys : {16, 32, 64, 128})
         for (int64_t down : {1, 2, 4, 8})
           if (tma || !best || !best.getTma())
-            consider({.instruction = instruction,
+            consider({.strategy = Strategy::Attention,
                       .tile = {queries / down, keys},
                       .task = {queries, keys},
+                      .instruction = instruction,
                       .stages = 2,
                       .tma = tma});
   return best;

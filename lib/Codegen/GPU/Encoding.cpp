@@ -87,21 +87,16 @@ Matrix Encoding::getPositions(Value buffer) const {
 
 namespace {
 /// The constant B of one launch.
-class Weights {
+class Weights : public ConstantOperand {
 public:
   Weights(const Contraction &c, LaunchOp launch)
-      : batches(listOffsets(c.b.memory, c.batch)),
-        depths(listOffsets(c.b.memory, c.wholeDepth)),
-        columns(c.columns.size.getStaticSize()),
-        data(*getConstantData(getOperandB(c, launch))),
-        offset(c.b.memory.offset.getStaticSize()),
-        stride(c.b.memory.strides[c.columns.position].getStaticSize()),
-        isSign(c.b.isSign) {}
+      : ConstantOperand(c, c.b, c.wholeDepth, launch), isSign(c.b.isSign) {}
 
   template <typename T>
   T get(int64_t batch, int64_t column, int64_t k) const {
-    return data.load<T>(offset + batches[batch] + column * stride + depths[k]);
+    return data.load<T>(locate(batch, k, column));
   }
+
   uint8_t getByte(int64_t batch, int64_t column, int64_t k) const {
     auto byte = get<uint8_t>(batch, column, k);
     return isSign && byte == 0 ? UINT8_MAX : byte;
@@ -116,12 +111,7 @@ public:
     return found;
   }
 
-  std::vector<int64_t> batches, depths;
-  int64_t columns;
-
 private:
-  ConstantData data;
-  int64_t offset, stride;
   bool isSign;
 };
 } // namespace
@@ -217,9 +207,7 @@ void encodeWeights(func::FuncOp kernel, ScheduleAttr schedule,
         encoded[getOperandB(c, launch).getDefiningOp<ConstantOp>().getValue()];
     if (!constant)
       constant = encode(e, Weights(c, launch), type);
-    OpBuilder host(launch);
-    launch.getArgumentsMutable().append(
-        ConstantOp::create(host, launch.getLoc(), constant).getResult());
+    appendConstant(launch, constant);
   }
   appendArgument(kernel, type);
 }

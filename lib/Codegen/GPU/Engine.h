@@ -11,19 +11,6 @@
 
 namespace kiln::gpu {
 
-/// The parameters of a schedule that matter on a GPU.
-struct Choice {
-  static Choice from(ScheduleAttr schedule);
-  /// Emits an error and returns null if a parameter is out of range.
-  ScheduleAttr get(MLIRContext *context, Strategy strategy) const;
-
-  Instruction instruction;
-  std::array<int64_t, 2> tile, task;
-  int64_t depth = 0, stages = 0, slices = 1, unroll = 1;
-  bool pack = false, tma = false;
-  int64_t bits = 0, sparse = 0;
-};
-
 /// What a block takes of a multiprocessor.
 struct Resources {
   /// The warps that compute.

@@ -25,7 +25,7 @@ namespace kiln {
 using namespace gpu;
 
 static bool isPrepared(func::FuncOp kernel) {
-  auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+  ScheduleAttr schedule = getSchedule(kernel);
   if (!schedule || schedule.getStrategy() != Strategy::Contraction)
     return true;
   return schedule.getSlices() == 1 &&
@@ -154,9 +154,20 @@ private:
 };
 } // namespace
 
-static void generateKernel(func::FuncOp kernel, ArrayRef<LaunchOp> launches,
-                           const GpuTarget &target, ShapeAnalysis &shapes) {
-  auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+static LogicalResult generateKernel(func::FuncOp kernel,
+                                    ArrayRef<LaunchOp> launches,
+                                    const GpuTarget &target,
+                                    ShapeAnalysis &shapes) {
+  // The plain path has already lowered all but the sequential kernels.
+  if (kernel.getNumResults() == 0)
+    return success();
+  if (!getSequentialOp(kernel) &&
+      failed(kiln::gpu::verifySchedule(kernel, launches, target)))
+    return failure();
+  if (!isPrepared(kernel))
+    return kernel.emitError("kiln-gpu-prepare-contractions must run first");
+
+  ScheduleAttr schedule = getSchedule(kernel);
   if (schedule && schedule.getStrategy() == Strategy::Contraction &&
       isEncoded(schedule))
     encodeWeights(kernel, schedule, launches);
@@ -192,31 +203,18 @@ static void generateKernel(func::FuncOp kernel, ArrayRef<LaunchOp> launches,
                             return recipes.describe(map);
                           })));
   kernel.erase();
+  return success();
 }
 
 namespace {
 struct GpuGenerateKernelsPass
     : impl::GpuGenerateKernelsPassBase<GpuGenerateKernelsPass> {
   void runOnOperation() override {
-    FailureOr<GpuTarget> target = getGpuTarget(getOperation());
-    if (failed(target))
-      return signalPassFailure();
-    auto launches = findLaunches(getOperation());
     ShapeAnalysis shapes;
-    for (func::FuncOp kernel : getKernels(getOperation())) {
-      // The plain path has already lowered all but the sequential kernels.
-      if (kernel.getNumResults() == 0)
-        continue;
-      if (!getSequentialOp(kernel) &&
-          failed(kiln::gpu::verifySchedule(
-              kernel, launches[kernel.getNameAttr()], *target)))
-        return signalPassFailure();
-      if (!isPrepared(kernel)) {
-        kernel.emitError("kiln-gpu-prepare-contractions must run first");
-        return signalPassFailure();
-      }
-      generateKernel(kernel, launches[kernel.getNameAttr()], *target, shapes);
-    }
+    if (failed(forEachKernel<getKernels>(getOperation(),
+                                         getGpuTarget(getOperation()),
+                                         generateKernel, shapes)))
+      return signalPassFailure();
     for (func::FuncOp entry : getEntryPoints(getOperation()))
       eraseDeadOps(entry);
   }

@@ -7,6 +7,7 @@
 // elements. A schedule's `task` is the teams in a block and the size of each.
 
 #include "Loops/Border.h"
+#include "Loops/Choice.h"
 #include "Nests.h"
 
 #include "kiln/Dialect/Constants.h"
@@ -18,7 +19,6 @@
 
 namespace kiln::gpu {
 
-constexpr int64_t kWarp = GpuTarget::kWarpThreads;
 /// The usual block, and the largest team.
 constexpr int64_t kBlockThreads = 256, kMaxTeam = 512;
 /// A row of up to this many vectors for each thread stays within one warp, and
@@ -135,26 +135,23 @@ ScheduleAttr selectMapSchedule(KernelAnalysis &analysis, const MapNest &nest,
     // and larger teams only serve to fill the GPU.
     fewestTeams = std::min(roundUpToPower(items), kMaxRounds);
     int64_t toFill = target.multiprocessors * GpuTarget::kMaxBlockThreads;
-    size = std::min({steps < kWarp ? 1 : size, kBlockThreads / fewestTeams,
+    size = std::min({steps < kWarpLanes ? 1 : size, kBlockThreads / fewestTeams,
                      roundUpToPower(llvm::divideCeilSigned(toFill, items))});
   } else {
-    size = std::clamp(size, std::min(roundUpToPower(steps), kWarp), kMaxTeam);
+    size =
+        std::clamp(size, std::min(roundUpToPower(steps), kWarpLanes), kMaxTeam);
   }
   int64_t teams = std::min(
       kBlockThreads / size,
       roundUpToPower(llvm::divideCeilSigned(items, target.multiprocessors)));
-  teams = std::max({teams, fewestTeams, kWarp / size});
+  teams = std::max({teams, fewestTeams, kWarpLanes / size});
 
   bool isDynamic = !getTripCount(reduced).isConstant();
   int64_t rounds = std::max<int64_t>(steps / size, 1);
   int64_t unroll = isDynamic ? 2 : rounds <= kMaxRounds ? rounds : 4;
-  MLIRContext *context = analysis.kernel.getContext();
-  return ScheduleAttr::get(
-      context, Strategy::Map, DenseI64ArrayAttr::get(context, {1, width}),
-      DenseI64ArrayAttr::get(context, {teams, size}), /*depth=*/0,
-      size == 1 ? 1 : unroll, Side::Rows, Side::Rows, /*pack=*/false,
-      /*prefetch=*/false, /*stage=*/false, Instruction::Fma, /*stages=*/0,
-      /*slices=*/1, /*tma=*/false, /*bits=*/0, /*sparse=*/0);
+  Choice choice{Strategy::Map, {1, width}, {teams, size}};
+  choice.unroll = size == 1 ? 1 : unroll;
+  return choice.get(analysis.kernel.getContext());
 }
 
 LogicalResult verifyMapSchedule(ScheduleAttr schedule, Refusal refuse) {
@@ -163,10 +160,10 @@ LogicalResult verifyMapSchedule(ScheduleAttr schedule, Refusal refuse) {
       width > GpuTarget::kAccessBytes)
     return refuse() << "a map's tile is one row of 1, 2, 4, 8 or 16 lanes";
   int64_t threads = schedule.getTaskRows() * schedule.getTaskColumns();
-  if (!llvm::isPowerOf2_64(threads) || threads < kWarp ||
+  if (!llvm::isPowerOf2_64(threads) || threads < kWarpLanes ||
       threads > GpuTarget::kMaxBlockThreads)
     return refuse() << "a map's task is a block of " << threads
-                    << " threads, which is no power of two from " << kWarp
+                    << " threads, which is no power of two from " << kWarpLanes
                     << " to " << GpuTarget::kMaxBlockThreads;
   return success();
 }

@@ -10,10 +10,6 @@ namespace kiln::gpu {
 
 using namespace loops;
 
-inline bool isMultiple(const Dim &size, int64_t factor) {
-  return Dim::floorDiv(size, factor) * factor == size;
-}
-
 struct Extent {
   Dim size, stride;
 };

@@ -4,6 +4,7 @@
 // lanes first take 32 keys and then the features of their values, so that both
 // are read in the order in which a block holds them.
 
+#include "Loops/OnlineSoftmax.h"
 #include "Loops/PagedCache.h"
 #include "Nests.h"
 
@@ -16,32 +17,20 @@
 
 namespace kiln::gpu {
 
-constexpr int64_t kWarp = GpuTarget::kWarpThreads;
-constexpr int64_t kBlockThreads = 128;
-
-/// Gives each of `count` threads its index, and returns the number of blocks.
-static Dim forEachThread(BlockBuilder &b, const Dim &count,
-                         function_ref<void(const Dim &)> body) {
-  b.threads = kBlockThreads;
-  Dim index = b.pin(b.task * kBlockThreads + b.thread);
-  b.when(b.isLess(index, count), [&] { body(index); });
-  return Dim::ceilDiv(count, kBlockThreads);
-}
-
 namespace {
 class PagedAttentionNest {
 public:
   PagedAttentionNest(BlockBuilder &b, PagedAttentionOp op)
       : b(b), op(op), cache(b, op), softmax(b),
         queryHeads(op.getQuery().getType().getDimSize(1)),
-        rounds(llvm::divideCeilSigned(cache.valueFeatures, kWarp)),
+        rounds(llvm::divideCeilSigned(cache.valueFeatures, kWarpLanes)),
         parts(op.getParts() ? b.analysis.getIndex(op.getParts()) : 1) {}
 
   Dim emit() {
     Dim warps = cache.tokens * queryHeads * parts;
-    return forEachThread(b, warps * kWarp, [&](const Dim &index) {
+    return b.forEachThread(warps * kWarpLanes, [&](const Dim &index) {
       Dim warp;
-      std::tie(warp, lane) = b.divide(index, kWarp);
+      std::tie(warp, lane) = b.divide(index, kWarpLanes);
       Dim part;
       std::tie(query, part) = b.divide(warp, parts);
       auto [token, queryHead] = b.divide(query, queryHeads);
@@ -53,9 +42,9 @@ public:
 
       Values totals(rounds + 2, scalar(0));
       totals.back() = scalar(-INFINITY);
-      totals = b.loop(firstKey, endKey, kWarp, totals,
+      totals = b.loop(firstKey, endKey, kWarpLanes, totals,
                       [&](const Dim &key, ValueRange before) {
-                        Dim count = b.pin(Dim::min(endKey - key, kWarp));
+                        Dim count = b.pin(Dim::min(endKey - key, kWarpLanes));
                         return addKeys(key, count, before);
                       });
       finish(warp, totals);
@@ -84,9 +73,9 @@ private:
     };
     Value product =
         b.unrolledLoop(cache.keyFeatures, kUnroll, scalar(0), addFeature)[0];
-    return softmax.cap(
-        op, b.make<arith::MulFOp>(product,
-                                  scalar(op.getScale().convertToDouble())));
+    return capScore(b, op,
+                    b.make<arith::MulFOp>(
+                        product, scalar(op.getScale().convertToDouble())));
   }
 
   /// `before` is this lane's features of the output, its share of the sum of
@@ -97,7 +86,7 @@ private:
         computeScore(firstKey + Dim::min(lane, count - 1)), scalar(-INFINITY));
     auto greater = [&](Value x, Value y) { return softmax.getGreater(x, y); };
     Value maximum =
-        b.reduceThreads(greater(score, before.back()), kWarp, 1, greater);
+        b.reduceThreads(greater(score, before.back()), kWarpLanes, 1, greater);
     Value weight = softmax.getWeight(score, maximum);
     Value decay = softmax.getWeight(before.back(), maximum);
 
@@ -117,7 +106,8 @@ private:
     auto toI32 = [&](const Dim &index) {
       return b.make<arith::IndexCastOp>(b.getI32Type(), b.materialize(index));
     };
-    return mlir::gpu::ShuffleOp::create(b, value, toI32(source), toI32(kWarp),
+    return mlir::gpu::ShuffleOp::create(b, value, toI32(source),
+                                        toI32(kWarpLanes),
                                         mlir::gpu::ShuffleMode::IDX)
         .getShuffleResult();
   }
@@ -125,7 +115,8 @@ private:
   Values addValue(const Dim &position, Value weight, ValueRange totals) {
     auto [block, place] = locate(position);
     return llvm::map_to_vector(llvm::seq(rounds), [&](int64_t round) {
-      Dim feature = Dim::min(round * kWarp + lane, cache.valueFeatures - 1);
+      Dim feature =
+          Dim::min(round * kWarpLanes + lane, cache.valueFeatures - 1);
       Value value = cache.load(cache.locateValue(block, place, feature), {});
       return b.make<math::FmaOp>(weight, value, totals[round]);
     });
@@ -135,12 +126,12 @@ private:
     int64_t features = cache.valueFeatures;
     Dim at = warp * (features + !!op.getParts());
     Value sum =
-        b.reduceThreads(totals[rounds], kWarp, 1, [&](Value x, Value y) {
+        b.reduceThreads(totals[rounds], kWarpLanes, 1, [&](Value x, Value y) {
           return b.make<arith::AddFOp>(x, y);
         });
     Value factor = softmax.getReciprocal(sum);
     for (int64_t round : llvm::seq(rounds)) {
-      Dim feature = round * kWarp + lane;
+      Dim feature = round * kWarpLanes + lane;
       b.when(b.isLess(feature, features), [&] {
         b.store(b.make<arith::MulFOp>(totals[round], factor), b.getResult(0),
                 at + feature, {});
@@ -184,12 +175,12 @@ static Dim emitWrite(BlockBuilder &b, CacheWriteOp op) {
     copy(op.getValue(), cache.valueFeatures,
          cache.locateValue(block, place, feature));
   };
-  return forEachThread(b, cache.tokens * cache.heads * features, write);
+  return b.forEachThread(cache.tokens * cache.heads * features, write);
 }
 
 static Dim emitMerge(BlockBuilder &b, MergeAttentionOp op) {
   Shape shape = b.analysis.getShape(op);
-  return forEachThread(b, Dim::product(shape), [&](const Dim &index) {
+  return b.forEachThread(Dim::product(shape), [&](const Dim &index) {
     auto [row, feature] = b.divide(index, shape[2]);
     mergeParts(b, op, row, feature, /*count=*/1, /*width=*/1);
   });

@@ -3,6 +3,7 @@
 
 #include "Engine.h"
 
+#include "Loops/Choice.h"
 #include "Loops/Launches.h"
 #include "Loops/Packing.h"
 
@@ -17,10 +18,6 @@ namespace kiln {
 #include "kiln/Codegen/GPU/Passes.h.inc"
 
 using namespace kiln::gpu;
-
-static ScheduleAttr getSchedule(func::FuncOp kernel) {
-  return kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
-}
 
 /// The shape of the partial sums: the slices, then the contraction's own.
 static Shape getPartialShape(KernelAnalysis &analysis, const Contraction &c,
@@ -75,10 +72,9 @@ static void returnPartialSums(func::FuncOp kernel) {
 
   kernel.front().getTerminator()->setOperands(partial.getResults());
   kernel.setType(b.getFunctionType(kernel.getArgumentTypes(), zeros.getType()));
-  Choice whole = Choice::from(schedule);
+  Choice whole = Choice::of(schedule);
   whole.slices = 1;
-  kernel->setAttr(ScheduleAttr::kName,
-                  whole.get(b.getContext(), Strategy::Contraction));
+  kernel->setAttr(ScheduleAttr::kName, whole.get(b.getContext()));
   eraseDeadOps(kernel);
 }
 
@@ -117,8 +113,6 @@ static func::FuncOp split(func::FuncOp kernel, SmallVector<LaunchOp> &launches,
   KernelAnalysis analysis(kernel);
   Contraction c = *analysis.matchContraction();
   Shape shape = getPartialShape(analysis, c, getSchedule(kernel).getSlices());
-  auto name = SymbolRefAttr::get(kernel.getContext(), kKernelsModule,
-                                 FlatSymbolRefAttr::get(first));
   ShapeAnalysis shapes;
   for (LaunchOp &launch : launches) {
     ImplicitLocOpBuilder b(launch.getLoc(), launch);
@@ -127,8 +121,9 @@ static func::FuncOp split(func::FuncOp kernel, SmallVector<LaunchOp> &launches,
       if (!size.isConstant())
         sizes.push_back(
             getSizeAt(launch, size, shapes).materializeValue(b, b.getLoc()));
-    auto partial = LaunchOp::create(b, first.getResultTypes(), name,
-                                    launch.getArguments(), sizes);
+    auto partial =
+        LaunchOp::create(b, first.getResultTypes(), getKernelSymbol(first),
+                         launch.getArguments(), sizes);
     launch.getArgumentsMutable().append(partial.getResults());
     launch = partial;
   }
@@ -151,26 +146,28 @@ static void pack(func::FuncOp kernel, ArrayRef<LaunchOp> launches) {
   packing.readIn(kernel);
 }
 
+static LogicalResult prepare(func::FuncOp kernel,
+                             SmallVector<LaunchOp> launches,
+                             const GpuTarget &target) {
+  ScheduleAttr schedule = getSchedule(kernel);
+  if (!schedule || schedule.getStrategy() != Strategy::Contraction)
+    return success();
+  if (failed(verifySchedule(kernel, launches, target)))
+    return failure();
+  if (schedule.getSlices() > 1)
+    kernel = split(kernel, launches, target);
+  if (schedule.getPack())
+    pack(kernel, launches);
+  return success();
+}
+
 namespace {
 struct GpuPrepareContractionsPass
     : impl::GpuPrepareContractionsPassBase<GpuPrepareContractionsPass> {
   void runOnOperation() override {
-    FailureOr<GpuTarget> target = getGpuTarget(getOperation());
-    if (failed(target))
-      return signalPassFailure();
-    auto launches = findLaunches(getOperation());
-    for (func::FuncOp kernel : getLinalgKernels(getOperation())) {
-      ScheduleAttr schedule = getSchedule(kernel);
-      if (!schedule || schedule.getStrategy() != Strategy::Contraction)
-        continue;
-      SmallVector<LaunchOp> &callers = launches[kernel.getNameAttr()];
-      if (failed(verifySchedule(kernel, callers, *target)))
-        return signalPassFailure();
-      if (schedule.getSlices() > 1)
-        kernel = split(kernel, callers, *target);
-      if (schedule.getPack())
-        pack(kernel, callers);
-    }
+    if (failed(forEachKernel(getOperation(), getGpuTarget(getOperation()),
+                             prepare)))
+      signalPassFailure();
   }
 };
 } // namespace

@@ -9,7 +9,6 @@
 #include "kiln/Runtime/kiln.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
-#include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/IR/InstIterator.h"
 #include "llvm/IR/Instructions.h"
 #include "llvm/IR/Module.h"
@@ -38,71 +37,38 @@ constexpr llvm::StringLiteral kPipeline =
     "instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(loop-rotate,licm),"
     "gvn<no-pre;no-load-pre>,instcombine<no-verify-fixpoint>,simplifycfg,adce)";
 
-namespace {
-class Backend {
-public:
-  explicit Backend(const GpuTarget &target) {
-    static std::once_flag once;
-    std::call_once(once, [] {
-      LLVMInitializeNVPTXTargetInfo();
-      LLVMInitializeNVPTXTarget();
-      LLVMInitializeNVPTXTargetMC();
-      LLVMInitializeNVPTXAsmPrinter();
-    });
-    llvm::Triple triple("nvptx64-nvidia-cuda");
-    std::string error;
-    machine.reset(llvm::TargetRegistry::lookupTarget(triple, error)
+/// Whole warps must reach assembly such as `wgmma` together.
+static void makeAssemblyConvergent(llvm::Function &function) {
+  for (llvm::Instruction &instruction : llvm::instructions(function))
+    if (auto *call = dyn_cast<llvm::CallInst>(&instruction);
+        call && call->isInlineAsm())
+      call->setConvergent();
+}
+
+static Backend createBackend(const GpuTarget &target) {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    LLVMInitializeNVPTXTargetInfo();
+    LLVMInitializeNVPTXTarget();
+    LLVMInitializeNVPTXTargetMC();
+    LLVMInitializeNVPTXAsmPrinter();
+  });
+  llvm::Triple triple("nvptx64-nvidia-cuda");
+  std::string error;
+  Machine machine(llvm::TargetRegistry::lookupTarget(triple, error)
                       ->createTargetMachine(triple, target.name,
                                             getPtxFeature(target), {}, {}));
-  }
-
-  /// Translates and optimises `kernels`.
-  LogicalResult load(ModuleOp kernels) {
-    module = translateModuleToLLVMIR(kernels, context, "kernels");
-    if (!module)
-      return failure();
-    module->setTargetTriple(machine->getTargetTriple());
-    module->setDataLayout(machine->createDataLayout());
-    // Whole warps must reach assembly such as `wgmma` together.
-    for (llvm::Function &function : *module)
-      for (llvm::Instruction &instruction : llvm::instructions(function))
-        if (auto *call = dyn_cast<llvm::CallInst>(&instruction);
-            call && call->isInlineAsm())
-          call->setConvergent();
-    runLLVMPasses(*module, kPipeline, machine.get());
-    return success();
-  }
-
-  const llvm::Module &getModule() const { return *module; }
-
-  /// The back end changes the module, so this comes last.
-  std::string emit() {
-    return emitCode(*module, *machine, llvm::CodeGenFileType::AssemblyFile);
-  }
-
-private:
-  std::unique_ptr<llvm::TargetMachine> machine;
-  llvm::LLVMContext context;
-  std::unique_ptr<llvm::Module> module;
-};
-} // namespace
+  return {std::move(machine), kPipeline, makeAssemblyConvergent};
+}
 
 LogicalResult printLLVMIR(ModuleOp kernels, const GpuTarget &target,
                           raw_ostream &os) {
-  Backend backend(target);
-  if (failed(backend.load(kernels)))
-    return failure();
-  backend.getModule().print(os, nullptr);
-  return success();
+  return createBackend(target).printIR(kernels, os);
 }
 
 LogicalResult printAssembly(ModuleOp kernels, const GpuTarget &target,
                             raw_ostream &os) {
-  Backend backend(target);
-  if (failed(backend.load(kernels)))
-    return failure();
-  os << backend.emit();
-  return success();
+  return createBackend(target).printAssembly(kernels, os);
 }
 
 //===----------------------------------------------------------------------===//
@@ -158,7 +124,7 @@ static runtime::KernelInfo describe(LLVM::LLVMFuncOp entry) {
 
 FailureOr<GpuKernels> compileGpuKernels(ModuleOp kernels,
                                         const GpuTarget &target) {
-  Backend backend(target);
+  Backend backend = createBackend(target);
   if (failed(backend.load(kernels)))
     return failure();
   GpuKernels compiled;
@@ -167,7 +133,7 @@ FailureOr<GpuKernels> compileGpuKernels(ModuleOp kernels,
     return emitError(UnknownLoc::get(kernels.getContext()),
                      "cannot compile the kernels for the emulator: ")
            << llvm::toString(std::move(error));
-  compiled.ptx = backend.emit();
+  compiled.ptx = backend.emit(llvm::CodeGenFileType::AssemblyFile);
   for (auto entry : kernels.getOps<LLVM::LLVMFuncOp>())
     compiled.table.push_back(describe(entry));
   return compiled;

@@ -22,29 +22,6 @@ namespace kiln {
 
 using namespace gpu;
 
-Choice Choice::from(ScheduleAttr s) {
-  return {s.getInstruction(),
-          {s.getTileRows(), s.getTileColumns()},
-          {s.getTaskRows(), s.getTaskColumns()},
-          s.getDepth(),
-          s.getStages(),
-          s.getSlices(),
-          s.getUnroll(),
-          s.getPack(),
-          s.getTma(),
-          s.getBits(),
-          s.getSparse()};
-}
-
-ScheduleAttr Choice::get(MLIRContext *context, Strategy strategy) const {
-  return ScheduleAttr::getChecked(
-      [&] { return emitError(UnknownLoc::get(context)); }, context, strategy,
-      DenseI64ArrayAttr::get(context, tile),
-      DenseI64ArrayAttr::get(context, task), depth, unroll, Side::Rows,
-      Side::Rows, pack, /*prefetch=*/false, /*stage=*/false, instruction,
-      stages, slices, tma, bits, sparse);
-}
-
 static bool hasAttention(func::FuncOp kernel) {
   return !kernel.getOps<AttentionOp>().empty();
 }

@@ -3,6 +3,7 @@
 
 #include "kiln/Codegen/SearchSpace.h"
 #include "Engine.h"
+#include "Loops/Choice.h"
 #include "Loops/Launches.h"
 
 #include "kiln/Codegen/GPU/Passes.h"
@@ -12,6 +13,8 @@
 #include "llvm/ADT/SetVector.h"
 
 namespace kiln {
+using loops::Choice;
+
 namespace {
 
 class GpuSearchSpace final : public SearchSpace {
@@ -38,10 +41,9 @@ SmallVector<ScheduleAttr>
 GpuSearchSpace::listMoves(ScheduleAttr schedule) const {
   llvm::SetVector<ScheduleAttr> moves;
   auto move = [&](auto change) {
-    auto choice = gpu::Choice::from(schedule);
+    auto choice = Choice::of(schedule);
     change(choice);
-    ScheduleAttr moved =
-        choice.get(schedule.getContext(), schedule.getStrategy());
+    ScheduleAttr moved = choice.get(schedule.getContext());
     if (moved && moved != schedule)
       moves.insert(moved);
   };
@@ -51,19 +53,19 @@ GpuSearchSpace::listMoves(ScheduleAttr schedule) const {
       ((sizes = grows ? sizes * 2 : sizes / 2), ...);
     };
     for (size_t side : {0, 1}) {
-      move([&](gpu::Choice &c) { scale(c.task[side], c.tile[side]); });
-      move([&](gpu::Choice &c) { scale(c.task[side]); });
-      move([&](gpu::Choice &c) { scale(c.tile[side]); });
+      move([&](Choice &c) { scale(c.task[side], c.tile[side]); });
+      move([&](Choice &c) { scale(c.task[side]); });
+      move([&](Choice &c) { scale(c.tile[side]); });
     }
-    move([&](gpu::Choice &c) { scale(isMap ? c.unroll : c.depth); });
+    move([&](Choice &c) { scale(isMap ? c.unroll : c.depth); });
     if (isMap)
       continue;
-    move([&](gpu::Choice &c) { c.stages += grows ? 1 : -1; });
-    move([&](gpu::Choice &c) { scale(c.slices); });
+    move([&](Choice &c) { c.stages += grows ? 1 : -1; });
+    move([&](Choice &c) { scale(c.slices); });
   }
   if (!isMap) {
-    move([](gpu::Choice &c) { c.tma = !c.tma; });
-    move([](gpu::Choice &c) { c.pack = !c.pack; });
+    move([](Choice &c) { c.tma = !c.tma; });
+    move([](Choice &c) { c.pack = !c.pack; });
   }
   return llvm::to_vector(moves);
 }

@@ -12,9 +12,6 @@
 
 namespace kiln::gpu {
 
-constexpr int64_t kWarp = GpuTarget::kWarpThreads;
-constexpr int64_t kBlockThreads = 128;
-
 namespace {
 /// Each `emit` returns the number of blocks.
 class SequentialEmitter : AxisKernel {
@@ -30,54 +27,39 @@ public:
   Dim emit(ScatterOp op) {
     constexpr int64_t kWantedThreads = 1 << 14, kMaxOwners = 256;
     Buffer indices = b.getArgument(op.getIndices());
-    Buffer updates = b.getArgument(op.getUpdates());
     Dim count = Dim::product(b.analysis.getShape(op.getIndices()));
     Dim owners =
         Dim::min(Dim::ceilDiv(kWantedThreads, Dim::max(outer * vectors, 1)),
                  Dim::min(Dim::max(length, 1), kMaxOwners));
-    return forEachColumn(
-        outer * owners,
-        [&](const Dim &index, const Lanes &column, LaneSet lanes) {
-          Dim step = b.pin(owners);
-          auto [part, owner] = b.divide(index, step);
-          auto locate = [&](const Dim &row, const Dim &rows) {
-            return b.add((part * rows + row) * inner, column, lanes);
-          };
-          b.loop(0, b.divide(length - owner + step - 1, step).first,
-                 [&](const Dim &i) {
-                   Lanes at = locate(i * step + owner, length);
-                   b.store(b.load(input, at, lanes), result, at, lanes);
-                 });
-          b.loop(0, count, [&](const Dim &update) {
-            Dim row = b.pin(loadIndex(indices, update));
-            b.when(isEqual(b.divide(row, step).second, owner), [&] {
-              Lanes at = locate(row, length);
-              Value value = b.load(updates, locate(update, count), lanes);
-              if (std::optional<ReduceKind> kind = op.getCombine())
-                value = combine(*kind, b.load(result, at, lanes), value);
-              b.store(value, result, at, lanes);
-            });
-          });
+    return forEachColumn(outer * owners, [&](const Dim &index,
+                                             const Lanes &column,
+                                             LaneSet lanes) {
+      Dim step = b.pin(owners);
+      auto [part, owner] = b.divide(index, step);
+      auto locate = [&](const Dim &row, const Dim &rows) {
+        return b.add((part * rows + row) * inner, column, lanes);
+      };
+      b.loop(0, b.divide(length - owner + step - 1, step).first,
+             [&](const Dim &i) {
+               Lanes at = locate(i * step + owner, length);
+               b.store(b.load(input, at, lanes), result, at, lanes);
+             });
+      b.loop(0, count, [&](const Dim &update) {
+        Dim row = b.pin(loadIndex(indices, update));
+        b.when(isEqual(b.divide(row, step).second, owner), [&] {
+          applyUpdate(op, locate(update, count), locate(row, length), lanes);
         });
+      });
+    });
   }
 
   Dim emit(ScanOp op) {
     if (inner == 1)
       return scanInWarps(op.getKind());
-    return forEachColumn(outer, [&](const Dim &part, const Lanes &column,
-                                    LaneSet lanes) {
-      auto locate = [&](const Dim &i) {
-        return b.add((part * length + i) * inner, column, lanes);
-      };
-      Value first = b.load(input, locate(0), lanes);
-      b.store(first, result, locate(0), lanes);
-      b.loop(1, length, 1, widen(first), [&](const Dim &i, ValueRange before) {
-        Value total = combine(op.getKind(), before[0],
-                              widen(b.load(input, locate(i), lanes)));
-        b.store(narrow(total), result, locate(i), lanes);
-        return Values{total};
-      });
-    });
+    return forEachColumn(
+        outer, [&](const Dim &part, const Lanes &column, LaneSet lanes) {
+          scanColumn(op.getKind(), part, column, lanes);
+        });
   }
 
   /// A block sorts the keys and positions of one line in scratch.
@@ -85,7 +67,7 @@ public:
     constexpr int64_t kMaxThreads = 512;
     uint64_t pairs = length.getConstant().value_or(kMaxThreads) / 2;
     block.threads =
-        std::clamp<int64_t>(std::bit_ceil(pairs), kWarp, kMaxThreads);
+        std::clamp<int64_t>(std::bit_ceil(pairs), kWarpLanes, kMaxThreads);
     Dim lines = outer * inner;
     keys = b.allocateScratch(b.getI64Type(), lines * length);
     positions = b.allocateScratch(b.getI64Type(), lines * length);
@@ -112,28 +94,25 @@ private:
 
   /// Gives a thread to each vector along `inner`, of each of `parts`.
   Dim forEachColumn(const Dim &parts, Column body) {
-    block.threads = kBlockThreads;
-    Dim index = b.pin(b.task * kBlockThreads + block.thread);
-    b.when(b.isLess(index, parts * vectors), [&] {
+    return block.forEachThread(parts * vectors, [&](const Dim &index) {
       auto [part, vector] = b.divide(index, vectors);
       Dim first = vector * width;
       body(part, {first, width == 1 ? 0 : 1},
            block.getLanes(inner - first, inner, width));
     });
-    return Dim::ceilDiv(parts * vectors, kBlockThreads);
   }
 
   /// A warp takes a line, and scans 32 elements at a time by doubling.
   Dim scanInWarps(ReduceKind kind) {
     using Shuffle = BlockBuilder::Shuffle;
-    constexpr int64_t kWarps = kBlockThreads / kWarp;
-    block.threads = kBlockThreads;
-    auto [warp, lane] = b.divide(block.thread, kWarp);
+    constexpr int64_t kWarps = BlockBuilder::kUsualThreads / kWarpLanes;
+    block.threads = BlockBuilder::kUsualThreads;
+    auto [warp, lane] = b.divide(block.thread, kWarpLanes);
     Dim line = b.pin(b.task * kWarps + warp);
     auto scanRun = [&](const Dim &first, Value before) {
       Dim at = b.pin(line * length + Dim::min(first + lane, length - 1));
       Value total = widen(b.load(input, at, {}));
-      for (int64_t gap = 1; gap < kWarp; gap *= 2)
+      for (int64_t gap = 1; gap < kWarpLanes; gap *= 2)
         total = b.make<arith::SelectOp>(
             b.isLess(lane, gap), total,
             combine(kind, block.shuffle(total, Shuffle::Up, gap), total));
@@ -141,10 +120,10 @@ private:
         total = combine(kind, before, total);
       b.when(b.isLess(first + lane, length),
              [&] { b.store(narrow(total), result, at, {}); });
-      return Values{block.shuffle(total, Shuffle::Index, kWarp - 1)};
+      return Values{block.shuffle(total, Shuffle::Index, kWarpLanes - 1)};
     };
     b.when(b.isLess(line, outer), [&] {
-      b.loop(kWarp, length, kWarp, scanRun(0, nullptr),
+      b.loop(kWarpLanes, length, kWarpLanes, scanRun(0, nullptr),
              [&](const Dim &first, ValueRange before) {
                return scanRun(first, before[0]);
              });

@@ -196,8 +196,7 @@ struct ApproximateMathPass
   }
 
   FailureOr<bool> targetHasFma() {
-    auto name = getOperation()->getAttrOfType<StringAttr>(kTargetAttr);
-    if (name && isGpuName(name))
+    if (targetsGpu(getOperation()))
       return true;
     FailureOr<CpuTarget> target = getTarget(getOperation());
     if (failed(target))

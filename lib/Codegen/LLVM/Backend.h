@@ -2,14 +2,28 @@
 
 #pragma once
 
+#include "mlir/IR/BuiltinOps.h"
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Support/Error.h"
 #include "llvm/Target/TargetMachine.h"
 
+#include <functional>
+#include <memory>
 #include <string>
 
 namespace kiln {
+using namespace mlir;
+
+using Machine = std::unique_ptr<llvm::TargetMachine>;
+
+/// Makes position-independent code that uses `features` and no others.
+Machine
+createCpuMachine(StringRef triple, StringRef features,
+                 const llvm::TargetOptions &options,
+                 llvm::CodeGenOptLevel level = llvm::CodeGenOptLevel::Default);
+
+void setTarget(llvm::Module &module, const llvm::TargetMachine &machine);
 
 /// `pipeline` is spelled as for `opt`. `machine` may be null.
 void runLLVMPasses(llvm::Module &module, llvm::StringRef pipeline,
@@ -18,6 +32,35 @@ void runLLVMPasses(llvm::Module &module, llvm::StringRef pipeline,
 /// The back end changes `module`, so this comes last.
 std::string emitCode(llvm::Module &module, llvm::TargetMachine &machine,
                      llvm::CodeGenFileType type);
+
+/// Compiles one module of kernels, in an LLVM context of its own.
+class Backend {
+public:
+  /// `prepare` sees each function that has a body, before `pipeline` runs.
+  Backend(Machine machine, StringRef pipeline,
+          std::function<void(llvm::Function &)> prepare)
+      : machine(std::move(machine)), pipeline(pipeline),
+        prepare(std::move(prepare)) {}
+
+  /// Translates and optimises `kernels`.
+  LogicalResult load(ModuleOp kernels);
+  const llvm::Module &getModule() const { return *module; }
+  /// As `emitCode`.
+  std::string emit(llvm::CodeGenFileType type) {
+    return emitCode(*module, *machine, type);
+  }
+
+  /// Each of these loads `kernels` first.
+  LogicalResult printIR(ModuleOp kernels, raw_ostream &os);
+  LogicalResult printAssembly(ModuleOp kernels, raw_ostream &os);
+
+private:
+  Machine machine;
+  StringRef pipeline;
+  std::function<void(llvm::Function &)> prepare;
+  llvm::LLVMContext context;
+  std::unique_ptr<llvm::Module> module;
+};
 
 /// The last of `objects` is empty. It becomes a stand-in for the target's libm,
 /// which need not be on this machine, so that the result names the real one.

@@ -7,6 +7,7 @@
 
 #include "kiln/Codegen/Passes.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Runtime/Format.h"
 
 #include "mlir/Conversion/AffineToStandard/AffineToStandard.h"
 #include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
@@ -176,8 +177,8 @@ private:
 
   void createEntry(LLVM::LLVMFuncOp body) {
     LLVM::LLVMFuncOp entry = createFunction(
-        "kiln_" + kernel.getName(), {pointer, pointer, pointer, integer},
-        LLVM::Linkage::External);
+        StringRef(runtime::kernelSymbolPrefix) + kernel.getName(),
+        {pointer, pointer, pointer, integer}, LLVM::Linkage::External);
     b.setInsertionPointToStart(entry.addEntryBlock(b));
     SmallVector<Value> arguments;
     int32_t nextBuffer = 0, nextSize = 0;

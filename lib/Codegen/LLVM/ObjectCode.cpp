@@ -7,13 +7,9 @@
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
-#include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/ADT/SetVector.h"
-#include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
-#include "llvm/MC/TargetRegistry.h"
 #include "llvm/Object/ObjectFile.h"
-#include "llvm/Passes/PassBuilder.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Target/TargetMachine.h"
 
@@ -43,101 +39,29 @@ void registerLLVMTranslations(DialectRegistry &registry) {
   registerLLVMDialectTranslation(registry);
 }
 
-void runLLVMPasses(llvm::Module &module, StringRef pipeline,
-                   llvm::TargetMachine *machine) {
-  llvm::LoopAnalysisManager loops;
-  llvm::FunctionAnalysisManager functions;
-  llvm::CGSCCAnalysisManager components;
-  llvm::ModuleAnalysisManager modules;
-  llvm::PassBuilder builder(machine);
-  builder.registerModuleAnalyses(modules);
-  builder.registerCGSCCAnalyses(components);
-  builder.registerFunctionAnalyses(functions);
-  builder.registerLoopAnalyses(loops);
-  builder.crossRegisterProxies(loops, functions, components, modules);
-  llvm::ModulePassManager passes;
-  llvm::cantFail(builder.parsePassPipeline(passes, pipeline));
-  passes.run(module, modules);
-}
-
-std::string emitCode(llvm::Module &module, llvm::TargetMachine &machine,
-                     llvm::CodeGenFileType type) {
-  SmallString<0> code;
-  llvm::raw_svector_ostream os(code);
-  llvm::legacy::PassManager passes;
-  machine.addPassesToEmitFile(passes, os, nullptr, type);
-  passes.run(module);
-  return std::string(code);
-}
-
-namespace {
-/// Compiles one module of kernels, in an LLVM context of its own.
-class Backend {
-public:
-  explicit Backend(const CpuTarget &target) : target(target) {
-    initializeCpuBackEnds();
-    llvm::Triple triple(target.triple);
-    llvm::TargetOptions options;
-    options.LoopAlignment = 32;
-    // A named CPU would bring features that the runtime cannot check.
-    StringRef baseline = triple.isX86() ? "x86-64" : "generic";
-    std::string error;
-    machine.reset(llvm::TargetRegistry::lookupTarget(triple, error)
-                      ->createTargetMachine(triple, baseline, target.features,
-                                            options, llvm::Reloc::PIC_));
-  }
-
-  /// Translates and optimises `kernels`.
-  LogicalResult load(ModuleOp kernels) {
-    module = translateModuleToLLVMIR(kernels, context, "kernels");
-    if (!module)
-      return failure();
-    module->setTargetTriple(machine->getTargetTriple());
-    module->setDataLayout(machine->createDataLayout());
+static Backend createBackend(const CpuTarget &target) {
+  llvm::TargetOptions options;
+  options.LoopAlignment = 32;
+  auto addAttributes = [&target](llvm::Function &function) {
+    function.addFnAttr("target-features", target.features);
+    function.addFnAttr("tune-cpu", target.cpu);
+    // Without these, LLVM splits 512-bit vectors for most Intel CPUs.
     std::string vectorBits = std::to_string(8 * target.vectorBytes);
-    for (llvm::Function &function : *module) {
-      if (function.isDeclaration())
-        continue;
-      function.addFnAttr("target-features", target.features);
-      function.addFnAttr("tune-cpu", target.cpu);
-      // Without these, LLVM splits 512-bit vectors for most Intel CPUs.
-      function.addFnAttr("prefer-vector-width", vectorBits);
-      function.addFnAttr("min-legal-vector-width", vectorBits);
-    }
-    runLLVMPasses(*module, kPipeline, machine.get());
-    return success();
-  }
-
-  void print(raw_ostream &os) { module->print(os, nullptr); }
-
-  std::string emit(llvm::CodeGenFileType type) {
-    return emitCode(*module, *machine, type);
-  }
-
-private:
-  const CpuTarget &target;
-  std::unique_ptr<llvm::TargetMachine> machine;
-  llvm::LLVMContext context;
-  std::unique_ptr<llvm::Module> module;
-};
-} // namespace
+    function.addFnAttr("prefer-vector-width", vectorBits);
+    function.addFnAttr("min-legal-vector-width", vectorBits);
+  };
+  return {createCpuMachine(target.triple, target.features, options), kPipeline,
+          addAttributes};
+}
 
 LogicalResult printLLVMIR(ModuleOp kernels, const CpuTarget &target,
                           raw_ostream &os) {
-  Backend backend(target);
-  if (failed(backend.load(kernels)))
-    return failure();
-  backend.print(os);
-  return success();
+  return createBackend(target).printIR(kernels, os);
 }
 
 LogicalResult printAssembly(ModuleOp kernels, const CpuTarget &target,
                             raw_ostream &os) {
-  Backend backend(target);
-  if (failed(backend.load(kernels)))
-    return failure();
-  os << backend.emit(llvm::CodeGenFileType::AssemblyFile);
-  return success();
+  return createBackend(target).printAssembly(kernels, os);
 }
 
 //===----------------------------------------------------------------------===//
@@ -199,7 +123,7 @@ static LogicalResult compileObject(const Partition &partition, Location loc,
   OwningOpRef<ModuleOp> module = ModuleOp::create(loc);
   for (Operation *function : partition)
     module->push_back(function->clone());
-  Backend backend(target);
+  Backend backend = createBackend(target);
   if (failed(backend.load(*module)))
     return failure();
   object = backend.emit(llvm::CodeGenFileType::ObjectFile);

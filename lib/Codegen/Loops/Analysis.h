@@ -24,6 +24,11 @@ constexpr int64_t kChains = 4;
 
 Dim getTripCount(ArrayRef<Loop> loops);
 
+/// Whether `factor` provably divides `size`.
+inline bool isMultiple(const Dim &size, int64_t factor) {
+  return Dim::floorDiv(size, factor) * factor == size;
+}
+
 /// A kernel that evaluates each element of its results on its own.
 struct MapNest {
   unsigned numLoops = 0;
@@ -66,6 +71,8 @@ struct Contraction {
   SmallVector<StridedAccess, 1> residuals;
 
   Type getAccumulatorType() const;
+  /// What the sums start from.
+  Access getInit() const;
   /// Whether a factor has a scale or a zero point. Only a product with 8-bit
   /// integers for `b` may.
   bool hasParameters() const { return a.scale || a.zero || b.scale || b.zero; }
@@ -108,6 +115,9 @@ public:
   /// The distance between neighbours along each dimension of a dense tensor.
   Shape getStrides(Value tensor);
   Shape getLoopSizes(linalg::GenericOp op);
+  /// None unless the address is linear in the loops.
+  std::optional<StridedAccess> getStrided(const Access &access,
+                                          unsigned numLoops);
 
   /// The kernel's results, without the `tensor.pad` that may surround one.
   SmallVector<Value> getComputedResults();
@@ -119,16 +129,9 @@ public:
   func::FuncOp kernel;
 
 private:
-  struct Footprint;
-
-  std::optional<StridedAccess> getStrided(const Access &access,
-                                          unsigned numLoops);
-  LogicalResult locateParameters(Contraction &match, Footprint &footprint);
+  /// The element of the kernel's result that each element of `anchor` becomes,
+  /// if the ops between them keep elements one to one.
   std::optional<Access> followEpilogue(const Access &anchor);
-  void trace(const Access &access, Footprint &footprint);
-  StridedAccess traceResult(const Access &result, unsigned index,
-                            Footprint &footprint);
-  static Loops merge(ArrayRef<Loop> loops, const Footprint &footprint);
 };
 
 } // namespace kiln::loops

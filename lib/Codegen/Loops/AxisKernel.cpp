@@ -64,8 +64,7 @@ AxisKernel::AxisKernel(KernelBuilder &b, Value tensor, int64_t axis)
 }
 
 Dim AxisKernel::loadIndex(Buffer indices, const Dim &at) {
-  Value element = b.load(indices, at, {});
-  Dim index = Lanes(b.make<arith::IndexCastOp>(b.getIndexType(), element)).base;
+  Dim index = b.loadIndex(indices, at);
   index = b.select(b.isLess(index, 0), index + length, index);
   return Dim::max(Dim::min(index, length - 1), 0);
 }
@@ -73,6 +72,29 @@ Dim AxisKernel::loadIndex(Buffer indices, const Dim &at) {
 Value AxisKernel::loadSortKey(const Dim &at, bool descending) {
   Value key = createSortKey(b, b.load(input, at, {}), input.elementType);
   return descending ? b.make<arith::XOrIOp>(key, createInteger(b, -1)) : key;
+}
+
+void AxisKernel::scanColumn(ReduceKind kind, const Dim &part,
+                            const Lanes &column, LaneSet lanes) {
+  auto locate = [&](const Dim &i) {
+    return b.add((part * length + i) * inner, column, lanes);
+  };
+  Value first = b.load(input, locate(0), lanes);
+  b.store(first, result, locate(0), lanes);
+  b.loop(1, length, 1, widen(first), [&](const Dim &i, ValueRange before) {
+    Value total =
+        combine(kind, before[0], widen(b.load(input, locate(i), lanes)));
+    b.store(narrow(total), result, locate(i), lanes);
+    return Values{total};
+  });
+}
+
+void AxisKernel::applyUpdate(ScatterOp op, const Lanes &from, const Lanes &at,
+                             LaneSet lanes) {
+  Value value = b.load(b.getArgument(op.getUpdates()), from, lanes);
+  if (std::optional<ReduceKind> kind = op.getCombine())
+    value = combine(*kind, b.load(result, at, lanes), value);
+  b.store(value, result, at, lanes);
 }
 
 Value AxisKernel::combine(ReduceKind kind, Value lhs, Value rhs) {

@@ -17,6 +17,14 @@ protected:
   Dim loadIndex(Buffer indices, const Dim &at);
   /// A 64-bit integer whose signed order is that in which the input is sorted.
   Value loadSortKey(const Dim &at, bool descending);
+  /// Scans the `lanes` at `column` of one part, an element after another.
+  void scanColumn(ReduceKind kind, const Dim &part, const Lanes &column,
+                  LaneSet lanes);
+  /// Replaces the result's elements `at` by the updates `from`, or combines
+  /// them.
+  void applyUpdate(ScatterOp op, const Lanes &from, const Lanes &at,
+                   LaneSet lanes);
+
   Value combine(ReduceKind kind, Value lhs, Value rhs);
   /// From the input's elements to the type of a running total, and back.
   Value widen(Value elements);

@@ -2,11 +2,15 @@ kiln_library(KilnCodegenLoops
   Access.cpp
   Analysis.cpp
   AxisKernel.cpp
+  Contraction.cpp
   ElementEmitter.cpp
   Factor.cpp
+  Footprint.cpp
   KernelBuilder.cpp
+  Lanes.cpp
   Packing.cpp
   PagedCache.cpp
+  Reductions.cpp
   LINK KilnCodegen
 )
 # Only the back ends include these headers, as "Loops/...".

@@ -41,6 +41,8 @@ public:
   Lanes read(Value tensor, const Position &position);
   /// The element that `access` names at the point `loops` of its nest.
   Lanes read(const Access &access, const Position &loops);
+  /// The element of `tensor` once it is broadcast to the rank of `position`.
+  Lanes readBroadcast(Value tensor, const Position &position);
   /// As `read`. All of `members` must get here, so it cannot be in a branch.
   Lanes readTogether(const Access &access, const Position &loops,
                      const Team &members);
@@ -52,6 +54,10 @@ public:
 
   /// Says that the elements of `tensor` that will be read are `value`.
   void define(Value tensor, Value value) { defined.emplace(tensor, value); }
+
+  /// The same for a contraction, given its sums of products at `loops`.
+  void defineSums(const Contraction &contraction, const Position &loops,
+                  Value sums);
 
 private:
   /// The values of the scalars in a generic's body, at one point of its loops.
@@ -80,6 +86,11 @@ private:
   Results evaluateIf(scf::IfOp op, Frame &frame);
   Lanes getScalar(Value scalar, Frame &frame);
 
+  // Reductions, in Reductions.cpp.
+
+  /// Combines `inits` with the terms along the `reduced` loops.
+  Results reduce(linalg::GenericOp op, const Position &loops,
+                 ArrayRef<Loop> reduced, ArrayRef<Lanes> inits);
   /// Reduces over some loops, each of which starts at its given position.
   using Reducer = function_ref<Value(const Position &, ArrayRef<Loop>)>;
   Value sumInBlocks(Position loops, ArrayRef<Loop> reduced, int64_t block,

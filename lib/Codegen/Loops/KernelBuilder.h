@@ -53,8 +53,15 @@ struct Lanes {
 /// An index for each dimension of a tensor, or for each loop of a nest.
 using Position = SmallVector<Lanes, 4>;
 
+inline bool isUniform(ArrayRef<Lanes> position) {
+  return llvm::all_of(position, std::mem_fn(&Lanes::isUniform));
+}
+
 /// A kernel's argument or scratch, as one row of elements.
 struct Buffer {
+  /// The elements in a cache line.
+  int64_t getLineLength() const;
+
   Value memref;
   Type elementType;
 };
@@ -128,7 +135,12 @@ public:
   virtual Value load(Buffer buffer, const Lanes &address, LaneSet lanes);
   virtual void store(Value value, Buffer buffer, const Lanes &address,
                      LaneSet lanes);
-  void prefetch(Buffer buffer, const Dim &address);
+  /// An integer element, as an index.
+  Dim loadIndex(Buffer buffer, const Dim &address);
+  /// Fetches `count` elements ahead of time, a cache line at a time.
+  void prefetch(Buffer buffer, const Dim &start, int64_t count = 1);
+
+  // Arithmetic on lanes, in Lanes.cpp.
 
   /// A scalar if `lanes` is uniform, and otherwise a vector.
   Value toValue(const Lanes &lanes, int64_t width);

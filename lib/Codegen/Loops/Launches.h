@@ -21,17 +21,20 @@ findLaunches(ModuleOp module) {
   return launches;
 }
 
-/// Calls `visit` with each kernel on tensors, its launches and the target, even
-/// after it has failed for one, so that every error is reported.
-template <typename Target, typename Visit>
+/// Calls `visit` with each kernel that `List` gives, its launches, the target
+/// and `rest`, even after it has failed for one, so that every error is
+/// reported.
+template <auto List = getLinalgKernels, typename Target, typename Visit,
+          typename... Rest>
 LogicalResult forEachKernel(ModuleOp module, const FailureOr<Target> &target,
-                            Visit visit) {
+                            Visit visit, Rest &...rest) {
   if (failed(target))
     return failure();
   auto launches = findLaunches(module);
   bool isGood = true;
-  for (func::FuncOp kernel : getLinalgKernels(module))
-    isGood &= succeeded(visit(kernel, launches[kernel.getNameAttr()], *target));
+  for (func::FuncOp kernel : List(module))
+    isGood &= succeeded(
+        visit(kernel, launches[kernel.getNameAttr()], *target, rest...));
   return success(isGood);
 }
 
@@ -40,9 +43,14 @@ inline InFlightDiagnostic refuseSchedule(func::FuncOp kernel) {
   return emitError(kernel.getLoc(), "illegal schedule: ");
 }
 
+/// Null if `kernel` has none.
+inline ScheduleAttr getSchedule(func::FuncOp kernel) {
+  return kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+}
+
 /// Emits an error and returns null if `kernel` has no schedule.
 inline ScheduleAttr requireSchedule(func::FuncOp kernel) {
-  auto schedule = kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+  ScheduleAttr schedule = getSchedule(kernel);
   if (!schedule)
     refuseSchedule(kernel) << ScheduleAttr::kName
                            << " must be a #kiln.schedule";

@@ -82,9 +82,7 @@ void Packing::passConstant(LaunchOp launch) {
   ElementsAttr &packed = packedConstants[source];
   if (!packed)
     packed = packConstant(*this, getConstantData(source));
-  OpBuilder builder(launch);
-  launch.getArgumentsMutable().append(
-      ConstantOp::create(builder, launch.getLoc(), packed).getResult());
+  appendConstant(launch, packed);
 }
 
 std::vector<int64_t> listOffsets(const StridedAccess &memory,
@@ -98,6 +96,22 @@ std::vector<int64_t> listOffsets(const StridedAccess &memory,
         offsets.push_back(outer + i * stride);
   }
   return offsets;
+}
+
+ConstantOperand::ConstantOperand(const Contraction &c, const Reading &operand,
+                                 ArrayRef<Loop> depth, LaunchOp launch)
+    : data(*getConstantData(getOperandAt(operand, launch))),
+      batches(listOffsets(operand.memory, c.batch)),
+      depths(listOffsets(operand.memory, depth)),
+      offset(operand.memory.offset.getStaticSize()),
+      columns(c.columns.size.getStaticSize()),
+      columnStride(operand.memory.strides[c.columns.position].getStaticSize()) {
+}
+
+void appendConstant(LaunchOp launch, ElementsAttr value) {
+  OpBuilder builder(launch);
+  launch.getArgumentsMutable().append(
+      ConstantOp::create(builder, launch.getLoc(), value).getResult());
 }
 
 Value appendArgument(func::FuncOp kernel, Type type) {
@@ -124,10 +138,17 @@ void Packing::readIn(func::FuncOp kernel) const {
 
 /// The power of two of bits that every one of `bytes` fits.
 static int64_t countBits(ArrayRef<char> bytes, bool isSigned) {
+  constexpr size_t kChunkBytes = 4096;
+  constexpr uint8_t kLowBits = 0x0f;
   uint8_t used = 0;
-  // A signed number needs the highest bit that differs from the one below it.
-  for (uint8_t byte : bytes)
-    used |= isSigned ? byte ^ byte << 1 : byte;
+  // Weights that need all 8 bits show it at once, and are not read any further.
+  while (!bytes.empty() && used <= kLowBits) {
+    ArrayRef<char> chunk = bytes.take_front(kChunkBytes);
+    bytes = bytes.drop_front(chunk.size());
+    // A signed number needs the highest bit that differs from the one below it.
+    for (uint8_t byte : chunk)
+      used |= isSigned ? byte ^ byte << 1 : byte;
+  }
   return static_cast<int64_t>(llvm::PowerOf2Ceil(llvm::bit_width(used)));
 }
 
@@ -172,8 +193,7 @@ void separateSparse(
     tables.getSymbolTable(kernel->getParentOp())
         .insert(copy, std::next(kernel->getIterator()));
     for (LaunchOp launch : sparse)
-      launch.setKernelAttr(SymbolRefAttr::get(
-          module.getContext(), kKernelsModule, FlatSymbolRefAttr::get(copy)));
+      launch.setKernelAttr(getKernelSymbol(copy));
   }
 }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "Analysis.h"
+#include "kiln/Dialect/Constants.h"
 
 #include <vector>
 
@@ -33,11 +34,29 @@ private:
   DenseMap<Attribute, ElementsAttr> packedConstants;
 };
 
+/// A constant B, or one of its parameters, at one launch.
+struct ConstantOperand {
+  /// `depth` is the loops along the depth that `locate` counts through.
+  ConstantOperand(const Contraction &contraction, const Reading &operand,
+                  ArrayRef<Loop> depth, LaunchOp launch);
+
+  /// The index of an element of `data`.
+  int64_t locate(int64_t batch, int64_t k, int64_t column) const {
+    return offset + batches[batch] + depths[k] + column * columnStride;
+  }
+
+  ConstantData data;
+  /// How far the operand has moved at each point of those loops.
+  std::vector<int64_t> batches, depths;
+  int64_t offset, columns, columnStride;
+};
+
 /// How far `memory` has moved at each point of static `loops`, in their order.
 std::vector<int64_t> listOffsets(const StridedAccess &memory,
                                  ArrayRef<Loop> loops);
 
 Value appendArgument(func::FuncOp kernel, Type type);
+void appendConstant(LaunchOp launch, ElementsAttr value);
 
 /// The fewest bits that hold each element of B at all of `launches`, or 0 if B
 /// or one of its parameters is no constant.

@@ -2,6 +2,7 @@
 // attention over it.
 
 #include "PagedCache.h"
+#include "OnlineSoftmax.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -61,44 +62,15 @@ void PagedCache::store(Value value, const Lanes &address, LaneSet lanes) const {
           address, lanes);
 }
 
-Value OnlineSoftmax::constant(double value, Value like) const {
-  if (auto vector = dyn_cast<VectorType>(like.getType()))
-    return b.createSplat(b.getF32Type(), value, vector.getNumElements());
-  return b.make<arith::ConstantOp>(b.getFloatAttr(b.getF32Type(), value));
-}
-
-Value OnlineSoftmax::cap(PagedAttentionOp op, Value score) const {
+Value capScore(KernelBuilder &b, PagedAttentionOp op, Value score) {
   if (!op.getSoftcap())
     return score;
+  OnlineSoftmax softmax(b);
   double limit = op.getSoftcap()->convertToDouble();
-  Value ratio = b.make<arith::MulFOp>(score, constant(1 / limit, score));
+  Value ratio =
+      b.make<arith::MulFOp>(score, softmax.constant(1 / limit, score));
   return b.make<arith::MulFOp>(b.make<math::TanhOp>(ratio),
-                               constant(limit, score));
-}
-
-Value OnlineSoftmax::getGreater(Value score, Value maximum) const {
-  return b.make<arith::SelectOp>(
-      b.make<arith::CmpFOp>(arith::CmpFPredicate::OGT, score, maximum), score,
-      maximum);
-}
-
-Value OnlineSoftmax::getWeight(Value score, Value maximum) const {
-  // -inf - -inf would make a NaN of nothing.
-  Value isHidden = b.make<arith::CmpFOp>(arith::CmpFPredicate::OEQ, maximum,
-                                         constant(-INFINITY, maximum));
-  Value shift = b.make<arith::SelectOp>(isHidden, constant(0, score), maximum);
-  return b.make<math::ExpOp>(b.make<arith::SubFOp>(score, shift));
-}
-
-Value OnlineSoftmax::getReciprocal(Value sum) const {
-  Value zero = constant(0, sum);
-  return b.make<arith::SelectOp>(
-      b.make<arith::CmpFOp>(arith::CmpFPredicate::OEQ, sum, zero), zero,
-      b.make<arith::DivFOp>(constant(1, sum), sum));
-}
-
-Value OnlineSoftmax::getLogSum(Value maximum, Value sum) const {
-  return b.make<arith::AddFOp>(maximum, b.make<math::LogOp>(sum));
+                               softmax.constant(limit, score));
 }
 
 Dim getFirstVisible(PagedAttentionOp op, const Dim &end) {

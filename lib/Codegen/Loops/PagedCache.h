@@ -1,5 +1,5 @@
 // What the kernels on a paged cache have in common on any target: where a
-// token's key and value lie, and the steps of an online softmax.
+// token's key and value lie, and which keys an attention takes.
 
 #pragma once
 
@@ -46,27 +46,8 @@ private:
   Dim blocks;
 };
 
-/// The arithmetic of a softmax over scores that come a few at a time. It takes
-/// scalars or vectors of f32.
-class OnlineSoftmax {
-public:
-  explicit OnlineSoftmax(KernelBuilder &b) : b(b) {}
-
-  /// `value`, in the type of `like`.
-  Value constant(double value, Value like) const;
-  /// Applies the op's `softcap`, if it has one.
-  Value cap(PagedAttentionOp op, Value score) const;
-  /// Ignores a NaN score, which reaches the result through its weight.
-  Value getGreater(Value score, Value maximum) const;
-  /// exp(score - maximum), which is 0 while every key is hidden.
-  Value getWeight(Value score, Value maximum) const;
-  /// 1 / sum, or 0 if there was no key.
-  Value getReciprocal(Value sum) const;
-  Value getLogSum(Value maximum, Value sum) const;
-
-private:
-  KernelBuilder &b;
-};
+/// Applies the op's `softcap`, if it has one.
+Value capScore(KernelBuilder &b, PagedAttentionOp op, Value score);
 
 /// The first position that the token before `end` sees.
 Dim getFirstVisible(PagedAttentionOp op, const Dim &end);

@@ -15,7 +15,6 @@
 #include "llvm/IR/Module.h"
 #include "llvm/IR/ReplaceConstant.h"
 #include "llvm/IR/Verifier.h"
-#include "llvm/MC/TargetRegistry.h"
 #include "llvm/Target/TargetMachine.h"
 #include "llvm/Transforms/Utils/Cloning.h"
 #include "llvm/Transforms/Utils/LowerMemIntrinsics.h"
@@ -267,22 +266,16 @@ static void convertToHost(Module &module) {
 
 llvm::Expected<std::string>
 kiln::recompileForEmulator(const llvm::Module &module) {
-  initializeCpuBackEnds();
-  llvm::Triple triple(llvm::cantFail(lookupCpuTarget("native")).triple);
-  std::string error;
   // Most of a run's time is spent in the emulator, so optimising would not pay.
-  std::unique_ptr<llvm::TargetMachine> machine(
-      llvm::TargetRegistry::lookupTarget(triple, error)
-          ->createTargetMachine(triple, triple.isX86() ? "x86-64" : "generic",
-                                "", {}, llvm::Reloc::PIC_, std::nullopt,
-                                llvm::CodeGenOptLevel::None));
+  Machine machine =
+      createCpuMachine(llvm::cantFail(lookupCpuTarget("native")).triple,
+                       /*features=*/"", {}, llvm::CodeGenOptLevel::None);
   std::unique_ptr<llvm::Module> host = CloneModule(module);
   llvm::Module empty("", module.getContext());
-  for (llvm::Module *each : {host.get(), &empty}) {
-    each->setTargetTriple(triple);
-    each->setDataLayout(machine->createDataLayout());
-  }
+  setTarget(*host, *machine);
+  setTarget(empty, *machine);
   recompile::convertToHost(*host);
+  std::string error;
   llvm::raw_string_ostream os(error);
   if (verifyModule(*host, &os))
     return llvm::createStringError("failed to recompile for the emulator: " +
