@@ -17,6 +17,9 @@ namespace kiln {
 /// An epilogue is emitted once for each register of a tile, so a longer chain
 /// costs more compile time than it saves in memory traffic.
 constexpr size_t kMaxComputedOps = 32;
+/// An op is emitted once for each position at which its kernel reads it, and
+/// those multiply along a chain of shifts or rotations.
+constexpr size_t kMaxReads = 16;
 
 /// Reads each operand element many times, so its operands must be in memory.
 static bool isContraction(Operation *op) {
@@ -101,9 +104,32 @@ enum class Admits : uint8_t {
   Init,
 };
 
+/// For each use that changes the position at which an op is read, how many
+/// positions come of it. Null stands for the root's own position.
+using Reads = llvm::SmallDenseMap<OpOperand *, size_t>;
+
 struct Group {
+  Reads findReads(Operation *op) const {
+    Reads found;
+    for (OpOperand &use : op->getUses()) {
+      auto user = reads.find(use.getOwner());
+      if (user == reads.end())
+        continue;
+      if (isPointwise(user->first))
+        found.insert_range(user->second);
+      else
+        found[&use] = count(user->second);
+    }
+    return members.empty() ? Reads{{nullptr, 1}} : found;
+  }
+
+  static size_t count(const Reads &reads) {
+    return llvm::sum_of(llvm::make_second_range(reads));
+  }
+
   /// From the root backwards, with what each op's own place admits.
   llvm::MapVector<Operation *, Admits> members;
+  DenseMap<Operation *, Reads> reads;
   size_t computedOps = 0;
   bool hasAnchor = false;
 };
@@ -164,7 +190,8 @@ private:
       return false;
     if (isAnchor(op))
       return admits == Admits::Anchor && !group.hasAnchor;
-    if (group.computedOps >= kMaxComputedOps)
+    if (group.computedOps >= kMaxComputedOps ||
+        Group::count(group.findReads(op)) > kMaxReads)
       return false;
     // An epilogue waits for a kernel that still has room for its anchor.
     // A dequantisation does not, as its input is the smaller to store.
@@ -198,6 +225,7 @@ private:
 
   void add(Operation *op, size_t index, Admits admits) {
     Group &group = groups[index];
+    group.reads.insert({op, group.findReads(op)});
     group.members.insert({op, admits});
     group.computedOps += !isFree(op);
     group.hasAnchor |= isAnchor(op);

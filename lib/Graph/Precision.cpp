@@ -74,7 +74,8 @@ public:
   void run(func::FuncOp function);
 
 private:
-  bool fits(Value tensor) const;
+  bool fits(Value tensor);
+  bool checkRange(Value tensor);
   Reach getReach(OpOperand &use) const;
   void analyze(Operation *op);
 
@@ -89,6 +90,7 @@ private:
   OpBuilder builder;
   FloatType narrowType;
   double largest, smallest;
+  DenseMap<Value, bool> fitting;
   /// The tensors that sensitive ops depend on, back to the nearest layer.
   DenseSet<Value> exact;
   DenseSet<Operation *> narrowContractions;
@@ -104,7 +106,15 @@ private:
 //===----------------------------------------------------------------------===//
 
 /// Whether the constants among a tensor's elements are within the type's range.
-bool Converter::fits(Value tensor) const {
+bool Converter::fits(Value tensor) {
+  // Slices that are joined again reach one tensor along very many paths.
+  if (auto known = fitting.find(tensor); known != fitting.end())
+    return known->second;
+  bool isInRange = checkRange(tensor);
+  return fitting[tensor] = isInRange;
+}
+
+bool Converter::checkRange(Value tensor) {
   if (std::optional<ConstantData> data = getConstantData(tensor)) {
     double magnitude = getMagnitude(*data);
     return magnitude == 0 || (magnitude >= smallest && magnitude <= largest);

@@ -164,3 +164,34 @@ func.func @gather_of_gather(%x: !x, %i: !i) -> (tensor<6x6x8xf32>, tensor<6x3x6x
   %3 = kiln.gather %2, %i axis 0 : (tensor<3x3x6xf32>, !i) -> tensor<6x3x6xf32>
   return %1, %3 : tensor<6x6x8xf32>, tensor<6x3x6xf32>
 }
+
+// -----
+
+// Each rotation reads its input at two positions. The first of six would be emitted 32 times.
+// CHECK-LABEL: @rotations
+// CHECK-NEXT:    %[[FIRST:.*]] = kiln.launch @kernels::@concat(%arg0)
+// CHECK-NEXT:    kiln.launch @kernels::@concat_1(%[[FIRST]])
+// CHECK-NEXT:    return
+!x = tensor<8xf32>
+!half = tensor<4xf32>
+func.func @rotations(%x0: !x) -> !x {
+  %a0 = kiln.slice %x0 offsets [0] sizes [4] strides [1] : !x -> !half
+  %b0 = kiln.slice %x0 offsets [4] sizes [4] strides [1] : !x -> !half
+  %x1 = kiln.concat %b0, %a0 axis 0 : (!half, !half) -> !x
+  %a1 = kiln.slice %x1 offsets [0] sizes [4] strides [1] : !x -> !half
+  %b1 = kiln.slice %x1 offsets [4] sizes [4] strides [1] : !x -> !half
+  %x2 = kiln.concat %b1, %a1 axis 0 : (!half, !half) -> !x
+  %a2 = kiln.slice %x2 offsets [0] sizes [4] strides [1] : !x -> !half
+  %b2 = kiln.slice %x2 offsets [4] sizes [4] strides [1] : !x -> !half
+  %x3 = kiln.concat %b2, %a2 axis 0 : (!half, !half) -> !x
+  %a3 = kiln.slice %x3 offsets [0] sizes [4] strides [1] : !x -> !half
+  %b3 = kiln.slice %x3 offsets [4] sizes [4] strides [1] : !x -> !half
+  %x4 = kiln.concat %b3, %a3 axis 0 : (!half, !half) -> !x
+  %a4 = kiln.slice %x4 offsets [0] sizes [4] strides [1] : !x -> !half
+  %b4 = kiln.slice %x4 offsets [4] sizes [4] strides [1] : !x -> !half
+  %x5 = kiln.concat %b4, %a4 axis 0 : (!half, !half) -> !x
+  %a5 = kiln.slice %x5 offsets [0] sizes [4] strides [1] : !x -> !half
+  %b5 = kiln.slice %x5 offsets [4] sizes [4] strides [1] : !x -> !half
+  %x6 = kiln.concat %b5, %a5 axis 0 : (!half, !half) -> !x
+  return %x6 : !x
+}

@@ -147,3 +147,18 @@ def test_the_command_line(tmp_path):
 def test_an_unknown_precision():
     with pytest.raises(kiln.Error, match="precision must be"):
         kiln.compile(residual_network(), precision="int8")
+
+
+def test_a_long_chain_of_rotations():
+    """Each doubles the paths back to the input, which no pass may follow one by one."""
+    steps = "\n".join(
+        f"""a{i}, b{i} = Split<axis = 1>(x{i}, sizes)
+        x{i + 1} = Concat<axis = 1>(b{i}, a{i})"""
+        for i in range(40)
+    )
+    model = build(
+        f"g (float[4, 32] x0) => (float[4, 8] y) {{ {steps} y = MatMul(x40, w) }}",
+        sizes=np.array([3, 29]),
+        w=floats(32, 8),
+    )
+    assert measure(model, {"x0": floats(4, 32)}, precision="f16") < TOLERANCES["f16"]
