@@ -1,13 +1,13 @@
 // Mutates one field of a protobuf message at a time. A change of plain bytes
 // nearly always breaks an enclosing length, and so never passes the parser.
 
+#include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/DataExtractor.h"
 #include "llvm/Support/LEB128.h"
 
 #include <array>
 #include <cstring>
-#include <optional>
 #include <random>
 #include <string>
 #include <vector>
@@ -68,6 +68,20 @@ Message decode(StringRef bytes) {
                                                            : message;
 }
 
+Message getInner(const Field &field) {
+  return field.getType() == Delimited ? decode(field.payload) : Message();
+}
+
+/// How much there is to change in a field. Numbers count more than names.
+int weigh(const Field &field) {
+  constexpr int kNumber = 8;
+  if (Message inner = getInner(field); !inner.empty())
+    return llvm::sum_of(llvm::map_range(inner, weigh));
+  bool isName = field.getType() == Delimited &&
+                llvm::all_of(field.payload, llvm::isPrint);
+  return isName ? 1 : kNumber;
+}
+
 class Mutator {
 public:
   explicit Mutator(unsigned seed) : random(seed) {}
@@ -114,14 +128,12 @@ void Mutator::mutateValue(Field &field) {
 }
 
 void Mutator::mutate(Message &message) {
-  // Of two fields, the larger has more to change.
-  auto field = message.begin() + pick(message.size());
+  auto weights = llvm::map_range(message, weigh);
+  auto field = message.begin() + std::discrete_distribution<int>(
+                                     weights.begin(), weights.end())(random);
   auto other = message.begin() + pick(message.size());
-  if (other->payload.size() > field->payload.size())
-    std::swap(field, other);
-  Message inner =
-      field->getType() == Delimited ? decode(field->payload) : Message();
-  size_t choice = pick(inner.empty() ? 8 : 24);
+  Message inner = getInner(*field);
+  size_t choice = pick(inner.empty() ? 16 : 64);
   if (choice == 0) {
     message.erase(field);
   } else if (choice == 1) {
@@ -145,9 +157,8 @@ void Mutator::cross(Message &message, const Message &donor) {
   if (peers.empty() || pick(8) == 0)
     return message.push_back(gift);
   Field &peer = *peers[pick(peers.size())];
-  Message inner = decode(peer.payload), given = decode(gift.payload);
-  if (gift.getType() != Delimited || inner.empty() || given.empty() ||
-      pick(4) == 0) {
+  Message inner = getInner(peer), given = getInner(gift);
+  if (inner.empty() || given.empty() || pick(4) == 0) {
     peer = gift;
     return;
   }
