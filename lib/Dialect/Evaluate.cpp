@@ -406,9 +406,10 @@ FailureOr<ElementsAttr> evaluate(Operation *op) {
       .Case([&](GatherOp gather) {
         return evaluateGather(gather, operands[0], operands[1]);
       })
-      .Default([&](Operation *) {
-        return op->hasTrait<Pointwise>() ? evaluatePointwise(op, operands)
-                                         : evaluateLayer(op, operands);
+      .Default([&](Operation *) -> FailureOr<ElementsAttr> {
+        if (op->hasTrait<Pointwise>())
+          return evaluatePointwise(op, operands);
+        return evaluateLayer(op, operands);
       });
 }
 

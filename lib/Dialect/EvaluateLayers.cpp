@@ -321,8 +321,65 @@ static Array<T> compute(Operation *op, ArrayRef<ConstantData> operands) {
   llvm_unreachable("not a layer on integers");
 }
 
-ElementsAttr detail::evaluateLayer(Operation *op,
-                                   ArrayRef<ConstantData> operands) {
+namespace {
+/// In floating point, since a model's attributes can make these overflow.
+struct Effort {
+  /// The elements of the largest temporary.
+  double scratch = 0;
+  /// The terms that make up one element of the result.
+  double terms = 1;
+};
+} // namespace
+
+static double count(ArrayRef<int64_t> sizes) {
+  return llvm::product_of(sizes, 1.0);
+}
+
+template <typename WindowOp>
+static double countPadded(WindowOp op, ArrayRef<int64_t> image) {
+  SmallVector<double> sizes(image);
+  for (auto [i, pad] : llvm::enumerate(op.getPads()))
+    sizes[op.getFirstSpatialAxis() + i % op.getSpatialRank()] += pad;
+  return llvm::product_of(sizes);
+}
+
+static Effort getEffort(Operation *op, ArrayRef<ConstantData> operands) {
+  auto shape = [&](size_t i) { return operands[i].type.getShape(); };
+  return llvm::TypeSwitch<Operation *, Effort>(op)
+      .Case([&](MatmulOp) { return Effort{.terms = count(shape(0).back())}; })
+      .Case([&](ConvOp conv) {
+        return Effort{countPadded(conv, shape(0)),
+                      count(shape(1).drop_front())};
+      })
+      .Case([&](PoolOp pool) {
+        return Effort{countPadded(pool, shape(0)), count(pool.getWindow())};
+      })
+      .Case([&](AttentionOp) {
+        double keys = count(shape(1)[2]);
+        return Effort{count(shape(0).drop_back()) * keys, keys};
+      })
+      .Default(Effort());
+}
+
+/// Padding and windows are attributes, so small tensors can ask for any amount
+/// of work. That is left to a kernel, which is far faster, and reports a lack
+/// of memory as an error.
+static bool isTractable(Operation *op, ArrayRef<ConstantData> operands) {
+  constexpr double kSpareElements = 1 << 16, kMaxGrowth = 16,
+                   kMaxSteps = 1ULL << 33;
+  double results = count(getTensorType(op->getResult(0)).getShape()),
+         elements = results;
+  for (const ConstantData &operand : operands)
+    elements += count(operand.type.getShape());
+  Effort effort = getEffort(op, operands);
+  return effort.scratch <= kSpareElements + kMaxGrowth * elements &&
+         results * effort.terms <= kMaxSteps;
+}
+
+FailureOr<ElementsAttr> detail::evaluateLayer(Operation *op,
+                                              ArrayRef<ConstantData> operands) {
+  if (!isTractable(op, operands))
+    return failure();
   RankedTensorType type = getTensorType(op->getResult(0));
   Type element = type.getElementType();
   return getConstantAttr(type, [&](MutableArrayRef<char> bytes) {

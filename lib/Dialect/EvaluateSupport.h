@@ -64,6 +64,7 @@ Wide minimum(Wide a, Wide b) {
 }
 
 ElementsAttr evaluatePointwise(Operation *op, ArrayRef<ConstantData> operands);
-ElementsAttr evaluateLayer(Operation *op, ArrayRef<ConstantData> operands);
+FailureOr<ElementsAttr> evaluateLayer(Operation *op,
+                                      ArrayRef<ConstantData> operands);
 
 } // namespace kiln::detail

@@ -175,9 +175,12 @@ void GraphImporter::inlineFunction(const proto::FunctionProto &function,
 llvm::Error GraphImporter::getFailures() const {
   if (failures.empty())
     return llvm::Error::success();
+  // A name longer than this does not push the other lines' reasons along.
+  constexpr size_t kMaxWidth = 100;
   size_t width = 0;
   for (const Failure &failure : failures)
-    width = std::max(width, failure.node.size());
+    if (failure.node.size() <= kMaxWidth)
+      width = std::max(width, failure.node.size());
   std::string message;
   llvm::raw_string_ostream out(message);
   out << failures.size() << " of " << std::max(nodeCount, std::ssize(failures))

@@ -129,6 +129,23 @@ func.func @sizes(%x: tensor<?x4xf32>, %data: tensor<i64>) -> (tensor<?x?xi64>, t
   return %0, %1 : tensor<?x?xi64>, tensor<?xi64>
 }
 
+// The first window is folded. The second would need gigabytes of padding, and
+// the product minutes.
+// CHECK-LABEL: @too_much_work
+// CHECK-NOT: window [3]
+// CHECK: kiln.pool max {{.*}} window [2000000001]
+// CHECK: kiln.matmul
+!row = tensor<1x1x2xf32>
+!square = tensor<4096x4096xf32>
+func.func @too_much_work() -> (!row, !row, !square) {
+  %x = kiln.constant dense<[[[1.0, 2.0]]]> : !row
+  %0 = kiln.pool max %x window [3] strides [1] dilations [1] pads [1, 1] : (!row) -> !row
+  %1 = kiln.pool max %x window [2000000001] strides [1] dilations [1] pads [1000000000, 1000000000] : (!row) -> !row
+  %ones = kiln.constant dense<1.0> : !square
+  %2 = kiln.matmul %ones, %ones : (!square, !square) -> !square
+  return %0, %1, %2 : !row, !row, !square
+}
+
 // CHECK-LABEL: @assertions
 // CHECK-NOT: "holds"
 // CHECK: "may fail"

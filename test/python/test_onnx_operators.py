@@ -171,6 +171,20 @@ def test_shape_arithmetic_follows_integer_rules(opt_level):
     assert_matches_reference(model, [{"x": floats(n)} for n in (0, 1, 2, 5, 12)], opt_level)
 
 
+@pytest.mark.parametrize("opt_level", OPT_LEVELS)
+def test_a_constant_with_too_much_padding_to_fold(opt_level):
+    far = 1000
+    x, w = floats(1, 1, 2, 2), floats(1, 1, 3, 3)
+    model, _ = single_node("Conv", [x, w], dilations=[far, far], pads=[far] * 4)
+    np.testing.assert_allclose(kiln.compile(model, opt_level=opt_level)(), x * w[0, 0, 1, 1])
+
+
+def test_a_vast_block_is_refused():
+    model, _ = single_node("Col2Im", [Fed(floats(1, 2000, 1)), i64([2000]), i64([2000])])
+    with pytest.raises(kiln.Error, match="block_shape above 1024"):
+        kiln.compile(model)
+
+
 def test_local_functions_take_attributes_defaults_and_optional_inputs():
     model = parse("""g (float[n] x) => (float[n] z) <float high = {0.5}> {
             y = local.Outer<slope = 0.25>(x, high)  z = local.Inner(y) }

@@ -292,7 +292,13 @@ static void importCol2Im(Node &node, GraphBuilder &b) {
   Window window = readWindow(node, b, std::ssize(image),
                              b.readInts(node.getInput(2), "block_shape"));
   int64_t rank = window.getRank();
-  if (!b.require(x.getRank() == 3, "the input must have 3 dimensions"))
+  // Each tap becomes a few ops.
+  constexpr int64_t kMaxTaps = 1024;
+  if (!b.require(x.getRank() == 3, "the input must have 3 dimensions") ||
+      !b.require(llvm::all_of(window.sizes,
+                              [](int64_t size) { return size <= kMaxTaps; }),
+                 "a block_shape above " + Twine(kMaxTaps) +
+                     " is not supported"))
     return;
   Shape shape(window.sizes.begin(), window.sizes.end());
   shape.insert(shape.begin(), Dim::floorDiv(x.getDim(1), Dim::product(shape)));
@@ -462,7 +468,7 @@ Family getWindowOperators() {
   static constexpr Operator operators[] = {
       {"AveragePool", 7, importAveragePool},
       {"CausalConvWithState", 27, importCausalConv},
-      {"Col2Im", 18, importCol2Im},
+      {"Col2Im", 18, importCol2Im, "Blocks of up to 1024 along each axis."},
       {"Conv", 7, importConv},
       {"ConvTranspose", 7, importConvTranspose},
       {"GlobalAveragePool", 7, importGlobalPool<ReduceKind::Mean>},
