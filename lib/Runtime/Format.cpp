@@ -362,8 +362,7 @@ const char *kiln::runtime::describeForeignFile(std::string_view file) {
   if ((file.starts_with("PK\3\4") && hasNearStart("/data")) ||
       (file.starts_with("\x80") && hasNearStart("\x8a\x0a\x6c\xfc\x9c\x46")))
     return "the file is a PyTorch checkpoint; load it with PyTorch and pass "
-           "the "
-           "module to kiln.compile, or export it to ONNX";
+           "the module to kiln.compile, or export it to ONNX";
   if (file.size() > 10 &&
       file.substr(4, 6) == std::string_view("\0\0\0\0{\"", 6))
     return "the file is a safetensors checkpoint, which has weights but no "
@@ -372,6 +371,8 @@ const char *kiln::runtime::describeForeignFile(std::string_view file) {
     return "the file is llama.cpp's GGUF; give the original model to kiln.llm";
   if (file.starts_with("<!DOCTYPE html") || file.starts_with("<!doctype html"))
     return "the file is a web page, not a model; download the raw file";
+  if (file.starts_with("\xff\xfe") || file.starts_with("\xfe\xff"))
+    return "the file is UTF-16 text; save it as UTF-8";
   return nullptr;
 }
 

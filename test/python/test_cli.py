@@ -130,6 +130,24 @@ def test_names_from_a_model_reach_no_symbol_or_file_name(tmp_path, options):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["net.onnx", "out.npz"]
 
 
+@pytest.mark.parametrize("command", ["run", "inspect", "check", "profile"])
+def test_names_from_a_model_cannot_drive_the_terminal(command):
+    model = toys.dense()
+    model.graph.node[2].output[0] = model.graph.output[0].name = "out\x1b[2J"
+    model.graph.node[0].input[0] = model.graph.input[0].name = "in\x1b[2J"
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows\x1b[2J"
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "rows\x1b[2J"
+    for node in model.graph.node:
+        node.name += "\x1b[2J"
+    onnx.save(model, "net.onnx")
+    result = kiln_cli(command, "net.onnx")
+    model.graph.node[0].op_type = "Unknown"
+    onnx.save(model, "net.onnx")
+    for text in (result.stdout + result.stderr, fails(command, "net.onnx")):
+        assert "?[2J" in text
+        assert "\x1b" not in text
+
+
 def test_json_has_no_nan():
     through_identity(np.array([1, np.nan], np.float32))
     report = kiln_cli("run", "identity.onnx", "--input", "x.npy", "--json").stdout

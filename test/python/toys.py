@@ -103,6 +103,7 @@ BAD_SOURCES = {
     "renamed.onnx": (checkpoint(), "PyTorch checkpoint"),
     "old.pth": (pickle.dumps(0x1950A86A20F9469CFC6C, protocol=2), "PyTorch checkpoint"),
     "model.safetensors": (b'\x20\0\0\0\0\0\0\0{"w": {}}', "safetensors"),
+    "wide.mlir": ("module {}".encode("utf-16"), "save it as UTF-8"),
     "nested.mlir": (b"module attributes {a = " + b"[" * 100_000, "nest more than"),
     "signs.mlir": (b"#m = affine_map<(i) -> (" + b"- " * 100_000 + b"i)>", "nest more than"),
     "rank.mlir": (

@@ -2,10 +2,10 @@
 // the first node that differs by compiling ever longer parts of the model.
 
 #include "Check.h"
-#include "TensorFiles.h"
-
 #include "Json.h"
 #include "Tensor.h"
+#include "TensorFiles.h"
+#include "Text.h"
 
 #include "kiln/Compiler/Compiler.h"
 
@@ -281,7 +281,8 @@ Expected<Tensors> Checker::getReference(ArrayRef<Tensor> outputs) const {
 void Checker::print(ArrayRef<Comparison> comparisons) const {
   if (!options.json) {
     for (const Comparison &comparison : comparisons)
-      outs() << comparison.tensor << " " << comparison.text << "\n";
+      outs() << getPrintable(comparison.tensor) << " " << comparison.text
+             << "\n";
     outs().flush();
     return;
   }

@@ -9,6 +9,7 @@
 #include "Quantize.h"
 #include "Session.h"
 #include "TensorFiles.h"
+#include "Text.h"
 #include "Tune.h"
 
 #include "kiln/Compiler/Compiler.h"
@@ -66,7 +67,7 @@ Statistics summarize(const Tensor &tensor) {
 void printOutput(const Tensor &tensor) {
   constexpr size_t shown = 8;
   auto [min, max, mean] = summarize(tensor);
-  outs() << tensor.name << " " << describe(tensor)
+  outs() << getPrintable(tensor.name) << " " << describe(tensor)
          << format("  min %g  max %g  mean %g\n ", min, max, mean);
   for (size_t index = 0; index < std::min(shown, tensor.size()); ++index)
     outs() << " " << tensor.format(index);
@@ -176,20 +177,23 @@ void printSignature(StringRef role, ArrayRef<kiln_tensor_info> tensors) {
     for (auto [axis, size] : enumerate(ArrayRef(tensor.dims, tensor.rank)))
       dims.push_back(size == KILN_DYNAMIC ? symbolOf(tensor, axis).str()
                                           : itostr(size));
-    outs() << formatv("  {0,-7}{1} {2}[{3}]\n", role, tensor.name,
-                      kiln_dtype_name(tensor.dtype), join(dims, ", "));
+    outs() << formatv("  {0,-7}{1} {2}[{3}]\n", role, getPrintable(tensor.name),
+                      kiln_dtype_name(tensor.dtype),
+                      getPrintable(join(dims, ", ")));
   }
 }
 
 void printEntry(const kiln_entry_info *entry) {
-  outs() << "\nentry " << entry->name << "\n";
+  outs() << "\nentry " << getPrintable(entry->name) << "\n";
   printSignature("input", {entry->inputs, entry->input_count});
   printSignature("output", {entry->outputs, entry->output_count});
   for (const auto &launch : ArrayRef(entry->launches, entry->launch_count)) {
     outs() << "  kernel " << launch.kernel;
     if (launch.node_count) {
       outs() << " <- ";
-      interleaveComma(ArrayRef(launch.nodes, launch.node_count), outs());
+      interleaveComma(
+          map_range(ArrayRef(launch.nodes, launch.node_count), getPrintable),
+          outs());
     }
     outs() << "\n";
     if (*launch.schedule)
@@ -344,14 +348,14 @@ int kiln::cli::runCommand(int argc, char **argv) {
   options->compile.warn = [&](const std::string &message) {
     status.erase();
     if (warnings.insert(message).second)
-      errs() << message << "\n";
+      printMessage(message);
   };
   if (options->version) {
     outs() << "kiln " KILN_VERSION "\n";
   } else if (options->help) {
     printHelp(options->command, outs());
   } else if (Error error = execute(*options)) {
-    errs() << StringRef(toString(std::move(error))).rtrim() << "\n";
+    printMessage(toString(std::move(error)));
     return badInput;
   }
   return 0;

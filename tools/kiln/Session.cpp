@@ -2,6 +2,7 @@
 
 #include "Session.h"
 #include "TensorFiles.h"
+#include "Text.h"
 
 #include "kiln/Compiler/Compiler.h"
 
@@ -193,7 +194,7 @@ Error Session::makeRandomInputs() {
   }
   if (!inputs.empty())
     errs() << options.model << ": note: no --input, so using seeded random "
-           << "values: " << join(descriptions, ", ") << "\n";
+           << "values: " << getPrintable(join(descriptions, ", ")) << "\n";
   return Error::success();
 }
 

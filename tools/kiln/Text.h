@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "llvm/ADT/StringRef.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/raw_ostream.h"
@@ -30,6 +30,12 @@ inline std::string getPrintable(llvm::StringRef name) {
   std::ranges::replace_if(
       text, [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');
   return text;
+}
+
+/// Writes an error or a warning, which may quote names, to standard error.
+inline void printMessage(llvm::StringRef message) {
+  for (llvm::StringRef line : llvm::split(message.rtrim(), '\n'))
+    llvm::errs() << getPrintable(line) << "\n";
 }
 
 inline std::string formatSeconds(double seconds) {
