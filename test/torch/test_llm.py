@@ -207,6 +207,15 @@ def test_the_command_line_reports_errors(folder, capsys):
     assert "the context length is 128" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_compiling_shows_progress_on_a_terminal_alone(tmp_path, capsys, monkeypatch, is_terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    assert main([str(tmp_path), "--prompt", "Hi"]) == 1
+    *progress, message = capsys.readouterr().err.split("\x1b[K")
+    assert progress[:1] == (["\rtracing and compiling, 0 s"] if is_terminal else [])
+    assert "error" in message
+
+
 def test_the_example(folder, capsys):
     chat.main(str(folder))
     first = reply(folder, [{"role": "user", "content": chat.QUESTIONS[0]}], 40)

@@ -2,8 +2,10 @@
 
 import argparse
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from kiln import llm
 from kiln._errors import Error
@@ -42,11 +44,37 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
+@contextmanager
+def _showing_seconds(work: str) -> Iterator[None]:
+    """Counts on a line of the terminal, which is erased at the end."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    start, done = time.monotonic(), threading.Event()
+
+    def count() -> None:
+        while True:
+            line = f"{work}, {time.monotonic() - start:.0f} s"
+            print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
+            if done.wait(1):
+                break
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+    counter = threading.Thread(target=count)
+    counter.start()
+    try:
+        yield
+    finally:
+        done.set()
+        counter.join()
+
+
 def _open(options: argparse.Namespace) -> llm.LanguageModel:
     if options.model.endswith(".kiln"):
         return llm.load(options.model, device=options.device, threads=options.threads)
     given = {name: getattr(options, name) for name in _COMPILE_OPTIONS if getattr(options, name)}
-    return llm.compile(options.model, device=options.device, threads=options.threads, **given)
+    with _showing_seconds("tracing and compiling"):
+        return llm.compile(options.model, device=options.device, threads=options.threads, **given)
 
 
 def _reply(model: llm.LanguageModel, options: argparse.Namespace) -> None:
