@@ -173,7 +173,8 @@ parseOnnxFile(std::unique_ptr<MemoryBuffer> file) {
 
 } // namespace
 
-Expected<std::vector<Tensor>> parseTensorFile(std::unique_ptr<MemoryBuffer> file) {
+Expected<std::vector<Tensor>>
+parseTensorFile(std::unique_ptr<MemoryBuffer> file) {
   if (file->getBuffer().empty())
     return createStringError("the file is empty");
   if (file->getBufferIdentifier().ends_with(".pb"))
