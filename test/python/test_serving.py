@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -107,3 +108,26 @@ def test_an_idle_model_is_never_scheduled():
         if observe() == seen and not any("running" in line for line in seen):
             return
     pytest.fail(f"the workers never came to rest: {seen}")
+
+
+KEEPS_ITS_SIGNALS = """
+import os, signal, sys
+import kiln
+
+def list_handlers():
+    with open("/proc/self/status") as status:
+        caught = next(line for line in status if line.startswith("SigCgt"))
+    return int(caught.split()[1], 16) % 2**31
+
+signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+before = list_handlers()
+kiln.compile(sys.argv[1])
+assert list_handlers() == before
+os.kill(os.getpid(), signal.SIGUSR1)
+"""
+
+
+def test_compiling_leaves_the_signal_handlers_alone(tmp_path):
+    command = [sys.executable, "-c", KEEPS_ITS_SIGNALS, toys.ROOT / "examples/digits/digits.onnx"]
+    environment = os.environ | {"KILN_CACHE_DIR": str(tmp_path)}
+    assert subprocess.check_output(command, env=environment, text=True) == "handled\n"

@@ -7,7 +7,10 @@
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/Signals.h"
 
+#include <array>
+#include <csignal>
 #include <mutex>
 #include <tuple>
 
@@ -19,7 +22,24 @@ using llvm::ArrayRef;
 using llvm::StringRef;
 using llvm::Twine;
 
+/// lld's first temporary file would give LLVM the process's signals, and the
+/// program's own handlers would miss some. LLVM takes them only once, so let it
+/// do so now, and take them back.
+static void keepSignalHandlers() {
+  std::array<struct sigaction, SIGSYS + 1> actions = {};
+  stack_t stack;
+  for (int number = 1; number <= SIGSYS; ++number)
+    sigaction(number, nullptr, &actions[number]);
+  sigaltstack(nullptr, &stack);
+  llvm::sys::AddSignalHandler([](void *) {}, nullptr);
+  sigaltstack(&stack, nullptr);
+  for (int number = 1; number <= SIGSYS; ++number)
+    sigaction(number, &actions[number], nullptr);
+}
+
 Linker::Linker() {
+  static std::once_flag once;
+  std::call_once(once, keepSignalHandlers);
   if (std::error_code error =
           llvm::sys::fs::createUniqueDirectory("kiln", folder)) {
     failure = "no temporary folder: " + error.message();
@@ -58,7 +78,7 @@ std::string Linker::linkShared(const Twine &name, StringRef soname,
   std::string path = getPath(name), naming = ("--soname=" + soname).str();
   if (!failure.empty())
     return path;
-  // Mapping the output would make LLVM take over the process's signals.
+  // A mapped output would turn a full disk into SIGBUS.
   llvm::SmallVector<const char *> words{
       "ld.lld",       "--shared", "--threads=1", "--no-mmap-output-file",
       naming.c_str(), "-o",       path.c_str()};
