@@ -386,9 +386,9 @@ LogicalResult Compilation::generateCode(CompiledCode &code) {
     return failure();
   TimingScope scope = time("Generate machine code");
   code.planned = *module;
-  code.target = target;
+  code.target = dropUnusedAmx(*kernels, target);
   if (!gpu) {
-    FailureOr<std::string> library = createSharedObject(*kernels, target);
+    FailureOr<std::string> library = createSharedObject(*kernels, code.target);
     if (succeeded(library))
       code.sharedObject = std::move(*library);
     return library;

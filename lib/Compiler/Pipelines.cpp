@@ -11,6 +11,7 @@
 #include "kiln/Graph/Passes.h"
 #include "kiln/Target/CpuTarget.h"
 
+#include "mlir/Dialect/AMX/AMXDialect.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -203,10 +204,10 @@ void buildStage(OpPassManager &manager, Stage stage, bool optimize,
 
 void registerDialects(DialectRegistry &registry) {
   registry.insert<KilnDialect, host::HostDialect, affine::AffineDialect,
-                  arith::ArithDialect, func::FuncDialect, linalg::LinalgDialect,
-                  LLVM::LLVMDialect, math::MathDialect, memref::MemRefDialect,
-                  scf::SCFDialect, tensor::TensorDialect, ub::UBDialect,
-                  vector::VectorDialect>();
+                  amx::AMXDialect, arith::ArithDialect, func::FuncDialect,
+                  linalg::LinalgDialect, LLVM::LLVMDialect, math::MathDialect,
+                  memref::MemRefDialect, scf::SCFDialect, tensor::TensorDialect,
+                  ub::UBDialect, vector::VectorDialect>();
   registerLLVMTranslations(registry);
   registerGpuDialects(registry);
 }

@@ -8,6 +8,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
@@ -33,7 +35,7 @@ enum Word : uint8_t {
 };
 
 /// The bits of x86's XCR0 which say that the system saves a set of registers.
-enum SavedState : uint8_t { Base = 0, Ymm = 0x06, Zmm = 0xe6 };
+enum SavedState : uint32_t { Base = 0, Ymm = 0x06, Zmm = 0xe6, Tmm = 0x60000 };
 
 struct Feature {
   std::string_view name;
@@ -81,6 +83,8 @@ static constexpr auto x86Features = std::to_array<Feature>({
     {"avx512vpopcntdq", Leaf7Ecx, 14, Zmm},
     {"avx512fp16", Leaf7Edx, 23, Zmm},
     {"avx512bf16", Leaf7Sub1Eax, 5, Zmm},
+    {"amx-tile", Leaf7Edx, 24, Tmm},
+    {"amx-int8", Leaf7Edx, 25, Tmm},
 });
 
 static constexpr auto aarch64Features = std::to_array<Feature>({
@@ -131,6 +135,13 @@ static HostBits readHostBits() {
   return bits;
 }
 
+/// Linux refuses if a thread's signal stack is too small for AMX's registers.
+static bool requestState(SavedState state) {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return state != Tmm ||
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+
 #elif defined(__aarch64__)
 
 std::string_view runtime::getHostArch() { return "aarch64"; }
@@ -141,6 +152,8 @@ static HostBits readHostBits() {
   bits.words[Hwcap2] = getauxval(AT_HWCAP2);
   return bits;
 }
+
+static bool requestState(SavedState) { return true; }
 
 #else
 #error "The runtime cannot check CPU features on this architecture"
@@ -154,12 +167,27 @@ runtime::getCheckableFeatures(std::string_view arch) {
   return names;
 }
 
+static bool enable(const Feature &feature, const HostBits &bits) {
+  return (bits.words[feature.word] >> feature.bit & 1) &&
+         (bits.savedState & feature.state) == feature.state &&
+         requestState(feature.state);
+}
+
 std::vector<std::string_view> runtime::getHostFeatures() {
   HostBits bits = readHostBits();
   std::vector<std::string_view> names;
   for (const Feature &feature : getFeatures(getHostArch()))
-    if ((bits.words[feature.word] >> feature.bit & 1) &&
-        (bits.savedState & feature.state) == feature.state)
+    if (enable(feature, bits))
       names.push_back(feature.name);
+  return names;
+}
+
+std::vector<std::string>
+runtime::findMissingFeatures(std::vector<std::string> names) {
+  HostBits bits = readHostBits();
+  for (const Feature &feature : getFeatures(getHostArch()))
+    std::erase_if(names, [&](const std::string &name) {
+      return name == feature.name && enable(feature, bits);
+    });
   return names;
 }

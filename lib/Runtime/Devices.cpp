@@ -41,11 +41,9 @@ std::string findHostObstacle(const Variant &variant) {
   if (variant.arch != getHostArch())
     return concat("is ", variant.arch, " code, and this machine is ",
                   getHostArch());
-  std::vector<std::string_view> present = getHostFeatures();
   std::string missing;
-  for (const std::string &feature : variant.features)
-    if (std::ranges::find(present, feature) == present.end())
-      missing += concat(missing.empty() ? "" : ", ", feature);
+  for (const std::string &feature : findMissingFeatures(variant.features))
+    missing += concat(missing.empty() ? "" : ", ", feature);
   return missing.empty() ? ""
                          : concat("needs ", missing, ", which this CPU lacks");
 }

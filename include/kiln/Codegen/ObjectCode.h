@@ -22,6 +22,10 @@ LogicalResult printLLVMIR(ModuleOp kernels, const CpuTarget &target,
 LogicalResult printAssembly(ModuleOp kernels, const CpuTarget &target,
                             raw_ostream &os);
 
+/// `target` without AMX, unless a kernel uses it. A process must ask for AMX,
+/// and may be refused.
+CpuTarget dropUnusedAmx(ModuleOp kernels, CpuTarget target);
+
 /// An ELF shared object that exports the kernels, and needs only libm and the C
 /// library's memcpy, memmove and memset. It is the same for any number of
 /// cores.

@@ -75,7 +75,7 @@ def Kiln_Strategy : Kiln_Enum<"Strategy", "kind of loop nest",
 def Kiln_Side : Kiln_Enum<"Side", "side of a result", ["Rows", "Columns"]>;
 def Kiln_Instruction : Kiln_Enum<"Instruction", "instruction that multiplies",
                                  ["Fma", "Mma", "Wgmma", "Dot2", "Dot4",
-                                  "Popcount"]>;
+                                  "Popcount", "Amx"]>;
 
 def Kiln_ShapedOpInterface : OpInterface<"ShapedOpInterface"> {
   let cppNamespace = "::kiln";

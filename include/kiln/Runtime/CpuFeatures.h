@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -17,7 +18,10 @@ std::vector<std::string_view> getCheckableFeatures(std::string_view arch);
 std::string_view getHostArch();
 
 /// Those checkable features that both this CPU and its operating system
-/// support.
+/// support. To find out for AMX, it asks Linux to let this process use it.
 std::vector<std::string_view> getHostFeatures();
+
+/// Those of `names` that are not among them. Asks for AMX only if it is named.
+std::vector<std::string> findMissingFeatures(std::vector<std::string> names);
 
 } // namespace kiln::runtime

@@ -1,6 +1,7 @@
 kiln_passes(kiln/Codegen/CPU CpuCodegen)
 
 kiln_library(KilnCodegenCPU
+  AmxTile.cpp
   AttentionNest.cpp
   AttentionOperands.cpp
   ChooseEncoding.cpp

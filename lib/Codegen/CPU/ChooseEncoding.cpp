@@ -1,6 +1,7 @@
 // The default schedule of a contraction with quantised or sparse weights. It
 // counts the operations of each instruction, step and tile that is legal.
 
+#include "AmxTile.h"
 #include "CostModel.h"
 #include "Encoding.h"
 #include "Loops/Launches.h"
@@ -120,6 +121,46 @@ static void chooseTasks(Choice &choice, const Encoding &e, double cycles,
   choice.unroll = ceilDiv(kPartsInRound, e.getParts());
 }
 
+/// As chooseEncoding, for AMX.
+static std::pair<ScheduleAttr, double> chooseAmx(const Contraction &c,
+                                                 const CpuTarget &target) {
+  constexpr int64_t kSide = AmxTile::kSide;
+  Dim rowCount = getTripCount(c.rows);
+  int64_t vectors = ceilDiv(estimate(c.columns.size), kSide);
+  AmxTile whole{estimate(rowCount) > kSide ? 2 * kSide : kSide,
+                std::min<int64_t>(vectors, 2)};
+  Choice choice{
+      Strategy::Contraction, {whole.rows, whole.vectors * kSide}, {1, 1}};
+  choice.instruction = Amx;
+  choice.bits = 8;
+  choice.depth = AmxTile::kDepth;
+  choice.pack = choice.prefetch = true;
+  std::optional<Encoding> e = llvm::expectedToOptional(
+      Encoding::get(c, choice.get(c.op->getContext()), target));
+  if (!e)
+    return {};
+
+  // Loads from the second cache set the pace, and not the products.
+  constexpr double kCyclesPerLoad = 32, kCyclesPerSum = 4;
+  auto getCycles = [&](Tile tile) {
+    int64_t height = AmxTile{tile.rows, tile.vectors}.getHeight();
+    return kCyclesPerLoad * e->stepsPerGroup * (height + tile.vectors) +
+           kCyclesPerSum * height * kSide * tile.vectors;
+  };
+  Tile tile{whole.rows, whole.vectors};
+  chooseTasks(choice, *e, getCycles(tile), target);
+  // In this order, all of a task's sums wait for the epilogue.
+  if (choice.outer == Side::Columns) {
+    int64_t tileBytes = tile.rows * choice.task[1] * sizeof(int32_t);
+    choice.task[0] = std::min(
+        choice.task[0], ceilDiv(target.l2Bytes / 8, tileBytes) * tile.rows);
+  }
+  double cycles = cover(tile, rowCount, vectors, getCycles) +
+                  e->getPanelBytes() * ceilDiv(vectors, tile.vectors) /
+                      kMemoryBytesPerCycle;
+  return {choice.get(c.op->getContext()), cycles / e->groupSize};
+}
+
 std::pair<ScheduleAttr, double> chooseEncoding(const Contraction &c,
                                                ArrayRef<LaunchOp> launches,
                                                const CpuTarget &target) {
@@ -140,7 +181,7 @@ std::pair<ScheduleAttr, double> chooseEncoding(const Contraction &c,
   if (!rowCount.isConstant() && getLeast(rowCount) < kMaxTileRows)
     maxRows = c.hasParameters() ? 4 : 5;
 
-  std::pair<ScheduleAttr, double> best;
+  std::pair<ScheduleAttr, double> best = chooseAmx(c, target);
   constexpr int64_t kMaxVectors = 4;
   for (Choice choice : listForms(c, bits, isSparse)) {
     for (int64_t v :

@@ -39,7 +39,11 @@ public:
         panelWidth(schedule.getTileColumns()),
         tilesPerTask(schedule.getTaskRows() / schedule.getTileRows()),
         rowTiles(c, schedule.getTileRows(), encoding != nullptr),
-        defersEpilogue(b.analysis.hasLongChain()),
+        usesAmx(encoding && encoding->usesAmx()),
+        defersEpilogue(usesAmx || b.analysis.hasLongChain()),
+        // AMX stores more rows at once than one set of the cache holds.
+        sumPitch(usesAmx ? (schedule.getTaskColumns() / width | 1) * width
+                         : schedule.getTaskColumns()),
         position(linalg::GenericOp(c.op).getNumLoops()) {
     if (encoding)
       return;
@@ -77,7 +81,7 @@ public:
       waitingSums = b.allocateScratch(type, (onlyOneTileWaits()
                                                  ? schedule.getTileRows()
                                                  : schedule.getTaskRows()) *
-                                                schedule.getTaskColumns());
+                                                sumPitch);
 
     b.loop(0, slices, [&](const Dim &index) {
       slice = index;
@@ -228,13 +232,19 @@ private:
     });
   }
 
+  /// AMX leaves its sums waiting in scratch, and returns none.
   Values multiplyEncoded(const Tile &tile, const Panel &panel) {
     Dim index = batch * Dim::ceilDiv(c.columns.size, panelWidth) + panel.index;
     auto slots = llvm::map_to_vector<8>(
         tile.indices, [&](const Dim &row) { return row - firstRow; });
     auto emitDepth = [&](EachRound eachRound) {
-      return encoded->multiply(slots, index, std::ssize(panel.vectors),
-                               eachRound);
+      int64_t vectors = std::ssize(panel.vectors);
+      if (!usesAmx)
+        return encoded->multiply(slots, index, vectors, eachRound);
+      encoded->multiplyInto(
+          {waitingSums, locateSums(tile, 0, panel.index), sumPitch},
+          {std::ssize(slots), vectors}, slots.front(), index, eachRound);
+      return Values();
     };
     if (schedule.getOuter() == Side::Rows)
       return emitDepth(nullptr);
@@ -338,7 +348,7 @@ private:
   /// Where the sums of a tile's row and a panel wait in scratch.
   Dim locateSums(const Tile &tile, const Dim &row, const Dim &panel) const {
     Dim slot = onlyOneTileWaits() ? 0 : tile.index - task.firstTile;
-    return (slot * schedule.getTileRows() + row) * schedule.getTaskColumns() +
+    return (slot * schedule.getTileRows() + row) * sumPitch +
            (panel - task.firstPanel) * panelWidth;
   }
 
@@ -392,6 +402,10 @@ private:
   }
 
   void emitTile(const Tile &tile, const Panel &panel) {
+    if (usesAmx) {
+      multiplyEncoded(tile, panel);
+      return;
+    }
     int64_t vectors = std::ssize(panel.vectors);
     auto slots = llvm::seq(std::ssize(tile.rows) * vectors);
     auto locateSum = [&](int64_t i) -> Lanes {
@@ -433,7 +447,8 @@ private:
   /// The loops of one slice.
   SmallVector<DepthLoop> depth;
   int64_t slices = 1;
-  bool defersEpilogue;
+  bool usesAmx, defersEpilogue;
+  int64_t sumPitch;
   Buffer staged, waitingSums;
   std::optional<EncodedOperands> encoded;
 

@@ -337,6 +337,16 @@ Values EncodedOperands::multiply(ArrayRef<Dim> slots, const Dim &panel,
   return b.loop(0, e.groupCount, 1, zeros, addGroup);
 }
 
+void EncodedOperands::multiplyInto(const Matrix &sums, AmxTile tile,
+                                   const Dim &slot, const Dim &panel,
+                                   EachRound eachRound) {
+  Matrix lhs{elements, b.pin(slot * pitch * kWordBytes), pitch * kWordBytes,
+             c.a.getNumberType().isUnsignedInteger()};
+  Matrix rhs{panels, b.pin(panel * e.getPanelBytes()), e.columns * kWordBytes,
+             c.b.getNumberType().isUnsignedInteger()};
+  tile.multiply(b, lhs, rhs, sums, e.stepsPerGroup, unroll, eachRound);
+}
+
 Stream EncodedOperands::getStream(const Dim &panel, const Dim &tiles) {
   // A lone tile is bound by memory, which is fastest as one stream.
   constexpr int64_t kLeadBytes = 1024;

@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "AmxTile.h"
 #include "Encoding.h"
 #include "Prefetch.h"
 #include "RegisterTile.h"
@@ -22,6 +23,10 @@ public:
   /// is counted through all batches.
   Values multiply(ArrayRef<Dim> slots, const Dim &panel, int64_t vectors,
                   EachRound eachRound);
+
+  /// The same with AMX, for the rows from `slot` on.
+  void multiplyInto(const Matrix &sums, AmxTile tile, const Dim &slot,
+                    const Dim &panel, EachRound eachRound);
 
   /// What to fetch ahead of time while so many `tiles` work on `panel`.
   Stream getStream(const Dim &panel, const Dim &tiles);

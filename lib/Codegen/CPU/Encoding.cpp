@@ -2,6 +2,7 @@
 // out the layout.
 
 #include "Encoding.h"
+#include "AmxTile.h"
 
 namespace kiln::cpu {
 
@@ -69,6 +70,12 @@ const char *Encoding::findObstacle() const {
       return "`popcount` needs booleans with no scale, `bits = 1` and a depth "
              "up to 128";
     break;
+  case Amx:
+    if (!isUpTo(lhs, 8) || !isUpTo(rhs, 8) || !sums.isInteger(32) ||
+        bits != 8 || isSparse || step != AmxTile::kDepth)
+      return "`amx` needs dense 8-bit integers with no scale, `bits = 8` and "
+             "`depth = 64`";
+    break;
   default:
     unsigned widest = multiplier.instruction == Dot2 ? 16 : 8;
     if (!isUpTo(lhs, widest) || !isUpTo(rhs, 16) || c->a.zero)
@@ -100,7 +107,7 @@ const char *Encoding::findObstacle() const {
 }
 
 void Encoding::chooseBiases() {
-  if (isFloat() || isBinary())
+  if (isFloat() || isBinary() || usesAmx())
     return;
   bool isUnsignedA = c->a.getNumberType().isUnsignedInteger();
   bool isUnsignedB = c->b.getNumberType().isUnsignedInteger();

@@ -52,6 +52,7 @@ public:
   bool isBinary() const {
     return multiplier.instruction == Instruction::Popcount;
   }
+  bool usesAmx() const { return multiplier.instruction == Instruction::Amx; }
   /// Whether each group's sums become floats, to be scaled.
   bool isScaled() const {
     return !isFloat() && c->getAccumulatorType().isF32();

@@ -11,6 +11,7 @@
 #include "kiln/Dialect/Program.h"
 #include "kiln/Target/CpuTarget.h"
 
+#include "mlir/Dialect/AMX/AMXDialect.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"

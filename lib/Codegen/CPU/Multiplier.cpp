@@ -55,16 +55,17 @@ std::optional<Multiplier> Multiplier::get(Instruction instruction,
   found.isFused = instruction == Fma || (instruction != Popcount && hasVnni) ||
                   (instruction == Dot4 && target.hasFeature("dotprod"));
   if (instruction == Mma || instruction == Wgmma ||
+      (instruction == Amx && !target.hasFeature("amx-int8")) ||
       (instruction == Dot4 && !found.isFused && !found.isX86))
     return std::nullopt;
   return found;
 }
 
 int64_t Multiplier::getDepth() const {
-  return instruction == Popcount ? 32
-         : instruction == Dot4   ? 4
-         : instruction == Dot2   ? 2
-                                 : 1;
+  return instruction == Popcount                     ? 32
+         : instruction == Dot4 || instruction == Amx ? 4
+         : instruction == Dot2                       ? 2
+                                                     : 1;
 }
 
 bool Multiplier::isNarrow() const { return !isFused && instruction != Dot2; }

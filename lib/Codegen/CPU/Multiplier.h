@@ -31,7 +31,7 @@ public:
   /// The vector operations in one `multiplyAdd`.
   int64_t countOperations() const;
 
-  /// A narrow `sum` starts as null.
+  /// A narrow `sum` starts as null. For `amx`, AmxTile multiplies instead.
   Value multiplyAdd(KernelBuilder &b, Value lhs, Value rhs, Value sum) const;
   Value widen(KernelBuilder &b, Value narrow, Value sum) const;
 

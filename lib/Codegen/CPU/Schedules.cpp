@@ -1,6 +1,7 @@
 // The passes that choose a schedule for each kernel and check it.
 
 #include "Schedules.h"
+#include "AmxTile.h"
 #include "CostModel.h"
 #include "Encoding.h"
 #include "Loops/Launches.h"
@@ -28,10 +29,15 @@ static LogicalResult verifyTile(ScheduleAttr schedule, Type accumulator,
     return refuse() << "the tile's " << columns
                     << " columns are not a multiple of the " << width
                     << " lanes of a vector on " << target.name;
-  if (int64_t needed = encoding
-                           ? encoding->countRegisters(rows, columns / width)
-                           : countRegisters(rows, columns / width);
-      needed > target.vectorRegisters)
+  if (encoding && encoding->usesAmx()) {
+    if (rows % AmxTile::kSide != 0 ||
+        AmxTile{rows, columns / width}.countRegisters() > AmxTile::kRegisters)
+      return refuse() << "the tile of `amx` must be [16, 16], [16, 32], "
+                         "[16, 48], [32, 16], [32, 32] or [48, 16]";
+  } else if (int64_t needed =
+                 encoding ? encoding->countRegisters(rows, columns / width)
+                          : countRegisters(rows, columns / width);
+             needed > target.vectorRegisters)
     return refuse() << "the tile needs " << needed << " vector registers, but "
                     << target.name << " has " << target.vectorRegisters;
   if (schedule.getTaskRows() % rows != 0)

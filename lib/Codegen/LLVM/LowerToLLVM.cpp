@@ -21,6 +21,7 @@
 #include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
 #include "mlir/Conversion/UBToLLVM/UBToLLVM.h"
 #include "mlir/Conversion/VectorToLLVM/ConvertVectorToLLVM.h"
+#include "mlir/Dialect/AMX/Transforms.h"
 #include "mlir/Dialect/Arith/Transforms/Passes.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -282,6 +283,7 @@ static LogicalResult lowerGroup(ModuleOp kernels, const CpuTarget &target) {
     AbiBuilder(kernel, converter).run();
   }
   RewritePatternSet patterns(kernels.getContext());
+  populateAMXLegalizeForLLVMExportPatterns(converter, patterns);
   vector::populateVectorMaskMaterializationPatterns(
       patterns, /*force32BitVectorIndices=*/true);
   ConversionTarget legal(*kernels.getContext());

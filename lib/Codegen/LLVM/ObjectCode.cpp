@@ -8,6 +8,7 @@
 #include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "llvm/ADT/SetVector.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Object/ObjectFile.h"
 #include "llvm/Support/MemoryBuffer.h"
@@ -67,6 +68,22 @@ LogicalResult printAssembly(ModuleOp kernels, const CpuTarget &target,
 //===----------------------------------------------------------------------===//
 // Objects
 //===----------------------------------------------------------------------===//
+
+CpuTarget dropUnusedAmx(ModuleOp kernels, CpuTarget target) {
+  WalkResult search = kernels.walk([](LLVM::CallIntrinsicOp call) {
+    return call.getIntrin().starts_with("llvm.x86.tile")
+               ? WalkResult::interrupt()
+               : WalkResult::advance();
+  });
+  if (search.wasInterrupted())
+    return target;
+  SmallVector<StringRef> features;
+  llvm::SplitString(target.features, features, ",");
+  llvm::erase_if(features,
+                 [](StringRef name) { return name.starts_with("+amx-"); });
+  target.features = llvm::join(features, ",");
+  return target;
+}
 
 /// Functions that are compiled together: entries, and all that they call.
 using Partition = llvm::SetVector<Operation *>;

@@ -55,8 +55,8 @@ def GenerateLoopsPass : Pass<"kiln-generate-loops", "::mlir::ModuleOp"> {
     says, and gives each launch its number of tasks and its scratch size.
   }];
   let dependentDialects = [
-    "::mlir::affine::AffineDialect", "::mlir::LLVM::LLVMDialect",
-    "::mlir::math::MathDialect",
+    "::mlir::affine::AffineDialect", "::mlir::amx::AMXDialect",
+    "::mlir::LLVM::LLVMDialect", "::mlir::math::MathDialect",
     "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect",
     "::mlir::vector::VectorDialect"
   ];

@@ -1,0 +1,136 @@
+"""Intel's AMX against NumPy, bit for bit. Only a CPU that has it can run its kernels."""
+
+import ctypes
+import itertools
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from kernels import Program
+from test_integer_kernels import KILN, conv, draw, draw_weights, matmul, schedules
+
+import kiln
+
+REQUEST_AMX = (158, 0x1023, 18)  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+needs_amx = pytest.mark.skipif(
+    "amx_int8" not in Path("/proc/cpuinfo").read_text()
+    or ctypes.CDLL(None).syscall(*REQUEST_AMX) != 0,
+    reason="needs AMX",
+)
+TILES = [(16, 16), (16, 32), (16, 48), (32, 16), (32, 32), (48, 16)]
+
+
+def amx(tile=(32, 32), tiles=(2, 2), more=""):
+    task = [side * count for side, count in zip(tile, tiles, strict=True)]
+    return (
+        f"tile = {list(tile)}, task = {task}, depth = 64, pack = true, prefetch = true, "
+        f"instruction = amx, bits = 8{more}"
+    )
+
+
+def product(p, m, k, n, schedule=None, lhs="u8", rhs="s8", dynamic=()):
+    x = p.input(draw(p, lhs, m + 2, k)[:m], dynamic)
+    w = p.constant(draw_weights(Program(), rhs, k, n))
+    p.output(matmul(p, x, w, dynamic, schedule), f"{lhs} {rhs} {m}x{k}x{n} {schedule}")
+    return p
+
+
+@needs_amx
+def test_every_sign_and_tile(tmp_path):
+    p = Program()
+    signs = itertools.cycle(itertools.product(["u8", "s8"], repeat=2))
+    for tile in TILES:
+        for m, k, n in [(1, 1, 2), (17, 64, 16), (33, 65, 49), (100, 259, 133), (64, 128, 96)]:
+            for more in ["", ", outer = columns, unroll = 2"]:
+                product(p, m, k, n, amx(tile, more=more), *next(signs))
+        next(signs)
+    assert all("amx" in schedule for schedule in schedules(p.run(tmp_path, threads=2)))
+
+
+@needs_amx
+def test_one_build_serves_any_number_of_rows(tmp_path):
+    def program(rows):
+        p = Program(rows)
+        for schedule in [None, amx(), amx((48, 16), (1, 3), ", outer = columns")]:
+            product(p, rows, 200, 75, schedule, dynamic={0})
+        return p
+
+    model = program(1).compile(tmp_path, threads=2)
+    assert all("amx" in schedule for schedule in schedules(model))
+    for rows in [*range(70), 95, 97, 3001]:
+        program(rows).check(model)
+
+
+@needs_amx
+def test_convolutions_choose_it(tmp_path):
+    p = Program()
+    for channels, filters, window, groups, options in [
+        (3, 64, 7, 1, {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
+        (37, 50, 3, 1, {"pads": [1, 1, 1, 1]}),
+        (128, 40, 1, 1, {"strides": [2, 1]}),
+        (64, 70, 2, 2, {"dilations": [2, 3], "pads": [0, 2, 1, 0]}),
+    ]:
+        x = p.input(draw(p, "u8", 3, 13, 11, channels))
+        w = p.constant(draw(p, "s8", filters, channels // groups, window, window))
+        p.output(conv(p, x, w, 117, groups, **options), f"{channels} {options}")
+    assert all("amx" in schedule for schedule in schedules(p.run(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("target", "lhs", "schedule", "message"),
+    [
+        ("icelake-server", "u8", amx(), "icelake-server has no instruction `amx`"),
+        ("sapphirerapids", "s16", amx(), "`amx` needs dense 8-bit integers"),
+        ("sapphirerapids", "u8", amx().replace("depth = 64", "depth = 32"), "`depth = 64`"),
+        ("sapphirerapids", "u8", amx((8, 32)), "the tile of `amx` must be"),
+        ("sapphirerapids", "u8", amx((32, 48)), "the tile of `amx` must be"),
+    ],
+)
+def test_an_illegal_schedule_is_refused(tmp_path, target, lhs, schedule, message):
+    with pytest.raises(kiln.Error, match=re.escape(message)):
+        product(Program(), 40, 64, 48, schedule, lhs).compile(tmp_path, target=target)
+
+
+def save(folder, name, schedule):
+    source, artifact = folder / f"{name}.mlir", folder / f"{name}.kiln"
+    source.write_text(product(Program(), 64, 512, 64, schedule).text())
+    command = [KILN, "compile", source, "--target", "sapphirerapids", "-o", artifact]
+    subprocess.run(command, check=True)
+    return artifact
+
+
+VNNI = "tile = [4, 16], task = [4, 16], depth = 4, pack = true, instruction = dot4, bits = 8"
+
+
+@pytest.mark.parametrize("schedule", [amx(), VNNI])
+def test_a_file_needs_it_only_if_a_kernel_does(tmp_path, schedule):
+    command = [KILN, "inspect", save(tmp_path, "m", schedule), "--json"]
+    features = json.loads(subprocess.check_output(command))["variants"][0]["features"]
+    assert "avx512vnni" in features
+    assert ("amx-int8" in features) == (schedule != VNNI)
+
+
+WITH_A_SMALL_SIGNAL_STACK = """
+import ctypes, sys
+import kiln
+
+stack = ctypes.create_string_buffer(8192)
+description = (ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack))
+assert ctypes.CDLL(None).sigaltstack(description, None) == 0
+kiln.load(sys.argv[1])
+try:
+    kiln.load(sys.argv[3])
+except kiln.Error as error:
+    print(error)
+assert "amx" not in kiln.compile(sys.argv[2]).kernels[0].schedule
+"""
+
+
+@needs_amx
+def test_a_process_that_linux_refuses_it_does_not_crash(tmp_path):
+    files = [save(tmp_path, "vnni", VNNI), tmp_path / "any.mlir", save(tmp_path, "any", None)]
+    command = [sys.executable, "-c", WITH_A_SMALL_SIGNAL_STACK, *files]
+    assert "needs amx-tile, amx-int8" in subprocess.check_output(command, text=True)
