@@ -71,7 +71,8 @@ double estimateCycles(Tile tile, const Dim &rowCount, int64_t vectors,
 /// The tile that covers `rows` by `vectors` in the fewest cycles, where each
 /// panel costs every row `rowCycles` more in a step.
 static Tile chooseTile(const Dim &rowCount, int64_t vectors, bool isDepthwise,
-                       const CpuTarget &target, double rowCycles = 0) {
+                       const CpuTarget &target, double rowCycles = 0,
+                       int64_t maxRows = kMaxTileRows) {
   int64_t rows = estimate(rowCount);
   auto getCycles = [&](Tile tile) {
     return estimateCycles(tile, rowCount, vectors, isDepthwise, target) +
@@ -80,8 +81,7 @@ static Tile chooseTile(const Dim &rowCount, int64_t vectors, bool isDepthwise,
   Tile best{1, 1};
   for (int64_t v :
        llvm::seq_inclusive<int64_t>(1, std::min(vectors, kMaxTileVectors)))
-    for (int64_t r :
-         llvm::seq_inclusive<int64_t>(1, std::min(rows, kMaxTileRows)))
+    for (int64_t r : llvm::seq_inclusive<int64_t>(1, std::min(rows, maxRows)))
       if (countRegisters(r, v) <= target.vectorRegisters &&
           getCycles({r, v}) < getCycles(best))
         best = {r, v};
@@ -134,7 +134,10 @@ static ScheduleAttr chooseSchedule(const Contraction &c, bool isConstantB,
   if (panels * panelBytes <= target.l2Bytes / 2 && tiles > 1) {
     // All of B stays in cache, and the rows stream past it.
     panelsPerTask = panels;
-    choice.prefetch = true;
+    // Wide vectors need a prefetch each, which a short depth cannot hide.
+    constexpr int64_t kShortDepth = 48;
+    choice.prefetch =
+        target.vectorBytes < kCacheLineBytes || depth >= kShortDepth;
     tilesPerTask = getItemsPerTask(tiles, tileWork * panels, batch);
   } else {
     // A block of rows stays in cache, and B streams past it.
@@ -197,6 +200,12 @@ static ScheduleAttr chooseWinograd(const Contraction &c,
            ceilDiv(getSide(conv->width), size);
   };
 
+  // Rows in scratch share an address register, unless a dynamic count repeats
+  // some. Taller tiles read less of B, which counts where vectors are wide.
+  constexpr int64_t kTallRows = 14;
+  bool mayBeTall = target.vectorBytes >= kCacheLineBytes &&
+                   getTripCount(c.rows).isConstant();
+
   constexpr double kMargin = 0.85;
   constexpr double kCyclesPerTransformedVector = 4, kStepsPerTile = 4;
   double fewestCycles =
@@ -208,16 +217,19 @@ static ScheduleAttr chooseWinograd(const Contraction &c,
       continue;
     int64_t points = winograd.getPoints() * winograd.getPoints();
     int64_t blocks = getBlocks(winograd.getOutputs());
-    Tile tile = chooseTile(blocks, vectors, /*isDepthwise=*/false, target);
+    Tile tile =
+        chooseTile(blocks, vectors, /*isDepthwise=*/false, target,
+                   /*rowCycles=*/0, mayBeTall ? kTallRows : kMaxTileRows);
     int64_t tiles = ceilDiv(blocks, tile.rows);
     int64_t panels = ceilDiv(vectors, tile.vectors);
 
     // Every task streams all its weights, so it takes as many blocks as the
-    // cache has room for. Threads that share blocks each transform them.
+    // cache has room for, up to where that stream no longer counts. Threads
+    // that share blocks each transform them.
     constexpr int64_t kMinTiles = 3, kMinTasks = 16, kTypicalThreads = 2;
     int64_t tileBytes = tile.rows * points * channels * bytes;
-    int64_t runs =
-        ceilDiv(tiles, std::max(target.l2Bytes / 2 / tileBytes, kMinTiles));
+    int64_t room = std::min<int64_t>(target.l2Bytes / 2, 256 << 10);
+    int64_t runs = ceilDiv(tiles, std::max(room / tileBytes, kMinTiles));
     int64_t panelRuns = std::min(ceilDiv(kMinTasks, runs), panels);
 
     double products = getStepCycles(tile, false, target) * points * tiles *

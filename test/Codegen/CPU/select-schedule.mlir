@@ -30,8 +30,17 @@ func.func @one_column(%a: tensor<50x999xf32>, %b: tensor<999x1xf32>) -> tensor<5
   return %0 : tensor<50x1xf32>
 }
 
+// With wide vectors, a short depth leaves no time for prefetches.
+// AVX2:        func.func @matmul_3({{.*}} pack = true, prefetch = true>
+// AVX512:      func.func @matmul_3({{.*}} pack = true>
+func.func @shallow(%a: tensor<900x16xf32>, %b: tensor<16x96xf32>) -> tensor<900x96xf32> {
+  %0 = kiln.matmul %a, %b : (tensor<900x16xf32>, tensor<16x96xf32>) -> tensor<900x96xf32>
+  return %0 : tensor<900x96xf32>
+}
+
 // Winograd needs constant weights.
-// CHECK:       func.func @conv({{.*}}<winograd4,
+// AVX2:        func.func @conv({{.*}}<winograd4, tile = [{{[1-8]}},
+// AVX512:      func.func @conv({{.*}}<winograd4, tile = [13, 32],
 // DIRECT:      func.func @conv({{.*}}<contraction,
 // CHECK:       func.func @conv_relu({{.*}}<contraction,
 func.func @windows(%x: !image, %fed: !filters) -> (tensor<1x28x28x64xf32>, tensor<1x28x28x64xf32>) {
