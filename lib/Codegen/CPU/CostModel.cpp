@@ -142,7 +142,8 @@ static ScheduleAttr chooseSchedule(const Contraction &c, bool isConstantB,
   } else {
     // A block of rows stays in cache, and B streams past it.
     choice.outer = Side::Columns;
-    choice.prefetch = choice.pack && (tiles > 1 || !rowCount.isConstant());
+    // A row or two read B so fast that the hardware's prefetcher does best.
+    choice.prefetch = choice.pack && rows > 2;
     // A copy of the rows must serve enough panels to pay for itself.
     constexpr int64_t kStagedRun = 8, kMinStagedPanels = 16;
     // Windows that overlap much are better left where they share cache lines.
@@ -200,11 +201,11 @@ static ScheduleAttr chooseWinograd(const Contraction &c,
            ceilDiv(getSide(conv->width), size);
   };
 
-  // Rows in scratch share an address register, unless a dynamic count repeats
-  // some. Taller tiles read less of B, which counts where vectors are wide.
+  // Rows in scratch share an address register. Taller tiles read less of B,
+  // which counts where vectors are wide.
   constexpr int64_t kTallRows = 14;
-  bool mayBeTall = target.vectorBytes >= kCacheLineBytes &&
-                   getTripCount(c.rows).isConstant();
+  int64_t maxRows =
+      target.vectorBytes >= kCacheLineBytes ? kTallRows : kMaxTileRows;
 
   constexpr double kMargin = 0.85;
   constexpr double kCyclesPerTransformedVector = 4, kStepsPerTile = 4;
@@ -217,9 +218,8 @@ static ScheduleAttr chooseWinograd(const Contraction &c,
       continue;
     int64_t points = winograd.getPoints() * winograd.getPoints();
     int64_t blocks = getBlocks(winograd.getOutputs());
-    Tile tile =
-        chooseTile(blocks, vectors, /*isDepthwise=*/false, target,
-                   /*rowCycles=*/0, mayBeTall ? kTallRows : kMaxTileRows);
+    Tile tile = chooseTile(blocks, vectors, /*isDepthwise=*/false, target,
+                           /*rowCycles=*/0, maxRows);
     int64_t tiles = ceilDiv(blocks, tile.rows);
     int64_t panels = ceilDiv(vectors, tile.vectors);
 

@@ -38,6 +38,14 @@ func.func @shallow(%a: tensor<900x16xf32>, %b: tensor<16x96xf32>) -> tensor<900x
   return %0 : tensor<900x96xf32>
 }
 
+// A lone tile of several rows fetches the next panel while it multiplies.
+// CHECK:       func.func @matmul_4({{.*}} tile = [4, {{.*}} outer = columns, pack = true, prefetch = true>
+func.func @few_rows(%a: tensor<4x512xf32>) -> tensor<4x1024xf32> {
+  %b = kiln.constant dense<0.5> : tensor<512x1024xf32>
+  %0 = kiln.matmul %a, %b : (tensor<4x512xf32>, tensor<512x1024xf32>) -> tensor<4x1024xf32>
+  return %0 : tensor<4x1024xf32>
+}
+
 // Winograd needs constant weights.
 // AVX2:        func.func @conv({{.*}}<winograd4, tile = [{{[1-8]}},
 // AVX512:      func.func @conv({{.*}}<winograd4, tile = [13, 32],
