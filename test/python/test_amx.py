@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from kernels import Program
 from test_integer_kernels import KILN, conv, draw, draw_weights, matmul, schedules
@@ -77,6 +78,17 @@ def test_convolutions_choose_it(tmp_path):
         w = p.constant(draw(p, "s8", filters, channels // groups, window, window))
         p.output(conv(p, x, w, 117, groups, **options), f"{channels} {options}")
     assert all("amx" in schedule for schedule in schedules(p.run(tmp_path)))
+
+
+@needs_amx
+def test_batches_and_an_epilogue_that_calls_libm(tmp_path):
+    """A call may lose the configuration of AMX's registers."""
+    p = Program()
+    x, w = p.input(draw(p, "s8", 3, 70, 100)), p.constant(draw(p, "s8", 3, 100, 41))
+    y = matmul(p, x, w, (), amx())
+    y = p.op("cast {0} to f32", [y], y.data.astype(np.float32))
+    p.output(p.op("math asinh {0}", [y], np.arcsinh(y.data), same_type=True), "y")
+    assert len(p.run(tmp_path, 1e-6, threads=2).kernels) == 1
 
 
 @pytest.mark.parametrize(
