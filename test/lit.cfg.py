@@ -17,5 +17,7 @@ config.environment["PATH"] = os.pathsep.join(
     [str(build / "bin"), config.llvm_tools_dir, os.environ["PATH"]]
 )
 config.environment["KILN_VERIFY"] = "1"
+# For the sanitize preset: LLVM's own library hands out memory that its headers have poisoned.
+config.environment["ASAN_OPTIONS"] = "allow_user_poisoning=0"
 config.environment["KILN_CACHE_DIR"] = str(build / "test/cache")
 config.substitutions.append(("%python", config.python))

@@ -35,21 +35,22 @@ static void testEachTaskRunsOnce(ThreadPool &pool) {
 static void gatherAllThreads(ThreadPool &pool) {
   int64_t threads = pool.getThreadCount();
   std::atomic<int64_t> arrived = 0;
-  std::vector<char> scratch(threads);
+  std::vector<int64_t> scratch(threads);
   void *buffer = &arrived;
   auto kernel = [](void *const *buffers, const int64_t *sizes, void *scratch,
                    int64_t task) {
     auto &arrived = *static_cast<std::atomic<int64_t> *>(buffers[0]);
-    ++*static_cast<char *>(scratch);
+    ++*static_cast<int64_t *>(scratch);
     for (++arrived; arrived < sizes[0];)
       std::this_thread::yield();
     // Long enough for the caller to fall asleep.
     if (task != 0)
       std::this_thread::sleep_for(std::chrono::milliseconds(5));
   };
-  EXPECT(pool.run({kernel, &buffer, &threads, scratch.data(), 1}, threads) ==
-         KILN_OK);
-  EXPECT(scratch == std::vector<char>(threads, 1));
+  Job job{kernel, &buffer, &threads, reinterpret_cast<char *>(scratch.data()),
+          sizeof(int64_t)};
+  EXPECT(pool.run(job, threads) == KILN_OK);
+  EXPECT(scratch == std::vector<int64_t>(threads, 1));
 }
 
 static void testSleepingWorkersWake() {

@@ -61,13 +61,13 @@ public:
         if (e.biasOfA)
           for (auto [at, value] : llvm::enumerate(step))
             corrections[at % e.columns] -= e.biasOfA * value;
-        char *dense = bytes + layout.steps + index * e.getStepBytes();
+        int64_t dense = layout.steps + index * e.getStepBytes();
         if (!e.hasList()) {
-          write(step, dense);
+          write(step, bytes + dense);
           continue;
         }
         if (!e.isSparse)
-          write(take(step, taken), dense);
+          write(take(step, taken), bytes + dense);
         while (!isZero(step)) {
           list.words.push_back(static_cast<int32_t>(index * e.getParts()));
           list.bytes.resize(list.bytes.size() + e.getStepBytes());

@@ -109,7 +109,8 @@ ElementsAttr Winograd::transformWeights(const Contraction &c,
                            {0, 0, 1.0 * getGain() / getGainAtInfinity()});
   for (int64_t point : llvm::seq(getPoints() - 1)) {
     double p = getPoint(point), value = 0;
-    for (double coefficient : llvm::reverse(getPolynomial(point)))
+    SmallVector<double> polynomial = getPolynomial(point);
+    for (double coefficient : llvm::reverse(polynomial))
       value = value * p + coefficient;
     double factor = getGain() / value;
     filter[point] = {factor, p * factor, p * p * factor};
