@@ -31,8 +31,10 @@ BUILD_PACKAGES = [
     "python3-venv",
     "zlib1g-dev",
 ]
-TEST_PACKAGES = ["libstdc++-12-dev-arm64-cross", "pkgconf", "qemu-user"]
-LINT_PACKAGES = ["clang-format-22", "clang-tidy-22", "git"]
+# One test program is built for AArch64, so clang-tidy reads these headers too.
+CROSS_PACKAGES = ["libstdc++-12-dev-arm64-cross"]
+TEST_PACKAGES = [*CROSS_PACKAGES, "pkgconf", "qemu-user"]
+LINT_PACKAGES = [*CROSS_PACKAGES, "clang-format-22", "clang-tidy-22", "git"]
 
 
 def system_packages(packages: list[str]) -> None:
