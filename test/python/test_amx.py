@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from checkout import shell_environment
 from kernels import Program
 from test_integer_kernels import KILN, conv, draw, draw_weights, matmul, schedules
 
@@ -145,4 +146,5 @@ assert "amx" not in kiln.compile(sys.argv[2]).kernels[0].schedule
 def test_a_process_that_linux_refuses_it_does_not_crash(tmp_path):
     files = [save(tmp_path, "vnni", VNNI), tmp_path / "any.mlir", save(tmp_path, "any", None)]
     command = [sys.executable, "-c", WITH_A_SMALL_SIGNAL_STACK, *files]
-    assert "needs amx-tile, amx-int8" in subprocess.check_output(command, text=True)
+    printed = subprocess.check_output(command, env=shell_environment(), text=True)
+    assert "needs amx-tile, amx-int8" in printed

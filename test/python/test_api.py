@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 import toys
+from checkout import shell_environment
 
 import kiln
 
@@ -142,7 +143,7 @@ def test_running_a_saved_model_loads_no_llvm(model, tmp_path):
         "print(open('/proc/self/maps').read())"
     )
     command = [sys.executable, "-c", script, tmp_path / "dense.kiln"]
-    mapped = subprocess.check_output(command, cwd=toys.ROOT / "build/python", text=True)
+    mapped = subprocess.check_output(command, env=shell_environment(), text=True)
     assert "kiln/_runtime" in mapped
     assert "libLLVM" not in mapped
 

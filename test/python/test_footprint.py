@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import toys
+from checkout import shell_environment
 
 import kiln
 
@@ -48,7 +49,7 @@ def folder(tmp_path_factory):
 def test_weights_are_resident_once(folder, function, suffix):
     files = [folder / f"{name}.{suffix}" for name in ("small", "large")]
     command = [sys.executable, "-c", MEASURE, function, *files]
-    growth = int(subprocess.check_output(command, cwd=toys.ROOT / "build/python"))
+    growth = int(subprocess.check_output(command, env=shell_environment()))
     assert growth < (folder / "large.kiln").stat().st_size + 30e6
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import toys
+from checkout import shell_environment
 
 import kiln
 
@@ -129,5 +130,5 @@ os.kill(os.getpid(), signal.SIGUSR1)
 
 def test_compiling_leaves_the_signal_handlers_alone(tmp_path):
     command = [sys.executable, "-c", KEEPS_ITS_SIGNALS, toys.ROOT / "examples/digits/digits.onnx"]
-    environment = os.environ | {"KILN_CACHE_DIR": str(tmp_path)}
+    environment = shell_environment() | {"KILN_CACHE_DIR": str(tmp_path)}
     assert subprocess.check_output(command, env=environment, text=True) == "handled\n"
