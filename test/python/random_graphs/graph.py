@@ -1,7 +1,8 @@
 """A random ONNX graph under construction, and the values that its nodes can choose from.
 
 One model is run `RUNS` times. A dimension is the tuple of its sizes in those runs, so it is dynamic
-where they differ, and working out a node's shape needs no symbols.
+where they differ, and working out a node's shape needs no symbols. It then runs as often again,
+with outliers, infinities and NaN among the same inputs.
 """
 
 import math
@@ -23,6 +24,9 @@ TYPES = (*NUMBERS, I8, U8, BOOL)
 SMALL_SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7]
 # Around the widths of vectors and register tiles.
 LARGE_SIZES = [8, 9, 12, 13, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 97, 130]
+
+# What the later runs put among their inputs: outliers, numbers near the limit, and the non-finite.
+EXTREMES = [[-9999, 1e4, 1e6, -1e6], [1e20, -1e30, -3.4e38, 3.4e38], [np.inf, -np.inf, np.nan]]
 
 
 def fixed(size):
@@ -86,7 +90,7 @@ class Graph(random.Random):
         super().__init__(seed)
         self.numbers = np.random.default_rng(seed)
         self.nodes, self.inputs, self.weights = [], [], []
-        self.feeds = [{} for _ in range(RUNS)]
+        self.feeds, self.extreme_feeds = [{} for _ in range(RUNS)], []
         # Every value by name, the outputs of the nodes that round, and the results of whole steps.
         self.values, self.rounding, self.pool = {}, set(), []
         self.dynamism = self.choice([0, 0, 0.3, 0.7])
@@ -275,6 +279,18 @@ class Graph(random.Random):
             self.feeds = [{k: v for k, v in feed.items() if k in values} for feed in self.feeds]
             return False
         return True
+
+    def add_extreme_feeds(self):
+        """Copies each feed with a few floats replaced: so few that most results stay finite."""
+        for feed, extremes in zip(self.feeds, self.sample(EXTREMES, RUNS), strict=True):
+            floats = [name for name, x in feed.items() if x.dtype in FLOATS and x.size]
+            changed = {name: feed[name].copy() for name in floats}
+            for name in self.choices(floats, k=self.choice([1, 1, 2, 3, 6])) if floats else []:
+                x, value = changed[name], self.choice(extremes)
+                limit = float(np.finfo(x.dtype).max) if np.isfinite(value) else np.inf
+                start = self.randrange(x.size)
+                x.flat[start : start + self.choice([1, 1, 1, 2, 9])] = np.clip(value, -limit, limit)
+            self.extreme_feeds.append(feed | changed)
 
     def finish(self):
         """The model. Its outputs are the results that nothing uses, and some that are used."""

@@ -20,7 +20,7 @@ def check(seed, options):
     if options.save:
         options.save.mkdir(parents=True, exist_ok=True)
         onnx.save(model, options.save / f"{seed}.onnx")
-        for run, feed in enumerate(graph.feeds):
+        for run, feed in enumerate(graph.feeds + graph.extreme_feeds):
             np.savez(options.save / f"{seed}-{run}.npz", **feed)
     try:
         return find_mismatch(graph, model, options.target)

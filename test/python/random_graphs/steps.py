@@ -1,6 +1,6 @@
 """The steps that random graphs are made of. Each is an operator or a spelled-out formula.
 
-Values stay near 1 and away from poles, and only exact values reach a discontinuous operator.
+Ordinary values stay near 1 and away from poles. Only exact values reach a discontinuous operator.
 """
 
 import math
@@ -11,6 +11,7 @@ from random_graphs.graph import (
     BOOL,
     F16,
     F32,
+    F64,
     FLOATS,
     I32,
     I64,
@@ -45,6 +46,7 @@ def generate(seed):
     for _ in range(g.randint(2, 7)):
         while not g.attempt(g.choices(list(STEPS), list(STEPS.values()))[0]):
             pass
+    g.add_extreme_feeds()
     return g
 
 
@@ -125,6 +127,13 @@ def arithmetic(g):
 
 
 @step(1)
+def variadic(g):
+    x = g.pick(SHORT_FLOATS)
+    terms = [g.operand(x.dtype, x.shape) for _ in range(g.randint(1, 3))]
+    return g.op(g.choice(["Sum", "Mean"]), x, *terms)
+
+
+@step(1)
 def discontinuous(g):
     return g.move(g.choice(["Floor", "Ceil", "Round", "Sign"]), g.pick(SHORT_FLOATS, exact=True))
 
@@ -194,6 +203,14 @@ def reduce(g):
     if kind in ("Sum", "L2") and count > 16:
         return g.op("Div", y, count // 4)
     return y
+
+
+@step(1)
+def running_sum(g):
+    x = g.pick((F32, F64, I32, I64), range(1, 6))
+    axis = g.axis(x)
+    y = g.op("CumSum", x, g.constant(axis), reverse=g.randint(0, 1))
+    return g.op("Div", y, max(x.shape[axis]) // 16 + 1)
 
 
 @step(1)
