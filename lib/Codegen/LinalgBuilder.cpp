@@ -126,14 +126,15 @@ Value LinalgBuilder::createReduction(ReduceKind kind,
                                      Type elementType, int64_t numLoops,
                                      ArrayRef<AffineExpr> indices,
                                      ArrayRef<Access> inputs, Body body) {
-  if (widensSums && elementType.isF32() &&
-      (kind == ReduceKind::Sum || kind == ReduceKind::Mean)) {
-    Value sums =
+  // A partial product may leave the range of f32 where the whole does not.
+  bool isSum = kind == ReduceKind::Sum || kind == ReduceKind::Mean;
+  if (elementType.isF32() && (isSum ? widensSums : kind == ReduceKind::Prod)) {
+    Value totals =
         createReduction(kind, sizes, getF64Type(), numLoops, indices, inputs,
                         [&](ValueRange x) {
                           return make<arith::ExtFOp>(getF64Type(), body(x));
                         });
-    return createElementwise(sizes, elementType, sums,
+    return createElementwise(sizes, elementType, totals,
                              [](ValueRange x) { return x[0]; });
   }
   Value identity =

@@ -147,17 +147,18 @@ static Value computeGelu(LinalgBuilder &b, Value x, bool approximate) {
   auto offset = [&](Value value, double term) {
     return b.make<arith::AddFOp>(value, b.createConstant(x.getType(), term));
   };
-  Value step;
+  // 1 + erf(u) and 1 + tanh(u) would cancel below 0. The second is
+  // 2 / (1 + exp(-2 u)).
   if (approximate) {
-    constexpr double slope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+    constexpr double slope =
+        -2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
     Value square = b.make<arith::MulFOp>(x, x);
     Value factor = offset(scale(square, 0.044715 * slope), slope);
-    step = offset(b.make<math::TanhOp>(b.make<arith::MulFOp>(x, factor)), 1);
-  } else {
-    // 1 + erf(x) would cancel below 0.
-    step = b.make<math::ErfcOp>(scale(x, -std::numbers::sqrt2 / 2),
-                                arith::FastMathFlags::afn);
+    Value decay = b.make<math::ExpOp>(b.make<arith::MulFOp>(x, factor));
+    return b.make<arith::DivFOp>(x, offset(decay, 1));
   }
+  Value step = b.make<math::ErfcOp>(scale(x, -std::numbers::sqrt2 / 2),
+                                    arith::FastMathFlags::afn);
   return b.make<arith::MulFOp>(scale(x, 0.5), step);
 }
 

@@ -3,6 +3,8 @@
 
 #include "LinalgBuilder.h"
 
+#include "kiln/Dialect/Rounding.h"
+
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -14,6 +16,17 @@ namespace kiln {
 
 static Type getComputeType(Value tensor) {
   return getComputeType(getElementTypeOrSelf(tensor));
+}
+
+/// The type in which `op` hands on its totals: f32 if its users only widen
+/// them.
+static Type getTotalsType(Operation *op) {
+  Value result = op->getResult(0);
+  bool staysWide =
+      accumulatesInF32(op) && llvm::all_of(op->getUsers(), [](Operation *user) {
+        return isWidening(user) || isa<tensor::DimOp>(user);
+      });
+  return staysWide ? getComputeType(result) : getElementTypeOrSelf(result);
 }
 
 /// Rounds an accumulated tensor to `elementType`.
@@ -115,7 +128,7 @@ static Value scale(LinalgBuilder &b, Value tensor, Value factors,
 
 template <typename Matmul>
 static Value lowerMatmul(LinalgBuilder &b, Matmul op) {
-  Type elementType = op.getType().getElementType();
+  Type elementType = getTotalsType(op);
   Sizes sizes = b.getSizes(op);
   int64_t rank = std::ssize(sizes);
   Indices loops = b.getLoops(rank + 1);
@@ -213,7 +226,7 @@ static Value mergeGroups(LinalgBuilder &b, Conv op, Value grouped) {
 
 template <typename Conv>
 static Value lowerConv(LinalgBuilder &b, Conv op) {
-  Type elementType = op.getType().getElementType();
+  Type elementType = getTotalsType(op);
   auto groups = static_cast<int64_t>(op.getGroups());
   ArrayRef<int64_t> weightShape = getTensorType(op.getWeight()).getShape();
   int64_t filters = weightShape[0] / groups, channels = weightShape[1];
@@ -254,7 +267,7 @@ static Value lowerConv(LinalgBuilder &b, Conv op) {
 }
 
 static Value lower(LinalgBuilder &b, PoolOp op) {
-  Type elementType = op.getType().getElementType();
+  Type elementType = getTotalsType(op);
   Sizes sizes = b.getSizes(op);
   Indices loops = b.getLoops(std::ssize(sizes) + op.getSpatialRank());
   Indices position(ArrayRef(loops).take_front(sizes.size()));

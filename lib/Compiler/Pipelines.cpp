@@ -95,6 +95,7 @@ static void buildPlainStage(OpPassManager &manager, Stage stage) {
     break;
   case Stage::Graph:
     manager.addNestedPass<func::FuncOp>(createCheckShapesPass());
+    manager.addPass(createWidenArithmeticPass());
     manager.addPass(createConvertPrecisionPass());
     break;
   case Stage::Fusion:

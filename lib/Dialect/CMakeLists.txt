@@ -20,6 +20,7 @@ kiln_library(KilnDialect
   LayerShapes.cpp
   Ops.cpp
   PagedShapes.cpp
+  Rounding.cpp
   Schedule.cpp
   ShapeFunctions.cpp
   Shapes.cpp

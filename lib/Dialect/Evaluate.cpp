@@ -3,7 +3,7 @@
 
 #include "kiln/Dialect/Evaluate.h"
 #include "EvaluateSupport.h"
-#include "kiln/Dialect/Ops.h"
+#include "kiln/Dialect/Rounding.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/DialectResourceBlobManager.h"
@@ -369,6 +369,16 @@ static FailureOr<ElementsAttr> evaluateGather(GatherOp op,
   });
 }
 
+/// The next op may bring such a result back into range, if it gets it in f32.
+static bool overflows16Bits(Operation *op, ArrayRef<ConstantData> operands,
+                            ElementsAttr value) {
+  auto isFinite = [](const ConstantData &data) {
+    return std::isfinite(getMagnitude(data));
+  };
+  return has16BitFloats(op->getResult(0)) && makesNumbers(op) &&
+         !isFinite(getConstantData(value)) && llvm::all_of(operands, isFinite);
+}
+
 FailureOr<ElementsAttr> evaluate(Operation *op) {
   if (!isa<ShapedOpInterface>(op) || op->hasTrait<Sequential>() ||
       op->hasTrait<Quantized>() || isa<AppendOp>(op))
@@ -407,9 +417,12 @@ FailureOr<ElementsAttr> evaluate(Operation *op) {
         return evaluateGather(gather, operands[0], operands[1]);
       })
       .Default([&](Operation *) -> FailureOr<ElementsAttr> {
-        if (op->hasTrait<Pointwise>())
-          return evaluatePointwise(op, operands);
-        return evaluateLayer(op, operands);
+        FailureOr<ElementsAttr> value = op->hasTrait<Pointwise>()
+                                            ? evaluatePointwise(op, operands)
+                                            : evaluateLayer(op, operands);
+        if (failed(value) || overflows16Bits(op, operands, *value))
+          return failure();
+        return value;
       });
 }
 

@@ -75,12 +75,12 @@ static UnaryFunction getMathFunction(MathKind kind) {
 }
 
 static double gelu(double x) {
-  return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
+  return x / 2 * std::erfc(-x / std::numbers::sqrt2);
 }
 
 static double approximateGelu(double x) {
   double inner = std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x);
-  return x / 2 * (1 + std::tanh(inner));
+  return x / (1 + std::exp(-2 * inner));
 }
 
 static UnaryFunction getUnaryFunction(Operation *op) {

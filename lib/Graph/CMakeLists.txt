@@ -28,5 +28,6 @@ kiln_library(KilnGraph
   SplitContexts.cpp
   SplitImageNorms.cpp
   Weights.cpp
+  WidenArithmetic.cpp
   LINK KilnDialect KilnTarget
 )

@@ -8,6 +8,8 @@
 
 #include "Fusion.h"
 
+#include "kiln/Dialect/Rounding.h"
+
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/MapVector.h"
@@ -197,7 +199,7 @@ private:
     // A dequantisation does not, as its input is the smaller to store.
     if (epilogues.contains(op) && !isa<DequantizeOp>(op))
       return admits == Admits::Anchor && !group.hasAnchor;
-    return admits <= Admits::Computation || gathersRows(op);
+    return admits <= Admits::Computation || gathersRows(op) || isWidening(op);
   }
 
   /// Adds `op` to the groups of its users, if they all take it.

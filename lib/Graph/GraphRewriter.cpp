@@ -3,6 +3,7 @@
 #include "GraphRewriter.h"
 #include "kiln/Dialect/Evaluate.h"
 #include "kiln/Dialect/Program.h"
+#include "kiln/Dialect/Rounding.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/Dominance.h"
@@ -64,6 +65,12 @@ Value GraphRewriter::transpose(Location loc, Value tensor,
   if (isIdentityPermutation(permutation))
     return tensor;
   return emit<TransposeOp>(loc, tensor, permutation);
+}
+
+Value GraphRewriter::narrow(Location loc, Value tensor, Type type) {
+  if (getElementTypeOrSelf(tensor) == type)
+    return tensor;
+  return makeOptional(emit<CastOp>(loc, tensor, type));
 }
 
 Value GraphRewriter::expand(Location loc, Value tensor, int64_t rank) {

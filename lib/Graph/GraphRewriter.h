@@ -33,6 +33,8 @@ public:
   /// These create nothing where they would change nothing.
   Value reshape(Location loc, Value tensor, ArrayRef<Dim> shape);
   Value transpose(Location loc, Value tensor, ArrayRef<int64_t> permutation);
+  /// Gives the result of several steps its type, with no duty to round.
+  Value narrow(Location loc, Value tensor, Type type);
   /// Adds leading dimensions of size 1.
   Value expand(Location loc, Value tensor, int64_t rank);
 

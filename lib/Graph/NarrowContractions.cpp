@@ -373,7 +373,7 @@ LogicalResult Narrower::run() {
     result = multiplyFloats();
   if (!result)
     return rewriter.notifyMatchFailure(product, "no kernel would gain by it");
-  result = convert(result, element);
+  result = rewriter.narrow(loc, result, element);
   result.setLoc(fuseLocations(product, last));
   return rewriter.replace(last, result);
 }

@@ -23,6 +23,7 @@ void buildGraphPipeline(OpPassManager &manager) {
   // Last, so that weights are folded in f32 and then rounded once.
   manager.addPass(createQuantizePass());
   manager.addPass(createNarrowContractionsPass());
+  manager.addPass(createWidenArithmeticPass());
   manager.addPass(createConvertPrecisionPass());
 }
 

@@ -2,6 +2,7 @@
 // NaN and infinity, which rules out such rewrites as x * 0 -> 0.
 
 #include "Simplify.h"
+#include "kiln/Dialect/Rounding.h"
 #include "kiln/Graph/Passes.h"
 
 #include "mlir/IR/TypeUtilities.h"
@@ -83,14 +84,24 @@ static bool isLossless(Type from, Type to) {
          (from.isUnsignedInteger() || !to.isUnsignedInteger());
 }
 
+/// Whether `op` is all that makes a 16-bit result round, which
+/// kiln-widen-arithmetic might otherwise keep in f32.
+static bool forcesRounding(CastOp op) {
+  Operation *producer = op.getInput().getDefiningOp();
+  return has16BitFloats(op) && producer &&
+         (makesNumbers(producer) || producer->hasAttr(kOptionalAttr));
+}
+
 /// cast(x) to its own type  ->  x;  cast(lossless cast(x))  ->  cast(x)
 static LogicalResult simplifyCast(GraphRewriter &rewriter, CastOp op) {
-  if (op.getInput().getType() == op.getType())
+  if (op.getInput().getType() == op.getType() && !forcesRounding(op))
     return rewriter.replace(op, op.getInput());
   auto inner = op.getInput().getDefiningOp<CastOp>();
   if (!inner ||
       !isLossless(getElementTypeOrSelf(inner.getInput()), inner.getTo()))
     return rewriter.notifyMatchFailure(op, "does not follow a lossless cast");
+  if (op->hasAttr(kOptionalAttr) && inner.getInput().getType() == op.getType())
+    return rewriter.replace(op, inner.getInput());
   return rewriter.replace(op,
                           rewriter.emit<CastOp>(fuseLocations(inner, op),
                                                 inner.getInput(), op.getTo()));

@@ -76,7 +76,7 @@ static LogicalResult expandBatchNorm(GraphRewriter &rewriter, BatchNormOp op) {
   else
     x = rewriter.emit<SubOp>(loc, x, mean);
   x = rewriter.emit<AddOp>(loc, rewriter.emit<MulOp>(loc, x, factor), bias);
-  return rewriter.replace(op, rewriter.emit<CastOp>(loc, x, type));
+  return rewriter.replace(op, rewriter.narrow(loc, x, type));
 }
 
 namespace {

@@ -3,7 +3,9 @@
 #include "Tensor.h"
 #include "ModelFile.h"
 #include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/Rounding.h"
 
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/SaveAndRestore.h"
@@ -51,6 +53,15 @@ void GraphBuilder::check(const Dim &lhs, ShapeConstraint::Relation relation,
     return;
   for (const ShapeConstraint &constraint : context.getConstraints())
     emitCheck(ops, loc, constraint);
+}
+
+void GraphBuilder::checkIfReached(const Dim &lhs,
+                                  ShapeConstraint::Relation relation,
+                                  const Dim &rhs, const Twine &message) {
+  if (isa_and_present<func::FuncOp>(ops.getInsertionBlock()->getParentOp()))
+    check(lhs, relation, rhs, message);
+  else if (!failed())
+    emitCheck(ops, loc, {relation, lhs, rhs, message.str()});
 }
 
 void GraphBuilder::buildIn(Block *block, function_ref<void()> build) {
@@ -166,7 +177,10 @@ Dim Tensor::getDim(int64_t axis) const {
 }
 
 Tensor Tensor::cast(Type elementType) const {
-  return elementType == getElementType() ? *this : apply<CastOp>(elementType);
+  if (elementType == getElementType())
+    return *this;
+  Tensor result = apply<CastOp>(elementType);
+  return result ? Tensor(*builder, makeOptional(result.value)) : result;
 }
 
 Tensor Tensor::widen() const {

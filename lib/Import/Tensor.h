@@ -50,6 +50,7 @@ public:
   /// Applies an op whose one operand this is.
   template <typename Op, typename... Args>
   Tensor apply(const Args &...args) const;
+  /// From f32 to 16 bits, this rounds only if a later op needs it to.
   Tensor cast(Type elementType) const;
   /// Casts 16-bit floats to f32, and leaves other types alone.
   Tensor widen() const;
@@ -152,6 +153,9 @@ public:
   /// model runs. In `message`, `{0}` and `{1}` stand for the two sides.
   void check(const Dim &lhs, ShapeConstraint::Relation relation, const Dim &rhs,
              const Twine &message);
+  /// The same, but in a branch or loop only a run that gets there fails.
+  void checkIfReached(const Dim &lhs, ShapeConstraint::Relation relation,
+                      const Dim &rhs, const Twine &message);
 
   /// Has `build` append to `block`, the body of a branch or loop.
   void buildIn(Block *block, function_ref<void()> build);

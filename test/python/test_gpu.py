@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import test_accumulation as accumulation
 import test_attention as attention
 import test_control_flow as control_flow
 import test_convolution as convolution
@@ -146,6 +147,17 @@ def test_sort_of_a_line_longer_than_a_block():
     model, feed = single_node("TopK", [Fed(integers(0, 99, 2, 1500)), [1200]], outputs=2)
     assert_matches_reference(model, [feed], 2)
     sequential.test_sorts_nan_last_and_keeps_ties_in_order(np.float16, 2)
+
+
+@pytest.mark.parametrize("shape", [(20_000,), (2000, 11)])
+def test_running_totals(shape):
+    accumulation.test_running_totals(shape, 2)
+
+
+def test_totals_are_wider_than_their_terms():
+    accumulation.test_many_updates_of_one_element(np.float16, 9000, 2)
+    accumulation.test_product_whose_parts_leave_the_range(2)
+    accumulation.test_steps_of_one_operator_do_not_overflow(*accumulation.OVERFLOWING_STEPS[0], 2)
 
 
 def test_scatter_of_more_rows_than_it_has_owners():

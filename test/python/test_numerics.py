@@ -51,6 +51,16 @@ def test_gelu_does_not_cancel_below_zero(target):
 
 
 @targets
+def test_tanh_form_of_gelu_does_not_cancel_either(target):
+    x = np.float32([*np.linspace(-9, 12, 200_001), -1e30, 1e30, np.inf, np.nan])
+    [actual] = apply_ops({"x": x}, {"gelu %x {approximate}": x}, target=target).values()
+    x = x.astype(np.float64)
+    exact = x / (1 + np.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)))
+    np.testing.assert_allclose(actual, exact, 5e-7, 2e-7)
+    np.testing.assert_allclose(actual, exact, 2e-5)
+
+
+@targets
 def test_exact_values(target):
     x = np.array([-np.inf, -1e30, -200, 0, 200, 1e30, np.inf, np.nan], np.float32)
     results = evaluate(x, target)

@@ -45,7 +45,7 @@ RECOMPUTED = {
     # Rounds to 16 bits within the softmax.
     "test_attention_4d_causal_fp16_expanded": run_reference,
     # Expects log1p's accuracy from a graph that takes the log of a sum.
-    "test_logsoftmax_small_log_probability_*_expanded*": (
+    "test_logsoftmax_small_log_probability_float[36]*_expanded*": (
         lambda model, feed: ReferenceEvaluator(model).run(None, feed)
     ),
 }

@@ -189,6 +189,25 @@ def NarrowContractionsPass
   let dependentDialects = ["KilnDialect"];
 }
 
+def WidenArithmeticPass : Pass<"kiln-widen-arithmetic", "::mlir::ModuleOp"> {
+  let summary = "Keeps f32 between the steps of 16-bit arithmetic";
+  let description = [{
+    An `f16` or `bf16` result becomes `f32` if all of its users are arithmetic,
+    comparisons or casts to `f32`, or only pass elements on to such ops. It is
+    rounded, for all of its users, if one is a matmul, convolution, pooling,
+    attention, scan, sort or any other cast, or if it leaves its block. A cast
+    marked `optional`, with which an importer ends an operator, counts as
+    arithmetic.
+
+    A matmul, convolution or pooling keeps its 16-bit types, and is followed by
+    a cast that `kiln-to-linalg` gives the unrounded totals.
+
+    A scatter that adds or multiplies floats does so in `f32`, and in `f64` if it
+    may have over 256 indices.
+  }];
+  let dependentDialects = ["KilnDialect"];
+}
+
 def ConvertPrecisionPass : Pass<"kiln-convert-precision", "::mlir::ModuleOp"> {
   let summary = "Runs an f32 model's contractions in 16 bits";
   let description = [{

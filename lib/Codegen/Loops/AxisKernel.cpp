@@ -103,9 +103,9 @@ Value AxisKernel::combine(ReduceKind kind, Value lhs, Value rhs) {
 }
 
 Value AxisKernel::widen(Value elements) {
-  if (!isa<Float16Type, BFloat16Type>(input.elementType))
+  if (!isa<FloatType>(input.elementType))
     return elements;
-  return b.convert<arith::ExtFOp>(elements, b.getF32Type());
+  return b.convert<arith::ExtFOp>(elements, b.getF64Type());
 }
 
 Value AxisKernel::narrow(Value totals) {

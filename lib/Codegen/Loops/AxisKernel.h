@@ -26,7 +26,8 @@ protected:
                    LaneSet lanes);
 
   Value combine(ReduceKind kind, Value lhs, Value rhs);
-  /// From the input's elements to the type of a running total, and back.
+  /// From the input's elements to the type of a running total, and back. For
+  /// floats that is f64, in which a long total does not drift.
   Value widen(Value elements);
   Value narrow(Value totals);
 

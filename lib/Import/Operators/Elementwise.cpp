@@ -53,7 +53,9 @@ static void importBitwise(Node &node, GraphBuilder &) {
 }
 
 static void importMean(Node &node, GraphBuilder &) {
-  node.setOutput(combineInputs<(operator+)>(node) / node.getNumInputs());
+  Tensor sum = combineInputs<(operator+)>(node);
+  node.setOutput(
+      (sum.widen() / node.getNumInputs()).cast(sum.getElementType()));
 }
 
 static void importNot(Node &node, GraphBuilder &) {
@@ -67,8 +69,33 @@ static void importBitShift(Node &node, GraphBuilder &b) {
                          node.getInput(0), node.getInput(1)));
 }
 
-static void importMod(Node &node, GraphBuilder &) {
-  Tensor divisor = node.getInput(1), rest = node.getInput(0) % divisor;
+static bool hasNoZero(Tensor integers) {
+  std::optional<ConstantData> data = getConstantData(integers.getValue());
+  return data &&
+         llvm::all_of(llvm::seq(data->type.getNumElements()),
+                      [&](int64_t i) { return data->getInteger(i) != 0; });
+}
+
+/// Input 1, which is an error if it divides some integer by zero.
+static Tensor getDivisor(Node &node, GraphBuilder &b) {
+  Tensor divisor = node.getInput(1);
+  if (!divisor || divisor.isFloat() || hasNoZero(divisor))
+    return divisor;
+  Tensor hasZero =
+      isEqual(divisor, 0).cast(b.ops.getI32Type()).reduce(ReduceKind::Max);
+  Dim quotients = Dim::product(
+      b.broadcastShapes(node.getInput(0).getShape(), divisor.getShape()));
+  b.checkIfReached(Dim::min(b.readSize(hasZero, "the divisor"), quotients),
+                   ShapeConstraint::AtMost, 0, "integer division by zero");
+  return divisor;
+}
+
+static void importDiv(Node &node, GraphBuilder &b) {
+  node.setOutput(node.getInput(0) / getDivisor(node, b));
+}
+
+static void importMod(Node &node, GraphBuilder &b) {
+  Tensor divisor = getDivisor(node, b), rest = node.getInput(0) % divisor;
   if (node.getFlag("fmod") || rest.getElementType().isUnsignedInteger())
     return node.setOutput(rest);
   // The result takes the divisor's sign, even when it is a float's zero.
@@ -148,7 +175,10 @@ static void importCast(Node &node, GraphBuilder &) {
   node.ignore({"saturate", "round_mode"});
   Type type = node.getOpType() == "CastLike" ? node.getInput(1).getElementType()
                                              : node.getElementType("to");
-  node.setOutput(node.getInput(0).cast(type));
+  // A cast to 16 bits rounds, even what has that type only in name.
+  Tensor x = node.getInput(0);
+  node.setOutput(isa<Float16Type, BFloat16Type>(type) ? x.apply<CastOp>(type)
+                                                      : x.cast(type));
 }
 
 static void importBitCast(Node &node, GraphBuilder &b) {
@@ -290,7 +320,7 @@ Family getElementwiseOperators() {
       {"Clip", 7, importClip},
       {"Cos", 7, importMath<MathKind::Cos>},
       {"Cosh", 9, importMath<MathKind::Cosh>},
-      {"Div", 7, importBinary<(operator/)>},
+      {"Div", 7, importDiv},
       {"Dropout", 7, importDropout, "No training mode."},
       {"Elu", 7, importActivation<elu>},
       {"Equal", 7, importCompare<CompareKind::Eq>},

@@ -22,11 +22,11 @@ Tensor multiplyMatrices(Node &node) {
   double alpha = node.getFloat("alpha", 1), beta = node.getFloat("beta", 1);
   Tensor result =
       matmul(lhs, node.getFlag("transB") ? rhs.transpose({1, 0}) : rhs);
-  // Integers are scaled as real numbers, and rounded once at the end.
+  // Scaled terms are real numbers of f32 or better, and are rounded once.
   bool isScaled = alpha != 1 || beta != 1;
   auto scale = [&](Tensor x, double factor) {
-    if (isScaled && !x.isFloat())
-      x = x.cast(b.ops.getF64Type());
+    if (isScaled)
+      x = x.isFloat() ? x.widen() : x.cast(b.ops.getF64Type());
     return factor == 1 ? x : x * factor;
   };
   result = scale(result, alpha);
@@ -190,13 +190,21 @@ static void importEinsum(Node &node, GraphBuilder &b) {
                    "the result has an unknown or repeated label"))
       return;
 
+  // A matmul would round the 16-bit sums or products that it is given.
+  Type type = inputs.front().getElementType();
+  if (terms.size() > 2 || llvm::any_of(later, [&](char label) {
+        return llvm::count(later + result, label) == 1;
+      }))
+    for (Term &term : terms)
+      term.tensor = term.tensor.widen();
+
   Term total = terms.front();
   later.erase(0, total.labels.size());
   for (const Term &term : llvm::drop_begin(terms)) {
     later.erase(0, term.labels.size());
     total = contract(total, term, later + result);
   }
-  node.setOutput(sumOthers(total, result).arrange(result));
+  node.setOutput(sumOthers(total, result).arrange(result).cast(type));
 }
 
 Family getMatrixOperators() {

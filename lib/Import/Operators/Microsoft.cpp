@@ -38,7 +38,14 @@ static void importFusedMatMul(Node &node, GraphBuilder &) {
   Tensor lhs = read(0, "transBatchA", "transA");
   Tensor product = matmul(lhs, read(1, "transBatchB", "transB"));
   double alpha = node.getFloat("alpha", 1);
-  node.setOutput(alpha == 1 ? product : product * alpha);
+  // Casts would hide attention, so they are for an alpha that f16 has no room
+  // for.
+  constexpr double kLeastNormal = 0x1p-14, kGreatest = 65504;
+  bool fits = kLeastNormal <= std::abs(alpha) && std::abs(alpha) <= kGreatest;
+  if (alpha != 1)
+    product = ((fits ? product : product.widen()) * alpha)
+                  .cast(product.getElementType());
+  node.setOutput(product);
 }
 
 /// Applies the `activation` attribute, which may need two parameters.

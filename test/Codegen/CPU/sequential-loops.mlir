@@ -32,7 +32,7 @@ func.func @main(%x: tensor<5x8192xf16>, %at: tensor<?xi32>, %u: tensor<?x8192xf1
 // CHECK:       arith.maximumf
 
 // CHECK-LABEL: func @scan(
-// CHECK:       iter_args({{.*}}) -> (f32)
+// CHECK:       iter_args({{.*}}) -> (f64)
 
 // CHECK-LABEL: func @argsort(
 // CHECK:       scf.while

@@ -55,6 +55,8 @@ def _linear(g: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 @lowers("addmm", "baddbmm")
 def _addmm(g: Context, c: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: Scalar) -> Tensor:
     y = _matmul(g, a, b)
+    if alpha != 1 or beta != 1:
+        y, c = _widen(y), _widen(c)
     y = y if alpha == 1 else y * alpha
     return y if beta == 0 else y + (c if beta == 1 else c * beta)
 
