@@ -108,6 +108,14 @@ compileModel(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
   return {*fd, messages, report};
 }
 
+nb::list listFiles(const nb::bytes &path) {
+  nb::list files;
+  for (const std::string &file :
+       listSourceFiles({std::string(path.c_str(), path.size())}))
+    files.append(nb::bytes(file.data(), file.size()));
+  return files;
+}
+
 template <int (*Main)(int, char **)>
 int runTool(const std::vector<nb::bytes> &words) {
   std::vector<char *> argv(words.size() + 1);
@@ -123,6 +131,7 @@ int runTool(const std::vector<nb::bytes> &words) {
 NB_MODULE(_compiler, module) {
   module.def("run_kiln", runTool<cli::runCommand>);
   module.def("run_kiln_opt", runTool<runPassDriver>);
+  module.def("list_source_files", listFiles);
   module.def("compile", compileModel, nb::arg("name"), nb::arg("onnx").none(),
              nb::arg("mlir").none(), nb::arg("weights"), nb::kw_only(),
              nb::arg("target"), nb::arg("shapes"), nb::arg("optimize"),

@@ -60,10 +60,15 @@ nb::list describe(const kiln_tensor_info *tensors, size_t count) {
 /// One entry point of a loaded artifact.
 struct Model {
   Model(int fd, const std::optional<std::string> &device,
-        const std::optional<std::string> &entryName) {
+        const std::optional<std::string> &entryName, bool maps) {
     kiln_model *loaded = nullptr;
-    check(
-        kiln_model_load_fd_on(fd, device ? device->c_str() : nullptr, &loaded));
+    kiln_status status = KILN_OK;
+    {
+      nb::gil_scoped_release release;
+      status = (maps ? kiln_model_map_fd : kiln_model_load_fd_on)(
+          fd, device ? device->c_str() : nullptr, &loaded);
+    }
+    check(status);
     handle.reset(loaded);
     check(kiln_model_find_entry(
         loaded, entryName ? entryName->c_str() : nullptr, &entry));
@@ -427,8 +432,9 @@ NB_MODULE(_runtime, module) {
 
   nb::class_<Model>(module, "Model")
       .def(nb::init<int, const std::optional<std::string> &,
-                    const std::optional<std::string> &>(),
-           nb::arg("fd"), nb::arg("device").none(), nb::arg("entry").none())
+                    const std::optional<std::string> &, bool>(),
+           nb::arg("fd"), nb::arg("device").none(), nb::arg("entry").none(),
+           nb::arg("mmap"))
       .def("verify_weights", &Model::verifyWeights)
       .def("device", &Model::getDevice)
       .def("inputs", &Model::getInputs)

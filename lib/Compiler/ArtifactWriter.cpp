@@ -4,6 +4,7 @@
 #include "Bytecode.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Runtime/Checksum.h"
 #include "kiln/Runtime/Format.h"
 
 #include "llvm/ADT/StringExtras.h"
@@ -197,6 +198,7 @@ layOutArtifact(ArrayRef<CompiledCode> variants) {
   ChecksumStream sum;
   weights.write(sum);
   metadata.weightChecksum = sum.checksum.get();
+  metadata.weightCheckpoints = sum.checksum.getCheckpoints();
   std::string prefix =
       runtime::encodeArtifactPrefix(metadata, code, weights.getSize());
   uint64_t bytes = prefix.size() + weights.getSize();

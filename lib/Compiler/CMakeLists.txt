@@ -1,5 +1,7 @@
 kiln_library(KilnDtypes Dtypes.cpp LINK KilnRuntime)
 
+kiln_library(KilnFiles Files.cpp Snapshot.cpp LINK KilnRuntime)
+
 kiln_library(KilnArtifactWriter
   ArtifactWriter.cpp
   Bytecode.cpp
@@ -13,7 +15,6 @@ kiln_library(KilnCompiler
   Calibration.cpp
   Compilation.cpp
   Compiler.cpp
-  Files.cpp
   Histogram.cpp
   Library.cpp
   Pipelines.cpp
@@ -23,7 +24,7 @@ kiln_library(KilnCompiler
   Source.cpp
   Tuner.cpp
   TuningRecords.cpp
-  LINK KilnArtifactWriter KilnCodegenCPU KilnCodegenGPU KilnGraph KilnImport
+  LINK KilnArtifactWriter KilnCodegenCPU KilnCodegenGPU KilnFiles KilnGraph KilnImport
 )
 # The cache tells builds of the compiler apart by this hash.
 target_link_options(KilnCompiler INTERFACE LINKER:--build-id=sha1)

@@ -6,6 +6,8 @@
 
 #include "Cache.h"
 #include "kiln/Compiler/Files.h"
+#include "kiln/Runtime/Parallel.h"
+#include "kiln/Runtime/Support.h"
 
 #include "mlir/IR/BuiltinAttributes.h"
 #include "mlir/IR/DialectResourceBlobManager.h"
@@ -15,7 +17,6 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
-#include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/xxhash.h"
 #include "llvm/TargetParser/Host.h"
@@ -202,14 +203,18 @@ static std::string seal(StringRef path,
 }
 
 bool CacheEntry::copyTo(raw_ostream &os) const {
-  if (!fs::is_regular_file(path))
+  uint64_t size = 0;
+  if (!fs::is_regular_file(path) || fs::file_size(path, size) ||
+      size < kDigestLength)
     return false;
-  auto file = llvm::MemoryBuffer::getFile(path, /*IsText=*/false,
-                                          /*RequiresNullTerminator=*/false);
-  if (!file || (*file)->getBufferSize() < kDigestLength)
+  // What is checked is a copy, so it is also what gets written.
+  runtime::OwnedFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  runtime::Memory copy;
+  if (copy.reserve(size, "the cache") != KILN_OK ||
+      runtime::readInParallel(file.fd, 0, {copy.data(), size}) != 0)
     return false;
-  StringRef artifact = (*file)->getBuffer().drop_back(kDigestLength);
-  if (!(*file)->getBuffer().ends_with(
+  StringRef entry(copy.data(), size), artifact = entry.drop_back(kDigestLength);
+  if (!entry.ends_with(
           seal(path, [&](raw_ostream &digest) { digest << artifact; })))
     return false;
   // Access times are often not kept, so a use counts as a modification.

@@ -8,6 +8,7 @@
 #include "kiln/Compiler/ArtifactWriter.h"
 #include "kiln/Compiler/Errors.h"
 #include "kiln/Compiler/Files.h"
+#include "kiln/Compiler/Snapshot.h"
 #include "kiln/Target/CpuTarget.h"
 #include "kiln/Target/GpuTarget.h"
 
@@ -92,6 +93,8 @@ static llvm::Error writeArtifact(const ModelSource &source,
   for (Compilation::Owner &compilation : compilations)
     if (llvm::Error error = compilation->schedule())
       return error;
+  if (source.snapshot.use_count() == 1)
+    source.snapshot->releaseArrays();
   std::optional<CacheEntry> entry = findEntry(cache, compilations);
   if (entry) {
     TimingScope scope = compilations.front()->time("Read the cache");
@@ -113,8 +116,9 @@ static llvm::Error writeArtifact(const ModelSource &source,
   return llvm::Error::success();
 }
 
-llvm::Error compile(const ModelSource &source, const CompileOptions &options,
+llvm::Error compile(const ModelSource &given, const CompileOptions &options,
                     raw_ostream &os) {
+  ModelSource source = given.withSnapshot();
   auto targets = rankTargets(options.target);
   if (!targets)
     return errorIn(source.path, targets.takeError());
@@ -155,8 +159,11 @@ llvm::Expected<int> compileToMemoryFile(const ModelSource &source,
   return fd;
 }
 
-llvm::Error compileToFile(const ModelSource &source,
+llvm::Error compileToFile(const ModelSource &given,
                           const CompileOptions &options, StringRef path) {
+  ModelSource source = given.withSnapshot();
+  if (llvm::Error error = checkIsNoInput(path, listSourceFiles(source)))
+    return error;
   return writeFileAtomically(
       path, [&](raw_ostream &os) { return compile(source, options, os); });
 }

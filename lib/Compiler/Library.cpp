@@ -6,9 +6,11 @@
 #include "kiln/Compiler/Errors.h"
 #include "kiln/Compiler/Files.h"
 #include "kiln/Runtime/CpuFeatures.h"
+#include "kiln/Runtime/Support.h"
 #include "kiln/Runtime/kiln.h"
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/Regex.h"
@@ -26,12 +28,15 @@ namespace kiln {
 using llvm::formatv;
 using llvm::StringRef;
 
-/// The artifact becomes a section, which Embedded.c finds by these symbols.
-constexpr StringRef kLinkerScript = R"(SECTIONS {
-  .kiln : ALIGN(4096) {
-    HIDDEN(kilnArtifactStart = .); KEEP(*model.kiln(.data)) HIDDEN(kilnArtifactEnd = .);
+/// The file {0} becomes a section, which Embedded.c finds by these symbols.
+constexpr const char *kLinkerScript = R"(SECTIONS {{
+  .kiln : ALIGN(4096) {{
+    HIDDEN(kilnArtifactStart = .); KEEP("{0}"(.data)) HIDDEN(kilnArtifactEnd = .);
   }
 } INSERT AFTER .data;)";
+
+/// Marks a header as Kiln's own.
+constexpr StringRef kHeaderStart = "// A model that Kiln compiled.";
 
 constexpr StringRef kLoader = R"(
 #ifdef __cplusplus
@@ -52,6 +57,12 @@ std::string getDefaultPrefix(StringRef path) {
   std::string prefix = name.str();
   std::ranges::replace_if(prefix, std::not_fn(llvm::isAlnum), '_');
   return isLibraryPrefix(prefix) ? prefix : "model_" + prefix;
+}
+
+std::string getHeaderPath(StringRef path, StringRef prefix) {
+  llvm::SmallString<128> header(llvm::sys::path::parent_path(path));
+  llvm::sys::path::append(header, prefix + ".h");
+  return std::string(header);
 }
 
 /// `text` with `prefix` at the start of each word of the API.
@@ -96,9 +107,8 @@ static void describe(StringRef role, llvm::ArrayRef<kiln_tensor_info> tensors,
 
 static void writeHeader(const kiln_model &model, StringRef prefix,
                         llvm::raw_ostream &os) {
-  os << formatv("// A model that Kiln compiled. Start with {0}_load, at the "
-                "end of this file.\n",
-                prefix);
+  os << kHeaderStart
+     << formatv(" Start with {0}_load, at the end of this file.\n", prefix);
   for (size_t i = 0; i < kiln_model_get_info(&model)->entry_count; ++i) {
     const kiln_entry_info &entry = *kiln_model_get_entry(&model, i);
     os << formatv("//\n// Entry point {0}, {1}:\n", i, quote(entry.name));
@@ -139,9 +149,10 @@ static llvm::Expected<llvm::SmallVector<std::string>> findSystemLibraries() {
   return paths;
 }
 
-static llvm::Error linkLibrary(Linker &linker, StringRef artifact,
-                               StringRef soname, StringRef prefix,
-                               llvm::raw_ostream &os) {
+static llvm::Error linkLibrary(int artifactFd, StringRef soname,
+                               StringRef prefix, llvm::raw_ostream &os) {
+  Linker linker;
+  std::string artifact = formatv("/proc/self/fd/{0}", artifactFd);
   llvm::Expected<llvm::SmallVector<std::string>> words = findSystemLibraries();
   if (!words)
     return words.takeError();
@@ -154,29 +165,41 @@ static llvm::Error linkLibrary(Linker &linker, StringRef artifact,
   words->append(
       {"--gc-sections", "--strip-all", "--eh-frame-hdr", "--build-id",
        "--version-script=" +
-           linker.write("exports", "{ global: " + exports + "local: *; };"),
-       "--script=" + linker.write("sections", kLinkerScript),
-       linker.write("runtime.o", {kilnRuntimeObject, kilnRuntimeObjectBytes}),
-       "--format=binary", artifact.str()});
-  return linker.read(linker.linkShared("library.so", soname, *words), os);
+           linker.addFile("{ global: " + exports + "local: *; };"),
+       "--script=" + linker.addFile(formatv(kLinkerScript, artifact).str()),
+       linker.addFile({kilnRuntimeObject, kilnRuntimeObjectBytes}),
+       "--format=binary", artifact});
+  return linker.linkShared(soname, *words, os);
 }
 
-llvm::Error compileToLibrary(const ModelSource &source,
+static llvm::Error checkMayReplaceHeader(StringRef header) {
+  if (!llvm::sys::fs::exists(header) ||
+      readStart(header, kHeaderStart.size()) == kHeaderStart)
+    return llvm::Error::success();
+  return errorIn(header, "the library's header would replace this file, which "
+                         "Kiln did not write; move it, or give another --name");
+}
+
+llvm::Error compileToLibrary(const ModelSource &given,
                              const CompileOptions &options, StringRef path,
                              StringRef prefix) {
+  ModelSource source = given.withSnapshot();
   auto refuse = [&](const llvm::Twine &message) {
     return errorIn(source.path, message);
   };
   if (!isLibraryPrefix(prefix))
     return refuse("'" + prefix + "' cannot start the names in a C library");
-  Linker linker;
-  std::string artifact = linker.write("model.kiln", "");
-  if (llvm::Error error = linker.read(artifact, llvm::nulls()))
-    return refuse(llvm::toString(std::move(error)));
-  if (llvm::Error error = compileToFile(source, options, artifact))
+  std::string header = getHeaderPath(path, prefix);
+  if (llvm::Error error = checkIsNoInput(path, listSourceFiles(source)))
     return error;
+  if (llvm::Error error = checkMayReplaceHeader(header))
+    return error;
+  llvm::Expected<int> fd = compileToMemoryFile(source, options);
+  if (!fd)
+    return fd.takeError();
+  runtime::OwnedFd artifact(*fd);
   kiln_model *loaded = nullptr;
-  if (kiln_model_inspect_file(artifact.c_str(), &loaded) != KILN_OK)
+  if (kiln_model_inspect_fd(artifact.fd, &loaded) != KILN_OK)
     return refuse(kiln_last_error());
   std::unique_ptr<kiln_model, decltype(&kiln_model_destroy)> model(
       loaded, kiln_model_destroy);
@@ -189,14 +212,12 @@ llvm::Error compileToLibrary(const ModelSource &source,
 
   if (llvm::Error error = writeFileAtomically(path, [&](llvm::raw_ostream &os) {
         llvm::Error failure = linkLibrary(
-            linker, artifact, llvm::sys::path::filename(path), prefix, os);
+            artifact.fd, llvm::sys::path::filename(path), prefix, os);
         return failure ? refuse("cannot link the library: " +
                                 llvm::toString(std::move(failure)))
                        : std::move(failure);
       }))
     return error;
-  llvm::SmallString<128> header(llvm::sys::path::parent_path(path));
-  llvm::sys::path::append(header, prefix + ".h");
   return writeFileAtomically(header, [&](llvm::raw_ostream &os) {
     writeHeader(*model, prefix, os);
     return llvm::Error::success();

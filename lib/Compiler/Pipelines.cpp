@@ -7,7 +7,10 @@
 #include "kiln/Codegen/ObjectCode.h"
 #include "kiln/Codegen/Passes.h"
 #include "kiln/Compiler/Compiler.h"
+#include "kiln/Compiler/Errors.h"
+#include "kiln/Compiler/Files.h"
 #include "kiln/Compiler/PassDriver.h"
+#include "kiln/Compiler/Snapshot.h"
 #include "kiln/Graph/Passes.h"
 #include "kiln/Target/CpuTarget.h"
 
@@ -21,12 +24,10 @@
 #include "mlir/Dialect/UB/IR/UBOps.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Pass/PassRegistry.h"
-#include "mlir/Support/FileUtilities.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 #include "mlir/Transforms/Passes.h"
 #include "llvm/Support/InitLLVM.h"
 #include "llvm/Support/MemoryBuffer.h"
-#include "llvm/Support/ToolOutputFile.h"
 
 namespace kiln {
 
@@ -246,24 +247,28 @@ void registerPassesAndPipelines() {
                    /*optimize=*/false);
 }
 
-/// MLIR's own driver takes a byte-order mark for a stray character.
-static LogicalResult runOnFile(StringRef inputPath, StringRef outputPath,
-                               DialectRegistry &registry,
-                               const MlirOptMainConfig &config) {
-  std::string error;
-  auto input = openInputFile(inputPath, &error);
-  auto output = input ? openOutputFile(outputPath, &error) : nullptr;
-  if (!output) {
-    llvm::errs() << error << "\n";
-    return failure();
-  }
-  if (StringRef text = input->getBuffer(); text.consume_front("\xef\xbb\xbf"))
-    input = llvm::MemoryBuffer::getMemBufferCopy(text,
-                                                 input->getBufferIdentifier());
-  if (failed(MlirOptMain(output->os(), std::move(input), registry, config)))
-    return failure();
-  output->keep();
-  return success();
+/// MLIR's own driver takes a byte-order mark for a stray character, and empties
+/// the output before it has anything to write.
+static llvm::Error runOnFile(const std::string &inputPath, StringRef outputPath,
+                             DialectRegistry &registry,
+                             const MlirOptMainConfig &config) {
+  if (llvm::Error error = checkIsNoInput(outputPath, inputPath))
+    return error;
+  llvm::Expected<Snapshot::Buffer> input =
+      inputPath == "-" ? llvm::errorOrToExpected(llvm::MemoryBuffer::getSTDIN())
+                       : readFile(inputPath);
+  if (!input)
+    return errorIn(inputPath, input.takeError());
+  if (StringRef text = (*input)->getBuffer();
+      text.consume_front("\xef\xbb\xbf"))
+    *input = llvm::MemoryBuffer::getMemBufferCopy(
+        text, (*input)->getBufferIdentifier());
+  return writeFileAtomically(outputPath, [&](raw_ostream &os) -> llvm::Error {
+    // MLIR has printed the reason.
+    if (failed(MlirOptMain(os, std::move(*input), registry, config)))
+      return llvm::createStringError("");
+    return llvm::Error::success();
+  });
 }
 
 int runPassDriver(int argc, char **argv) {
@@ -283,7 +288,12 @@ int runPassDriver(int argc, char **argv) {
   if (config.shouldShowDialects() || config.shouldListPasses())
     return asMainReturnCode(MlirOptMain(argc, argv, input, output, registry));
   llvm::InitLLVM crashReports(argc, argv);
-  return asMainReturnCode(runOnFile(input, output, registry, config));
+  llvm::Error error = runOnFile(input, output, registry, config);
+  if (!error)
+    return EXIT_SUCCESS;
+  if (std::string message = llvm::toString(std::move(error)); !message.empty())
+    llvm::errs() << message << "\n";
+  return EXIT_FAILURE;
 }
 
 } // namespace kiln

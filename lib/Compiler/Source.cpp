@@ -2,11 +2,13 @@
 
 #include "Source.h"
 #include "kiln/Compiler/Pipelines.h"
+#include "kiln/Compiler/Snapshot.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Dialect/Ops.h"
 #include "kiln/Graph/Passes.h"
 #include "kiln/Import/Onnx.h"
+#include "kiln/Import/SharedDims.h"
 #include "kiln/Runtime/Format.h"
 
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -18,6 +20,20 @@
 #include "llvm/Support/SourceMgr.h"
 
 namespace kiln {
+
+static void retype(func::FuncOp entry, BlockArgument argument,
+                   ArrayRef<int64_t> sizes, ArrayRef<StringRef> names) {
+  // The cast keeps the body valid until its types are refined.
+  OpBuilder builder(entry.getBody());
+  auto type = cast<RankedTensorType>(argument.getType());
+  argument.setType(type.clone(sizes));
+  auto cast = tensor::CastOp::create(builder, entry.getLoc(), type, argument);
+  argument.replaceAllUsesExcept(cast, cast);
+  entry.setArgAttr(argument.getArgNumber(), kDimsAttr,
+                   builder.getStrArrayAttr(names));
+  entry.setType(builder.getFunctionType(entry.front().getArgumentTypes(),
+                                        entry.getResultTypes()));
+}
 
 /// Fixes or names the dynamic dimensions of an entry point's argument.
 static llvm::Error setShape(func::FuncOp entry, BlockArgument argument,
@@ -41,43 +57,70 @@ static llvm::Error setShape(func::FuncOp entry, BlockArgument argument,
     sizes.push_back(size);
     names.push_back(isName ? StringRef(dim) : "");
   }
-  // The cast keeps the body valid until its types are refined.
-  OpBuilder builder(entry.getBody());
-  argument.setType(type.clone(sizes));
-  auto cast = tensor::CastOp::create(builder, entry.getLoc(), type, argument);
-  argument.replaceAllUsesExcept(cast, cast);
-  entry.setArgAttr(argument.getArgNumber(), kDimsAttr,
-                   builder.getStrArrayAttr(names));
-  entry.setType(builder.getFunctionType(entry.front().getArgumentTypes(),
-                                        entry.getResultTypes()));
+  retype(entry, argument, sizes, names);
   return llvm::Error::success();
 }
 
-static llvm::Error setInputShape(ModuleOp module, StringRef input,
-                                 ArrayRef<std::string> dims) {
-  SmallVector<std::string> names;
-  for (func::FuncOp entry : getEntryPoints(module))
+static std::string getInputName(func::FuncOp entry, BlockArgument argument) {
+  unsigned position = argument.getArgNumber();
+  auto given = entry.getArgAttrOfType<StringAttr>(position, kNameAttr);
+  return given ? given.str() : "input" + std::to_string(position);
+}
+
+static SmallVector<StringRef> getDimNames(func::FuncOp entry,
+                                          BlockArgument argument) {
+  auto names =
+      entry.getArgAttrOfType<ArrayAttr>(argument.getArgNumber(), kDimsAttr);
+  return names ? llvm::to_vector(names.getAsValueRange<StringAttr>())
+               : SmallVector<StringRef>();
+}
+
+static void followSharedDims(func::FuncOp entry, BlockArgument argument,
+                             const SharedDims &shared) {
+  SmallVector<StringRef> names = getDimNames(entry, argument);
+  if (llvm::none_of(names, [&](StringRef name) { return shared.lookup(name); }))
+    return;
+  auto sizes = llvm::to_vector(cast<ShapedType>(argument.getType()).getShape());
+  for (auto [size, name] : llvm::zip_equal(sizes, names))
+    if (auto given = shared.lookup(name); given && ShapedType::isDynamic(size))
+      name = llvm::to_integer(*given, size, 10) ? "" : *given;
+  retype(entry, argument, sizes, names);
+}
+
+static llvm::Error setShapes(ModuleOp module,
+                             const decltype(CompileOptions::shapes) &shapes) {
+  SmallVector<std::string> inputs;
+  for (func::FuncOp entry : getEntryPoints(module)) {
+    SharedDims shared;
+    SmallVector<BlockArgument> others;
     for (BlockArgument argument : entry.getArguments()) {
-      unsigned position = argument.getArgNumber();
-      auto given = entry.getArgAttrOfType<StringAttr>(position, kNameAttr);
-      names.push_back(given ? given.str() : "input" + std::to_string(position));
-      if (names.back() != input)
+      auto given =
+          shapes.find(inputs.emplace_back(getInputName(entry, argument)));
+      if (given == shapes.end()) {
+        others.push_back(argument);
         continue;
-      if (llvm::Error error = setShape(entry, argument, dims))
-        return llvm::createStringError(
-            "input '" + input + "': " + llvm::toString(std::move(error)));
+      }
+      for (auto [name, dim] :
+           llvm::zip(getDimNames(entry, argument), given->second))
+        shared.replace(name, dim);
+      if (llvm::Error error = setShape(entry, argument, given->second))
+        return llvm::createStringError("input '" + given->first + "': " +
+                                       llvm::toString(std::move(error)));
     }
-  if (llvm::is_contained(names, input))
-    return llvm::Error::success();
-  return llvm::createStringError(
-      "a shape is given for '" + input +
-      "', but the model's inputs are: " + llvm::join(names, ", "));
+    for (BlockArgument argument : others)
+      followSharedDims(entry, argument, shared);
+  }
+  for (const std::string &name : llvm::make_first_range(shapes))
+    if (!llvm::is_contained(inputs, name))
+      return llvm::createStringError(
+          "a shape is given for '" + name +
+          "', but the model's inputs are: " + llvm::join(inputs, ", "));
+  return llvm::Error::success();
 }
 
 /// Fills in the constants that name one of `weights`. One of the wrong size is
 /// left for the verifier to report.
-static void attachWeights(ModuleOp module,
-                          const decltype(ModelSource::weights) &weights) {
+static void attachWeights(ModuleOp module, const Snapshot::Arrays &weights) {
   module.walk([&](ConstantOp constant) {
     auto resource =
         dyn_cast_if_present<DenseResourceElementsAttr>(constant.getValueAttr());
@@ -85,10 +128,15 @@ static void attachWeights(ModuleOp module,
       return;
     auto found = weights.find(resource.getRawHandle().getKey().str());
     auto type = dyn_cast<RankedTensorType>(resource.getType());
-    if (found != weights.end() && type && type.hasStaticShape() &&
-        std::ssize(found->second) == type.getNumElements() * getByteWidth(type))
+    if (found == weights.end() || !type || !type.hasStaticShape())
+      return;
+    ArrayRef bytes(found->second->getBufferStart(),
+                   found->second->getBufferEnd());
+    auto release = [owner = found->second](void *, size_t, size_t) {};
+    if (std::ssize(bytes) == type.getNumElements() * getByteWidth(type))
       constant.setValueAttr(getConstantAttr(
-          type, UnmanagedAsmResourceBlob::allocateInferAlign(found->second)));
+          type, AsmResourceBlob(bytes, /*dataAlignment=*/1, std::move(release),
+                                /*dataIsMutable=*/false)));
   });
 }
 
@@ -137,6 +185,41 @@ static LogicalResult checkRanks(ModuleOp module) {
   return failure(walk.wasInterrupted());
 }
 
+/// By the extension, or else by the bytes: the tags and lengths of protobuf are
+/// control characters.
+static bool isText(StringRef path, StringRef contents) {
+  if (path.ends_with_insensitive(".mlir"))
+    return true;
+  return !path.ends_with_insensitive(".onnx") && !contents.empty() &&
+         llvm::none_of(contents.take_front(4096), [](unsigned char c) {
+           return c < ' ' && !llvm::isSpace(c);
+         });
+}
+
+static StringRef getFolder(StringRef path) {
+  StringRef folder = llvm::sys::path::parent_path(path);
+  return folder.empty() ? "." : folder;
+}
+
+ModelSource ModelSource::withSnapshot() const {
+  ModelSource source = *this;
+  if (!snapshot)
+    source.snapshot = std::make_shared<Snapshot>();
+  return source;
+}
+
+std::vector<std::string> listSourceFiles(const ModelSource &source) {
+  if (source.onnxBytes || source.mlirText)
+    return {};
+  std::vector<std::string> paths{source.path};
+  auto file = llvm::expectedToOptional(
+      source.withSnapshot().snapshot->read(source.path));
+  if (file && !isText(source.path, (*file)->getBuffer()))
+    for (const std::string &location : listExternalFiles(std::move(*file)))
+      paths.push_back((getFolder(source.path) + "/" + location).str());
+  return paths;
+}
+
 namespace {
 struct Reader {
   using Buffer = std::unique_ptr<llvm::MemoryBuffer>;
@@ -152,29 +235,34 @@ struct Reader {
     if (source.mlirText)
       return readMLIR(
           llvm::MemoryBuffer::getMemBufferCopy(*source.mlirText, source.path));
-    std::string extension = llvm::sys::path::extension(source.path).lower();
-    bool isText = extension == ".mlir";
-    auto file = llvm::MemoryBuffer::getFile(source.path, /*IsText=*/false,
-                                            /*RequiresNullTerminator=*/isText);
+    llvm::Expected<Buffer> file = source.snapshot->read(source.path);
     if (!file)
-      return fail() << "cannot read the file: " << file.getError().message();
-    if (const char *foreign =
-            runtime::describeForeignFile((*file)->getBuffer()))
+      return fail() << "cannot read the file: "
+                    << llvm::toString(file.takeError());
+    StringRef contents = (*file)->getBuffer();
+    if (const char *foreign = runtime::describeForeignFile(contents))
       return fail() << foreign;
-    if (isText)
+    if (runtime::startsLikeArtifact(contents))
+      return fail() << "the model is already compiled; load it, or give its "
+                       "source to compile it again";
+    if (isText(source.path, contents))
       return readMLIR(std::move(*file));
-    if (extension != ".onnx")
-      return fail() << "only .onnx and .mlir files can be compiled";
-    StringRef folder = llvm::sys::path::parent_path(source.path);
-    return readOnnx(std::move(*file), folder.empty() ? "." : folder);
+    return readOnnx(std::move(*file), getFolder(source.path));
   }
 
   LogicalResult readOnnx(Buffer file, StringRef folder) {
-    ImportOptions importOptions{folder.str(), {}, options.probe.has_value()};
+    ImportOptions importOptions;
+    importOptions.folder = folder;
+    importOptions.readFile = [&](StringRef path, uint64_t at, uint64_t length) {
+      return source.snapshot->read(path, at, length);
+    };
+    importOptions.exposesTensors = options.probe.has_value();
     importOptions.shapes.insert(options.shapes.begin(), options.shapes.end());
     module = importOnnx(std::move(file), context, importOptions);
     if (!module)
       return failure();
+    if (llvm::Error error = source.snapshot->checkFilesAgree())
+      return fail() << llvm::toString(std::move(error));
     (*module)->setAttr(kStageAttr,
                        StringAttr::get(context, getStageName(Stage::Import)));
     return verify(*module);
@@ -193,7 +281,10 @@ struct Reader {
         sources, ParserConfig(context, /*verifyAfterParse=*/false));
     if (!module || failed(checkRanks(*module)))
       return failure();
-    attachWeights(*module, source.weights);
+    const Snapshot::Arrays &weights = source.snapshot->copy(source.weights);
+    if (llvm::is_contained(llvm::make_second_range(weights), nullptr))
+      return fail() << "out of memory for a copy of the weights";
+    attachWeights(*module, weights);
     if (failed(verify(*module)))
       return failure();
     return options.shapes.empty() ? success() : applyShapes();
@@ -203,16 +294,15 @@ struct Reader {
     auto done = (*module)->getAttrOfType<StringAttr>(kStageAttr);
     if (done && done != getStageName(Stage::Import))
       return fail() << "shapes cannot change after the 'import' stage";
-    for (const auto &[name, dims] : options.shapes)
-      if (llvm::Error error = setInputShape(*module, name, dims))
-        return fail() << llvm::toString(std::move(error));
+    if (llvm::Error error = setShapes(*module, options.shapes))
+      return fail() << llvm::toString(std::move(error));
     PassManager manager(context, ModuleOp::getOperationName());
     buildStage(manager, Stage::Import, options.optimize, /*forGpu=*/false);
     manager.addPass(createRefineShapesPass());
     return manager.run(*module);
   }
 
-  const ModelSource &source;
+  ModelSource source;
   const CompileOptions &options;
   MLIRContext *context;
   OwningOpRef<ModuleOp> module = nullptr;
@@ -222,7 +312,7 @@ struct Reader {
 OwningOpRef<ModuleOp> readSource(const ModelSource &source,
                                  const CompileOptions &options,
                                  MLIRContext *context) {
-  Reader reader{source, options, context};
+  Reader reader{source.withSnapshot(), options, context};
   return succeeded(reader.read()) ? std::move(reader.module) : nullptr;
 }
 

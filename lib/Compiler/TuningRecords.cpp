@@ -3,6 +3,7 @@
 #include "TuningRecords.h"
 #include "kiln/Compiler/Errors.h"
 #include "kiln/Compiler/Files.h"
+#include "kiln/Compiler/Snapshot.h"
 #include "kiln/Dialect/EntryPoint.h"
 
 #include "llvm/ADT/StringExtras.h"
@@ -74,24 +75,26 @@ static json::Value parseLine(StringRef line) {
   return llvm::expectedToOptional(json::parse(line)).value_or(nullptr);
 }
 
-TuningFile::TuningFile(const CompileOptions &options) : options(options) {
+std::string getTuningPath(const CompileOptions &options) {
   if (!options.tuning.empty())
-    path = options.tuning == CompileOptions::kNoTuning ? "" : options.tuning;
-  else if (std::optional<std::string> folder = getCacheFolder("tuning"))
-    path = *folder + "/records.jsonl";
+    return options.tuning == CompileOptions::kNoTuning ? "" : options.tuning;
+  std::optional<std::string> folder = getCacheFolder("tuning");
+  return folder ? *folder + "/records.jsonl" : "";
+}
+
+TuningFile::TuningFile(const CompileOptions &options) : options(options) {
+  path = getTuningPath(options);
 }
 
 TuningFile::Contents TuningFile::load() const {
   Contents contents;
   if (!fs::exists(path))
     return contents;
-  auto file = fs::is_regular_file(path)
-                  ? llvm::MemoryBuffer::getFile(path)
-                  : std::make_error_code(std::errc::invalid_argument);
+  auto file = fs::is_regular_file(path) ? readFile(path)
+                                        : llvm::createStringError("not a file");
   if (!file) {
     contents.problem =
-        "cannot read the tuning records: " +
-        (fs::is_regular_file(path) ? file.getError().message() : "not a file");
+        "cannot read the tuning records: " + llvm::toString(file.takeError());
     return contents;
   }
   StringRef text = (*file)->getBuffer();

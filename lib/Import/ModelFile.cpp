@@ -167,8 +167,8 @@ static std::optional<std::string> cutRawData(StringRef file, StringRef bytes,
 }
 
 ModelFile::ModelFile(std::unique_ptr<llvm::MemoryBuffer> buffer,
-                     StringRef folder, MLIRContext *context)
-    : buffer(std::move(buffer)), folder(folder), context(context),
+                     const ImportOptions &options, MLIRContext *context)
+    : buffer(std::move(buffer)), options(options), context(context),
       model(std::make_unique<proto::ModelProto>()) {}
 
 ModelFile::~ModelFile() = default;
@@ -214,23 +214,20 @@ static bool belongsToModel(StringRef file, StringRef folder) {
   return isWithin(folder);
 }
 
-Expected<ModelFile::Buffer> ModelFile::mapExternalFile(StringRef location) {
+Expected<std::string> ModelFile::findExternalFile(StringRef location) {
   namespace fs = llvm::sys::fs;
   namespace path = llvm::sys::path;
-  Buffer &mapped = externalFiles[location];
-  if (mapped)
-    return mapped;
   auto refuse = [&](const Twine &reason) {
     return createStringError("external file '" + location + "' " + reason);
   };
-  if (folder.empty())
+  if (options.folder.empty())
     return refuse("cannot be found, as the model was not read from a folder");
 
   SmallString<256> relative(location), realFolder, realFile;
   path::remove_dots(relative, /*remove_dot_dot=*/true);
   if (path::is_absolute(relative) || relative.starts_with("../"))
     return refuse("lies outside the model's folder");
-  std::error_code error = fs::real_path(folder, realFolder);
+  std::error_code error = fs::real_path(options.folder, realFolder);
   if (!error)
     error = fs::real_path(realFolder + "/" + relative, realFile);
   if (error)
@@ -239,11 +236,7 @@ Expected<ModelFile::Buffer> ModelFile::mapExternalFile(StringRef location) {
     return refuse("lies outside the model's folder");
   if (!fs::is_regular_file(realFile))
     return refuse("is not a regular file");
-  auto file = llvm::MemoryBuffer::getFile(realFile, /*IsText=*/false,
-                                          /*RequiresNullTerminator=*/false);
-  if (!file)
-    return refuse("cannot be read: " + file.getError().message());
-  return mapped = std::move(*file);
+  return std::string(realFile);
 }
 
 Expected<ModelFile::Bytes>
@@ -259,13 +252,18 @@ ModelFile::findExternalData(const TensorProto &tensor,
              (key == "length" && value.getAsInteger(10, extent.length)))
       return createStringError("its external " + key + " is not a number");
   }
-  Expected<Buffer> file = mapExternalFile(location);
-  if (!file)
-    return file.takeError();
-  StringRef data = (*file)->getBuffer().substr(extent.offset, extent.length);
+  Expected<std::string> path = findExternalFile(location);
+  if (!path)
+    return path.takeError();
+  auto part = options.readFile(*path, extent.offset, extent.length);
+  if (!part)
+    return createStringError(
+        "external file '" + location +
+        "' cannot be read: " + llvm::toString(part.takeError()));
+  StringRef data = (*part)->getBuffer();
   if (data.size() != extent.length)
     return createStringError("external file '" + location + "' is too short");
-  return Bytes{data, *file};
+  return Bytes{data, std::move(*part)};
 }
 
 //===----------------------------------------------------------------------===//

@@ -1,5 +1,5 @@
 // A parsed ONNX file whose weights stay where they are: in the file's own
-// buffer, or in mapped external files.
+// buffer, or in those of its external files.
 
 #pragma once
 
@@ -7,7 +7,6 @@
 #include "kiln/Import/Onnx.h"
 
 #include "mlir/IR/BuiltinAttributes.h"
-#include "llvm/ADT/StringMap.h"
 #include "llvm/Support/Error.h"
 #include "llvm/Support/MemoryBuffer.h"
 
@@ -42,8 +41,8 @@ llvm::Error checkShape(ArrayRef<int64_t> shape);
 
 class ModelFile {
 public:
-  ModelFile(std::unique_ptr<llvm::MemoryBuffer> buffer, StringRef folder,
-            MLIRContext *context);
+  ModelFile(std::unique_ptr<llvm::MemoryBuffer> buffer,
+            const ImportOptions &options, MLIRContext *context);
   ~ModelFile();
 
   llvm::Error parse();
@@ -70,13 +69,12 @@ private:
   llvm::Expected<Bytes> findRawData(const proto::TensorProto &tensor);
   llvm::Expected<Bytes> findExternalData(const proto::TensorProto &tensor,
                                          uint64_t expectedLength);
-  llvm::Expected<Buffer> mapExternalFile(StringRef location);
+  llvm::Expected<std::string> findExternalFile(StringRef location);
 
   Buffer buffer;
-  std::string folder;
+  ImportOptions options;
   MLIRContext *context;
   std::unique_ptr<proto::ModelProto> model;
-  llvm::StringMap<Buffer> externalFiles;
 };
 
 } // namespace kiln::onnx

@@ -3,6 +3,7 @@
 #include "kiln/Import/Onnx.h"
 #include "Graph.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Import/SharedDims.h"
 #include "kiln/Import/onnx.pb.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -12,6 +13,8 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/FormatVariadic.h"
+
+#include <set>
 
 namespace kiln {
 namespace onnx {
@@ -36,33 +39,48 @@ static InputDim toInputDim(const proto::TensorShapeProto::Dimension &dim) {
   return {.name = dim.dim_param() == "?" ? "" : StringRef(dim.dim_param())};
 }
 
-static InputDim toInputDim(const std::string &text) {
+static InputDim toInputDim(StringRef text) {
   int64_t size = 0;
   if (llvm::to_integer(text, size, 10))
     return {std::max<int64_t>(size, -1)};
-  return {.name = text == "?" ? "" : StringRef(text)};
+  return {.name = text == "?" ? "" : text};
+}
+
+static SharedDims findSharedDims(const proto::GraphProto &graph,
+                                 const ImportOptions &options) {
+  SharedDims shared;
+  for (const proto::ValueInfoProto &input : graph.input())
+    for (auto [dim, given] : llvm::zip(input.type().tensor_type().shape().dim(),
+                                       options.shapes.lookup(input.name())))
+      shared.replace(toInputDim(dim).name, given);
+  return shared;
 }
 
 static Expected<SmallVector<InputDim>>
-getInputDims(const proto::ValueInfoProto &input, const ImportOptions &options) {
-  auto convert = [](const auto &dim) { return toInputDim(dim); };
+getInputDims(const proto::ValueInfoProto &input, const ImportOptions &options,
+             const SharedDims &shared) {
   const proto::TypeProto::Tensor &type = input.type().tensor_type();
   auto given = options.shapes.find(input.name());
   if (given == options.shapes.end()) {
     if (!type.has_shape())
       return createStringError(
           "the model does not give its rank; pass a shape");
-    return llvm::map_to_vector(type.shape().dim(), convert);
+    return llvm::map_to_vector(type.shape().dim(), [&](const auto &dim) {
+      std::optional<StringRef> meaning = shared.lookup(toInputDim(dim).name);
+      return meaning ? toInputDim(*meaning) : toInputDim(dim);
+    });
   }
   if (type.has_shape() && type.shape().dim_size() != std::ssize(given->second))
     return createStringError(
         formatv("it has {0} dimensions, but the given shape has {1}",
                 type.shape().dim_size(), given->second.size()));
-  return llvm::map_to_vector(given->second, convert);
+  return llvm::map_to_vector(given->second,
+                             [](StringRef dim) { return toInputDim(dim); });
 }
 
 static Error addArgument(func::FuncOp main, const proto::ValueInfoProto &input,
-                         const ImportOptions &options) {
+                         const ImportOptions &options,
+                         const SharedDims &shared) {
   if (!input.type().has_tensor_type())
     return createStringError("only tensors are supported");
   Builder builder(main.getContext());
@@ -70,7 +88,7 @@ static Error addArgument(func::FuncOp main, const proto::ValueInfoProto &input,
       getElementType(input.type().tensor_type().elem_type(), main.getContext());
   if (!elementType)
     return elementType.takeError();
-  Expected<SmallVector<InputDim>> dims = getInputDims(input, options);
+  Expected<SmallVector<InputDim>> dims = getInputDims(input, options, shared);
   if (!dims)
     return dims.takeError();
 
@@ -97,13 +115,14 @@ static Error addArguments(func::FuncOp main, const proto::GraphProto &graph,
   llvm::StringSet<> weights;
   for (const proto::TensorProto &initializer : graph.initializer())
     weights.insert(initializer.name());
+  SharedDims shared = findSharedDims(graph, options);
   SmallVector<StringRef> names;
   for (const proto::ValueInfoProto &input : graph.input()) {
     if (weights.contains(input.name()))
       continue;
     if (input.name().empty() || scope.lookup(input.name()))
       return createStringError("each input needs a name of its own");
-    if (Error error = addArgument(main, input, options))
+    if (Error error = addArgument(main, input, options, shared))
       return createStringError("input '" + input.name() +
                                "': " + llvm::toString(std::move(error)));
     scope.names[input.name()] = {main.getArguments().back()};
@@ -218,6 +237,41 @@ static Error importModel(ModelFile &file, const ImportOptions &options,
   return Error::success();
 }
 
+namespace {
+/// Visits every tensor of a model, wherever it is nested.
+struct LocationFinder {
+  void visit(const proto::TensorProto &tensor) {
+    for (const auto &entry : tensor.external_data())
+      if (entry.key() == "location")
+        locations.insert(entry.value());
+  }
+  void visit(const proto::SparseTensorProto &tensor) {
+    visit(tensor.values());
+    visit(tensor.indices());
+  }
+  void visit(const proto::AttributeProto &attribute) {
+    visit(attribute.t());
+    visit(attribute.sparse_tensor());
+    visit(attribute.g());
+    visitAll(attribute.tensors(), attribute.sparse_tensors(),
+             attribute.graphs());
+  }
+  void visit(const proto::NodeProto &node) { visitAll(node.attribute()); }
+  void visit(const proto::GraphProto &graph) {
+    visitAll(graph.initializer(), graph.sparse_initializer(), graph.node());
+  }
+  void visit(const proto::FunctionProto &function) {
+    visitAll(function.node(), function.attribute_proto());
+  }
+  template <typename... Lists>
+  void visitAll(const Lists &...lists) {
+    (llvm::for_each(lists, [&](const auto &item) { visit(item); }), ...);
+  }
+
+  std::set<std::string> locations;
+};
+} // namespace
+
 } // namespace onnx
 
 OwningOpRef<ModuleOp> importOnnx(std::unique_ptr<llvm::MemoryBuffer> model,
@@ -226,7 +280,7 @@ OwningOpRef<ModuleOp> importOnnx(std::unique_ptr<llvm::MemoryBuffer> model,
   context->loadDialect<KilnDialect, func::FuncDialect, scf::SCFDialect>();
   Location loc = UnknownLoc::get(context);
   OwningOpRef<ModuleOp> module = ModuleOp::create(loc);
-  onnx::ModelFile file(std::move(model), options.folder, context);
+  onnx::ModelFile file(std::move(model), options, context);
   if (llvm::Error error = onnx::importModel(file, options, *module)) {
     emitError(loc, llvm::toString(std::move(error)));
     return nullptr;
@@ -234,9 +288,20 @@ OwningOpRef<ModuleOp> importOnnx(std::unique_ptr<llvm::MemoryBuffer> model,
   return module;
 }
 
+std::vector<std::string>
+listExternalFiles(std::unique_ptr<llvm::MemoryBuffer> model) {
+  onnx::ModelFile file(std::move(model), {}, /*context=*/nullptr);
+  if (llvm::errorToBool(file.parse()))
+    return {};
+  onnx::LocationFinder finder;
+  finder.visit(file.getModel().graph());
+  finder.visitAll(file.getModel().functions());
+  return {finder.locations.begin(), finder.locations.end()};
+}
+
 llvm::Expected<std::pair<std::string, ElementsAttr>>
 readOnnxTensor(std::unique_ptr<llvm::MemoryBuffer> file, MLIRContext *context) {
-  return onnx::ModelFile(std::move(file), /*folder=*/"", context).parseTensor();
+  return onnx::ModelFile(std::move(file), {}, context).parseTensor();
 }
 
 } // namespace kiln

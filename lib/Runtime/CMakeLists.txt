@@ -3,6 +3,7 @@ find_package(Threads REQUIRED)
 
 add_library(KilnRuntime STATIC
   Call.cpp
+  Checksum.cpp
   Context.cpp
   CpuFeatures.cpp
   CudaDevice.cpp
@@ -12,6 +13,7 @@ add_library(KilnRuntime STATIC
   Generator.cpp
   Interpreter.cpp
   Model.cpp
+  Parallel.cpp
   Sampler.cpp
   Support.cpp
   ThreadPool.cpp)

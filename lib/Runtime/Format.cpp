@@ -2,6 +2,7 @@
 
 #include "kiln/Runtime/Format.h"
 
+#include "kiln/Runtime/Checksum.h"
 #include "kiln/Runtime/Support.h"
 
 #include <algorithm>
@@ -23,7 +24,7 @@ static constexpr std::array<char, 8> fileMagic = {'\x89', 'K',  'I',  'L',
 
 namespace {
 
-/// Followed by the metadata, the code, zeros and the weights.
+/// Followed by the metadata, the code, checkpoints, zeros and the weights.
 struct Header {
   std::array<char, 8> magic = fileMagic;
   uint64_t version = formatVersion;
@@ -323,28 +324,6 @@ static kiln_status validate(const Artifact &artifact) {
 // The file
 //===----------------------------------------------------------------------===//
 
-static uint64_t mix(uint64_t sum, uint64_t word) {
-  return std::rotl((sum ^ word) * 0x9e3779b97f4a7c15, 29);
-}
-
-void Checksum::add(std::span<const char> bytes) {
-  for (size_t at = 0; at < bytes.size();) {
-    if (bytesInWord == 0 && bytes.size() - at >= sizeof(word)) {
-      uint64_t whole = 0;
-      std::memcpy(&whole, &bytes[at], sizeof(whole));
-      sum = mix(sum, whole);
-      at += sizeof(whole);
-      continue;
-    }
-    word |= uint64_t{static_cast<uint8_t>(bytes[at++])} << 8 * bytesInWord;
-    bytesInWord = (bytesInWord + 1) % sizeof(word);
-    if (bytesInWord == 0)
-      sum = mix(sum, std::exchange(word, 0));
-  }
-}
-
-uint64_t Checksum::get() const { return bytesInWord ? mix(sum, word) : sum; }
-
 static uint64_t computeChecksum(std::span<const char> prefix) {
   Checksum checksum;
   checksum.add(prefix.subspan(offsetof(Header, metadataBytes)));
@@ -353,7 +332,7 @@ static uint64_t computeChecksum(std::span<const char> prefix) {
 
 const char *kiln::runtime::describeForeignFile(std::string_view file) {
   auto hasNearStart = [&](std::string_view text) {
-    return file.substr(0, 256).find(text) != std::string_view::npos;
+    return file.substr(0, fileStartBytes).find(text) != std::string_view::npos;
   };
   if (file.starts_with("version https://git-lfs"))
     return "the file is a Git LFS pointer, not a model; fetch the model with "
@@ -387,6 +366,12 @@ std::string kiln::runtime::encodeArtifactPrefix(const Metadata &metadata,
   header.metadataBytes = prefix.size() - sizeof(Header);
   header.codeBytes = code.size();
   prefix += code;
+  if (const auto &sums = metadata.weightCheckpoints; !sums.empty()) {
+    uint64_t count = sums.size();
+    prefix.append(reinterpret_cast<const char *>(&count), sizeof(count));
+    prefix.append(reinterpret_cast<const char *>(sums.data()),
+                  count * sizeof(uint64_t));
+  }
   // Padding to a huge page is worth its bytes only in front of a large pool.
   bool large = weightBytes >= 8 * hugePageBytes;
   prefix.resize(
@@ -400,7 +385,13 @@ std::string kiln::runtime::encodeArtifactPrefix(const Metadata &metadata,
   return prefix;
 }
 
-static kiln_status readHeader(std::span<const char> file, Header &header) {
+bool kiln::runtime::startsLikeArtifact(std::string_view start) {
+  return start.starts_with({fileMagic.data(), fileMagic.size()});
+}
+
+/// `file` may be only the start of one that has `actualBytes`.
+static kiln_status readHeader(std::span<const char> file, uint64_t actualBytes,
+                              Header &header) {
   if (file.empty())
     return fail(KILN_BAD_ARTIFACT, "the file is empty");
   if (std::memcmp(file.data(), fileMagic.data(),
@@ -427,28 +418,57 @@ static kiln_status readHeader(std::span<const char> file, Header &header) {
       __builtin_add_overflow(header.weightOffset, header.weightBytes,
                              &fileBytes))
     return failDamaged("its header is inconsistent");
-  if (file.size() < fileBytes)
+  if (actualBytes < fileBytes)
     return fail(KILN_BAD_ARTIFACT, "the file is truncated: it has ",
-                file.size(), " of its ", fileBytes, " bytes");
-  if (file.size() > fileBytes)
-    return failDamaged("it has ", file.size(), " bytes, not ", fileBytes);
+                actualBytes, " of its ", fileBytes, " bytes");
+  if (actualBytes > fileBytes)
+    return failDamaged("it has ", actualBytes, " bytes, not ", fileBytes);
   return KILN_OK;
+}
+
+kiln_status kiln::runtime::measurePrefix(std::span<const char> start,
+                                         uint64_t fileBytes,
+                                         uint64_t &prefixBytes) {
+  Header header;
+  kiln_status status = readHeader(start, fileBytes, header);
+  prefixBytes = header.weightOffset;
+  return status;
+}
+
+/// `gap` lies between the code and the weights. It starts with the number of
+/// checkpoints, so a gap of zeros holds none.
+static bool readCheckpoints(std::span<const char> gap, uint64_t weightBytes,
+                            std::vector<uint64_t> &sums) {
+  uint64_t count = 0;
+  if (gap.size() >= sizeof(count))
+    std::memcpy(&count, gap.data(), sizeof(count));
+  if (count == 0)
+    return true;
+  if (count != countCheckpoints(weightBytes) ||
+      count >= gap.size() / sizeof(uint64_t))
+    return false;
+  sums.resize(count);
+  std::memcpy(sums.data(), &gap[sizeof(count)], count * sizeof(uint64_t));
+  return true;
 }
 
 kiln_status kiln::runtime::decodeArtifact(std::span<const char> file,
                                           Artifact &artifact) {
   Header header;
-  if (kiln_status status = readHeader(file, header))
+  if (kiln_status status = readHeader(file, file.size(), header))
     return status;
-  if (computeChecksum(file.first(header.weightOffset)) != header.checksum)
+  std::span<const char> prefix = file.first(header.weightOffset);
+  if (computeChecksum(prefix) != header.checksum)
     return failDamaged("its checksum does not match");
 
   Decoder decoder{{file.data() + sizeof(Header), header.metadataBytes}};
   decoder(artifact.metadata);
-  if (!decoder.valid || !decoder.rest.empty())
+  size_t codeOffset = sizeof(Header) + header.metadataBytes;
+  if (!decoder.valid || !decoder.rest.empty() ||
+      !readCheckpoints(prefix.subspan(codeOffset + header.codeBytes),
+                       header.weightBytes, artifact.metadata.weightCheckpoints))
     return failDamaged("its metadata cannot be read");
-  artifact.code =
-      file.subspan(sizeof(Header) + header.metadataBytes, header.codeBytes);
+  artifact.code = file.subspan(codeOffset, header.codeBytes);
   artifact.weights = file.subspan(header.weightOffset);
   return validate(artifact);
 }

@@ -3,15 +3,59 @@
 #include "Model.h"
 
 #include "Devices.h"
+#include "kiln/Runtime/Checksum.h"
+#include "kiln/Runtime/Parallel.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <utility>
 
 using namespace kiln::runtime;
+
+static bool canNeverChange(int fd) {
+  constexpr int needed = F_SEAL_WRITE | F_SEAL_SHRINK;
+  int seals = fcntl(fd, F_GET_SEALS);
+  return seals >= 0 && (seals & needed) == needed;
+}
+
+static kiln_status readStart(int fd, std::span<char> to) {
+  int error = readInParallel(fd, 0, to);
+  if (error == ENODATA)
+    return fail(KILN_BAD_ARTIFACT,
+                "the file was truncated while it was being read");
+  return error ? failSystemCall("cannot read the file", error) : KILN_OK;
+}
+
+/// A mapping follows every later write to its file, and raises SIGBUS once the
+/// file is cut short. So whatever the loader itself reads is a copy.
+kiln_status Model::readFile(int fd, size_t bytes) {
+  std::array<char, fileStartBytes> buffer;
+  std::span<char> start(buffer.data(), std::min(bytes, buffer.size()));
+  uint64_t prefixBytes = 0;
+  if (kiln_status status = readStart(fd, start))
+    return status;
+  if (kiln_status status = measurePrefix(start, bytes, prefixBytes))
+    return status;
+  if (canNeverChange(fd))
+    return file.mapFile(fd, bytes);
+
+  if (purpose == Purpose::Run) {
+    if (kiln_status status = file.reserve(bytes, "the model"))
+      return status;
+    return readStart(fd, {file.data(), bytes});
+  }
+  size_t copied = alignUp(prefixBytes, sysconf(_SC_PAGESIZE));
+  if (kiln_status status = file.mapFile(fd, bytes))
+    return status;
+  if (kiln_status status = file.clearFront(copied))
+    return status;
+  return readStart(fd, {file.data(), std::min(copied, bytes)});
+}
 
 kiln_status Model::loadFile(int fd) {
   struct stat facts = {};
@@ -19,16 +63,15 @@ kiln_status Model::loadFile(int fd) {
     return failSystemCall("cannot read the file", errno);
   if (!S_ISREG(facts.st_mode))
     return fail(KILN_SYSTEM_ERROR, "not a regular file");
-  if (facts.st_size != 0)
-    if (kiln_status status = file.mapFile(fd, facts.st_size))
-      return status;
+  if (kiln_status status = readFile(fd, facts.st_size))
+    return status;
   return load({file.data(), static_cast<size_t>(facts.st_size)});
 }
 
 kiln_status Model::loadCopy(std::span<const char> bytes) {
   if (kiln_status status = file.reserve(bytes.size(), "the model"))
     return status;
-  std::ranges::copy(bytes, file.data());
+  copyInParallel(bytes, file.data());
   return load({file.data(), bytes.size()});
 }
 
@@ -39,6 +82,9 @@ kiln_status Model::load(std::span<const char> bytes) {
     return status;
   if (kiln_status status = chooseVariant())
     return status;
+  if (purpose == Purpose::Run)
+    if (kiln_status status = verifyWeights())
+      return status;
   if (canRun()) {
     if (kiln_status status = device->load(*variant, artifact.code))
       return status;
@@ -50,9 +96,8 @@ kiln_status Model::load(std::span<const char> bytes) {
 }
 
 kiln_status Model::verifyWeights() const {
-  Checksum checksum;
-  checksum.add(artifact.weights);
-  if (checksum.get() != artifact.metadata.weightChecksum)
+  if (!matchesChecksum(artifact.weights, artifact.metadata.weightChecksum,
+                       artifact.metadata.weightCheckpoints))
     return fail(KILN_BAD_ARTIFACT,
                 "the file is damaged: its weights do not match their checksum");
   return KILN_OK;
@@ -117,7 +162,7 @@ kiln_status Model::chooseVariant() {
   return KILN_OK;
 }
 
-/// The CPU reads weights where the file is mapped. Other devices get one copy,
+/// The CPU reads weights where the artifact lies. Other devices get one copy,
 /// which all contexts share.
 kiln_status Model::placeWeights() {
   if (device->getKind() == Device::Kind::Cpu) {
@@ -247,6 +292,11 @@ kiln_status kiln_model_load_file_on(const char *path, const char *device,
   return openFile(path, Run, device, model);
 }
 
+kiln_status kiln_model_map_file(const char *path, const char *device,
+                                kiln_model **model) {
+  return openFile(path, RunMapped, device, model);
+}
+
 kiln_status kiln_model_inspect_file(const char *path, kiln_model **model) {
   return openFile(path, Inspect, nullptr, model);
 }
@@ -254,6 +304,11 @@ kiln_status kiln_model_inspect_file(const char *path, kiln_model **model) {
 kiln_status kiln_model_load_fd_on(int fd, const char *device,
                                   kiln_model **model) {
   return createModel(model, Run, device,
+                     [&](Model &loaded) { return loaded.loadFile(fd); });
+}
+
+kiln_status kiln_model_map_fd(int fd, const char *device, kiln_model **model) {
+  return createModel(model, RunMapped, device,
                      [&](Model &loaded) { return loaded.loadFile(fd); });
 }
 

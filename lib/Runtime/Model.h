@@ -1,4 +1,4 @@
-// A loaded artifact: its mapped file, and its code and weights on a device.
+// A loaded artifact: its bytes, and its code and weights on a device.
 
 #pragma once
 
@@ -18,7 +18,8 @@ namespace kiln::runtime {
 /// Immutable once it has loaded.
 class Model {
 public:
-  enum class Purpose : uint8_t { Run, Inspect };
+  /// All but `Run` leave the weights in their file, unread and unchecked.
+  enum class Purpose : uint8_t { Run, RunMapped, Inspect };
 
   /// A null `deviceName` follows the artifact's first target.
   Model(Purpose purpose, const char *deviceName)
@@ -32,7 +33,7 @@ public:
   kiln_status load(std::span<const char> bytes);
   kiln_status verifyWeights() const;
 
-  bool canRun() const { return purpose == Purpose::Run; }
+  bool canRun() const { return purpose != Purpose::Inspect; }
   std::span<const Entry> getEntries() const { return variant->entries; }
   std::span<const State> getStates() const { return artifact.metadata.states; }
   std::span<const Property> getProperties() const {
@@ -49,6 +50,7 @@ public:
   std::span<const kiln_entry_info> getEntryInfos() const { return entryInfos; }
 
 private:
+  kiln_status readFile(int fd, size_t bytes);
   kiln_status chooseDevice();
   std::string findObstacle(const Variant &candidate) const;
   kiln_status chooseVariant();

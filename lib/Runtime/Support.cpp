@@ -123,6 +123,13 @@ kiln_status Memory::mapFile(int fd, size_t bytes) {
   return KILN_OK;
 }
 
+kiln_status Memory::clearFront(size_t bytes) {
+  if (mmap(start, bytes, PROT_READ | PROT_WRITE,
+           MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED)
+    return failSystemCall("cannot map the file", errno);
+  return KILN_OK;
+}
+
 void Memory::release() {
   if (start)
     munmap(start, capacity);

@@ -6,9 +6,10 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 from kiln._errors import Error
 from kiln._model import Input, Layer, Model, StrPath, as_input, check_path, check_run_options
+from kiln._protobuf import serialise
 from kiln._specialise import SpecialisingModel, find_deciding_inputs
 
 if TYPE_CHECKING:
@@ -133,7 +135,7 @@ def compile(
     tuning: StrPath | None = None,
     entry: str | None = None,
 ) -> Model:
-    """Compiles an .onnx or .mlir file, an `onnx.ModelProto`, or a PyTorch module or program.
+    """Compiles an ONNX or MLIR file, an `onnx.ModelProto`, or a PyTorch module or program.
 
     With several targets, as in `target="avx2,avx512"` or a list, each load picks the best.
 
@@ -148,7 +150,8 @@ def compile(
     a higher precision until the outputs' relative error is no greater.
 
     `shapes` overrides the dimensions of inputs, as in `{"input_ids": ("batch", 128)}`: a name is a
-    dynamic size, and equal names are equal sizes. `opt_level=0` takes the plain path, and
+    dynamic size, and equal names are equal sizes. Other inputs follow where the model gives their
+    dimensions the same names. `opt_level=0` takes the plain path, and
     `winograd=False` computes every 3x3 convolution directly. `tuning` is a file that `kiln tune`
     wrote, or "none"; by default, the records in the cache are used. The other options are those of
     `kiln.load`.
@@ -181,6 +184,8 @@ def compile(
         with options.compile(contents, shapes, report) as fd:
             model = Model(fd, contents.name, device, threads, entry)
         model.quantization = tuple(report)
+        if isinstance(source, str | os.PathLike):
+            model._list_sources = partial(_list_source_files, Path(source).absolute())
         return model
 
     try:
@@ -191,7 +196,7 @@ def compile(
             raise
     import onnx
 
-    proto = onnx.load_from_string(contents.onnx) if contents.onnx else onnx.load(contents.name)
+    proto: Any = source if contents.onnx else onnx.load(contents.name, format="protobuf")
     return SpecialisingModel(proto, deciding, lambda data: build(Source(contents.name, data)))
 
 
@@ -205,11 +210,19 @@ def _read_source(source: object) -> Source:
         check_path("compile", source)
         return Source(os.fspath(source))
     if getattr(getattr(source, "DESCRIPTOR", None), "full_name", None) == "onnx.ModelProto":
-        return Source("model.onnx", onnx=source.SerializeToString())  # type: ignore[attr-defined]
+        return Source("model.onnx", onnx=serialise(source))
     raise Error(
         f"cannot compile a {type(source).__name__}; "
         "give a path, an onnx.ModelProto, a torch.nn.Module or an ExportedProgram"
     )
+
+
+def _list_source_files(path: Path) -> list[Path]:
+    from kiln import _compiler
+
+    # A pipe has nothing more to read.
+    files = _compiler.list_source_files(os.fsencode(path)) if path.is_file() else []
+    return [Path(os.fsdecode(file)) for file in files]
 
 
 def _read_sample(index: int, sample: object) -> list[Input]:

@@ -1,9 +1,8 @@
 """A loaded model: describing, running and saving it."""
 
 import os
-import secrets
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
@@ -14,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from kiln import _runtime
 from kiln._errors import Error
+from kiln._files import check_is_no_source, write_atomically
 
 StrPath = str | os.PathLike[str]
 Input = tuple[str, int, NDArray[Any]]
@@ -68,6 +68,8 @@ class Model:
     _direct: _runtime.Runner | None = None
     """Takes calls on plain arrays without `_run`, where that would add nothing."""
     _device_runner: _runtime.Runner | None = None
+    _list_sources: Callable[[], Iterable[Path]] = staticmethod(tuple)
+    """The files that the model was compiled from."""
 
     def __init__(
         self,
@@ -76,11 +78,12 @@ class Model:
         device: str | None,
         threads: int | None,
         entry: str | None,
+        mmap: bool = False,
         verify: bool = False,
     ) -> None:
         try:
-            self._model = _runtime.Model(fd, device, entry)
-            if verify:
+            self._model = _runtime.Model(fd, device, entry, mmap)
+            if mmap and verify:
                 self._model.verify_weights()
         except Error as error:
             raise Error(f"{name}: error: {error}") from None
@@ -110,12 +113,12 @@ class Model:
         return [Kernel(*launch) for launch in self._model.kernels()]
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
-        """Returns new arrays, in the order of `outputs`. Element types are never converted."""
+        """Returns new arrays, in the order of `outputs`. Arrays keep their element types."""
         if self._direct and (outputs := self._direct.try_run(inputs)) is not None:
             return outputs
         if not isinstance(inputs, Mapping):
             raise Error(f"run takes a dict of arrays by name, not a {type(inputs).__name__}")
-        arrays = self._run(inputs)
+        arrays = self._run(self._convert_lists(inputs))
         return {info.name: array for info, array in zip(self.outputs, arrays, strict=True)}
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
@@ -130,13 +133,10 @@ class Model:
         check_path("save", path)
         if Path(path).exists() and not Path(path).is_file():
             raise Error(f"{os.fspath(path)}: error: not a regular file, so it is not replaced")
-        partial = Path(f"{os.fspath(path)}.{secrets.token_hex(4)}.partial")
         try:
-            try:
-                _write_in_huge_pages(partial, self._model.file())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            if Path(path).exists():
+                check_is_no_source(Path(path), self._list_sources())
+            write_atomically(Path(path), self._model.file())
         except OSError as error:
             raise Error(f"{os.fspath(path)}: error: {error.strerror}") from None
 
@@ -153,12 +153,21 @@ class Model:
             if name in named:
                 raise Error(f"input '{name}' is given both by position and by name")
             named[name] = value
+        named = self._convert_lists(named)
         torch = sys.modules.get("torch")
         if torch and any(isinstance(value, torch.Tensor) for value in named.values()):
             from kiln._torch import tensors
 
             return tensors.run(self, named)
         return self._run(named)
+
+    def _convert_lists(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Python's lists and numbers have no element type, so they take their input's."""
+        converted = dict(inputs)
+        for name, value in inputs.items():
+            if _has_no_type(value) and name in self._input_names:
+                converted[name] = _as_array(self.inputs[self._input_names.index(name)], value)
+        return converted
 
     def _run(self, inputs: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
         arrays = self._execute([as_input(name, value) for name, value in inputs.items()])
@@ -190,19 +199,23 @@ def load(
     threads: int | None = None,
     *,
     entry: str | None = None,
+    mmap: bool = False,
     verify: bool = False,
 ) -> Model:
     """Loads a .kiln file, which is native code: load only those you trust.
 
     `device` is "cpu", "cuda", "cuda:N" or "emulator", and by default follows the model's target.
     `threads` defaults to the CPUs that the process may use. `entry` picks an entry point in a model
-    that has several and no `main`. `verify` also reads all weights, to compare their checksum.
+    that has several and no `main`.
+
+    The model checks the weights and keeps its own copy. With `mmap` they stay in the file, which
+    processes then share and nobody may write to, and they are checked only with `verify`.
     """
     check_run_options(device, threads, entry)
     check_path("load", path)
     try:
         with Path(path).open("rb") as file:
-            return Model(file.fileno(), os.fspath(path), device, threads, entry, verify)
+            return Model(file.fileno(), os.fspath(path), device, threads, entry, mmap, verify)
     except OSError as error:
         raise Error(f"{os.fspath(path)}: error: {error.strerror}") from None
 
@@ -224,12 +237,39 @@ def check_run_options(device: object, threads: object, entry: object) -> None:
         raise Error(f"entry must be a name, not {entry!r}")
 
 
-def _write_in_huge_pages(path: Path, contents: memoryview) -> None:
-    """The page cache takes a huge page for a write that covers one and causes no page fault."""
-    size = 2 << 20
-    with path.open("wb") as file:
-        for start in range(0, len(contents), size):
-            file.write(contents[start : start + size].tobytes())
+def _has_no_type(value: object) -> bool:
+    is_number = isinstance(value, int | float) and not isinstance(value, np.generic)
+    return is_number or isinstance(value, list | tuple | range)
+
+
+def _as_array(info: TensorInfo, value: ArrayLike) -> NDArray[Any]:
+    """Floats may be rounded, but no value may change in any other way."""
+    given = _read_array(info.name, value)
+    is_whole = info.dtype.kind in "biu"
+    if given.dtype.kind == "b":
+        return given.astype(info.dtype)
+    if is_whole and given.dtype.kind == "f":
+        # NumPy also reads integers as floats, if some need uint64 and others do not.
+        exact = np.asarray(value, object)
+        if not all(isinstance(item, Integral) for item in exact.flat):
+            raise Error(f"input '{info.name}' must be {info.dtype}, not {given.dtype}")
+        given = exact
+    elif given.dtype.kind not in "biuf" and given.dtype != info.dtype:
+        raise Error(f"input '{info.name}' must hold numbers of at most 64 bits, not {given.dtype}")
+    with np.errstate(all="ignore"):
+        if is_whole:
+            low, high = _get_range(info.dtype)
+            lost = (given < low) | (given > high)
+        else:
+            lost = np.isfinite(given) & ~np.isfinite(given.astype(info.dtype))
+    if np.any(lost):
+        first = given[lost].flat[0]
+        raise Error(f"input '{info.name}' has the type {info.dtype}, which cannot hold {first}")
+    return given.astype(info.dtype)
+
+
+def _get_range(dtype: np.dtype[Any]) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _numpy_type(name: str) -> np.dtype[Any]:
@@ -243,12 +283,16 @@ def _numpy_type(name: str) -> np.dtype[Any]:
     return dtype
 
 
-def as_input(name: str, value: ArrayLike) -> Input:
-    """Copies `value` only if its memory is not dense, row-major, aligned and in native order."""
+def _read_array(name: str, value: ArrayLike) -> NDArray[Any]:
     try:
-        array = np.asarray(value, order="C")
+        return np.asarray(value, order="C")
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"input '{name}' is not an array: {error}") from None
+
+
+def as_input(name: str, value: ArrayLike) -> Input:
+    """Copies `value` only if its memory is not dense, row-major, aligned and in native order."""
+    array = _read_array(name, value)
     if not (array.flags.aligned and array.dtype.isnative):
         array = array.astype(array.dtype.newbyteorder("="))
     if (code := _TYPE_CODES.get(array.dtype)) is not None:

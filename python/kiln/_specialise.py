@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from kiln._errors import Error
 from kiln._model import Input, Kernel, Model, StrPath, Team, TensorInfo
+from kiln._protobuf import serialise
 
 if TYPE_CHECKING:
     import onnx
@@ -37,7 +38,7 @@ class SpecialisingModel(Model):
         self._latest: Model | None = None
         self._deciding = deciding
         # Protobuf merges messages that are joined, so a build needs no copy of the parsed model.
-        contents = source.SerializeToString()
+        contents = serialise(source)
         self._build = functools.lru_cache(_BUILDS_KEPT)(lambda extra: compile(contents + extra))
 
     @property

@@ -2,6 +2,7 @@
 // describe and to prepare for a run. Kernels are trusted, so none is loaded.
 
 #include "Harness.h"
+#include "kiln/Runtime/Checksum.h"
 #include "kiln/Runtime/Format.h"
 #include "kiln/Runtime/generate.h"
 
@@ -68,7 +69,6 @@ static void prepare(const kiln_model *model, kiln_context *context,
 }
 
 static void use(const kiln_model *model) {
-  kiln_model_verify_weights(model);
   kiln_generator *generator = nullptr;
   kiln_generator_create(model, nullptr, &generator);
   kiln_generator_destroy(generator);
@@ -89,6 +89,10 @@ static void load(std::span<const char> file) {
   if (decodeArtifact(file, artifact))
     return;
   std::ranges::for_each(artifact.metadata.variants, disarm);
+  Checksum checksum;
+  checksum.add(artifact.weights);
+  artifact.metadata.weightChecksum = checksum.get();
+  artifact.metadata.weightCheckpoints = checksum.getCheckpoints();
   std::string safe = encodeArtifactPrefix(
       artifact.metadata, {artifact.code.data(), artifact.code.size()},
       artifact.weights.size());

@@ -2,10 +2,12 @@
 // assembled here, so that it can reach what the compiler never writes.
 
 #include "Harness.h"
+#include "kiln/Runtime/Checksum.h"
 #include "kiln/Runtime/CpuFeatures.h"
 #include "kiln/Runtime/Format.h"
 #include "kiln/Runtime/kiln.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -52,10 +54,16 @@ struct Source {
                                  code.size(),
                                  {{kernel}},
                                  {entry}});
-    return encodeArtifactPrefix(metadata, code, sizeof(weight))
-        .append(reinterpret_cast<const char *>(&weight), sizeof(weight));
+    Checksum checksum;
+    checksum.add(pool);
+    metadata.weightChecksum = checksum.get();
+    if (hasCheckpoints)
+      metadata.weightCheckpoints = checksum.getCheckpoints();
+    return encodeArtifactPrefix(metadata, code, pool.size()) + pool;
   }
 
+  std::string pool{reinterpret_cast<const char *>(&weight), sizeof(weight)};
+  bool hasCheckpoints = true;
   std::string code;
   std::string arch{getHostArch()};
   std::string kernel = "add";
@@ -145,7 +153,7 @@ static void testDamagedFiles() {
   EXPECT(fails(load("hello"), "not a Kiln artifact"));
   EXPECT(fails(load(file + '\0'), "damaged"));
   EXPECT(fails(load(file.substr(0, file.size() - 1)), "truncated"));
-  for (size_t i = 0; i < file.size() - sizeof(weight); ++i) {
+  for (size_t i = 0; i < file.size(); ++i) {
     EXPECT(load(file.substr(0, i)) == KILN_BAD_ARTIFACT);
     file[i] ^= 0x10;
     EXPECT(load(file) != KILN_OK);
@@ -158,6 +166,81 @@ static void testDamagedFiles() {
   EXPECT(fails(kiln_model_load_file("absent.kiln", &model), "absent.kiln: "));
   EXPECT(fails(kiln_model_load_file(".", &model), "not a regular file"));
   EXPECT(fails(kiln_model_load_file(nullptr, &model), "null"));
+}
+
+static std::string makeNoise(size_t bytes) {
+  std::string noise(bytes, '\0');
+  for (size_t i = 0; i < bytes; ++i)
+    noise[i] = static_cast<char>(i * i / 7);
+  return noise;
+}
+
+static void testChecksumOfEveryLength() {
+  for (size_t bytes = 0; bytes < 50; ++bytes) {
+    std::string data = makeNoise(bytes);
+    Checksum whole, pieces;
+    whole.add(data);
+    for (size_t at = 0; at < bytes; at += 11)
+      pieces.add(std::string_view(data).substr(at, 11));
+    EXPECT(pieces.get() == whole.get() && matchesChecksum(data, whole.get()));
+    for (char &byte : data) {
+      byte ^= 1;
+      EXPECT(!matchesChecksum(data, whole.get()));
+      byte ^= 1;
+    }
+  }
+}
+
+/// The files of release 0.1 have no checkpoints.
+static void testDamageInLargeWeights(bool hasCheckpoints) {
+  constexpr size_t piece = checkpointInterval;
+  for (size_t bytes : {2 * piece, 2 * piece + 3}) {
+    Source source;
+    source.pool = makeNoise(bytes);
+    source.hasCheckpoints = hasCheckpoints;
+    std::string file = source.encode();
+    EXPECT(load(file) == KILN_OK);
+    for (size_t at : {size_t{0}, piece - 1, piece, piece + 9, bytes - 1}) {
+      char &byte = file[file.size() - bytes + at];
+      byte ^= 0x40;
+      EXPECT(fails(load(file), "weights do not match"));
+      byte ^= 0x40;
+    }
+  }
+}
+
+static int writeMemoryFile(const std::string &contents) {
+  int fd = memfd_create("model", MFD_ALLOW_SEALING);
+  EXPECT(write(fd, contents.data(), contents.size()) == std::ssize(contents));
+  return fd;
+}
+
+static void testFileThatChangesAfterTheLoad() {
+  std::string file = Source().encode();
+  int fd = writeMemoryFile(file);
+  kiln_model *model = nullptr;
+  EXPECT(kiln_model_load_fd(fd, &model) == KILN_OK);
+  Session session(model);
+  EXPECT(pwrite(fd, "\1", 1, file.size() - sizeof(weight)) == 1);
+  EXPECT(session.gives({1}, {2}, {103}));
+  EXPECT(ftruncate(fd, 0) == 0);
+  EXPECT(session.gives({1}, {2}, {103}));
+  kiln_model_destroy(model);
+  close(fd);
+}
+
+static void testOnlyAMappingSkipsTheWeights() {
+  std::string file = Source().encode();
+  ++file[file.size() - sizeof(weight)];
+  int fd = writeMemoryFile(file);
+  kiln_model *model = nullptr;
+  EXPECT(kiln_model_map_fd(fd, nullptr, &model) == KILN_OK);
+  EXPECT(Session(model).gives({1}, {2}, {104}));
+  EXPECT(fails(kiln_model_verify_weights(model), "weights do not match"));
+  kiln_model_destroy(model);
+  EXPECT(fcntl(fd, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_SHRINK) == 0);
+  EXPECT(fails(kiln_model_load_fd(fd, &model), "weights do not match"));
+  close(fd);
 }
 
 static void testInvalidPrograms() {
@@ -182,9 +265,7 @@ static void testInvalidPrograms() {
 static void testInspecting() {
   Source source;
   source.arch = "vax";
-  std::string file = source.encode();
-  int fd = memfd_create("model", 0);
-  EXPECT(write(fd, file.data(), file.size()) == std::ssize(file));
+  int fd = writeMemoryFile(source.encode());
   kiln_model *model = nullptr;
   kiln_context *context = nullptr;
   EXPECT(kiln_model_inspect_fd(fd, &model) == KILN_OK);
@@ -207,8 +288,7 @@ static void testTargets() {
 
 static void testDescription() {
   std::string file = Source().encode();
-  int fd = memfd_create("test", 0);
-  EXPECT(write(fd, file.data(), file.size()) == std::ssize(file));
+  int fd = writeMemoryFile(file);
   kiln_model *model = nullptr;
   EXPECT(kiln_model_load_fd(fd, &model) == KILN_OK);
   close(fd);
@@ -366,6 +446,11 @@ static void testLoopSlotAndState() {
 
 int main() {
   testDamagedFiles();
+  testChecksumOfEveryLength();
+  testDamageInLargeWeights(/*hasCheckpoints=*/true);
+  testDamageInLargeWeights(/*hasCheckpoints=*/false);
+  testFileThatChangesAfterTheLoad();
+  testOnlyAMappingSkipsTheWeights();
   testInvalidPrograms();
   testInspecting();
   testTargets();

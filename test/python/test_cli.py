@@ -126,7 +126,7 @@ def test_names_from_a_model_reach_no_symbol_or_file_name(tmp_path, options):
     onnx.save(model, "net.onnx")
     assert "odd" not in kiln_cli("compile", "net.onnx", "--emit", *options.split()).stdout
     kiln_cli("run", "net.onnx", "--output", "out.npz")
-    assert list(np.load("out.npz")) == [name, "sum"]
+    assert list(np.load("out.npz")) == [name.replace("%", "%25").replace("/", "%2F"), "sum"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["net.onnx", "out.npz"]
 
 
@@ -350,18 +350,6 @@ def test_text_from_windows_in_a_folder_with_accents(tmp_path):
 
     command = [toys.ROOT / "build/bin/kiln-opt", folder / "négation.mlir", "--kiln-fuse"]
     assert b"kiln.launch" in subprocess.check_output(command)
-
-
-def test_weights_are_verified_on_request(artifact, tmp_path):
-    kiln_cli("inspect", artifact, "--verify")
-    kiln.load(artifact, verify=True)
-    data = bytearray(artifact.read_bytes())
-    data[-1] ^= 1
-    (tmp_path / "altered.kiln").write_bytes(data)
-    kiln_cli("inspect", "altered.kiln")
-    assert "weights do not match" in fails("inspect", "altered.kiln", "--verify")
-    with pytest.raises(kiln.Error, match="weights do not match"):
-        kiln.load("altered.kiln", verify=True)
 
 
 def test_a_pointer_in_place_of_an_artifact_is_named(tmp_path):

@@ -1,7 +1,7 @@
 find_package(ZLIB REQUIRED)
 
 add_library(KilnTensors STATIC Tensor.cpp TensorFiles.cpp Zip.cpp)
-target_link_libraries(KilnTensors PUBLIC KilnDtypes PRIVATE KilnImport ZLIB::ZLIB)
+target_link_libraries(KilnTensors PUBLIC KilnDtypes PRIVATE KilnFiles KilnImport ZLIB::ZLIB)
 target_include_directories(KilnTensors INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 
 add_library(KilnCommands STATIC
@@ -10,6 +10,7 @@ add_library(KilnCommands STATIC
   Contender.cpp
   EmulatorProfile.cpp
   Options.cpp
+  Paths.cpp
   Profile.cpp
   ProfileReports.cpp
   Ptxas.cpp

@@ -228,7 +228,7 @@ Expected<std::string> Checker::explain(size_t output,
   CompileOptions probing = options.compile;
   probing.probe = getProbe(output);
   Expected<std::vector<NodeTensor>> tensors =
-      listTensors({options.model}, probing);
+      listTensors(options.getSource(), probing);
   if (!tensors)
     return tensors.takeError();
   if (tensors->empty())

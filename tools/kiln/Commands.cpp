@@ -4,6 +4,7 @@
 #include "Check.h"
 #include "Json.h"
 #include "Options.h"
+#include "Paths.h"
 #include "Profile.h"
 #include "Progress.h"
 #include "Quantize.h"
@@ -15,6 +16,7 @@
 #include "kiln/Compiler/Compiler.h"
 #include "kiln/Compiler/Files.h"
 #include "kiln/Compiler/Library.h"
+#include "kiln/Compiler/Snapshot.h"
 #include "kiln/Runtime/kiln.h"
 
 #include "llvm/ADT/STLExtras.h"
@@ -87,9 +89,14 @@ json::Value outputToJson(const Tensor &tensor) {
 Error saveOutputs(StringRef path, ArrayRef<Tensor> outputs) {
   if (sys::fs::exists(path) && !sys::fs::is_regular_file(path))
     return errorIn(path, "not a regular file, so it is not replaced");
-  for (const Tensor &output : outputs)
-    if (output.name.size() > maxNpzName)
+  for (const Tensor &output : outputs) {
+    std::string key = getNpzKey(output.name);
+    if (key.size() > maxNpzKey)
       return errorIn(path, "an output's name is too long for a .npz file");
+    if (key != output.name)
+      errs() << path << ": note: output '" << getPrintable(output.name)
+             << "' is saved as '" << getPrintable(key) << "'\n";
+  }
   return writeFileAtomically(path, [&](raw_ostream &os) {
     writeNpz(os, outputs);
     return Error::success();
@@ -288,9 +295,9 @@ Error compileModel(const Options &options) {
   };
   if (Error error =
           options.shared
-              ? compileToLibrary({options.model}, compile, options.output,
+              ? compileToLibrary(options.getSource(), compile, options.output,
                                  options.prefix)
-              : compileToFile({options.model}, compile, options.output))
+              : compileToFile(options.getSource(), compile, options.output))
     return error;
   if (!layers.empty())
     printLayers(layers, options.output == "-" ? errs() : outs());
@@ -301,6 +308,9 @@ Error execute(Options &options) {
   Expected<std::vector<std::vector<Tensor>>> samples = readCalibration(options);
   if (!samples)
     return samples.takeError();
+  options.snapshot = std::make_shared<Snapshot>();
+  if (Error error = checkOutputs(options))
+    return error;
   if (options.command == Command::Compile)
     return compileModel(options);
   if (options.command == Command::Tune)
@@ -308,6 +318,8 @@ Error execute(Options &options) {
   Expected<Session> session = Session::open(options);
   if (!session)
     return session.takeError();
+  if (options.command != Command::Check)
+    options.snapshot.reset();
   if (options.command == Command::Inspect) {
     inspect(*session, options);
     return Error::success();

@@ -3,6 +3,7 @@
 // in libLLVM, and exits by itself with the wrong status.
 
 #include "Options.h"
+#include "Paths.h"
 
 #include "kiln/Compiler/Library.h"
 #include "kiln/Runtime/kiln.h"
@@ -214,7 +215,10 @@ constexpr Flag flags[] = {
        options.device = value;
        return kiln_device_check_name(options.device.c_str()) == KILN_OK;
      }},
-    {"--verify", "", loading, "Also compare the checksum of the weights",
+    {"--mmap", "", running & ~bit(Command::Tune),
+     "Leave a .kiln file's weights in the file, unchecked",
+     [](Options &options, StringRef) { return options.mmap = true; }},
+    {"--verify", "", loading, "Check the weights for inspect or --mmap too",
      [](Options &options, StringRef) { return options.verify = true; }},
     {"--json", "", loading, "Print JSON",
      [](Options &options, StringRef) { return options.json = true; }},
@@ -254,6 +258,7 @@ Error finish(Options &options) {
   CompileOptions &compile = options.compile;
   if (options.model.empty())
     return createStringError("no model given");
+  options.isArtifact = isArtifact(options.model);
   bool quantizes = !compile.quantization.scheme.empty();
   if (!quantizes &&
       (!options.calibration.empty() || compile.quantization.maxError))

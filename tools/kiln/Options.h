@@ -31,6 +31,10 @@ struct Options {
   bool help = false;
   bool version = false;
   std::string model;
+  /// Whether `model` is compiled already.
+  bool isArtifact = false;
+  /// Set while the command may read the model again.
+  std::shared_ptr<Snapshot> snapshot;
   CompileOptions compile;
   /// The folder of `--calibration`.
   std::string calibration;
@@ -50,13 +54,15 @@ struct Options {
   std::string device;
   int threads = 0;
   bool json = false;
+  bool mmap = false;
   bool verify = false;
   /// Whether `compile` writes a library, and what its names start with.
   bool shared = false;
   std::string prefix;
 
-  bool modelIsArtifact() const {
-    return llvm::StringRef(model).ends_with(".kiln");
+  bool modelIsArtifact() const { return isArtifact; }
+  ModelSource getSource() const {
+    return {.path = model, .snapshot = snapshot};
   }
 };
 

@@ -2,8 +2,8 @@
 
 #include "Ptxas.h"
 
-#include "llvm/ADT/ScopeExit.h"
-#include "llvm/Support/FileSystem.h"
+#include "kiln/Runtime/Support.h"
+
 #include "llvm/Support/MathExtras.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Program.h"
@@ -12,7 +12,9 @@
 
 #include <algorithm>
 #include <string>
-#include <tuple>
+
+#include <sys/mman.h>
+#include <unistd.h>
 
 using namespace llvm;
 
@@ -20,21 +22,19 @@ namespace kiln::cli {
 
 static Expected<std::string> runPtxas(StringRef program, StringRef target,
                                       StringRef ptx) {
-  SmallString<128> folder;
-  if (std::error_code error = sys::fs::createUniqueDirectory("kiln", folder))
-    return createStringError("no temporary folder: " + error.message());
-  scope_exit cleanUp(
-      [&] { std::ignore = sys::fs::remove_directories(folder); });
-  std::string input = (folder + "/kernels.ptx").str();
-  std::string output = (folder + "/kernels.cubin").str();
-  std::string log = (folder + "/log").str();
-  if (Error error = writeToOutput(input, [&](raw_ostream &os) {
-        os << ptx.rtrim('\0');
-        return Error::success();
-      }))
-    return std::move(error);
+  // Files in memory vanish however this process ends.
+  runtime::OwnedFd inputFile(memfd_create("ptx", MFD_CLOEXEC));
+  runtime::OwnedFd logFile(memfd_create("log", MFD_CLOEXEC));
+  ptx = ptx.rtrim('\0');
+  if (logFile.fd < 0 ||
+      write(inputFile.fd, ptx.data(), ptx.size()) != std::ssize(ptx))
+    return createStringError("cannot hand the kernels to " + program);
+  auto getPath = [](const runtime::OwnedFd &file) {
+    return runtime::concat("/proc/", getpid(), "/fd/", file.fd);
+  };
+  std::string input = getPath(inputFile), log = getPath(logFile);
   int status = sys::ExecuteAndWait(
-      program, {program, "-v", "--gpu-name", target, input, "-o", output},
+      program, {program, "-v", "--gpu-name", target, input, "-o", "/dev/null"},
       std::nullopt, {std::nullopt, log, log});
   auto report = MemoryBuffer::getFile(log);
   std::string text = report ? (*report)->getBuffer().trim().str() : "";

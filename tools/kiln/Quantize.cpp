@@ -17,7 +17,7 @@ static Expected<std::vector<std::string>> listSamples(StringRef folder) {
   std::error_code error;
   for (sys::fs::directory_iterator file(folder, error), end;
        !error && file != end; file.increment(error))
-    if (StringRef(file->path()).ends_with(".npz"))
+    if (StringRef(file->path()).ends_with_insensitive(".npz"))
       paths.push_back(file->path());
   if (error)
     return errorIn(folder,

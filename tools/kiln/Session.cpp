@@ -1,6 +1,7 @@
 // Takes a model from its file to a context that is ready to run.
 
 #include "Session.h"
+#include "Paths.h"
 #include "TensorFiles.h"
 #include "Text.h"
 
@@ -15,7 +16,6 @@
 #include <algorithm>
 #include <chrono>
 #include <random>
-#include <tuple>
 #include <utility>
 
 #include <unistd.h>
@@ -94,7 +94,7 @@ Error Session::check(kiln_status status) const {
 }
 
 Expected<Session> Session::open(const Options &options) {
-  return open(options, {options.model});
+  return open(options, options.getSource());
 }
 
 Expected<Session> Session::open(const Options &options,
@@ -123,8 +123,9 @@ Error Session::load(const ModelSource &source) {
       options.device.empty() ? nullptr : options.device.c_str();
   if (options.modelIsArtifact()) {
     const char *path = options.model.c_str();
+    auto open = options.mmap ? kiln_model_map_file : kiln_model_load_file_on;
     status = inspects ? kiln_model_inspect_file(path, &loaded)
-                      : kiln_model_load_file_on(path, device, &loaded);
+                      : open(path, device, &loaded);
   } else {
     Expected<int> fd = compileToMemoryFile(source, options.compile);
     if (!fd)
@@ -134,7 +135,7 @@ Error Session::load(const ModelSource &source) {
     close(*fd);
   }
   model.reset(loaded);
-  if (status == KILN_OK && options.verify)
+  if (status == KILN_OK && options.verify && (inspects || options.mmap))
     status = kiln_model_verify_weights(loaded);
   return check(status);
 }
@@ -150,10 +151,11 @@ Error Session::reload() {
 }
 
 Error Session::readInputs() {
+  SmallVector<StringRef> names;
+  for (const kiln_tensor_info &input : inputsOf(getInfo()))
+    names.push_back(input.name);
   for (StringRef argument : options.inputs) {
-    auto [name, path] = argument.split('=');
-    if (argument.ends_with(".npz") || path.empty())
-      std::tie(name, path) = std::pair("", argument);
+    auto [name, path] = splitInput(argument, names);
     Expected<std::vector<Tensor>> tensors = readTensorFile(path);
     if (!tensors)
       return errorIn(path, tensors.takeError());

@@ -4,6 +4,7 @@
 
 #include "Zip.h"
 
+#include "kiln/Compiler/Snapshot.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Import/Onnx.h"
 
@@ -12,6 +13,7 @@
 #include "llvm/Support/DataExtractor.h"
 #include "llvm/Support/EndianStream.h"
 #include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/Path.h"
 #include "llvm/Support/Regex.h"
 
 #include <algorithm>
@@ -136,11 +138,36 @@ std::string serializeNpy(const Tensor &tensor) {
   return file;
 }
 
+constexpr std::pair<StringLiteral, StringLiteral> escapes[] = {
+    {"/", "%2F"}, {"\\", "%5C"}, {"%", "%25"}};
+
+/// Applies `escapes` in one direction or the other.
+std::string translate(StringRef text, bool isEscaping) {
+  std::string result;
+  while (!text.empty()) {
+    const auto *match = find_if(escapes, [&](const auto &escape) {
+      return text.consume_front(isEscaping ? escape.first : escape.second);
+    });
+    if (match != std::end(escapes)) {
+      result += isEscaping ? match->second : match->first;
+      continue;
+    }
+    result += text.front();
+    text = text.drop_front();
+  }
+  return result;
+}
+
+std::string getNameOfKey(StringRef key) {
+  std::string name = translate(key, /*isEscaping=*/false);
+  return getNpzKey(name) == key ? name : key.str();
+}
+
 Expected<std::vector<Tensor>> parseNumpyFile(StringRef file) {
   std::vector<Tensor> tensors;
   auto add = [&](StringRef name, StringRef contents) -> Error {
     name.consume_back(".npy");
-    Expected<Tensor> tensor = parseNpy(name, contents);
+    Expected<Tensor> tensor = parseNpy(getNameOfKey(name), contents);
     if (!tensor)
       return tensor.takeError();
     tensors.push_back(std::move(*tensor));
@@ -177,23 +204,32 @@ Expected<std::vector<Tensor>>
 parseTensorFile(std::unique_ptr<MemoryBuffer> file) {
   if (file->getBuffer().empty())
     return createStringError("the file is empty");
-  if (file->getBufferIdentifier().ends_with(".pb"))
+  StringRef name = file->getBufferIdentifier(), bytes = file->getBuffer();
+  bool isNumpy = bytes.starts_with("PK") || bytes.starts_with(npyMagic);
+  if (name.ends_with_insensitive(".pb") ||
+      (!isNumpy && !sys::path::has_extension(name)))
     return parseOnnxFile(std::move(file));
-  return parseNumpyFile(file->getBuffer());
+  return parseNumpyFile(bytes);
 }
 
 Expected<std::vector<Tensor>> readTensorFile(StringRef path) {
-  auto file = MemoryBuffer::getFile(path, /*IsText=*/false,
-                                    /*RequiresNullTerminator=*/false);
+  Expected<Snapshot::Buffer> file = readFile(path);
   if (!file)
-    return errorCodeToError(file.getError());
+    return file.takeError();
   return parseTensorFile(std::move(*file));
+}
+
+std::string getNpzKey(StringRef name) {
+  // A name that looks escaped is escaped too, so that no two share a key.
+  static const Regex isUnsafe(R"(^[/\]|(^|[/\])\.\.[/\]|%(2F|5C|25))");
+  return isUnsafe.match(name) ? translate(name, /*isEscaping=*/true)
+                              : name.str();
 }
 
 void writeNpz(raw_ostream &os, ArrayRef<Tensor> tensors) {
   ZipWriter zip(os);
   for (const Tensor &tensor : tensors)
-    zip.add(tensor.name + ".npy", serializeNpy(tensor));
+    zip.add(getNpzKey(tensor.name) + ".npy", serializeNpy(tensor));
   zip.finish();
 }
 

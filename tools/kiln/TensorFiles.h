@@ -12,13 +12,17 @@
 namespace kiln::cli {
 
 /// Reads a .npy file as one unnamed tensor, a .npz file as named ones, or a
-/// .pb file, which only its name tells apart, as one that may have a name.
+/// .pb file, which has no magic number, as one that may have a name.
 llvm::Expected<std::vector<Tensor>>
 parseTensorFile(std::unique_ptr<llvm::MemoryBuffer> file);
 llvm::Expected<std::vector<Tensor>> readTensorFile(llvm::StringRef path);
 
-/// A zip file has 16 bits for the length of the name and its ".npy".
-constexpr size_t maxNpzName = UINT16_MAX - 4;
+/// A key is a path in a zip file, so a name that would lead out of the folder
+/// that it is unpacked in is escaped: "../x" is "..%2Fx". Reading undoes this.
+std::string getNpzKey(llvm::StringRef name);
+
+/// A zip file has 16 bits for the length of the key and its ".npy".
+constexpr size_t maxNpzKey = UINT16_MAX - 4;
 
 void writeNpz(llvm::raw_ostream &os, llvm::ArrayRef<Tensor> tensors);
 

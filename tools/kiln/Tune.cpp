@@ -442,7 +442,7 @@ json::Object Tournament::getJson() const {
 
 Error tune(const Options &options) {
   Progress progress(options.budget);
-  ModelSource source{options.model};
+  ModelSource source = options.getSource();
   Expected<Tuner> tuner = Tuner::create(source, options.compile);
   if (!tuner)
     return tuner.takeError();

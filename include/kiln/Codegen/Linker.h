@@ -3,37 +3,34 @@
 #pragma once
 
 #include "llvm/ADT/ArrayRef.h"
-#include "llvm/ADT/SmallString.h"
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/Error.h"
 #include "llvm/Support/raw_ostream.h"
 
 #include <string>
+#include <vector>
 
 namespace kiln {
 
-/// A temporary folder of inputs and outputs, which lasts as long as this does.
-/// After a step has failed the others do nothing, and `read` gives the error.
+/// Keeps lld's files in memory, so that a process that is killed leaves none.
 class Linker {
 public:
-  Linker();
+  Linker() = default;
   Linker(const Linker &) = delete;
   Linker &operator=(const Linker &) = delete;
   ~Linker();
 
-  std::string getPath(const llvm::Twine &name) const;
+  /// Returns the path of a file that holds `contents` while this object lives.
+  /// Any failure is reported by `linkShared`.
+  std::string addFile(llvm::StringRef contents);
 
-  /// Each of these makes the file `name`, and returns its path.
-  std::string write(const llvm::Twine &name, llvm::StringRef contents);
-  std::string linkShared(const llvm::Twine &name, llvm::StringRef soname,
-                         llvm::ArrayRef<std::string> arguments);
-
-  /// Copies out a file that was made.
-  llvm::Error read(llvm::StringRef path, llvm::raw_ostream &os) const;
+  llvm::Error linkShared(llvm::StringRef soname,
+                         llvm::ArrayRef<std::string> arguments,
+                         llvm::raw_ostream &os);
 
 private:
-  llvm::SmallString<128> folder;
-  std::string failure;
+  std::vector<int> files;
+  std::error_code failure;
 };
 
 } // namespace kiln

@@ -13,24 +13,36 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace kiln {
 
+class Snapshot;
+
 struct ModelSource {
-  /// The path of a `.onnx` or `.mlir` file. With `onnxBytes` or `mlirText`,
+  /// The path of an ONNX or MLIR file. With `onnxBytes` or `mlirText`,
   /// only what messages call the model.
   std::string path;
-  /// A serialised ONNX model, which must outlive the compile.
+  /// A serialised ONNX model, which must last unchanged through the compile.
   std::optional<llvm::StringRef> onnxBytes = std::nullopt;
   /// What a `.mlir` file would hold.
   std::optional<llvm::StringRef> mlirText = std::nullopt;
-  /// The elements of each `dense_resource<NAME>` that the text leaves out. They
-  /// are read in place, so they must not change during the compile.
+  /// The elements of each `dense_resource<NAME>` that the text leaves out.
   std::map<std::string, llvm::ArrayRef<char>> weights = {};
+  /// A compile works on a copy of the files and `weights`. Compiles that share
+  /// a snapshot share that copy, so all of them see the same model.
+  std::shared_ptr<Snapshot> snapshot = nullptr;
+
+  /// This source, with a new snapshot unless it has one.
+  ModelSource withSnapshot() const;
 };
+
+/// The model's own file and those of its external weights. None for a model in
+/// memory.
+std::vector<std::string> listSourceFiles(const ModelSource &source);
 
 /// Replaces the outputs of an entry point with tensors that one of them depends
 /// on. The model must not be past the `import` stage.
@@ -92,6 +104,9 @@ struct CompileOptions {
   }
 };
 
+/// The file of tuning records that `options` choose, or empty for none.
+std::string getTuningPath(const CompileOptions &options);
+
 /// The stages, in order.
 llvm::ArrayRef<llvm::StringRef> getStageNames();
 
@@ -113,7 +128,7 @@ llvm::Expected<int> compileToMemoryFile(const ModelSource &source,
                                         const CompileOptions &options);
 
 /// Compiles into the file `path`, or standard output for "-". A failure leaves
-/// an existing file as it was.
+/// an existing file as it was, and a file of the source is refused.
 llvm::Error compileToFile(const ModelSource &source,
                           const CompileOptions &options, llvm::StringRef path);
 

@@ -14,8 +14,12 @@ bool isLibraryPrefix(llvm::StringRef prefix);
 /// The prefix that goes with a file name: "digits" for "out/libdigits.so".
 std::string getDefaultPrefix(llvm::StringRef path);
 
-/// Writes the library to `path`, and `PREFIX.h` beside it. They offer the
-/// runtime's C API with `prefix` in place of "kiln", and `PREFIX_load`.
+/// `PREFIX.h`, beside the library at `path`.
+std::string getHeaderPath(llvm::StringRef path, llvm::StringRef prefix);
+
+/// Writes the library to `path`, and its header. They offer the
+/// runtime's C API with `prefix` in place of "kiln", and `PREFIX_load`. A
+/// header that Kiln did not write is never replaced.
 llvm::Error compileToLibrary(const ModelSource &source,
                              const CompileOptions &options,
                              llvm::StringRef path, llvm::StringRef prefix);

@@ -7,6 +7,7 @@
 #include "llvm/ADT/StringMap.h"
 #include "llvm/Support/MemoryBuffer.h"
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -23,8 +24,13 @@ struct ImportOptions {
   /// The folder that holds the model's external weight files. If it is empty,
   /// a model that has any is refused.
   std::string folder;
+  /// Gives the bytes of such a file from an offset, up to a length.
+  std::function<llvm::Expected<std::unique_ptr<llvm::MemoryBuffer>>(
+      llvm::StringRef path, uint64_t offset, uint64_t length)>
+      readFile;
   /// Replaces the dimensions that the model declares for an input. Each entry
   /// is a size, such as "3", or the name of a symbol, such as "batch".
+  /// The other inputs follow where they share a dimension's name.
   llvm::StringMap<std::vector<std::string>> shapes;
   /// Adds a result for each output of each node in the main graph.
   bool exposesTensors = false;
@@ -37,6 +43,11 @@ struct ImportOptions {
 mlir::OwningOpRef<mlir::ModuleOp>
 importOnnx(std::unique_ptr<llvm::MemoryBuffer> model,
            mlir::MLIRContext *context, const ImportOptions &options = {});
+
+/// The locations of the external files that the model names, used or not. A
+/// damaged model names none.
+std::vector<std::string>
+listExternalFiles(std::unique_ptr<llvm::MemoryBuffer> model);
 
 /// The name and value of a `TensorProto`, as ONNX's test data has them.
 llvm::Expected<std::pair<std::string, mlir::ElementsAttr>>

@@ -221,19 +221,8 @@ struct Metadata {
   std::vector<Variant> variants;
   std::vector<Property> properties = {};
   uint64_t weightChecksum = 0;
-};
-
-/// Sums bytes, however they are cut into pieces. Every step is a bijection, so
-/// a change within one 64-bit word is always found.
-class Checksum {
-public:
-  void add(std::span<const char> bytes);
-  /// A last word that is incomplete is filled with zeros.
-  uint64_t get() const;
-
-private:
-  uint64_t sum = 0, word = 0;
-  size_t bytesInWord = 0;
+  /// All those of that checksum, or none. They are stored after the code.
+  std::vector<uint64_t> weightCheckpoints = {};
 };
 
 /// Everything that comes before a weight pool of `weightBytes` in the file.
@@ -251,7 +240,18 @@ struct Artifact {
 /// to do. Otherwise null.
 const char *describeForeignFile(std::string_view file);
 
-/// Decodes `file`, and checks its checksum and every offset and index in it.
+/// Enough of a file's start to tell what it is.
+constexpr size_t fileStartBytes = 256;
+
+bool startsLikeArtifact(std::string_view start);
+
+/// Checks the header at the `start` of a file of `fileBytes`, and gives the
+/// number of bytes before the weights.
+kiln_status measurePrefix(std::span<const char> start, uint64_t fileBytes,
+                          uint64_t &prefixBytes);
+
+/// Decodes `file`, and checks every offset and index in it, and the checksum of
+/// all but the weights.
 kiln_status decodeArtifact(std::span<const char> file, Artifact &artifact);
 
 } // namespace kiln::runtime

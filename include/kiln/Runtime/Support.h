@@ -73,6 +73,8 @@ public:
 
   /// Replaces the contents with a read-only view of a file's first `bytes`.
   kiln_status mapFile(int fd, size_t bytes);
+  /// Replaces the first `bytes`, which are whole pages, with writable zeros.
+  kiln_status clearFront(size_t bytes);
 
   char *data() const { return start; }
 

@@ -75,11 +75,12 @@ KILN_API size_t kiln_dtype_size(kiln_dtype dtype);
 
 typedef struct kiln_model kiln_model;
 
-/// Maps the file, so replace it only by renaming another over it while the
-/// model lives. An artifact is native code: load only those you trust.
+/// Reads the file into the model's own memory and compares its checksums, on
+/// all cores. An artifact is native code: load only those you trust.
 KILN_API kiln_status kiln_model_load_file(const char *path, kiln_model **model);
 
-/// Maps the whole of an open file or memfd. The caller may then close `fd`.
+/// The same for the whole of an open file. The caller may then close `fd`. A
+/// memfd that is sealed against writing and shrinking is shared, not copied.
 KILN_API kiln_status kiln_model_load_fd(int fd, kiln_model **model);
 
 /// Copies the artifact, so the caller may then free `data`.
@@ -105,13 +106,22 @@ KILN_API kiln_status kiln_model_load_in_place(const void *data, size_t size,
                                               const char *device,
                                               kiln_model **model);
 
-/// Reads all the weights and compares their checksum, which loading leaves out.
+/// Like the functions that load, but these leave the weights in the file, where
+/// processes share them, and do not check them. While the model lives, replace
+/// the file only by renaming another over it.
+KILN_API kiln_status kiln_model_map_file(const char *path, const char *device,
+                                         kiln_model **model);
+KILN_API kiln_status kiln_model_map_fd(int fd, const char *device,
+                                       kiln_model **model);
+
+/// Compares the checksum of the weights, which mapping and inspecting leave
+/// out.
 KILN_API kiln_status kiln_model_verify_weights(const kiln_model *model);
 
 /// Checks only the spelling, and not that this machine has the device.
 KILN_API kiln_status kiln_device_check_name(const char *device);
 
-/// Like the functions that load, but these accept an artifact for any target
+/// Like the functions that map, but these accept an artifact for any target
 /// and load no code. The model can be asked about itself, and can have no
 /// context.
 KILN_API kiln_status kiln_model_inspect_file(const char *path,

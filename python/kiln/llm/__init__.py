@@ -7,10 +7,12 @@ model.save("smol.kiln")
 
 import os
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kiln._compile import Options
 from kiln._errors import Error
+from kiln._files import is_artifact
 from kiln._model import Model, StrPath
 from kiln._model import load as load_model
 from kiln.llm._batching import Limits, Status, check_count
@@ -58,6 +60,9 @@ def compile(
     exported = language_model.export(source, tokenizer, context_length, cache_dtype)
     with chosen.compile(exported) as fd:
         model = Model(fd, exported.name, chosen.device, chosen.threads, None)
+    if isinstance(source, str | os.PathLike):
+        files = [path for path in Path(source).absolute().glob("*") if not is_artifact(path)]
+        model._list_sources = lambda: files
     return LanguageModel(model, exported.name, limits)
 
 
@@ -69,11 +74,14 @@ def load(
     cache_tokens: int | None = None,
     step_tokens: int | None = None,
     max_sequences: int | None = None,
+    mmap: bool = False,
 ) -> LanguageModel:
     """Loads what `LanguageModel.save` wrote, without PyTorch. Load only files that you trust.
 
     `cache_tokens` is what the cache holds for all sequences, `step_tokens` the most tokens in one
-    run of the model, and `max_sequences` the most sequences that run together.
+    run of the model, and `max_sequences` the most sequences that run together. The other options
+    are those of `kiln.load`.
     """
     limits = Limits(cache_tokens, step_tokens, max_sequences)
-    return LanguageModel(load_model(path, device=device, threads=threads), os.fspath(path), limits)
+    model = load_model(path, device=device, threads=threads, mmap=mmap)
+    return LanguageModel(model, os.fspath(path), limits)

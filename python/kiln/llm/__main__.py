@@ -6,9 +6,11 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from kiln import llm
 from kiln._errors import Error
+from kiln._files import is_artifact
 
 _COMPILE_OPTIONS = ("quantize", "target", "cache_dtype")
 
@@ -39,7 +41,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     if options.prompt is None and options.save is None:
         parser.error("give --prompt, --save or both")
     for name in _COMPILE_OPTIONS:
-        if options.model.endswith(".kiln") and getattr(options, name):
+        if is_artifact(Path(options.model)) and getattr(options, name):
             parser.error(f"a .kiln file is compiled already, so it takes no {name}")
     return options
 
@@ -70,7 +72,7 @@ def _showing_seconds(work: str) -> Iterator[None]:
 
 
 def _open(options: argparse.Namespace) -> llm.LanguageModel:
-    if options.model.endswith(".kiln"):
+    if is_artifact(Path(options.model)):
         return llm.load(options.model, device=options.device, threads=options.threads)
     given = {name: getattr(options, name) for name in _COMPILE_OPTIONS if getattr(options, name)}
     with _showing_seconds("tracing and compiling"):
