@@ -23,6 +23,9 @@ namespace kiln {
 constexpr int64_t kGroupStep = 8, kMaxGroup = 256;
 /// The activations that share a scale where the weights have no groups.
 constexpr int64_t kActivationGroup = 32;
+/// Floats meet the weights' integers before their scales. Divided by this, they
+/// cannot overflow on the way.
+constexpr double kHeadroom = 0x1p16;
 
 namespace {
 /// `levels * scale` stands for a tensor of floats.
@@ -64,12 +67,15 @@ private:
     return allowed && allowed == rounding;
   }
 
+  bool allowsRounding() const { return weight.op->hasAttr(kActivationsAttr); }
+
   Value alongChannels(Value parameter);
   template <typename Op>
   Value findStep();
   Value contract(Value x, int64_t border = 0);
   Value padDepth(Value x, int64_t axis, int64_t depth);
   Rounded roundRows(Value x, ArrayRef<int64_t> axes, Type to, double limit);
+  Rounded keepFloats(Value x);
   Rounded roundInput(Value x);
   bool isPerRow(Value parameter);
   template <typename Op>
@@ -218,6 +224,15 @@ Rounded Narrower::roundRows(Value x, ArrayRef<int64_t> axes, Type to,
   return {emit<QuantizeOp>(x, scale, Value(), to), scale};
 }
 
+/// Loses no digit: the scale is a power of two. A model that was quantised on
+/// request goes without, and saves a GPU the kernel.
+Rounded Narrower::keepFloats(Value x) {
+  Type element = gpuFloat ? gpuFloat : f32;
+  double room = element.isF16() || allowsRounding() ? 1 : kHeadroom;
+  return {scaleBy(convert(x, element), scalar(element, 1 / room)),
+          scalar(f32, room)};
+}
+
 static bool isRectified(Value x) {
   if (auto pool = x.getDefiningOp<PoolOp>())
     return isRectified(pool.getInput());
@@ -245,8 +260,8 @@ Rounded Narrower::roundInput(Value x) {
           emit<CompareOp>(CompareKind::Gt, weight.levels, scalar(levelType, 0));
     return {signs, emit<ReduceOp>(ReduceKind::Mean, emit<AbsOp>(x), axes)};
   }
-  if (gpuFloat && !allows(kBytesByRow))
-    return {convert(x, gpuFloat), scalar(f32, 1)};
+  if (!allowsRounding() || (gpuFloat && !allows(kBytesByRow)))
+    return keepFloats(x);
 
   // No sum may overflow. Few limits occur, so that layers share their kernels.
   uint64_t room = INT32_MAX / std::max<int64_t>(centred.gain, 1);
@@ -296,13 +311,13 @@ Value Narrower::multiplyGroups(int64_t size) {
     return rewriter.reshape(loc, parameter, {count, 1, columns});
   };
 
-  Value x = convert(product->getOperand(0), gpuFloat ? gpuFloat : f32);
+  auto [x, room] = keepFloats(product->getOperand(0));
   Shape shape = rewriter.shapes.getShape(x);
   shape.back() = count;
   shape.push_back(size);
   Rounded input{rewriter.reshape(loc, padDepth(x, axis, count * size), shape),
                 {}};
-  if (!gpuFloat)
+  if (!gpuFloat && allowsRounding())
     input = allows(kBytesByGroup) ? roundRows(input.levels, axis + 1,
                                               rewriter.getI8Type(), INT8_MAX)
                                   : roundRows(input.levels, axis + 1,
@@ -312,8 +327,9 @@ Value Narrower::multiplyGroups(int64_t size) {
     zero = {};
   Value sums =
       emit<GroupedMatmulOp>(input.levels, input.scale, levels, scale, zero);
-  return scale ? sums
-               : scaleBy(sums, convert(alongChannels(weight.scale), f32));
+  if (!scale)
+    sums = scaleBy(sums, convert(alongChannels(weight.scale), f32));
+  return scaleBy(sums, room);
 }
 
 /// The size of the groups in which a kernel can take the weight, or 0.
@@ -333,7 +349,9 @@ Value Narrower::multiplyFloats() {
     int64_t size = chooseGroupSize(weight);
     return size ? multiplyGroups(size) : Value();
   }
-  if (filtersOneChannel(product))
+  if (filtersOneChannel(product) ||
+      (isa<FloatType>(getElementTypeOrSelf(weight.levels)) &&
+       !allowsRounding()))
     return {};
   if (allows(kBytesByGroup) && !conv && !gpuFloat &&
       getElementTypeOrSelf(weight.levels).isInteger(8))

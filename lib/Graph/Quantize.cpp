@@ -167,14 +167,15 @@ LogicalResult Quantizer::chooseSchemes(Scheme scheme) {
 StringRef Quantizer::chooseActivations(const Layer &layer) const {
   switch (layer.scheme) {
   case Scheme::Int8:
+  case Scheme::Fp8:
     return kBytesByRow;
   case Scheme::W8:
     return multipliesBytes && !layer.scoresVocabulary ? kBytesByGroup
-                                                      : StringRef();
+                                                      : kSixteenBits;
   case Scheme::W4:
     return kBytesByGroup;
   case Scheme::Ternary:
-    return isGpu ? StringRef() : kBytesByRow;
+    return isGpu ? kSixteenBits : kBytesByRow;
   case Scheme::Binary:
     return kSigns;
   default:

@@ -46,14 +46,38 @@ func.func @padded_with_the_zero_point(%q: tensor<1x1x4xui8>) -> tensor<1x1x5xf32
   return %0 : tensor<1x1x5xf32>
 }
 
+// Unless the weight allows more, the input only makes room for the integers.
 // CHECK-LABEL: @float_input
-// CHECK: kiln.reduce max {{.*}} axes [1]
-// CHECK: %[[X:.*]] = kiln.quantize %arg0 {{.*}} to i16
-// CHECK: kiln.quantized_matmul %[[X]]
+// CHECK: %[[ROOM:.*]] = kiln.constant dense<1.52587891E-5>
+// CHECK: %[[X:.*]] = kiln.mul %arg0, %[[ROOM]]
+// CHECK: kiln.quantized_matmul %[[X]], {{.*}} (tensor<?x3xf32>, tensor<3x2xi8>)
 func.func @float_input(%x: !x) -> !y {
   %levels = kiln.constant dense<[[1, 2], [3, 4], [5, 6]]> : !levels
   %s = kiln.constant dense<0.5> : !s
   %w = kiln.dequantize %levels scale %s : (!levels, !s) -> !w
+  %0 = kiln.matmul %x, %w : (!x, !w) -> !y
+  return %0 : !y
+}
+
+// CHECK-LABEL: @fp8_weights_alone
+// CHECK-NOT: kiln.quantize
+// CHECK: kiln.matmul %arg0
+func.func @fp8_weights_alone(%x: !x) -> !y {
+  %levels = kiln.constant dense<1.5> : tensor<3x2xf8E4M3FN>
+  %s = kiln.constant dense<0.5> : !s
+  %w = kiln.dequantize %levels scale %s : (tensor<3x2xf8E4M3FN>, !s) -> !w
+  %0 = kiln.matmul %x, %w : (!x, !w) -> !y
+  return %0 : !y
+}
+
+// CHECK-LABEL: @rounded_input
+// CHECK: kiln.reduce max {{.*}} axes [1]
+// CHECK: %[[X:.*]] = kiln.quantize %arg0 {{.*}} to i16
+// CHECK: kiln.quantized_matmul %[[X]]
+func.func @rounded_input(%x: !x) -> !y {
+  %levels = kiln.constant dense<[[1, 2], [3, 4], [5, 6]]> : !levels
+  %s = kiln.constant dense<0.5> : !s
+  %w = kiln.dequantize %levels scale %s {kiln.activations = "i16"} : (!levels, !s) -> !w
   %0 = kiln.matmul %x, %w : (!x, !w) -> !y
   return %0 : !y
 }

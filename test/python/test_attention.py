@@ -106,12 +106,17 @@ def test_masks_that_hide_whole_blocks(tmp_path, hidden, dynamic):
     p.run(tmp_path, threads=2)
 
 
-def test_hidden_blocks_are_not_computed(tmp_path):
+@pytest.mark.parametrize("level", [0, 2])
+def test_a_hidden_nan_or_infinity_acts_as_if_nothing_were_skipped(tmp_path, level):
     p = Program()
-    q, k, v = operands(p, 20, 400, 8, 8)
-    p.output(attention(p, q, k, v, p.input((np.arange(400) < 100)[None])), "y")
-    v.data[:, :, 200:] = np.nan
-    p.run(tmp_path)
+    q, k, v = operands(p, 20, 400, 8, 9)
+    v.data[0, 0, 0, 1], v.data[0, 0, 300, 8], k.data[1, 1, 399, 2] = np.inf, np.nan, np.nan
+    visible = (abs(np.arange(400) - 150) < 50)[None]
+    with np.errstate(invalid="ignore"):
+        for mask in (visible, np.float32(np.where(visible, 0, -np.inf))):
+            p.output(attention(p, q, k, v, p.input(mask)), f"{mask.dtype}")
+        p.output(attention(p, q, k, v, causal=True), "causal")
+    p.run(tmp_path, opt_level=level)
 
 
 def test_heads_are_read_and_written_in_place(tmp_path):

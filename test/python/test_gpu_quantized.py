@@ -258,10 +258,11 @@ def test_a_dense_layer_of_the_same_shape_gets_its_own_kernel(tmp_path):
     assert sorted("sparse" in each for each in run(p, tmp_path, tolerance=1e-3)) == [False, True]
 
 
-def test_a_skipped_product_hides_no_nan(tmp_path):
+def test_nan_and_infinity_act_as_with_dense_weights(tmp_path):
     p = Program()
     x, w = p.random(40, 128, dtype=F16), two_of_four(p, 0, 128, 24).astype(F16)
     x[3, 7], x[29, 100], w[[7, 100]] = np.nan, np.inf, 0
+    x[range(8, 16), range(68, 76)] = -np.inf
     tiles = schedule(f"tile = [32, 16], task = [32, 32], depth = 64, {SPARSE}")
     with np.errstate(invalid="ignore"):
         p.output(matmul(p, p.input(x), p.constant(w), attributes=tiles), "y")

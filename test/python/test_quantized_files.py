@@ -150,7 +150,7 @@ def test_matmul_nbits(bits, depth, block, has_zeros, level):
     source, _ = single_node("com.microsoft.MatMulNBits", operands, accuracy_level=level, **layout)
     model = kiln.compile(source, threads=1)
     (expected,) = run_reference(exact, feed)
-    assert get_error(model(**feed), expected) < (1e-2 if level else 1e-4)
+    assert get_error(model(**feed), expected) < (1e-2 if level else 1e-6)
     assert get_error(kiln.compile(source, opt_level=0)(**feed), expected) < 1e-6
     assert count_kernels(model, "grouped_matmul") == 1
 
@@ -178,7 +178,7 @@ def test_weight_only_files(dtype, block, kernel):
     }}"""
     source, feed = with_weights(text, weights), {"x": floats(3, depth)}
     model = kiln.compile(source, threads=1)
-    assert get_error(model(**feed), run_reference(source, feed)[0]) < 1e-4
+    assert get_error(model(**feed), run_reference(source, feed)[0]) < 1e-6
     assert count_kernels(model, kernel) == 1
 
 

@@ -74,12 +74,28 @@ def test_any_number_of_rows(tmp_path):
         any_rows(rows).check(model)
 
 
-def test_a_nan_still_reaches_every_column_of_its_row(tmp_path):
+@pytest.mark.parametrize("target", TARGETS)
+def test_nan_and_infinity_act_as_with_dense_weights(tmp_path, target):
     p = Program()
-    x, w = p.random(6, 256), prune(p, p.random(256, 64), (16, 16), 0.2)
-    w[:16] = 0
-    x[1, 3], x[4, 5] = np.nan, np.inf
-    p.output(matmul(p, p.input(x), w), "y")
+    x, w = p.random(9, 250), prune(p, p.random(250, 70), (16, 32), 0.2)
+    w[:16], w[32:48], w[48:64, :32], w[48:64, 32:] = 0, p.random(16, 70), 1, 0
+    x[1, 3], x[2, 5], x[3, 40], x[4, 50], x[5, 40] = np.nan, np.inf, np.inf, -np.inf, np.nan
+    x[6, [40, 41]], x[7, [40, 50]], x[8, 249] = np.inf, np.inf, np.inf
+    y = matmul(p, p.input(x), w)
+    assert np.isinf(y.data[3]).all()
+    assert np.isinf(y.data[4]).sum() == 32
+    p.output(y, "y")
+    assert are_sparse(p.run(tmp_path, target=target)) == [True]
+
+
+@pytest.mark.parametrize("kind", ["s8", "s4"])
+def test_floats_by_integers(tmp_path, kind):
+    p = Program()
+    x, w = p.random(5, 515), prune(p, integers.draw(p, kind, 515, 70), (16, 32), 0.1)
+    x[1, 0] = np.inf
+    with np.errstate(invalid="ignore"):
+        y = np.float32(np.einsum("mk,kn->mn", np.float64(x), w))
+    p.output(p.op("quantized_matmul {0}, {1}", [p.input(x), p.constant(w)], y), kind)
     assert are_sparse(p.run(tmp_path)) == [True]
 
 

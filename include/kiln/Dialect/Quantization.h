@@ -7,9 +7,11 @@
 namespace kiln {
 
 /// On the op that dequantises a weight: how far a product with it may round
-/// its other operand, if that is a float. Without it, to 16 bits.
+/// its other operand, if that is a float. Without it, not at all.
 constexpr llvm::StringLiteral kActivationsAttr = "kiln.activations";
 
+/// To 16 bits, with a scale for each row, image or group.
+constexpr llvm::StringRef kSixteenBits = "i16";
 /// To 8 bits, with a scale for each row or image.
 constexpr llvm::StringRef kBytesByRow = "i8";
 /// To 8 bits, with a scale for each short run of a row.

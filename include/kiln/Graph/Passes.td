@@ -181,10 +181,10 @@ def NarrowContractionsPass
     Zero points, scales and the bias become pointwise ops on its sums, and the
     scale of a `kiln.quantize` that follows is folded into those.
 
-    An input that is dequantised from 8 bits is multiplied exactly. On a CPU,
-    any other is rounded as the model runs: to 16 bits, or as `kiln.activations`
-    on the weight allows (`i8`, `i8_groups` or `sign`). On a GPU it stays a
-    float, but for `i8` and `sign`. Other dequantised constants are folded.
+    An input that is dequantised from 8 bits is multiplied exactly. Any other
+    stays a float, unless `kiln.activations` on the weight lets it be rounded as
+    the model runs: `i16`, `i8`, `i8_groups` or `sign`. A GPU rounds only for
+    `i8` and `sign`. Other dequantised constants are folded.
   }];
   let dependentDialects = ["KilnDialect"];
 }

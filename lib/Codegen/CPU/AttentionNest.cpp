@@ -17,6 +17,7 @@
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 #include <cmath>
 
@@ -190,15 +191,10 @@ private:
                     i % vectors * width,
                 1};
       };
-      Values tile = llvm::map_to_vector(
-          llvm::seq(registers.rows * vectors), [&](int64_t i) {
-            return b.make<arith::MulFOp>(
-                b.load(output, locateSum(i), {width}),
-                get(decays, block.queries[i / vectors]));
-          });
       Dim panel = b.pin(operands.locateValues(block.firstKey, feature));
-      tile = registers.accumulate(
-          b, tile, DepthLoop{block.keys, 1, panelWidth},
+      Values tile = registers.accumulate(
+          b, Values(registers.rows * vectors, splat(0)),
+          DepthLoop{block.keys, 1, panelWidth},
           [&](int64_t i, int64_t, const Dim &offset) {
             return b.load(scores, rows[i] + offset, {});
           },
@@ -207,13 +203,16 @@ private:
                           {width});
           });
       for (auto [i, sum] : llvm::enumerate(tile))
-        b.store(sum, output, locateSum(i), {width});
+        b.store(b.make<vector::FMAOp>(b.load(output, locateSum(i), {width}),
+                                      get(decays, block.queries[i / vectors]),
+                                      sum),
+                output, locateSum(i), {width});
     });
   }
 
   void addKeys(ArrayRef<Dim> queries, const Dim &firstKey, Dim endKey) {
     if (op.getCausal())
-      endKey = Dim::min(endKey, queries.back() + 1);
+      endKey = Dim::min(endKey, operands.countKeys(queries.back()));
     Block block{queries, firstKey, b.pin(endKey - firstKey)};
     b.when(b.isLess(0, block.keys), [&] {
       computeScores(block);

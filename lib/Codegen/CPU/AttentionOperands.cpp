@@ -25,6 +25,8 @@ AttentionOperands::AttentionOperands(KernelBuilder &b,
       b.allocateScratch(type, locateKeys(roundUp(valueShape[2], panelWidth)));
   values = b.allocateScratch(
       type, locateValues(0, roundUp(valueShape[3], panelWidth)));
+  if (op.getCausal() || op.getMask())
+    finiteFlag = b.allocateScratch(b.getI1Type(), 1);
 }
 
 //===----------------------------------------------------------------------===//
@@ -108,6 +110,25 @@ void AttentionOperands::stageValues(const Dim &group) {
   });
 }
 
+/// `count` is a multiple of the vector width.
+Value AttentionOperands::isFinite(Buffer staged, const Dim &count) {
+  Value zero = b.createSplat(type, 0, width);
+  Values sums = b.unrolledLoop(
+      Dim::floorDiv(count, width), 2 * kChains, Values(2 * kChains, zero),
+      [&](const Dim &i, int64_t copy, ValueRange before) {
+        Values after(before);
+        after[copy] = b.make<vector::FMAOp>(
+            b.load(staged, {i * width, 1}, {width}), zero, before[copy]);
+        return after;
+      });
+  Value total = zero;
+  for (Value sum : sums)
+    total = b.make<arith::AddFOp>(total, sum);
+  return b.make<vector::ReductionOp>(
+      vector::CombiningKind::AND,
+      b.make<arith::CmpFOp>(arith::CmpFPredicate::ORD, total, total));
+}
+
 void AttentionOperands::stage(const Dim &ofBatch, const Dim &ofHead,
                               const Dim &begin, const Dim &end) {
   std::tie(batch, head, firstQuery) = std::tie(ofBatch, ofHead, begin);
@@ -118,7 +139,16 @@ void AttentionOperands::stage(const Dim &ofBatch, const Dim &ofHead,
   memo.update(batch * valueShape[1] + group, [&] {
     stageKeys(group);
     stageValues(group);
+    if (finiteFlag.memref)
+      b.store(
+          b.make<arith::AndIOp>(
+              isFinite(keys, locateKeys(roundUp(valueShape[2], panelWidth))),
+              isFinite(values,
+                       locateValues(0, roundUp(valueShape[3], panelWidth)))),
+          finiteFlag, Dim(0), {});
   });
+  if (finiteFlag.memref)
+    forcedKeys = b.select(b.load(finiteFlag, Dim(0), {}), 0, valueShape[2]);
   b.loop(begin, end, [&](const Dim &query) {
     b.forEachVector(
         queryShape[3], width, 1, [&](const Dim &feature, LaneSet lanes) {
@@ -136,8 +166,9 @@ void AttentionOperands::stage(const Dim &ofBatch, const Dim &ofHead,
 //===----------------------------------------------------------------------===//
 
 Dim AttentionOperands::countKeys(const Dim &query) const {
-  return AttentionOp(op).getCausal() ? Dim::min(valueShape[2], query + 1)
-                                     : valueShape[2];
+  return AttentionOp(op).getCausal()
+             ? Dim::min(valueShape[2], query + 1 + forcedKeys)
+             : valueShape[2];
 }
 
 Value AttentionOperands::readMask(const Dim &query, const Dim &key,
@@ -210,8 +241,9 @@ std::pair<Dim, Dim> AttentionOperands::findVisibleKeys(const Dim &begin,
                    },
                    [&] { return Values(in); });
              });
-  return {b.divide(toDim(range[0]), panelWidth).first * panelWidth,
-          toDim(range[1])};
+  Dim first = Dim::max(toDim(range[0]) - forcedKeys, 0);
+  return {b.divide(first, panelWidth).first * panelWidth,
+          b.pin(Dim::max(toDim(range[1]), forcedKeys))};
 }
 
 } // namespace kiln::cpu

@@ -29,7 +29,7 @@ public:
   /// Where a key's row of the panel that starts at `feature` is in `values`.
   Dim locateValues(const Dim &key, const Dim &feature) const;
 
-  /// How many keys a query may see, going by their positions alone.
+  /// The keys to compute for `query`, going by their positions alone.
   Dim countKeys(const Dim &query) const;
   /// Adds the mask to one query's scores for the keys from `key` on.
   Value applyMask(Value scores, const Dim &query, const Dim &key,
@@ -50,6 +50,7 @@ private:
   Dim getGroup(const Dim &ofHead);
   void stageKeys(const Dim &group);
   void stageValues(const Dim &group);
+  Value isFinite(Buffer staged, const Dim &count);
   Value readMask(const Dim &query, const Dim &key, LaneSet lanes);
   std::pair<Dim, Dim> scanMask(const Dim &query);
 
@@ -59,6 +60,11 @@ private:
   Type type;
   int64_t width, panelWidth;
   ScratchMemo memo;
+  /// Whether the staged keys and values are all finite. If not, no key is
+  /// skipped, as a weight of 0 would make NaN of it.
+  Buffer finiteFlag;
+  /// 0 if they are, and else the number of keys.
+  Dim forcedKeys;
   Dim batch, head, firstQuery;
   Dim nextBatch, nextHead, nextGroup;
 };

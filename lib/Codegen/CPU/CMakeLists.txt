@@ -23,6 +23,7 @@ kiln_library(KilnCodegenCPU
   SequentialLoops.cpp
   Tasks.cpp
   Winograd.cpp
+  WinogradGuard.cpp
   WinogradNest.cpp
   LINK KilnCodegenLoops
 )

@@ -31,13 +31,19 @@ static double getStepCycles(const Encoding &e, Tile tile,
   double sums = tile.rows * tile.vectors, vectorsOfB = tile.vectors * parts;
   double operations =
       sums * (parts * multiplier.countOperations() + multiplier.isNarrow());
-  if (planes > 1)
+  // A conversion is three operations, some of which find another unit.
+  constexpr double kOperationsToConvert = 1.5;
+  if (e.convertsWeights())
+    operations += vectorsOfB * kOperationsToConvert;
+  else if (planes > 1)
     operations += vectorsOfB * (2 - 1 / planes);
   if (multiplier.instruction == Dot2 && e.bits < 16)
     operations += vectorsOfB / planes;
   if (e.isScaled())
     operations += (4 * sums + 2 * tile.vectors) / e.stepsPerGroup;
   double loads = tile.rows * parts + vectorsOfB / planes;
+  if (e.convertsWeights())
+    loads += vectorsOfB + 2 * parts;
   // Wider sums than those of the step are loaded and stored, unless they fit.
   if (e.countRegisters(2 * tile.rows, tile.vectors) > target.vectorRegisters)
     loads += 2 * sums *
@@ -62,9 +68,12 @@ static SmallVector<Choice> listForms(const Contraction &c, int64_t bits,
     for (int64_t step : steps) {
       Choice form{Strategy::Contraction, {}, {1, 1}};
       form.instruction = instruction;
-      form.bits = instruction == Fma ? 0 : bits;
+      form.bits = bits < 32 ? bits : 0;
       form.pack = form.prefetch = true;
-      if (instruction != Fma)
+      // Beside floats, a step is one word. Whole elements with no scale need no
+      // encoding there.
+      if (instruction != Fma ||
+          (step * bits == 32 && (bits < 8 || c.hasParameters())))
         forms.emplace_back(form).depth = step;
       if (isSparse && instruction != Popcount)
         forms.emplace_back(form).sparse = step;
@@ -72,7 +81,7 @@ static SmallVector<Choice> listForms(const Contraction &c, int64_t bits,
   };
   if (c.b.isSign) {
     add(Popcount, {32, 64, 128});
-  } else if (isa<FloatType>(c.b.getNumberType())) {
+  } else if (isa_and_present<FloatType>(c.a.getNumberType())) {
     add(Fma, {1, 2, 4, 8, 16});
   } else {
     add(Dot4, {4, 8, 16, 32, 64});

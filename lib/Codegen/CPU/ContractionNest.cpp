@@ -2,7 +2,7 @@
 //
 // A task owns a block of the result: some row tiles by some panels of columns.
 // If the schedule slices the depth, the task covers its block once for each
-// slice and keeps the sums in scratch in between. The epilogue runs on the
+// slice and adds the sums up in scratch. The epilogue runs on the
 // registers, after the last slice.
 //
 // If the schedule stages A, the block's rows are first copied into scratch as
@@ -16,6 +16,7 @@
 #include "Prefetch.h"
 #include "RegisterTile.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 namespace kiln::cpu {
@@ -77,11 +78,7 @@ public:
       memo.update(batch * rowTiles.getCount() + task.firstTile,
                   [&] { forEachTile([&](const Tile &tile) { stage(tile); }); });
     }
-    if (slices > 1 || defersEpilogue)
-      waitingSums = b.allocateScratch(type, (onlyOneTileWaits()
-                                                 ? schedule.getTileRows()
-                                                 : schedule.getTaskRows()) *
-                                                sumPitch);
+    allocateSums();
 
     b.loop(0, slices, [&](const Dim &index) {
       slice = index;
@@ -114,6 +111,17 @@ private:
         return;
       }
     }
+  }
+
+  void allocateSums() {
+    constexpr int64_t kManySlices = 32;
+    int64_t count = sumPitch * (onlyOneTileWaits() ? schedule.getTileRows()
+                                                   : schedule.getTaskRows());
+    bool wouldDrift = type.isF32() && slices > kManySlices;
+    if (defersEpilogue || (slices > 1 && !wouldDrift))
+      waitingSums = b.allocateScratch(type, count);
+    earlierSlices =
+        wouldDrift ? b.allocateScratch(b.getF64Type(), count) : waitingSums;
   }
 
   void forEachPanel(function_ref<void(const Panel &)> body) {
@@ -274,11 +282,12 @@ private:
         }));
   }
 
-  Values multiply(const Tile &tile, const Panel &panel, ValueRange sums) {
+  Values multiply(const Tile &tile, const Panel &panel) {
     RegisterTile registers{std::ssize(tile.rows), std::ssize(panel.vectors),
                            schedule.getUnroll(), c.isDepthwise()};
     SmallVector<Dim, 8> startsOfA = locateRows(tile, panel);
     registers.rowStride = getCommonStride(startsOfA);
+    registers.mayBeLong = true;
     SmallVector<DepthLoop> loops = depth;
     if (schedule.getStage()) {
       Dim stride = registers.rows * schedule.getUnroll();
@@ -303,8 +312,10 @@ private:
           c.panelWidth ? LaneSet{width} : panel.vectors[vector]));
     };
 
+    Values zeros(registers.rows * registers.vectors,
+                 b.createSplat(type, 0, width));
     auto emitDepth = [&](EachRound eachRound) {
-      return registers.accumulate(b, sums, loops, loadA, loadB, eachRound);
+      return registers.accumulate(b, zeros, loops, loadA, loadB, eachRound);
     };
     if (schedule.getOuter() == Side::Rows)
       return prefetchNextRows(b, c, tile.rows.back(),
@@ -416,25 +427,38 @@ private:
       prefetchEpilogue(b, c, tile.rows, panel.index * panelWidth, schedule);
     });
 
-    Values sums = b.branch(
-        b.isLess(0, slice),
-        [&] {
-          return llvm::map_to_vector(slots, [&](int64_t i) {
-            return b.load(waitingSums, locateSum(i), {width});
-          });
-        },
-        [&] { return Values(slots.size(), b.createSplat(type, 0, width)); });
-    sums = encoded ? multiplyEncoded(tile, panel) : multiply(tile, panel, sums);
-
-    auto leaveWaiting = [&] {
+    auto store = [&](Buffer buffer, ArrayRef<Value> sums) {
       for (int64_t i : slots)
-        b.store(sums[i], waitingSums, locateSum(i), {width});
+        b.store(sums[i], buffer, locateSum(i), {width});
     };
-    if (defersEpilogue)
-      return leaveWaiting();
-    b.when(
-        isLastSlice(), [&] { emitEpilogue(place(tile, panel, sums)); },
-        leaveWaiting);
+    Values sums =
+        encoded ? multiplyEncoded(tile, panel) : multiply(tile, panel);
+    if (slices > 1)
+      sums = addEarlierSlices(sums, locateSum);
+    auto finish = [&] {
+      Values totals = llvm::map_to_vector(sums, [&](Value sum) {
+        return b.convert<arith::TruncFOp>(sum, type);
+      });
+      if (defersEpilogue)
+        store(waitingSums, totals);
+      else
+        emitEpilogue(place(tile, panel, totals));
+    };
+    b.when(isLastSlice(), finish, [&] { store(earlierSlices, sums); });
+  }
+
+  Values addEarlierSlices(Values sums, function_ref<Lanes(int64_t)> locateSum) {
+    for (Value &sum : sums)
+      sum = b.convert<arith::ExtFOp>(sum, earlierSlices.elementType);
+    auto add = [&](int64_t i) {
+      Value before = b.load(earlierSlices, locateSum(i), {width});
+      return type.isInteger() ? b.make<arith::AddIOp>(before, sums[i])
+                              : b.make<arith::AddFOp>(before, sums[i]);
+    };
+    return b.branch(
+        b.isLess(0, slice),
+        [&] { return llvm::map_to_vector(llvm::seq(std::ssize(sums)), add); },
+        [&] { return sums; });
   }
 
   KernelBuilder &b;
@@ -449,7 +473,8 @@ private:
   int64_t slices = 1;
   bool usesAmx, defersEpilogue;
   int64_t sumPitch;
-  Buffer staged, waitingSums;
+  /// The total of the earlier slices may have a wider type than the sums.
+  Buffer staged, waitingSums, earlierSlices;
   std::optional<EncodedOperands> encoded;
 
   /// This task's batch; the other loops are at 0.

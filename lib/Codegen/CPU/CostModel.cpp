@@ -363,14 +363,16 @@ static ScheduleAttr chooseAlgorithm(const Contraction &c,
     int64_t width = target.vectorBytes / sizeof(float);
     Dim rows = getTripCount(c.rows);
     int64_t vectors = ceilDiv(estimate(c.columns.size), width);
+    double weightBytes =
+        vectors * width * getByteWidth(c.b.memory.buffer.getType());
     // For floats, skipping blocks must be clearly faster than not to.
     constexpr double kMargin = 0.85;
     if (encoded.getInstruction() != Instruction::Fma ||
-        cycles <
-            kMargin * (estimateCycles({direct.getTileRows(),
-                                       direct.getTileColumns() / width},
-                                      rows, vectors, false, target) +
-                       vectors * target.vectorBytes / kMemoryBytesPerCycle)) {
+        encoded.getSparse() == 0 ||
+        cycles < kMargin * (estimateCycles({direct.getTileRows(),
+                                            direct.getTileColumns() / width},
+                                           rows, vectors, false, target) +
+                            weightBytes / kMemoryBytesPerCycle)) {
       direct = encoded;
       directCycles = cycles / (estimate(rows) * vectors);
     }

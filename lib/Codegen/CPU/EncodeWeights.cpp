@@ -89,7 +89,7 @@ private:
   };
 
   bool isZero(const Step &step) const {
-    int32_t mask = e.isFloat() ? std::numeric_limits<int32_t>::max() : -1;
+    int32_t mask = e.bits == 32 ? std::numeric_limits<int32_t>::max() : -1;
     return llvm::none_of(step, [&](int32_t value) { return value & mask; });
   }
 
@@ -158,12 +158,14 @@ private:
       const int32_t *row = &step[k * width];
       char *to = bytes + bit / 8;
       int64_t pitch = lane * slot / 8, shift = bit % 8;
-      if (slot > 8)
+      int32_t mask = llvm::maskTrailingOnes<uint32_t>(e.bits);
+      if (e.bits > 8)
         for (int64_t i = 0; i < width; ++i)
-          std::memcpy(to + i * pitch, &row[i], slot / 8);
+          std::memcpy(to + i * pitch, &row[i], e.bits / 8);
       else
         for (int64_t i = 0; i < width; ++i)
-          to[i * pitch] = static_cast<char>(to[i * pitch] | row[i] << shift);
+          to[i * pitch] =
+              static_cast<char>(to[i * pitch] | (row[i] & mask) << shift);
     }
   }
 

@@ -3,8 +3,11 @@
 #include "EncodedOperands.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/TypeUtilities.h"
+
+#include <cmath>
 
 namespace kiln::cpu {
 
@@ -104,12 +107,10 @@ void EncodedOperands::packSigns(const Dim &source, const Dim &word) {
 
 /// The sum of the group that is staged at `word`, without its bias.
 Value EncodedOperands::sumRow(const Dim &word) {
-  Type type = e.isFloat() ? Type(b.getF32Type()) : b.getI32Type();
   int64_t lane = e.multiplier.getDepth();
   // A byte times 1 is the same whichever of them is the unsigned one.
-  Value factor =
-      b.createSplat(elements.elementType, !e.isFloat(), width * lane);
-  Value start = b.createSplat(type, 0, width);
+  Value factor = b.createSplat(elements.elementType, 1, width * lane);
+  Value start = b.createSplat(b.getI32Type(), 0, width);
   Value sums = b.forEachVector(
       row.scale * lane, width * lane, 1, start,
       [&](const Dim &i, LaneSet lanes, ValueRange in) -> Values {
@@ -120,17 +121,26 @@ Value EncodedOperands::sumRow(const Dim &word) {
         return {e.multiplier.widen(
             b, e.multiplier.multiplyAdd(b, part, factor, nullptr), in[0])};
       })[0];
-  Value total = b.reduceLanes(sums, [&](Value lhs, Value rhs) {
-    return e.isFloat() ? b.make<arith::AddFOp>(lhs, rhs)
-                       : b.make<arith::AddIOp>(lhs, rhs);
-  });
-  total = b.make<vector::ExtractOp>(total, 0);
-  if (e.isFloat())
-    return total;
-  total = b.make<arith::SubIOp>(
-      total, b.make<arith::ConstantIntOp>(
-                 static_cast<int32_t>(e.biasOfA * e.groupSize), kWordBits));
+  Value total = b.make<arith::SubIOp>(
+      b.make<vector::ReductionOp>(vector::CombiningKind::ADD, sums),
+      b.make<arith::ConstantIntOp>(
+          static_cast<int32_t>(e.biasOfA * e.groupSize), kWordBits));
   return e.isScaled() ? b.make<arith::SIToFPOp>(b.getF32Type(), total) : total;
+}
+
+/// How many of `count` staged floats, from `word` on, are NaN or infinite.
+Value EncodedOperands::countNonFinite(const Dim &word, int64_t count) {
+  Value counts = b.forEachVector(
+      count, width, 1, b.createSplat(b.getI32Type(), 0, width),
+      [&](const Dim &i, LaneSet lanes, ValueRange in) -> Values {
+        Value x = b.resize(b.load(elements, {word + i, 1}, lanes), width);
+        Value isBad = b.make<arith::CmpFOp>(
+            arith::CmpFPredicate::UEQ, b.make<math::AbsFOp>(x),
+            b.createSplat(b.getF32Type(), INFINITY, width));
+        return {b.make<arith::AddIOp>(
+            in[0], b.convert<arith::ExtUIOp>(isBad, b.getI32Type()))};
+      })[0];
+  return b.make<vector::ReductionOp>(vector::CombiningKind::ADD, counts);
 }
 
 void EncodedOperands::stage(const Dim &slot, const Position &point) {
@@ -152,7 +162,8 @@ void EncodedOperands::stage(const Dim &slot, const Position &point) {
                          {}),
                 word + row.scale);
     if (e.hasRowSums())
-      storeTerm(sumRow(word), word + row.sum);
+      storeTerm(e.isFloat() ? countNonFinite(word, row.scale) : sumRow(word),
+                word + row.sum);
   });
 }
 
@@ -172,6 +183,9 @@ Value EncodedOperands::decodeB(const Cursor &at, int64_t vector, int64_t part) {
   int64_t planes = e.getPlanes();
   int64_t laneBytes = e.multiplier.getDepth() * e.bits * planes / 8;
   int64_t offset = (part / planes * e.columns + vector * width) * laneBytes;
+  if (e.convertsWeights())
+    return convertB(at, loadB(at, offset, b.getI32Type(), width), vector,
+                    part % planes);
   if (laneBytes == kWordBytes && planes == 1)
     return loadB(at, offset,
                  e.isFloat() ? elements.elementType : b.getI32Type(), width);
@@ -191,6 +205,29 @@ Value EncodedOperands::decodeB(const Cursor &at, int64_t vector, int64_t part) {
   int64_t mask = ((1 << e.bits) - 1) * (isWidened ? 1 : 0x101);
   value = b.make<arith::ShRUIOp>(value, splat(part % planes * e.bits));
   return b.make<arith::AndIOp>(value, splat(mask));
+}
+
+/// `weight - zero` as f32, for one plane of `lanes`. The field stays where it
+/// is, and gets the exponent at which its lowest bit counts in ones.
+/// Subtracting that power of two then leaves the integer.
+Value EncodedOperands::convertB(const Cursor &at, Value lanes, int64_t vector,
+                                int64_t plane) {
+  constexpr int64_t kHalfBits = kWordBits / 2, kMantissaBits = 23;
+  auto splat = [&](int64_t bits) {
+    return b.createSplat(b.getI32Type(), bits, width);
+  };
+  int64_t shift = plane * e.bits % kHalfBits;
+  int64_t sign =
+      c.b.getNumberType().isUnsignedInteger() ? 0 : 1 << (e.bits - 1);
+  float power = std::ldexp(1.0F, kMantissaBits - shift);
+  lanes = b.make<arith::ShRUIOp>(lanes, splat(plane * e.bits - shift));
+  lanes = b.make<arith::AndIOp>(lanes, splat(((1 << e.bits) - 1) << shift));
+  lanes = b.make<arith::XOrIOp>(
+      lanes, splat(llvm::bit_cast<int32_t>(power) | sign << shift));
+  Value offset = b.createSplat(b.getF32Type(), power + sign, width);
+  if (c.b.zero)
+    offset = b.make<arith::AddFOp>(offset, at.zeros[vector]);
+  return b.make<arith::SubFOp>(reinterpret(b, lanes, b.getF32Type()), offset);
 }
 
 Value EncodedOperands::loadParameter(const Cursor &at, const Reading &parameter,
@@ -233,7 +270,7 @@ Values EncodedOperands::startGroup(const Cursor &at) {
   int64_t vectors = at.tile.vectors;
   return llvm::map_to_vector(llvm::seq(at.tile.rows * vectors), [&](int64_t i) {
     if (e.isFloat())
-      return loadRowTerm(at.rows[i / vectors] + row.sum, b.getF32Type());
+      return b.createSplat(b.getF32Type(), 0, width);
     return e.biasOfA ? loadB(at, i % vectors * width * kWordBytes,
                              b.getI32Type(), width)
                      : b.createSplat(b.getI32Type(), 0, width);
@@ -242,8 +279,8 @@ Values EncodedOperands::startGroup(const Cursor &at) {
 
 /// The sums of the steps that are not listed.
 Values EncodedOperands::multiplyGroup(const Cursor &at, EachRound eachRound) {
-  return b.unrolledLoop(
-      e.isSparse ? 0 : e.stepsPerGroup, unroll, startGroup(at),
+  return sumOver(
+      b, e.isSparse ? 0 : e.stepsPerGroup, e.step, unroll, startGroup(at),
       [&](const Dim &index, int64_t copy, ValueRange sums) {
         if (eachRound && copy == 0)
           eachRound(index);
@@ -256,15 +293,51 @@ Values EncodedOperands::multiplyGroup(const Cursor &at, EachRound eachRound) {
 Values EncodedOperands::multiplyListed(const Cursor &at, const Dim &panel,
                                        ValueRange sums, EachRound eachRound) {
   Dim first = b.loadIndex(listStarts, panel);
-  return b.loop(first, b.loadIndex(listStarts, panel + 1), 1, sums,
-                [&](const Dim &index, ValueRange carried) {
-                  if (eachRound)
-                    eachRound(index - first);
-                  Cursor moved = at.advance(b.loadIndex(listWords, index), 0);
-                  moved.weights = listSteps;
-                  moved.offset = index * e.getStepBytes();
-                  return step(moved, carried);
-                });
+  Dim count = b.pin(b.loadIndex(listStarts, panel + 1) - first);
+  // Where the whole depth is short, so is every list.
+  Dim terms = isLongSum(e.groupSize) ? e.step : 0;
+  return sumOver(
+      b, count, terms, 1, sums, [&](const Dim &i, int64_t, ValueRange carried) {
+        if (eachRound)
+          eachRound(i);
+        Cursor moved = at.advance(b.loadIndex(listWords, first + i), 0);
+        moved.weights = listSteps;
+        moved.offset = (first + i) * e.getStepBytes();
+        return step(moved, carried);
+      });
+}
+
+/// A skipped product of floats is 0, or NaN if it has a NaN or an infinity of
+/// the row. That is so if the panel's steps meet fewer of those than there are.
+Values EncodedOperands::addSkipped(const Cursor &at, const Dim &panel,
+                                   Values sums) {
+  auto toIndex = [&](Value count) {
+    return toDim(b.make<arith::IndexCastOp>(b.getIndexType(), count));
+  };
+  Shape counts = llvm::map_to_vector<4>(at.rows, [&](const Dim &word) {
+    return b.loadIndex(words, word + row.sum);
+  });
+  auto spoil = [&] {
+    Values unmet = b.loop(
+        b.loadIndex(listStarts, panel), b.loadIndex(listStarts, panel + 1), 1,
+        llvm::map_to_vector(
+            counts, [&](const Dim &count) { return b.materialize(count); }),
+        [&](const Dim &index, ValueRange before) {
+          Dim word = b.loadIndex(listWords, index);
+          Values after;
+          for (auto [start, count] : llvm::zip_equal(at.rows, before))
+            after.push_back(b.materialize(
+                toDim(count) - toIndex(countNonFinite(start + word, e.step))));
+          return after;
+        });
+    Value nan = b.createSplat(b.getF32Type(), NAN, width);
+    return llvm::map_to_vector(llvm::seq(std::ssize(sums)), [&](int64_t i) {
+      return b.make<arith::SelectOp>(
+          b.isLess(0, toDim(unmet[i / at.tile.vectors])), nan, sums[i]);
+    });
+  };
+  return b.branch(b.isLess(0, llvm::sum_of(counts, Dim(0))), spoil,
+                  [&] { return sums; });
 }
 
 /// totals + (sums - (biasOfB + zero) * sum(a)) * both scales
@@ -273,7 +346,7 @@ Value EncodedOperands::scale(const Cursor &at, int64_t index, Value sums,
   Type type = b.getF32Type();
   const Dim &word = at.rows[index / at.tile.vectors];
   int64_t vector = index % at.tile.vectors;
-  Value value = b.make<arith::SIToFPOp>(totals.getType(), sums);
+  Value value = b.convert<arith::SIToFPOp>(sums, type);
   if (e.hasRowSums()) {
     Value offset = b.createSplat(type, -e.biasOfB, width);
     if (c.b.zero)
@@ -319,22 +392,28 @@ Values EncodedOperands::multiply(ArrayRef<Dim> slots, const Dim &panel,
     Values sums = multiplyGroup(at, eachRound);
     if (e.hasList())
       sums = multiplyListed(at, panel, sums, e.isSparse ? eachRound : nullptr);
+    if (e.isFloat())
+      return e.isSparse ? addSkipped(at, panel, sums) : sums;
     for (auto [i, sum] : llvm::enumerate(sums))
       sum = correct(at, i, sum);
     return sums;
   }
 
-  auto addGroup = [&](const Dim &index, ValueRange totals) {
+  auto addGroup = [&](const Dim &index, int64_t, ValueRange totals) {
     if (eachRound && e.groupCount > 1)
       eachRound(index);
     Cursor moved = at.advance(index * row.words, index * group.bytes);
+    if (e.isFloat() && c.b.zero)
+      moved.zeros = llvm::map_to_vector(llvm::seq(vectors), [&](int64_t v) {
+        return loadParameter(moved, *c.b.zero, group.zero, v);
+      });
     Values sums = multiplyGroup(moved, e.groupCount > 1 ? nullptr : eachRound);
     for (auto [i, sum] : llvm::enumerate(sums))
       sum = scale(moved, i, sum, totals[i]);
     return sums;
   };
   Values zeros(slots.size() * vectors, b.createSplat(b.getF32Type(), 0, width));
-  return b.loop(0, e.groupCount, 1, zeros, addGroup);
+  return sumOver(b, e.groupCount, 1, 1, zeros, addGroup);
 }
 
 void EncodedOperands::multiplyInto(const Matrix &sums, AmxTile tile,

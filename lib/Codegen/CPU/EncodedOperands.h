@@ -38,6 +38,8 @@ private:
     SmallVector<Dim, 8> rows;
     Buffer weights;
     Dim offset;
+    /// For weights that become floats: each vector's zero points, if any.
+    Values zeros = {};
 
     Cursor advance(const Dim &words, const Dim &bytes) const;
   };
@@ -46,9 +48,11 @@ private:
   Value decodeA(Value elements, Type type);
   void packSigns(const Dim &source, const Dim &word);
   Value sumRow(const Dim &word);
+  Value countNonFinite(const Dim &word, int64_t count);
 
   Value loadB(const Cursor &at, int64_t offset, Type type, int64_t count);
   Value decodeB(const Cursor &at, int64_t vector, int64_t part);
+  Value convertB(const Cursor &at, Value lanes, int64_t vector, int64_t plane);
   Value loadParameter(const Cursor &at, const Reading &parameter,
                       int64_t offset, int64_t vector);
   Value loadRowTerm(const Dim &word, Type type);
@@ -58,6 +62,7 @@ private:
   Values multiplyGroup(const Cursor &at, EachRound eachRound);
   Values multiplyListed(const Cursor &at, const Dim &panel, ValueRange sums,
                         EachRound eachRound);
+  Values addSkipped(const Cursor &at, const Dim &panel, Values sums);
   Value scale(const Cursor &at, int64_t index, Value sums, Value totals);
   Value correct(const Cursor &at, int64_t index, Value sums);
 

@@ -37,7 +37,7 @@ llvm::Expected<Encoding> Encoding::get(const Contraction &c,
   Encoding e;
   e.c = &c;
   e.multiplier = *multiplier;
-  e.bits = e.isFloat() ? 32 : schedule.getBits();
+  e.bits = e.isFloat() && schedule.getBits() == 0 ? 32 : schedule.getBits();
   e.isSparse = schedule.getSparse() != 0;
   e.step = e.isSparse ? schedule.getSparse() : schedule.getDepth();
   e.columns = schedule.getTileColumns();
@@ -61,8 +61,13 @@ const char *Encoding::findObstacle() const {
   };
   switch (multiplier.instruction) {
   case Fma:
-    if (!sums.isF32() || lhs != sums || rhs != sums || !c->hasPlainFactors())
+    if (!sums.isF32() || lhs != sums || c->a.zero)
+      return "sparse or narrow weights need f32 beside them for `fma`";
+    if (!convertsWeights() && (rhs != sums || !c->hasPlainFactors()))
       return "sparse floats must be f32, with no scale";
+    if (convertsWeights() &&
+        (!isUpTo(rhs, 16) || bits < 2 || bits > rhs.getIntOrFloatBitWidth()))
+      return "`bits` must be from 2 to the width of the weights' integers";
     break;
   case Popcount:
     if (!c->a.isSign || !c->b.isSign || bits != 1 || isSparse ||
@@ -89,6 +94,8 @@ const char *Encoding::findObstacle() const {
       getParts() > kMaxParts)
     return "`depth` or `sparse` must be a small multiple of what one vector "
            "of the weights covers";
+  if (isScaled() && hasList())
+    return "weights with scales cannot be sparse, or saturate `dot4`";
 
   if (isFloat() || isBinary())
     return nullptr;
@@ -99,8 +106,6 @@ const char *Encoding::findObstacle() const {
   if (multiplier.isNarrow() && bits < 8 &&
       2 * getParts() * largestOfB * 128 > kNarrowLimit)
     return "the 16-bit sums of a step this deep could overflow";
-  if (isScaled() && hasList())
-    return "weights with scales cannot be sparse, or saturate `dot4`";
   if (isScaled() && !llvm::isInt<32>(groupSize * largestOfA * largestOfB))
     return "the sums of a group could overflow";
   return nullptr;
@@ -124,12 +129,16 @@ void Encoding::chooseBiases() {
 }
 
 int64_t Encoding::getPlanes() const {
+  if (isFloat())
+    return 32 / bits;
   return bits < 8 && !isBinary() ? 8 / bits : 1;
 }
 
 int64_t Encoding::countRegisters(int64_t rows, int64_t vectors) const {
   // A vector of B is held both as it was loaded and as it is decoded.
   int64_t operands = vectors * (getPlanes() > 1 ? 2 : 1) + 1;
+  // The mask and the exponent of a conversion.
+  operands += convertsWeights() ? 2 : 0;
   constexpr int64_t kPopcountTemporaries = 4;
   // With a single part, the ones that widen it are in use all the time.
   operands += multiplier.isNarrow() && getParts() == 1;

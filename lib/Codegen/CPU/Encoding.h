@@ -9,7 +9,8 @@
 //   a step of B              [part][column][element of a lane]
 //
 // Elements of B that are narrower than a byte put neighbouring parts in the
-// same bytes, so that a shift and a mask decode a whole vector.
+// same bytes, so that a shift and a mask decode a whole vector. Beside floats,
+// integers of any width share a whole lane in that way.
 //
 // An instruction may want an operand signed or unsigned, so the elements are
 // stored as a' = a + biasOfA and b' = b + biasOfB. The sum over a group is then
@@ -34,7 +35,7 @@ namespace kiln::cpu {
 inline bool isEncoded(ScheduleAttr schedule) {
   return schedule.getStrategy() == Strategy::Contraction &&
          (schedule.getInstruction() != Instruction::Fma ||
-          schedule.getSparse() != 0);
+          schedule.getBits() != 0 || schedule.getSparse() != 0);
 }
 
 class Encoding {
@@ -48,21 +49,25 @@ public:
   int64_t getParts() const { return step / multiplier.getDepth(); }
   /// The parts that share their bytes.
   int64_t getPlanes() const;
+  /// Whether A is floats. B may still be integers, which become floats in
+  /// registers.
   bool isFloat() const { return multiplier.instruction == Instruction::Fma; }
+  bool convertsWeights() const { return isFloat() && bits < 32; }
   bool isBinary() const {
     return multiplier.instruction == Instruction::Popcount;
   }
   bool usesAmx() const { return multiplier.instruction == Instruction::Amx; }
-  /// Whether each group's sums become floats, to be scaled.
+  /// Whether each group's sums are scaled, as floats.
   bool isScaled() const {
-    return !isFloat() && c->getAccumulatorType().isF32();
+    return isFloat() ? c->hasParameters() : c->getAccumulatorType().isF32();
   }
   /// Whether weights may have to wait for a listed step, lest a sum saturate.
   bool hasLeftovers() const { return multiplier.isNarrow() && bits == 8; }
   bool hasList() const { return isSparse || hasLeftovers(); }
-  /// For sparse floats, the sum is that of `a * 0`. It stands for the skipped
-  /// products, so that a NaN or infinity still shows.
-  bool hasRowSums() const { return biasOfB != 0 || c->b.zero || isFloat(); }
+  /// Sparse floats have the count of their NaNs and infinities in its place.
+  bool hasRowSums() const {
+    return isFloat() ? isSparse : biasOfB != 0 || c->b.zero;
+  }
 
   /// The registers that a tile needs in a step. Sums that only change between
   /// steps or groups may wait on the stack.

@@ -6,7 +6,7 @@
 #include "Loops/Launches.h"
 #include "Loops/Packing.h"
 #include "Schedules.h"
-#include "Winograd.h"
+#include "WinogradGuard.h"
 
 #include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Codegen/KernelSignature.h"
@@ -85,19 +85,28 @@ static func::FuncOp createPackKernel(const Packing &packing,
   return kernel;
 }
 
-/// Gives the kernel a last argument with the transformed weights. Its linalg op
-/// stays as it is, since it still says what is computed.
-static void packForWinograd(func::FuncOp kernel, const Contraction &contraction,
+/// Gives the kernel a last argument with the transformed weights. For floats,
+/// the guard's gains and the plain weights come before it. The linalg op stays
+/// as it is, since it still says what is computed.
+static void packForWinograd(func::FuncOp kernel, const Contraction &c,
                             ScheduleAttr schedule,
                             ArrayRef<LaunchOp> launches) {
   Winograd winograd = *Winograd::get(schedule);
   int64_t width = schedule.getTileColumns();
-  appendArgument(kernel, winograd.getWeightType(contraction, width));
+  Packing plain(c, width);
   for (LaunchOp launch : launches) {
-    ConstantData weights = *getConstantData(getOperandB(contraction, launch));
-    appendConstant(launch,
-                   winograd.transformWeights(contraction, weights, width));
+    if (!winograd.isInteger) {
+      appendConstant(launch, measureGains(c, launch));
+      plain.passConstant(launch);
+    }
+    ConstantData weights = *getConstantData(getOperandB(c, launch));
+    appendConstant(launch, winograd.transformWeights(c, weights, width));
   }
+  if (!winograd.isInteger) {
+    appendArgument(kernel, plain.type.clone(plain.type.getShape().end()[-2]));
+    appendArgument(kernel, plain.type);
+  }
+  appendArgument(kernel, winograd.getWeightType(c, width));
 }
 
 /// Has `packKernel` pack the B of `launch`, which gets that as a last operand.

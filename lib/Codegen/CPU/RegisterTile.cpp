@@ -1,6 +1,7 @@
 // Emits the multiply-adds of a register tile.
 
 #include "RegisterTile.h"
+#include "Loops/LongSum.h"
 
 #include <map>
 
@@ -8,6 +9,36 @@ namespace kiln::cpu {
 
 /// An innermost loop up to this long is written out, whatever `unroll` says.
 constexpr int64_t kShortLoop = 8;
+
+/// The terms in a block of a long sum, which is one of more than two blocks.
+constexpr int64_t kBlockTerms = 1024;
+
+bool isLongSum(const Dim &terms) { return !terms.isAtMost(2 * kBlockTerms); }
+
+Values sumOver(KernelBuilder &b, const Dim &count, const Dim &terms,
+               int64_t unroll, ValueRange sums,
+               function_ref<Values(const Dim &, int64_t, ValueRange)> body) {
+  auto type = cast<VectorType>(sums[0].getType());
+  if (!type.getElementType().isF32() || !isLongSum(count * terms))
+    return b.unrolledLoop(count, unroll, sums, body);
+
+  int64_t width = type.getNumElements();
+  LongSum totals(b, sums, b.isLess(2 * kBlockTerms, count * terms),
+                 b.allocateScratch(b.getF64Type(), std::ssize(sums) * width), 0,
+                 width);
+  int64_t each = terms.getConstant().value_or(kBlockTerms);
+  int64_t block = unroll * llvm::divideCeilSigned(kBlockTerms, unroll * each);
+  auto addBlock = [&](const Dim &first, ValueRange before) {
+    Dim length = isMultiple(count, block)
+                     ? block
+                     : b.pin(Dim::min(count - first, block));
+    return totals.spill(b.unrolledLoop(
+        length, unroll, before, [&](const Dim &i, int64_t copy, ValueRange in) {
+          return body(first + i, copy, in);
+        }));
+  };
+  return totals.finish(b.loop(0, count, block, sums, addBlock));
+}
 
 Values RegisterTile::step(KernelBuilder &b, ValueRange accumulators,
                           int64_t parts, PartOfA getA, PartOfB getB) const {
@@ -85,16 +116,18 @@ RegisterTile::accumulate(KernelBuilder &b, ValueRange accumulators,
         loop.strideOfA.isConstant())
       return slide(b, sums, loop, offsetOfA, offsetOfB, loadA, loadB);
     int64_t copies = !isInnermost ? 1 : isShort ? kShortLoop : unroll;
-    return b.unrolledLoop(loop.count, copies, sums,
-                          [&](const Dim &k, int64_t copy, ValueRange carried) {
-                            Dim done = steps * loop.count + k;
-                            if (isInnermost && copy == 0 && eachRound)
-                              eachRound(done);
-                            return self(self, loops.drop_front(), done,
-                                        offsetOfA + k * loop.strideOfA,
-                                        offsetOfB + k * loop.strideOfB,
-                                        carried);
-                          });
+    Dim terms = mayBeLong ? 1 : 0;
+    for (const DepthLoop &inner : loops.drop_front())
+      terms = terms * inner.count;
+    return sumOver(b, loop.count, terms, copies, sums,
+                   [&](const Dim &k, int64_t copy, ValueRange carried) {
+                     Dim done = steps * loop.count + k;
+                     if (isInnermost && copy == 0 && eachRound)
+                       eachRound(done);
+                     return self(self, loops.drop_front(), done,
+                                 offsetOfA + k * loop.strideOfA,
+                                 offsetOfB + k * loop.strideOfB, carried);
+                   });
   };
   return descend(descend, depth, 0, 0, 0, accumulators);
 }

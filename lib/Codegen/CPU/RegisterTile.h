@@ -15,6 +15,14 @@ struct DepthLoop {
   Dim count, strideOfA, strideOfB;
 };
 
+/// Whether a sum of f32 may have too many terms for one accumulator.
+bool isLongSum(const Dim &terms);
+/// As `b.unrolledLoop`, for a body that adds so many `terms` to each of `sums`.
+/// Many terms of f32 are taken in blocks, as a LongSum.
+Values sumOver(KernelBuilder &b, const Dim &count, const Dim &terms,
+               int64_t unroll, ValueRange sums,
+               function_ref<Values(const Dim &, int64_t, ValueRange)> body);
+
 struct RegisterTile {
   /// Each gives its operand at an offset along the depth, as a scalar or a full
   /// vector of the accumulators' type.
@@ -30,6 +38,8 @@ struct RegisterTile {
   /// for all. Rows whose windows overlap then share their loads.
   std::optional<int64_t> rowStride = std::nullopt;
   Multiplier multiplier = {};
+  /// Whether the depth has no bound that keeps its sums short.
+  bool mayBeLong = false;
 
   /// These give the operands of one instruction, a part of a step.
   using PartOfA = function_ref<Value(int64_t row, int64_t vector, int64_t)>;

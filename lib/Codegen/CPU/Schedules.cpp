@@ -117,8 +117,8 @@ LogicalResult cpu::verifySchedule(func::FuncOp kernel,
   if (isEncoded(schedule))
     return verifyEncoding(schedule, *contraction, launches, target, refuse);
   if (!contraction->hasPlainFactors())
-    return refuse() << "scales and signs need the instruction `dot2`, `dot4` "
-                       "or `popcount`";
+    return refuse() << "scales and signs need `bits`, and for integers the "
+                       "instruction `dot2`, `dot4` or `popcount`";
   if (Winograd::get(schedule) &&
       failed(verifyWinograd(schedule, *contraction, launches, refuse)))
     return failure();

@@ -128,7 +128,7 @@ private:
           std::max<int64_t>(
               std::min(choice.depth, problem.depth.value_or(kMaxTaskSide)), 1),
           choice.tile[1]);
-    else if (choice.instruction == Instruction::Fma &&
+    else if (choice.instruction == Instruction::Fma && choice.bits == 0 &&
              choice.depth >= problem.depth.value_or(0))
       choice.depth = 0;
     return choice;

@@ -5,17 +5,21 @@
 // each of its panels, it runs one small matmul per point on the contraction
 // engine, transforms the products back and applies the epilogue. Nothing in the
 // transformed domain leaves the caches.
+//
+// A block of floats that the guard finds uneven gets its outputs from the
+// direct form instead.
 
 #include "Loops/ElementEmitter.h"
 #include "Nests.h"
 #include "Prefetch.h"
 #include "RegisterTile.h"
-#include "Winograd.h"
+#include "WinogradGuard.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 #include <cmath>
+#include <functional>
 
 namespace kiln::cpu {
 
@@ -44,6 +48,8 @@ public:
         winograd.isInteger ? b.viewAs(inputs, b.getI16Type()) : inputs;
     products = b.allocateScratch(c.getAccumulatorType(),
                                  points * points * productPitch);
+    if (!winograd.isInteger)
+      unevenBlocks = b.allocateScratch(b.getI1Type(), schedule.getTaskRows());
     RowTiles tiles(getTripCount(blocks), schedule.getTileRows());
     TaskGrid grid(tiles.count, Dim::ceilDiv(c.columns.size, panelWidth),
                   schedule);
@@ -57,6 +63,9 @@ public:
                         [&](const Dim &channel, LaneSet lanes) {
                           transformInput(slot, corner, channel, lanes);
                         });
+        if (!winograd.isInteger)
+          b.store(isUneven(b, c, winograd, getConstant(Gains), corner),
+                  unevenBlocks, slot, {});
       });
     });
     b.loop(task.firstPanel, task.endPanel, [&](const Dim &panel) {
@@ -66,21 +75,28 @@ public:
                         multiply(panel, point, rows, tile, task);
                       });
       });
-      Dim first = panel * panelWidth, count = panelWidth;
-      if (c.columns.size.getStaticSize() % panelWidth != 0)
-        count = b.pin(Dim::min(c.columns.size - first, panelWidth));
       forEachBlock([&](const Dim &slot, const Position &corner) {
-        b.forEachVector(count, width, 1, [&](const Dim &column, LaneSet lanes) {
-          Position at = corner;
-          at[c.columns.position] = {first + column, 1};
-          transformOutput(slot * panelWidth + column, at, lanes);
-        });
+        b.when(
+            winograd.isInteger ? b.isLess(0, 0)
+                               : b.load(unevenBlocks, slot, {}),
+            [&] { convolveDirectly(panel, slot, corner); },
+            [&] {
+              forEachColumn(
+                  panel, slot, corner,
+                  std::bind_front(&WinogradNest::transformOutput, this));
+            });
       });
     });
     return grid.getCount();
   }
 
 private:
+  /// The kernel's last arguments.
+  enum Constant : int8_t { Gains = -3, PlainWeights, TransformedWeights };
+  Buffer getConstant(Constant which) {
+    return b.getArgument(b.analysis.kernel.getArguments().end()[which]);
+  }
+
   /// The lanes of 32 bits that the channels take.
   int64_t getDepth() const {
     return conv.channels.size.getStaticSize() / together;
@@ -99,6 +115,20 @@ private:
       for (const Loop &side : {conv.height, conv.width})
         corner[side.position].base = corner[side.position].base * outputs;
       body(block - firstBlock, corner);
+    });
+  }
+
+  /// Calls `body` for each vector of a panel, with its place in a point of
+  /// `products` and its position in the result.
+  void forEachColumn(
+      const Dim &panel, const Dim &slot, Position at,
+      function_ref<void(const Dim &, const Position &, LaneSet)> body) {
+    Dim first = panel * panelWidth, count = panelWidth;
+    if (c.columns.size.getStaticSize() % panelWidth != 0)
+      count = b.pin(Dim::min(c.columns.size - first, panelWidth));
+    b.forEachVector(count, width, 1, [&](const Dim &column, LaneSet lanes) {
+      at[c.columns.position] = {first + column, 1};
+      body(slot * panelWidth + column, at, lanes);
     });
   }
 
@@ -206,7 +236,7 @@ private:
 
   void multiply(const Dim &panel, const Dim &point, ArrayRef<Dim> rows,
                 const Dim &tile, const TaskGrid::Block &task) {
-    Buffer weights = b.getArgument(b.analysis.kernel.getArguments().back());
+    Buffer weights = getConstant(TransformedWeights);
     const Dim &channels = conv.channels.size;
     Dim start =
         b.pin((panel * points * points + point) * channels * panelWidth);
@@ -275,12 +305,81 @@ private:
                                               : b.isLess(index, side.size);
           };
           Value isRow = moveInside(conv.height, i);
-          b.when(b.make<arith::AndIOp>(isRow, moveInside(conv.width, j)), [&] {
-            ElementEmitter emitter(b, lanes);
-            emitter.define(c.op->getResult(0), removeGain(value));
-            emitter.write(0, c.result, at);
-          });
+          b.when(b.make<arith::AndIOp>(isRow, moveInside(conv.width, j)),
+                 [&] { emitEpilogue(removeGain(value), at, lanes); });
         });
+  }
+
+  void emitEpilogue(Value sums, const Position &at, LaneSet lanes) {
+    ElementEmitter emitter(b, lanes);
+    emitter.define(c.op->getResult(0), sums);
+    emitter.write(0, c.result, at);
+  }
+
+  /// The direct form for one line of a block, from the output at `first` on.
+  Values multiplyLine(const Dim &panel, const Position &first) {
+    auto starts =
+        b.pinAll(llvm::map_to_vector<8>(llvm::seq(outputs), [&](int64_t j) {
+          Position at = first;
+          Dim &index = at[conv.width.position].base;
+          index = Dim::min(index + j, conv.width.size - 1);
+          return locate(c.a.memory, at);
+        }));
+    SmallVector<DepthLoop> depth;
+    Dim stride = panelWidth;
+    for (const Loop &loop : llvm::reverse(c.wholeDepth)) {
+      depth.insert(depth.begin(),
+                   {loop.size, c.a.memory.strides[loop.position], stride});
+      stride = stride * loop.size;
+    }
+    RegisterTile registers{outputs, panelWidth / width};
+    return registers.accumulate(
+        b,
+        Values(registers.rows * registers.vectors,
+               b.createSplat(c.getAccumulatorType(), 0, width)),
+        depth,
+        [&](int64_t j, int64_t, const Dim &offset) {
+          return b.load(b.getArgument(c.a.memory.buffer), starts[j] + offset,
+                        {});
+        },
+        [&](int64_t vector, const Dim &offset) {
+          return b.load(getConstant(PlainWeights),
+                        {panel * stride + offset + vector * width, 1}, {width});
+        });
+  }
+
+  /// The sums wait where the block's products are, so that one copy of the
+  /// epilogue serves them all.
+  void convolveDirectly(const Dim &panel, const Dim &slot,
+                        const Position &corner) {
+    auto forEachOutput =
+        [&](const Loop &side, const Position &from,
+            function_ref<void(const Dim &, const Position &)> body) {
+          const Dim &start = from[side.position].base;
+          b.loop(0, Dim::min(side.size - start, outputs), [&](const Dim &i) {
+            Position at = from;
+            at[side.position].base = start + i;
+            body(i, at);
+          });
+        };
+    int64_t vectors = panelWidth / width;
+    forEachOutput(conv.height, corner, [&](const Dim &, const Position &line) {
+      for (auto [i, sums] : llvm::enumerate(multiplyLine(panel, line)))
+        b.store(sums, products,
+                {i / vectors * productPitch + slot * panelWidth +
+                     i % vectors * width,
+                 1},
+                {width});
+      forEachOutput(conv.width, line, [&](const Dim &j, const Position &pixel) {
+        forEachColumn(
+            panel, slot, pixel,
+            [&](const Dim &offset, const Position &at, LaneSet lanes) {
+              emitEpilogue(
+                  b.load(products, {j * productPitch + offset, 1}, lanes), at,
+                  lanes);
+            });
+      });
+    });
   }
 
   KernelBuilder &b;
@@ -296,6 +395,8 @@ private:
   Loops blocks;
   /// [point][block][channel], and [point][block][column] for one panel.
   Buffer inputs, products;
+  /// A boolean for each block of the task.
+  Buffer unevenBlocks;
   /// `inputs`, by channels and not by lanes.
   Buffer inputElements;
   Dim inputPitch, productPitch;

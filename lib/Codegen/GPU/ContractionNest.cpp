@@ -4,6 +4,7 @@
 
 #include "Decoder.h"
 #include "Engine.h"
+#include "Loops/LongSum.h"
 #include "Pipeline.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -12,6 +13,10 @@
 namespace kiln::gpu {
 
 using enum Axis;
+
+/// Sums of f32 are long beyond the first depth, and then go in blocks of the
+/// second.
+constexpr int64_t kLongDepth = 32768, kBlockDepth = 4096;
 
 namespace {
 class ContractionNest {
@@ -38,6 +43,7 @@ public:
                               : b.divide(b.task, rowTiles * columnTiles);
     b.delinearize(batch, c.batch, position);
     placeTile(block, rowTiles, columnTiles);
+    tasks = getTripCount(c.batch) * rowTiles * columnTiles;
 
     Shape indices = llvm::map_to_vector<4>(c.batch, [&](const Loop &loop) {
       return position[loop.position].base;
@@ -52,7 +58,7 @@ public:
       emitSparse(lhs, rhs, steps);
     else
       emitTiled(lhs, rhs, steps);
-    return getTripCount(c.batch) * rowTiles * columnTiles;
+    return tasks;
   }
 
 private:
@@ -76,22 +82,57 @@ private:
     tile.firstColumn = column * tile.columns;
   }
 
+  /// Returns `sums`, and gives them totals if the depth may be long.
+  Values start(Values sums) {
+    Dim depth = getTripCount(c.wholeDepth);
+    if (!c.getAccumulatorType().isF32() || depth.isAtMost(kLongDepth))
+      return sums;
+    int64_t threads = t.warps * kWarpLanes, each = threads * std::ssize(sums);
+    Dim isLong = Dim::min(Dim::floorDiv(depth, kLongDepth + 1), 1);
+    totals.emplace(b, sums, b.isLess(0, isLong),
+                   b.allocateScratch(b.getF64Type(), isLong * tasks * each),
+                   b.task * each + b.thread, threads);
+    return sums;
+  }
+
+  /// What the step after number `index` goes on from.
+  Values endStep(const Dim &index, Values sums) {
+    if (!totals)
+      return sums;
+    int64_t steps = llvm::divideCeilSigned(kBlockDepth, schedule.getDepth());
+    auto spill = [&] {
+      if (schedule.getInstruction() != Instruction::Wgmma)
+        return totals->spill(sums);
+      return t.pin(totals->spill(plan.getMultiplier().finish(t, sums)));
+    };
+    return b.branch(b.isLess(b.divide(index + 1, steps).second, 1), spill,
+                    [&] { return sums; });
+  }
+
+  Values finish(ValueRange sums) {
+    return totals ? totals->finish(sums) : Values(sums);
+  }
+
   void emitTiled(const Stream &lhs, const Stream &rhs, const Dim &steps) {
     Multiplier multiplier = plan.getMultiplier();
-    int64_t start = Pipeline::getReservedBytes(schedule);
-    auto begin = [&] { return multiplier.getZeros(t, c.getAccumulatorType()); };
+    int64_t reserved = Pipeline::getReservedBytes(schedule);
+    auto begin = [&] {
+      return start(multiplier.getZeros(t, c.getAccumulatorType()));
+    };
     auto step = [&](const Dim &index, ArrayRef<SharedTile> tiles,
                     ValueRange sums) {
-      if (plan.encoding)
-        return Decoder(t, c, *plan.encoding, rhs)
-            .multiply(multiplier, tiles[0], tiles[1], sums, index);
-      return multiplier.multiply(t, tiles[0], tiles[1], sums,
-                                 schedule.getDepth());
+      if (!plan.encoding)
+        return endStep(index, multiplier.multiply(t, tiles[0], tiles[1], sums,
+                                                  schedule.getDepth()));
+      Decoder decoder(t, c, *plan.encoding, rhs);
+      return endStep(
+          index, decoder.multiply(multiplier, tiles[0], tiles[1], sums, index));
     };
     auto end = [&](ValueRange sums) {
-      emitEpilogue(multiplier.finish(t, sums), multiplier.getLayout(), start);
+      emitEpilogue(finish(multiplier.finish(t, sums)), multiplier.getLayout(),
+                   reserved);
     };
-    Pipeline(t, {lhs, rhs}, schedule, start)
+    Pipeline(t, {lhs, rhs}, schedule, reserved)
         .run(steps, {begin, step, end, /*beginsWithCopies=*/false,
                      /*overlaps=*/multiplier.isAsynchronous()});
   }
@@ -102,11 +143,13 @@ private:
     Matrix matrix = plan.encoding->getPositions(plan.rhs.buffer);
     Stream positions{matrix, plan.getPositionTile(), rhs.batch, Column,
                      b.divide(rhs.across, 2).first};
-    auto begin = [&] { return product.begin(); };
-    auto step = [&](const Dim &, ArrayRef<SharedTile> tiles,
-                    ValueRange carried) { return product.add(tiles, carried); };
-    auto end = [&](ValueRange carried) {
-      emitEpilogue(product.finish(carried), product.getLayout(), 0);
+    auto begin = [&] { return start(multiplier.getZeros(t, b.getF32Type())); };
+    auto step = [&](const Dim &index, ArrayRef<SharedTile> tiles,
+                    ValueRange sums) {
+      return endStep(index, product.add(tiles, sums));
+    };
+    auto end = [&](ValueRange sums) {
+      emitEpilogue(finish(sums), product.getLayout(), 0);
     };
     Pipeline(t, {lhs, rhs, positions}, schedule, 0)
         .run(steps, {begin, step, end});
@@ -141,11 +184,10 @@ private:
           sum = b.make<math::FmaOp>(x[find(ofLhs, at[Column])], y[slot], sum);
         }
       }
-      return sums;
+      return endStep(step, sums);
     };
-    Values sums =
-        b.loop(0, steps, 1,
-               Values(ofSums.getInputSize(Register), t.getFloat(0)), addStep);
+    Values zeros(ofSums.getInputSize(Register), t.getFloat(0));
+    Values sums = finish(b.loop(0, steps, 1, start(zeros), addStep));
     for (Value &sum : sums)
       sum = t.reduceLanes(
           sum, ofRhs.getMask(Lane, Column),
@@ -158,8 +200,8 @@ private:
     emitEpilogue(sums, ofSums.with(Warp, warps), 0);
   }
 
-  void emitEpilogue(ValueRange sums, const Layout &layout, int64_t start) {
-    auto finish = [&](Value run, const Dim &row, const Dim &column) {
+  void emitEpilogue(ValueRange sums, const Layout &layout, int64_t reserved) {
+    auto write = [&](Value run, const Dim &row, const Dim &column) {
       Position point = position;
       b.delinearize(row, c.rows, point);
       point[c.columns.position] = {column, 1};
@@ -168,7 +210,7 @@ private:
       emitter.defineSums(c, point, run);
       emitter.write(0, c.result, point);
     };
-    forEachRunOfSums(t, sums, layout, tile, start, finish);
+    forEachRunOfSums(t, sums, layout, tile, reserved, write);
   }
 
   BlockBuilder &b;
@@ -180,6 +222,8 @@ private:
   /// This block's batch; the other loops are at 0.
   Position position;
   ResultTile tile = {};
+  Dim tasks;
+  std::optional<LongSum> totals;
 };
 } // namespace
 

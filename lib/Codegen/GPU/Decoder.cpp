@@ -4,6 +4,7 @@
 #include "Decoder.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 
 namespace kiln::gpu {
@@ -248,55 +249,83 @@ Layout SparseProduct::getPositionLayout(int64_t words) const {
          Layout::identity(Register, words / 4, Column);
 }
 
-Values SparseProduct::begin() const {
-  Values carried = multiplier.getZeros(t, t.b.getF32Type());
-  carried.append(multiplier.getColumnTiles(), t.getInt(0));
-  return carried;
+/// A group's positions are two fields of two bits, in order. The other two of
+/// (0, 1) are (2, 3), and those of (0, 2) and (0, 3) are (1, 3) and (1, 2). So
+/// the high bits flip if they are equal, and otherwise the low bits do.
+Value SparseProduct::getOtherPositions(Value positions) const {
+  constexpr int64_t kGroups = 8;
+  constexpr uint32_t kHighBits = 0b1010, kAllBits = 0b1111;
+  BlockBuilder &b = t.b;
+  auto shift = [&](int64_t bits) {
+    return b.make<arith::ShRUIOp>(positions, t.getInt(bits));
+  };
+  Value differ =
+      b.make<arith::AndIOp>(b.make<arith::XOrIOp>(shift(1), shift(3)),
+                            getWord(t, repeat(1, kGroups)));
+  Value flips =
+      b.make<arith::XOrIOp>(b.make<arith::MulIOp>(differ, t.getInt(kAllBits)),
+                            getWord(t, repeat(kHighBits, kGroups)));
+  return b.make<arith::XOrIOp>(positions, flips);
 }
 
-Values SparseProduct::add(ArrayRef<SharedTile> tiles,
-                          ValueRange carried) const {
+Values SparseProduct::multiply(const SharedTile &activations,
+                               ValueRange positions,
+                               function_ref<Values(int64_t)> getWeights,
+                               ValueRange sums, Value *probe) const {
   constexpr int64_t kLhsWords = Multiplier::kLhsWords,
                     kSums = Multiplier::kSums;
   int64_t columnTiles = multiplier.getColumnTiles();
   int64_t rowTiles = multiplier.getRegisters() / kSums / columnTiles;
-  int64_t words = tiles[2].shape.columns;
-  Values positions = t.load(tiles[2], getPositionLayout(words));
-  Values current(carried);
-  for (int64_t step : llvm::seq(words / 2)) {
-    Values weights = multiplier.load(t, tiles[1], Row, step).words;
-    Values low = multiplier.load(t, tiles[0], Column, 2 * step).words;
-    Values high = multiplier.load(t, tiles[0], Column, 2 * step + 1).words;
+  Values current(sums);
+  for (int64_t step : llvm::seq(2 * std::ssize(positions) / rowTiles)) {
+    Values weights = getWeights(step);
+    Values low = multiplier.load(t, activations, Column, 2 * step).words;
+    Values high = multiplier.load(t, activations, Column, 2 * step + 1).words;
     for (int64_t column : llvm::seq(columnTiles)) {
       Values dense{low[2 * column], low[2 * column + 1], high[2 * column],
                    high[2 * column + 1]};
-      Value &skipped = current[multiplier.getRegisters() + column];
-      for (Value word : dense)
-        skipped = t.fmaPairs(type, word, t.getInt(0), skipped);
+      if (probe)
+        for (Value word : dense)
+          *probe = t.fmaPairs(type, word, t.getInt(0), *probe);
       for (int64_t row : llvm::seq(rowTiles)) {
-        auto sums = MutableArrayRef(current).slice(
+        auto part = MutableArrayRef(current).slice(
             (row * columnTiles + column) * kSums, kSums);
         llvm::copy(
             t.sparseMma(type,
                         ArrayRef(weights).slice(row * kLhsWords, kLhsWords),
-                        dense, ValueRange(sums),
+                        dense, ValueRange(part),
                         positions[step / 2 * rowTiles + row], step % 2),
-            sums.begin());
+            part.begin());
       }
     }
   }
   return current;
 }
 
-/// A product with zeros takes each NaN to the sums of its row.
-Values SparseProduct::finish(ValueRange carried) const {
-  int64_t registers = multiplier.getRegisters();
-  Fragment zeros{type,
-                 Values(registers / multiplier.getColumnTiles(), t.getInt(0))};
-  Fragment skipped{type, {}};
-  for (Value word : carried.drop_front(registers))
-    skipped.words.append(2, word);
-  return multiplier.runMma(t, zeros, skipped, carried.take_front(registers));
+Values SparseProduct::add(ArrayRef<SharedTile> tiles, ValueRange sums) const {
+  BlockBuilder &b = t.b;
+  Values positions =
+      t.load(tiles[2], getPositionLayout(tiles[2].shape.columns));
+  Value zero = t.getInt(0), probe = zero;
+  Values kept = multiply(
+      tiles[0], positions,
+      [&](int64_t step) {
+        return multiplier.load(t, tiles[1], Row, step).words;
+      },
+      sums, &probe);
+
+  auto addSkipped = [&] {
+    int64_t words = multiplier.getRegisters() / multiplier.getColumnTiles();
+    Values others = llvm::map_to_vector(
+        positions, [&](Value word) { return getOtherPositions(word); });
+    return multiply(
+        tiles[0], others, [&](int64_t) { return Values(words, zero); }, kept);
+  };
+  Value isSpoilt = NVVM::VoteSyncOp::create(
+      b, b.getI1Type(), t.getInt(-1),
+      b.make<arith::CmpIOp>(arith::CmpIPredicate::ne, probe, zero),
+      NVVM::VoteSyncKind::any);
+  return b.branch(isSpoilt, addSkipped, [&] { return kept; });
 }
 
 } // namespace kiln::gpu

@@ -62,22 +62,24 @@ private:
 /// `mma.sp` is sparse in its left operand, so this computes the transposed
 /// product, of weights by activations.
 ///
-/// A skipped product would hide a NaN or an infinity among the activations. So
-/// a thread also sums `0 * x` over those that it holds, and adds that at the
-/// end.
+/// A zero times a NaN or an infinity is NaN. So a warp that meets one among its
+/// activations also computes the products that it would skip.
 class SparseProduct {
 public:
   SparseProduct(TileBuilder &t, const Multiplier &transposed, Type type);
 
   /// (register, lane, warp) -> (row, column) of the product as it is meant.
   Layout getLayout() const;
-  Values begin() const;
   /// `tiles` are the activations, the words and the positions.
-  Values add(ArrayRef<SharedTile> tiles, ValueRange carried) const;
-  Values finish(ValueRange carried) const;
+  Values add(ArrayRef<SharedTile> tiles, ValueRange sums) const;
 
 private:
   Layout getPositionLayout(int64_t words) const;
+  Value getOtherPositions(Value positions) const;
+  /// Also adds `0 * x` to `probe`, for each activation that this thread holds.
+  Values multiply(const SharedTile &activations, ValueRange positions,
+                  function_ref<Values(int64_t)> getWeights, ValueRange sums,
+                  Value *probe = nullptr) const;
 
   TileBuilder &t;
   const Multiplier &multiplier;

@@ -8,6 +8,7 @@ kiln_library(KilnCodegenLoops
   Footprint.cpp
   KernelBuilder.cpp
   Lanes.cpp
+  LongSum.cpp
   Packing.cpp
   PagedCache.cpp
   Reductions.cpp

@@ -59,6 +59,18 @@ func.func @grouped(%x: tensor<?x8x32xi8>, %s: tensor<?x8x1xf32>) -> tensor<?x64x
   return %y : tensor<?x64xf32>
 }
 
+// Beside floats, a step is one word of weights.
+// AVX2: func.func @grouped_matmul_1({{.*}} depth = 8, {{.*}} prefetch = true, bits = 4>
+// LOOPS-LABEL: func.func @grouped_matmul_1(
+// LOOPS: arith.xori
+// LOOPS: arith.subf
+// LOOPS: vector.fma
+func.func @weights_alone(%x: tensor<?x8x32xf32>) -> tensor<?x64xf32> {
+  %w = kiln.constant dense<-8> : tensor<8x32x64xi8>
+  %y = kiln.grouped_matmul %x, %w : (tensor<?x8x32xf32>, tensor<8x32x64xi8>) -> tensor<?x64xf32>
+  return %y : tensor<?x64xf32>
+}
+
 // Two launches of one kernel part ways.
 // AVX2: func.func @matmul(
 // AVX2-NOT: sparse

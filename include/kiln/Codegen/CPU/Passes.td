@@ -30,8 +30,9 @@ def PackOperandsPass : Pass<"kiln-pack-operands", "::mlir::ModuleOp"> {
     depth..., column]`, with the last panel padded with zeros. A constant is
     packed now, straight from whatever transposed or sliced form it has.
     Anything else is packed by a kernel of its own. For a Winograd schedule,
-    the weights are transformed as well. Quantised and sparse weights are
-    encoded for their instruction, in as few bits as the schedule says.
+    the weights are transformed, and floats are also kept as they are, for the
+    blocks that it computes directly. Quantised and sparse weights are encoded
+    for their instruction, in as few bits as the schedule says.
   }];
   let dependentDialects = [
     "KilnDialect", "::mlir::linalg::LinalgDialect", "::mlir::scf::SCFDialect"
