@@ -60,29 +60,64 @@ uint64_t Checksum::get() const {
   return position % wordBytes ? mix(sum, word) : sum;
 }
 
-/// Whether `bytes` take the sum from `first` to `last`.
-static bool connects(std::span<const char> bytes, uint64_t first,
-                     uint64_t last) {
-  size_t rest = bytes.size() % wordBytes;
-  size_t front = 0, back = bytes.size() - rest;
-  if (rest != 0)
-    last = unmix(last, readWord(&bytes[back], rest));
-  for (; back - front > wordBytes; front += wordBytes, back -= wordBytes) {
-    first = mix(first, readWord(&bytes[front]));
-    last = unmix(last, readWord(&bytes[back - wordBytes]));
+namespace {
+/// Bytes that should take the sum from `first` to `last`. Each step consumes a
+/// word at either end, and the two sums must meet in the middle.
+class Piece {
+public:
+  Piece() = default;
+  Piece(std::span<const char> bytes, uint64_t first, uint64_t last)
+      : front(bytes.data()), back(front + bytes.size()), first(first),
+        last(last) {
+    if (size_t rest = bytes.size() % wordBytes) {
+      back -= rest;
+      this->last = unmix(last, readWord(back, rest));
+    }
   }
-  return last == (front == back ? first : mix(first, readWord(&bytes[front])));
-}
+
+  size_t countSteps() const { return (back - front) / (2 * wordBytes); }
+
+  void step() {
+    first = mix(first, readWord(front));
+    front += wordBytes;
+    back -= wordBytes;
+    last = unmix(last, readWord(back));
+  }
+
+  bool finish() {
+    for (size_t left = countSteps(); left != 0; --left)
+      step();
+    return last == (front == back ? first : mix(first, readWord(front)));
+  }
+
+private:
+  const char *front = nullptr, *back = nullptr;
+  uint64_t first = 0, last = 0;
+};
+} // namespace
 
 bool kiln::runtime::matchesChecksum(std::span<const char> bytes, uint64_t sum,
                                     std::span<const uint64_t> checkpoints) {
-  std::atomic<bool> matches = true;
-  forEachInParallel(checkpoints.size() + 1, [&](size_t index) {
-    bool isLast = index == checkpoints.size();
+  auto getPiece = [&](size_t index) -> Piece {
+    if (index > checkpoints.size())
+      return {};
     std::span<const char> rest = bytes.subspan(index * checkpointInterval);
-    if (!connects(isLast ? rest : rest.first(checkpointInterval),
-                  index == 0 ? 0 : checkpoints[index - 1],
-                  isLast ? sum : checkpoints[index]))
+    uint64_t first = index == 0 ? 0 : checkpoints[index - 1];
+    if (index == checkpoints.size())
+      return {rest, first, sum};
+    return {rest.first(checkpointInterval), first, checkpoints[index]};
+  };
+  std::atomic<bool> matches = true;
+  // Two pieces are four independent chains, which keep a core's multiplier
+  // busy.
+  forEachInParallel(checkpoints.size() / 2 + 1, [&](size_t pair) {
+    Piece a = getPiece(2 * pair), b = getPiece(2 * pair + 1);
+    for (size_t left = std::min(a.countSteps(), b.countSteps()); left != 0;
+         --left) {
+      a.step();
+      b.step();
+    }
+    if (!a.finish() || !b.finish())
       matches = false;
   });
   return matches;
