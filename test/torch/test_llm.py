@@ -202,6 +202,14 @@ runpy.run_module("kiln.llm", run_name="__main__")"""
     assert b"tokens/s" in result.stderr
 
 
+def test_the_command_line_keeps_the_source_and_knows_an_artifact_by_its_bytes(folder, tmp_path):
+    weights = (folder / "model.safetensors").read_bytes()
+    assert main([str(folder), "--save", str(folder / "model.safetensors")]) == 1
+    assert (folder / "model.safetensors").read_bytes() == weights
+    kiln.llm.load(folder / "model.kiln", mmap=True).save(tmp_path / "model")
+    assert main([str(tmp_path / "model"), "--prompt", "Hi", "--max-new-tokens", "2"]) == 0
+
+
 def test_the_command_line_reports_errors(folder, capsys):
     assert main([str(folder / "model.kiln"), "--prompt", "z" * 200]) == 1
     assert "the context length is 128" in capsys.readouterr().err
