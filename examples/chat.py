@@ -17,8 +17,8 @@ def main(name: str) -> None:
 
     prompts = [model.tokenizer.encode(question) for question in QUESTIONS]
     replies = model.generate_ids(prompts, 40, temperature=0.7, top_p=0.9, seed=0)
-    for question, reply in zip(QUESTIONS, replies, strict=True):
-        print(f"\n> {question}\n{model.tokenizer.decode(reply)}")
+    for question, prompt, reply in zip(QUESTIONS, prompts, replies, strict=True):
+        print(f"\n> {question}\n{model.tokenizer.decode(reply, after=prompt)}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """`kiln.llm` against `transformers`, for tiny random models of many families."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import transformers
 import kiln
 from examples import chat
 from kiln.llm.__main__ import main
+from kiln.llm._text import Tokenizer
 
 SIZES = {
     "vocab_size": 300,
@@ -117,6 +119,19 @@ def test_what_paged_attention_cannot_express_is_refused(family, settings, messag
         kiln.llm.compile(make(family, **settings))
 
 
+@pytest.mark.parametrize("family", ["bart", "whisper"])
+def test_an_encoder_decoder_model_is_refused(family, tmp_path):
+    sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sides.items()}
+    tokens = {"vocab_size": 20, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(family, d_model=8, **tokens, **sizes)
+    whole = transformers.AutoModel.from_config(copy.deepcopy(config))
+    whole.save_pretrained(tmp_path)
+    for source in (tmp_path, whole, transformers.AutoModelForCausalLM.from_config(config)):
+        with pytest.raises(kiln.Error, match="an encoder-decoder model"):
+            kiln.llm.compile(source, context_length=32)
+
+
 def test_bad_sources_and_options(tmp_path):
     with pytest.raises(kiln.Error, match="give a causal language model"):
         kiln.llm.compile(torch.nn.Linear(2, 2))
@@ -183,10 +198,57 @@ def test_chat_and_streaming(folder):
         ("", {}, "the prompt is empty"),
         ([1, 2], {}, "use generate_ids"),
         ([{"role": "tool", "content": ""}], {}, "refuses the messages: no tools"),
-        ("Hi", {"stop_tokens": ["zzz"]}, "is 3 tokens"),
+        ("Hi", {"stop_tokens": [""]}, "a text in stop_tokens is empty"),
     ]:
         with pytest.raises(kiln.Error, match=message):
             model.generate(prompt, **options)
+
+
+def test_a_stop_word_ends_the_sequence(folder, capsys):
+    model = kiln.llm.load(folder / "model.kiln")
+    whole = model.generate("fox", 60, chat=False)
+    word = next(word for i in range(5, 50) if (word := whole[i : i + 2]).isascii())
+    expected = whole[: whole.index(word)]
+    assert model.generate("fox", 60, chat=False, stop_tokens=[word]) == expected
+    assert model.status.sequences == 0
+    assert main([str(folder / "model.kiln"), "--prompt=fox", "--no-chat", f"--stop={word}"]) == 0
+    assert capsys.readouterr().out == expected + "\n"
+
+
+def make_tokenizer(kind):
+    """Each kind has its own way to mark a space."""
+    text = ["one two three", "two three one", "three one two"]
+    if kind == "bytes":
+        backend = tokenizers.ByteLevelBPETokenizer()
+        backend.train_from_iterator(text, 300, 1, False, ["<end>"])
+    elif kind == "pieces":
+        backend = tokenizers.SentencePieceBPETokenizer()
+        backend.train_from_iterator(text, 300, 1, ["<unk>", "<end>"], show_progress=False)
+    else:
+        backend = tokenizers.BertWordPieceTokenizer()
+        backend.train_from_iterator(text, 300, 1, special_tokens=["<end>"], show_progress=False)
+    return Tokenizer({"llm.tokenizer": backend.to_str()}.get)
+
+
+@pytest.mark.parametrize("kind", ["bytes", "pieces", "words"])
+@pytest.mark.parametrize(
+    ("stops", "expected"),
+    [
+        ([], " two three one"),
+        (["three"], " two "),
+        ([" three", "one"], " two"),
+        (["o thr"], " tw"),
+        (["one more", "two four"], " two three one"),
+    ],
+)
+def test_a_reply_continues_its_prompt_up_to_a_stop(kind, stops, expected):
+    tokenizer = make_tokenizer(kind)
+    first, *reply = tokenizer.encode("one two three one")
+    for prompt in ([first], [first, *tokenizer.read_stops(["<end>"]).tokens]):
+        tokens = (token for token in reply)
+        pieces = tokenizer.decode_reply(tokens, prompt, tokenizer.read_stops(stops))
+        assert "".join(pieces) == expected
+        assert tokenizer.decode(reply, after=prompt) == " two three one"
 
 
 def test_the_command_line_runs_an_artifact_without_pytorch_or_llvm(folder):

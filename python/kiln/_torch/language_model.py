@@ -40,15 +40,20 @@ _UNSUPPORTED_ARGUMENTS = {
     "block_indices": "selects its keys",
 }
 
+_CROSS_ATTENTION = (".encoder_attn", ".crossattention", ".cross_attn", ".cross_attention")
+_ENCODER_DECODER = (
+    "an encoder-decoder model, which kiln.llm cannot generate from; "
+    "give a decoder-only model, or use kiln.compile for one pass of this one"
+)
+
 
 def export(source: Any, tokenizer: Any, context_length: int | None, cache_dtype: str) -> Source:
-    if isinstance(source, str | os.PathLike):
-        name = os.fspath(source)
-        module, tokenizer = _load(name), tokenizer or _load_tokenizer(name)
-    else:
-        name, module = type(source).__name__, source
+    is_path = isinstance(source, str | os.PathLike)
+    name = os.fspath(source) if is_path else type(source).__name__
     try:
+        module = _load(name) if is_path else source
         _check_kind(module)
+        tokenizer = tokenizer or (_load_tokenizer(name) if is_path else None)
         context_length = _choose_context(module, context_length)
         properties = {
             "context_length": str(context_length),
@@ -70,7 +75,11 @@ def export(source: Any, tokenizer: Any, context_length: int | None, cache_dtype:
 
 def _load(name: str) -> Any:
     try:
+        # Given an encoder-decoder model, this class would load the decoder alone.
+        _check_has_no_encoder(transformers.AutoConfig.from_pretrained(name))
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except UnsupportedError:
+        raise
     except Exception as error:
         reason = str(error).strip().split("\n")[0]
         raise Error(f"{name}: error: transformers cannot load it: {reason}") from None
@@ -111,8 +120,17 @@ def _describe_tokenizer(tokenizer: Any) -> dict[str, str]:
 
 def _check_kind(module: Any) -> None:
     is_model = isinstance(module, transformers.PreTrainedModel)
-    if not is_model or module.config.is_encoder_decoder or not module.get_output_embeddings():
+    if is_model:
+        _check_has_no_encoder(module.config)
+    if not is_model or not module.get_output_embeddings():
         raise UnsupportedError("give a causal language model of transformers, its name or folder")
+    if any(name.endswith(_CROSS_ATTENTION) for name, _ in module.named_modules()):
+        raise UnsupportedError(f"it is the decoder of {_ENCODER_DECODER}")
+
+
+def _check_has_no_encoder(config: Any) -> None:
+    if getattr(config, "is_encoder_decoder", False):
+        raise UnsupportedError(f"it is {_ENCODER_DECODER}")
 
 
 def _choose_context(module: Any, wanted: int | None) -> int:

@@ -4,7 +4,7 @@ import argparse
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample among the likeliest that add up to P")
     add("--seed", type=int, metavar="N", help="default: random")
-    add("--stop", action="append", default=[], metavar="TOKEN", help="end at it; may be repeated")
+    add("--stop", action="append", default=[], metavar="TEXT", help="end at it; may be repeated")
     add("--threads", type=int, metavar="N", help="default: the CPUs available")
     add("--device", help="cpu, cuda[:N] or emulator (default: follows the target)")
     add("--quantize", metavar="SCHEME", help="such as w8 or w4")
@@ -82,19 +82,18 @@ def _open(options: argparse.Namespace) -> llm.LanguageModel:
 def _reply(model: llm.LanguageModel, options: argparse.Namespace) -> None:
     tokenizer = model.tokenizer
     prompt = tokenizer.encode(options.prompt, chat=False if options.no_chat else None)
-    stops = tokenizer.find_tokens(options.stop)
+    stops = tokenizer.read_stops(options.stop)
     sampling = {name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "seed")}
     times = [time.perf_counter()]
 
-    def timed() -> Iterator[int]:
+    def timed() -> Generator[int, None, None]:
         for token in model.stream_ids(
-            prompt, options.max_new_tokens, stop_tokens=stops, **sampling
+            prompt, options.max_new_tokens, stop_tokens=stops.tokens, **sampling
         ):
             times.append(time.perf_counter())
-            if token not in stops:
-                yield token
+            yield token
 
-    for piece in tokenizer.decode_stream(timed()):
+    for piece in tokenizer.decode_reply(timed(), prompt, stops):
         print(piece, end="", flush=True)
     print(flush=True)
     report = f"prompt: {len(prompt)} tokens, {len(prompt) / (times[1] - times[0]):.1f} tokens/s"

@@ -106,14 +106,13 @@ class LanguageModel:
         """The reply to a text or a list of messages, or with `stream` its pieces as they come.
 
         A text is one message of the user if the model has a chat template, unless `chat` is False.
-        A stop token may be given as text, and is left out. The rest is as for `generate_ids`.
+        `stop_tokens` may also hold texts. The reply ends before the first stop of either kind. The
+        rest is as for `generate_ids`.
         """
         tokenizer = self.tokenizer
-        stops = tokenizer.find_tokens(stop_tokens)
-        tokens = self.stream_ids(
-            tokenizer.encode(prompt, chat), max_new_tokens, stop_tokens=stops, **sampling
-        )
-        pieces = tokenizer.decode_stream(token for token in tokens if token not in stops)
+        stops, given = tokenizer.read_stops(stop_tokens), tokenizer.encode(prompt, chat)
+        tokens = self.stream_ids(given, max_new_tokens, stop_tokens=stops.tokens, **sampling)
+        pieces = tokenizer.decode_reply(tokens, given, stops)
         return pieces if stream else "".join(pieces)
 
     def score(self, tokens: Iterable[int]) -> list[float]:

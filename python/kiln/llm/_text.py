@@ -2,17 +2,40 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from datetime import datetime
 from functools import cached_property
 from importlib.util import find_spec
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from kiln._errors import Error
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages
 """A text, or messages such as `{"role": "user", "content": "Hello"}`."""
+
+
+class Stops(NamedTuple):
+    """A text ends a reply wherever it appears, whichever tokens spell it."""
+
+    tokens: list[int]
+    texts: list[str]
+
+    def cut(self, pieces: Iterable[str]) -> Iterator[str]:
+        """Holds back what may be the start of a text, until the next piece tells."""
+        held = ""
+        for piece in pieces:
+            held += piece
+            if found := [held.index(text) for text in self.texts if text in held]:
+                held = held[: min(found)]
+                break
+            starts = (i for i in range(len(held)) for t in self.texts if t.startswith(held[i:]))
+            if end := next(starts, len(held)):
+                yield held[:end]
+                held = held[end:]
+        if held:
+            yield held
 
 
 class Tokenizer:
@@ -39,38 +62,50 @@ class Tokenizer:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         return list(self._tokenizer.encode(self._render(messages), add_special_tokens=False).ids)
 
-    def decode(self, tokens: Iterable[int]) -> str:
-        """Leaves out special tokens."""
-        return str(self._tokenizer.decode(list(tokens)))
+    def decode(self, tokens: Iterable[int], after: Iterable[int] = ()) -> str:
+        """The text that `tokens` add to that of the tokens `after`, without special tokens.
 
-    def decode_stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Pieces that add up to `decode(tokens)`. None ends within a character."""
-        # A token's text may depend on the one before it, which `recent` therefore starts with.
-        recent: list[int] = []
-        shown = 0
+        Many tokenizers drop the space that a text starts with, so a reply needs its prompt.
+        """
+        tokens, context = list(tokens), list(after)
+        before, text = map(self._tokenizer.decode, (context, context + tokens))
+        # A byte that is not UTF-8 may spoil the characters before it too.
+        return str(text[len(before) :] if text.startswith(before) else self.decode(tokens))
+
+    def decode_stream(self, tokens: Iterable[int], after: Iterable[int] = ()) -> Iterator[str]:
+        """Pieces that add up to `decode(tokens, after)`. None ends within a character."""
+        context, pending = list(after), []
         for token in tokens:
-            recent.append(token)
-            before, text = self.decode(recent[:shown]), self.decode(recent)
-            if len(text) > len(before) and not text.endswith("\N{REPLACEMENT CHARACTER}"):
-                yield text[len(before) :]
-                recent = recent[shown:]
-                shown = len(recent)
-        if rest := self.decode(recent)[len(self.decode(recent[:shown])) :]:
+            pending.append(token)
+            text = self.decode(pending, context)
+            if text and not text.endswith("\N{REPLACEMENT CHARACTER}"):
+                yield text
+                context, pending = pending, []
+        if rest := self.decode(pending, context):
             yield rest
 
-    def find_tokens(self, tokens: Iterable[int | str]) -> list[int]:
-        """The number of each token that is given as text."""
-        if isinstance(tokens, str) or not isinstance(tokens, Iterable):
-            raise Error(f"stop_tokens must be a list, not {tokens!r}")
-        return [self._find_token(token) if isinstance(token, str) else token for token in tokens]
+    def read_stops(self, stops: Iterable[int | str]) -> Stops:
+        if isinstance(stops, str) or not isinstance(stops, Iterable):
+            raise Error(f"stop_tokens must be a list, not {stops!r}")
+        stops = list(stops)
+        texts = [stop for stop in stops if isinstance(stop, str)]
+        if "" in texts:
+            raise Error("a text in stop_tokens is empty")
+        # A special token, or one that is spelled as in the vocabulary, never shows in the text.
+        tokens = [stop for stop in stops if not isinstance(stop, str)]
+        for text in texts:
+            token = self._tokenizer.token_to_id(text)
+            if token is not None and self.decode([token]) != text:
+                tokens.append(token)
+        return Stops(tokens, texts)
 
-    def _find_token(self, text: str) -> int:
-        tokens = self._tokenizer.encode(text, add_special_tokens=False).ids
-        if len(tokens) == 1:
-            return int(tokens[0])
-        if (token := self._tokenizer.token_to_id(text)) is None:
-            raise Error(f"{text!r} is {len(tokens)} tokens, and a stop token must be one")
-        return int(token)
+    def decode_reply(
+        self, tokens: Generator[int, None, None], prompt: Iterable[int], stops: Stops
+    ) -> Generator[str, None, None]:
+        """The pieces before the first stop. Reaching that closes `tokens`."""
+        with closing(tokens):
+            shown = (token for token in tokens if token not in stops.tokens)
+            yield from stops.cut(self.decode_stream(shown, prompt))
 
     def _render(self, messages: Messages) -> str:
         if not all(isinstance(m, Mapping) and "role" in m for m in messages):
