@@ -8,6 +8,7 @@
 #include "kiln/Compiler/PassDriver.h"
 
 #include "llvm/Support/Error.h"
+#include "llvm/Support/xxhash.h"
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
@@ -39,6 +40,12 @@ using Samples = std::optional<std::vector<std::vector<Input>>>;
 /// The scheme, the samples, the calibration method and the error budget.
 using Quantization =
     std::tuple<std::string, Samples, std::string, std::optional<double>>;
+
+std::tuple<uint64_t, uint64_t> hashBytes(const Bytes &bytes) {
+  nb::gil_scoped_release release;
+  auto [low, high] = llvm::xxh3_128bits({bytes.data(), bytes.size()});
+  return {low, high};
+}
 
 /// The result points into `given`.
 QuantizationOptions readQuantization(const Quantization &given) {
@@ -129,6 +136,7 @@ int runTool(const std::vector<nb::bytes> &words) {
 } // namespace
 
 NB_MODULE(_compiler, module) {
+  module.def("hash", hashBytes);
   module.def("run_kiln", runTool<cli::runCommand>);
   module.def("run_kiln_opt", runTool<runPassDriver>);
   module.def("list_source_files", listFiles);

@@ -8,6 +8,7 @@ from torch import Tensor
 from kiln._compile import Options, Source
 from kiln._model import Model
 from kiln._torch import tensors
+from kiln._torch.fingerprints import get_fingerprint
 from kiln._torch.ops.quantization import round_rows
 
 _PRODUCT = """
@@ -54,18 +55,11 @@ class BitLinear(torch.nn.Linear):
         (y,) = tensors.run(self._get_kernel(), {"x": x.float().reshape(-1, x.shape[-1])})
         return y.reshape(*x.shape[:-1], self.out_features).to(x.dtype)
 
-    def train(self, mode: bool = True) -> "BitLinear":
-        # An optimiser that writes through `.data` leaves no other trace.
-        if mode:
-            self._kernel = None
-        super().train(mode)
-        return self
-
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_kernel": None}
 
     def _get_kernel(self) -> Model:
-        state = [tensors.get_version(p) for p in (self.weight, self.bias) if p is not None]
+        state = [get_fingerprint(p) for p in (self.weight, self.bias) if p is not None]
         if self._kernel is None or self._kernel[0] != state:
             self._kernel = state, self._compile()
         return self._kernel[1]
@@ -73,10 +67,8 @@ class BitLinear(torch.nn.Linear):
     def _compile(self) -> Model:
         levels, scale = self.ternary_weight()
         bias = torch.zeros(self.out_features) if self.bias is None else self.bias.detach().float()
-        weights = {
-            name: tensor.contiguous().reshape(-1).view(torch.uint8).numpy()
-            for name, tensor in {"levels": levels.T, "scale": scale, "bias": bias}.items()
-        }
+        parts = {"levels": levels.T, "scale": scale, "bias": bias}
+        weights = {name: tensors.as_bytes(tensor) for name, tensor in parts.items()}
         text = _PRODUCT.format(depth=self.in_features, width=self.out_features)
         source = Source(type(self).__name__, mlir=text, weights=weights)
         with Options().compile(source) as fd:

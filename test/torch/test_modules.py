@@ -1,5 +1,7 @@
 """`kiln.compile` on modules and exported programs: calls, dynamic sizes, saving and errors."""
 
+import itertools
+import threading
 import tracemalloc
 
 import numpy as np
@@ -76,6 +78,29 @@ def test_a_saved_model_keeps_the_weights_it_was_compiled_with(tmp_path):
     assert torch.equal(kiln.load(tmp_path / "linear.kiln")(x), expected)
 
 
+def test_a_module_that_trains_meanwhile_leaves_the_cache_right(tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+    module, x = nn.Linear(256, 256, bias=False).requires_grad_(False), torch.ones(1, 256)
+    weight, done = module.weight, threading.Event()
+
+    def train():
+        for value in itertools.cycle([1.0, 2.0]):
+            weight.fill_(value)
+            if done.wait(0.002):
+                break
+
+    (trainer := threading.Thread(target=train)).start()
+    try:
+        for _ in range(4):
+            kiln.compile(module, (x,))
+    finally:
+        done.set()
+        trainer.join()
+    for value in (1.0, 2.0):
+        weight.fill_(value)
+        assert_same(kiln.compile(module, (x,))(x), module(x))
+
+
 def test_dense_tensors_are_not_copied():
     x = torch.ones(1 << 20, dtype=torch.bfloat16)
     model = kiln.compile(nn.ReLU(), (x,))
@@ -131,6 +156,13 @@ def test_a_branch_on_a_size_holds_only_where_it_was_taken(least, refused):
     assert_same(model(torch.ones(least)), torch.full([least], 2.0))
     with pytest.raises(kiln.Error, match=f"traced only for sizes where n >= {least}"):
         model(torch.ones(refused))
+
+
+def test_an_example_of_zeros_hides_no_branch():
+    module = Function(lambda x: x * 2 if x.shape[0] == 1 else x * 3)
+    model = kiln.compile(module, (torch.zeros(5),), shapes={"x0": ("n",)})
+    with pytest.raises(kiln.Error, match="traced only for sizes where"):
+        model(torch.ones(1))
 
 
 def test_a_branch_on_an_empty_input_is_not_lost():

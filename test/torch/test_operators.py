@@ -155,6 +155,7 @@ def test_updates():
             for how, with_self in (("sum", True), ("amax", False), ("mean", False), ("prod", True))
         ]
         added = x.index_add(1, repeated, x[:, :3]), x.index_put((repeated,), x, accumulate=True)
+        added += (x.diagonal_scatter(x[0, :, :2], 3, 0, 2),)
         return assigned, scattered, added, x.scatter(2, spread, 1.0), x.index_fill(1, i, -1)
 
     check(cases, torch.randn(3, 4, 5), torch.tensor([2, 0]), torch.tensor([1, 1, 0]))

@@ -100,6 +100,43 @@ def test_the_backend_quantises_and_follows_the_weights():
         torch.compile(lambda x: layer(x), backend="kiln", options=options)(x)
 
 
+def write_through_numpy(layer):
+    """The array is older than the first call, so PyTorch sees nothing of the write."""
+    array = layer.weight.detach().numpy()
+    return lambda values: array.__setitem__(..., values.numpy())
+
+
+WRITERS = {
+    "load": lambda layer: lambda new: layer.load_state_dict({"weight": new}, strict=False),
+    "data": lambda layer: lambda new: layer.weight.data.copy_(new),
+    "numpy": write_through_numpy,
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("writer", WRITERS)
+def test_every_write_to_the_weights_is_seen(mode, writer):
+    with mode():
+        layer, ternary, x = nn.Linear(64, 8), BitLinear(64, 8).eval(), torch.randn(3, 64)
+        ternary.weight = layer.weight  # Neither reader may use up the other's notice.
+        compiled = torch.compile(layer, backend="kiln", options={"quantize": "w8", "strict": True})
+        write = WRITERS[writer](layer)
+        for _ in range(2):
+            write(torch.randn(8, 64))
+            assert get_error(compiled(x), layer(x)) < 0.02
+            torch.testing.assert_close(ternary(x), copy.deepcopy(ternary).train()(x))
+
+
+@torch.inference_mode()
+def test_unchanged_weights_are_not_read_again(monkeypatch):
+    layer, x = BitLinear(64, 8).eval(), torch.randn(3, 64)
+    expected, kernel, address = layer(x), layer._get_kernel(), layer.weight.data_ptr()
+    layer.weight.mul_(1)
+    assert (layer._get_kernel(), layer.weight.const_data_ptr()) == (kernel, address)
+    monkeypatch.delattr(kiln._compiler, "hash")
+    assert torch.equal(layer(x), expected)
+
+
 def test_bitlinear_passes_gradients_straight_through():
     layer, x = BitLinear(20, 6), torch.randn(4, 20, requires_grad=True)
     layer(x).sum().backward()

@@ -12,20 +12,29 @@ from functools import cache, partial
 from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from kiln._compile import Options
 from kiln._errors import Error
 from kiln._torch import nodes
-from kiln._torch.decompositions import decompositions
+from kiln._torch.decompositions import decompositions, whole_resizes
 from kiln._torch.importer import refuse
+from kiln._torch.layouts import find_strided_inputs, reads_input_storage
 from kiln._torch.partition import find_refusals, partition
 
 Compiled = Callable[..., Any]
 
 _NAME = "torch.compile"
-_GRADIENTS = "this call needs gradients, which Kiln does not compute"
-_GRADIENTS_HINT = "call the model under torch.inference_mode()"
+# Why a whole graph cannot be compiled, and the way out.
+_GRADIENTS = (
+    "this call needs gradients, which Kiln does not compute",
+    "call the model under torch.inference_mode()",
+)
+_STORAGE = (
+    "this call changes a tensor in place and reads an input's storage with as_strided",
+    "clone the input first",
+)
 
 
 def compile_graph(
@@ -40,13 +49,17 @@ def compile_graph(
     except Error as error:
         return partial(_raise, str(error))
     if _needs_gradients(graph):
-        return _run_with_gradients(graph, strict)
+        return _run_in_eager(graph, strict, *_GRADIENTS)
+    reads_storage = reads_input_storage(graph.graph)
+    changes_inputs = False
 
     def compile_forward(forward: GraphModule, _: Sequence[Any]) -> Compiled:
-        return _boxed(lambda: _run_with_gradients(forward, strict))
+        return _boxed(lambda: _run_in_eager(forward, strict, *_GRADIENTS))
 
     def compile_inference(forward: GraphModule, _: Sequence[Any]) -> Compiled:
-        return _boxed(lambda: _compile_inference(forward, strict, settings))
+        nonlocal changes_inputs
+        changes_inputs = bool(TracingContext.get().fw_metadata.mutated_inp_runtime_indices)
+        return _boxed(lambda: _compile_inference(forward, strict, settings, reads_storage))
 
     compiler = aot_autograd(
         fw_compiler=compile_forward,
@@ -54,7 +67,10 @@ def compile_graph(
         inference_compiler=compile_inference,
         decompositions=decompositions(),
     )
-    compiled: Compiled = compiler(graph, examples)
+    with whole_resizes():
+        compiled: Compiled = compiler(graph, examples)
+    if reads_storage and changes_inputs:
+        return _run_in_eager(graph, strict, *_STORAGE)
     return compiled
 
 
@@ -89,16 +105,20 @@ def _needs_gradients(graph: GraphModule) -> bool:
     return any(getattr(value, "grad_fn", None) is not None for value in values)
 
 
-def _run_with_gradients(graph: GraphModule, strict: bool) -> Compiled:
+def _run_in_eager(graph: GraphModule, strict: bool, reason: str, hint: str) -> Compiled:
     if strict:
-        return partial(_raise, f"{_NAME}: error: {_GRADIENTS}; {_GRADIENTS_HINT}")
-    warnings.warn(f"kiln: {_GRADIENTS}, so it runs in eager; {_GRADIENTS_HINT}", stacklevel=1)
+        return partial(_raise, f"{_NAME}: error: {reason}; {hint}")
+    warnings.warn(f"kiln: {reason}, so it runs in eager; {hint}", stacklevel=1)
     forward: Compiled = graph.forward
     return forward
 
 
-def _compile_inference(graph: GraphModule, strict: bool, options: Options) -> Compiled:
-    refusals = find_refusals(graph)
+def _compile_inference(
+    graph: GraphModule, strict: bool, options: Options, reads_storage: bool
+) -> Compiled:
+    # Dynamo does not check where an input lies in its storage. Such a view costs eager nothing.
+    views = find_strided_inputs(graph.graph) if reads_storage else []
+    refusals = find_refusals(graph, views)
     if refusals and strict:
         raise refuse(_NAME, refusals, sum(node.op == "call_function" for node in graph.graph.nodes))
     places: dict[str, str] = {}
@@ -106,5 +126,6 @@ def _compile_inference(graph: GraphModule, strict: bool, options: Options) -> Co
         places.setdefault(reason, nodes.describe(node))
     for reason, place in places.items():
         warnings.warn(f"kiln: {place}: {reason}, so it runs in eager", stacklevel=1)
-    forward: Compiled = partition(graph, {node for node, _ in refusals}, _NAME, options).forward
+    eager = {*views, *(node for node, _ in refusals)}
+    forward: Compiled = partition(graph, eager, _NAME, options).forward
     return forward

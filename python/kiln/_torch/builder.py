@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from kiln._torch.sizes import Sizes
+from kiln._torch.tensors import as_bytes
 from kiln._torch.types import (
     Scalar,
     Shape,
@@ -22,6 +23,8 @@ from kiln._torch.types import (
     quote,
     replace,
 )
+
+_ON_BOOLS = {"sum": "max", "max": "max", "prod": "min", "min": "min"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,11 +163,10 @@ class Builder:
         shape, dtype = tuple(tensor.shape), tensor.dtype
         if tensor.numel() == 0:
             return self.full(shape, 0, dtype)
-        identity = (tensor.data_ptr(), dtype, shape, tensor.stride(), tensor.is_neg())
+        identity = (tensor.const_data_ptr(), dtype, shape, tensor.stride(), tensor.is_neg())
         if identity not in self._stored:
             key = f"weight{len(self.weights)}"
-            flat = tensor.detach().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
-            self.weights[key] = flat.view(torch.uint8).cpu().numpy()
+            self.weights[key] = as_bytes(tensor)
             self._stored[identity] = self.make(f"constant dense_resource<{key}> : ", shape, dtype)
         return self._stored[identity]
 
@@ -204,7 +206,7 @@ class Builder:
         if not (axes := sorted(axes)):
             return x
         if x.dtype == torch.bool:
-            return self.reduce(kind, x.to(torch.uint8), axes).to(torch.bool)
+            return self.reduce(_ON_BOOLS[kind], x.to(torch.uint8), axes).to(torch.bool)
         shape = (1 if axis in axes else size for axis, size in enumerate(x.shape))
         return self.apply(f"reduce {kind} {x.name} axes {axes}", [x], shape)
 
@@ -259,9 +261,8 @@ class Builder:
         self, x: Tensor, indices: Tensor, updates: Tensor, axis: int, combine: str | None = None
     ) -> Tensor:
         if combine and x.dtype == torch.bool:
-            kind = "max" if combine in ("sum", "max") else "min"
             x, updates = x.to(torch.uint8), updates.to(torch.uint8)
-            return self.scatter(x, indices, updates, axis, kind).to(torch.bool)
+            return self.scatter(x, indices, updates, axis, _ON_BOOLS[combine]).to(torch.bool)
         updates = self.broadcast(updates.to(x.dtype), replace(x.shape, axis, *indices.shape))
         operands = [x, indices, updates]
         op = f"scatter {_names(operands)} axis {axis}" + (f" combine {combine}" if combine else "")

@@ -1,27 +1,102 @@
 """Chooses which of PyTorch's decompositions to apply: all that lead to operators Kiln lowers."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
 from torch._decomp import get_decompositions
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch.fx.experimental.symbolic_shapes import sym_eq
 
 from kiln._torch.ops import LOWERINGS
+from kiln._torch.ops.resizing import RESIZES
+from kiln._torch.types import compute_dtype, replace
+
+Rule = Callable[..., Any]
+
+_PATCHING = threading.RLock()
 
 # These are outside PyTorch's default set, which keeps every "core" operator.
 _EXTRA = """
     _batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit
-    _native_batch_norm_legit_functional _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d bucketize diagonal_scatter dist elu grid_sampler_2d hypot
+    _native_batch_norm_legit_functional bucketize dist elu grid_sampler_2d hypot
     linalg_vector_norm log_sigmoid_forward masked_scatter native_batch_norm native_dropout
     reflection_pad1d reflection_pad2d reflection_pad3d repeat_interleave replication_pad1d
     replication_pad2d replication_pad3d round tril_indices triu_indices upsample_bicubic2d
-    upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    upsample_trilinear3d
 """
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> dict[Any, Rule]:
     table = torch.export.default_decompositions().materialize()
     table |= get_decompositions([getattr(torch.ops.aten, name) for name in _EXTRA.split()])
+    table |= {op.vec: partial(_resize, op.default) for op in RESIZES}
+    table |= {op: partial(rule, table[op]) for op, rule in _CORRECTIONS.items()}
     return {op: rule for op, rule in table.items() if op not in LOWERINGS}
+
+
+def _sample_grid(sample: Rule, image: torch.Tensor, grid: torch.Tensor, *modes: Any) -> Any:
+    """For a pixel outside, `sample` reads the first one with a weight of 0, which NaN survives."""
+    rows, columns = (torch.arange(size, device=image.device) for size in image.shape[2:])
+    is_first = (rows[:, None] + columns == 0).expand(image.shape[0], 1, -1, -1)
+    wide = image.to(compute_dtype(image.dtype))
+    grid = grid.to(wide.dtype)
+    share = sample(is_first.to(wide.dtype), grid, *modes)
+    first = torch.where(share == 0, 0, share * wide[:, :, :1, :1])
+    return (sample(torch.where(is_first, 0, wide), grid, *modes) + first).to(image.dtype)
+
+
+def _update_rows(
+    update: Rule, x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, **named: Any
+) -> Any:
+    """`update` would broadcast the source, and count a negative index from the end."""
+    if x.dim() and source.dim():
+        shape = replace(x.shape, dim % x.dim(), index.numel())
+        fits = len(shape) == source.dim() and sym_eq(shape, tuple(source.shape))
+        torch._check(fits, lambda: f"the source must have the shape {list(shape)}")
+        index = torch.arange(x.shape[dim], device=x.device).index_select(0, index.flatten())
+    return update(x, dim, index, source, **named)
+
+
+_CORRECTIONS: dict[Any, Rule] = {
+    torch.ops.aten.grid_sampler_2d.default: _sample_grid,
+    torch.ops.aten.index_add.default: _update_rows,
+    torch.ops.aten.index_copy.default: _update_rows,
+}
+"""Each takes PyTorch's decomposition first, and mends where that parts from eager."""
+
+
+@contextmanager
+def whole_resizes() -> Iterator[None]:
+    """Sets aside PyTorch's decompositions of resizing, which pick other pixels than eager does.
+
+    They are registered as kernels, so tracing applies them whatever the table says.
+    """
+    keys = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
+    with _PATCHING:
+        saved = {op: op.py_kernels for resize in RESIZES for op in (resize.default, resize.vec)}
+        try:
+            for resize in RESIZES:
+                kept = {key: rule for key, rule in saved[resize.default].items() if key not in keys}
+                _set_kernels(resize.default, kept)
+                rules = dict.fromkeys(keys, partial(_resize, resize.default))
+                _set_kernels(resize.vec, saved[resize.vec] | rules)
+            yield
+        finally:
+            for op, kernels in saved.items():
+                _set_kernels(op, kernels)
+
+
+def _set_kernels(op: Any, kernels: dict[Any, Any]) -> None:
+    op.py_kernels = kernels
+    op._dispatch_cache.clear()
+
+
+def _resize(op: Any, x: torch.Tensor, size: Any, *rest: Any) -> Any:
+    """Calls the overload that is given both the size and a scale for each dimension."""
+    *align_corners, scales = rest
+    size = upsample_compute_output_size(x.shape, size, scales)
+    return op(x, size, *align_corners, *(scales or ()))

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sympy
@@ -18,9 +18,12 @@ from torch.utils import _pytree as pytree
 from kiln._compile import Shapes
 from kiln._errors import Error
 from kiln._torch import nodes
-from kiln._torch.decompositions import decompositions
-from kiln._torch.structure import LEAVES, Kinds, Structure
-from kiln._torch.types import SYMBOLIC, Scalar, equals, expression
+from kiln._torch.call import FlatCall, flatten_results
+from kiln._torch.decompositions import decompositions, whole_resizes
+from kiln._torch.layouts import Layout, find_layouts, is_plain
+from kiln._torch.snapshot import describe
+from kiln._torch.structure import Structure
+from kiln._torch.types import SYMBOLIC, Scalar, UnsupportedError, equals, expression
 
 
 @dataclass
@@ -34,6 +37,10 @@ class Trace:
     results: Structure
     output_names: list[str]
     dims: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    carried: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """The first value of each tensor that a call replaces. These are the last inputs, and their
+    next values follow the outputs."""
+    layouts: Mapping[str, Layout] = field(default_factory=dict)
     guards: list[tuple[Scalar, str]] = field(default_factory=list)
     """What tracing assumed about sizes, each with its error message."""
 
@@ -67,19 +74,35 @@ def trace_module(
     named = _name_arguments(name, module, args, kwargs)
     arguments = {key: Structure(value, inputs, key) for key, value in named.items()}
     _check_shapes(name, shapes, inputs)
-    call = _FlatCall(module, arguments, len(args))
+    call = FlatCall(module, arguments, len(args))
     dynamic = [
         {axis: Dim.DYNAMIC for axis, dim in enumerate(shapes.get(key, ())) if isinstance(dim, str)}
         for key in inputs
     ]
+
+    def export() -> Trace:
+        carried = {describe(path): value for path, value in call.carried.items()}
+        sizes = ([*dynamic, *[None] * len(carried)],) if shapes else None
+        program = call.export([*tensors.values(), *carried.values()], sizes)
+        names, results = [*inputs, *carried], (call.results, call.output_names)
+        trace = Trace(name, program, arguments, names, *results, shapes, carried)
+        trace.layouts = find_layouts(program.graph, trace.inputs())
+        return trace
+
     with _tracing(name):
-        tensors = _fit(inputs, shapes, _trace_sizes(inputs, shapes))
-        program = torch.export.export(
-            _Root(call), (tensors,), dynamic_shapes=(dynamic,) if shapes else None
-        )
-        program = program.run_decompositions(decompositions())
-        results, output_names = call.results, call.output_names
-        trace = Trace(name, program, arguments, list(inputs), results, output_names, shapes)
+        tensors = dict(zip(inputs, _fit(inputs, shapes, _trace_sizes(inputs, shapes)), strict=True))
+        trace = export()
+        has_state = call.choose_state(list(tensors.values()))
+        imitations = {
+            key: layout.imitate(inputs[key])
+            for key, layout in trace.layouts.items()
+            if inputs[key].shape == tensors[key].shape
+            and not (is_plain(inputs[key]) or any(isinstance(n, str) for n in shapes.get(key, ())))
+        }
+        if has_state or imitations:
+            tensors |= imitations
+            trace = export()
+        trace.program = trace.program.run_decompositions(decompositions())
         symbols = _symbol_names(trace)
         guards = _admit_small_sizes(trace, call, inputs, symbols)
     trace.guards = [(wider, _guard_message(guard, symbols)) for guard, wider in guards.items()]
@@ -87,7 +110,7 @@ def trace_module(
 
 
 def trace_program(program: ExportedProgram) -> Trace:
-    name = "ExportedProgram"
+    name, original = "ExportedProgram", program
     with _tracing(name):
         program = program.run_decompositions(decompositions())
     signature = program.graph_signature
@@ -108,8 +131,9 @@ def trace_program(program: ExportedProgram) -> Trace:
         for value, spec in zip(_results(program), signature.output_specs, strict=True)
         if spec.kind == OutputKind.USER_OUTPUT
     ]
-    results, outputs = _flatten_results(pytree.tree_unflatten(returned, program.call_spec.out_spec))
+    results, outputs = flatten_results(pytree.tree_unflatten(returned, program.call_spec.out_spec))
     trace = Trace(name, program, arguments, list(inputs), results, list(outputs))
+    trace.layouts = find_layouts(original.graph, replace(trace, program=original).inputs())
     symbols = _symbol_names(trace)
     for guard in _guards(trace, symbols):
         # By PyTorch's convention, a program traced for sizes from 2 also serves 0 and 1.
@@ -119,40 +143,6 @@ def trace_program(program: ExportedProgram) -> Trace:
     return trace
 
 
-@dataclass
-class _FlatCall:
-    """Calls the user's module with a flat list of tensors, and returns one."""
-
-    module: torch.nn.Module
-    arguments: dict[str, Structure]
-    positional: int
-    results: Structure = field(init=False)
-    output_names: list[str] = field(init=False)
-
-    def run(self, tensors: list[torch.Tensor]) -> Any:
-        leaves = iter(tensors)
-        values = [(key, structure.build(leaves)) for key, structure in self.arguments.items()]
-        args = (value for _, value in values[: self.positional])
-        return self.module(*args, **dict(values[self.positional :]))
-
-    def __call__(self, tensors: list[torch.Tensor]) -> list[Any]:
-        self.results, outputs = _flatten_results(self.run(tensors))
-        self.output_names = list(outputs)
-        return list(outputs.values())
-
-
-class _Root(torch.nn.Module):
-    """What is exported. It keeps no notes itself, as `torch.export` would undo them."""
-
-    def __init__(self, call: _FlatCall) -> None:
-        super().__init__()
-        self.add_module(nodes.ROOT, call.module)
-        self.call = call
-
-    def forward(self, tensors: list[torch.Tensor]) -> list[Any]:
-        return self.call(tensors)
-
-
 @contextmanager
 def _tracing(name: str) -> Iterator[None]:
     """Sizes stay symbolic even where they might be 0 or 1."""
@@ -160,10 +150,13 @@ def _tracing(name: str) -> Iterator[None]:
         with (
             torch.inference_mode(False),
             torch.no_grad(),
+            whole_resizes(),
             shape_config.patch(backed_size_oblivious=True),
             warnings.catch_warnings(action="ignore", category=FutureWarning),
         ):
             yield
+    except UnsupportedError as error:
+        raise Error(f"{name}: error: {error}") from None
     except Exception as error:
         reason = str(error).strip().split("\n\n")[0]
         raise Error(f"{name}: error: torch.export cannot trace it: {reason}") from error
@@ -177,15 +170,6 @@ def _is_traced(node: Any) -> bool:
 
 def _results(program: ExportedProgram) -> Sequence[Any]:
     return tuple(program.graph.output_node().args[0])
-
-
-def _flatten_results(value: Any, kinds: Kinds = LEAVES) -> tuple[Structure, dict[str, Any]]:
-    leaves: dict[str, Any] = {}
-    structure = Structure(value, leaves, kinds=kinds)
-    return structure, {
-        key if key and not key[0].isdigit() else f"output{key}": leaf
-        for key, leaf in leaves.items()
-    }
 
 
 # Example inputs
@@ -298,7 +282,7 @@ def _is_upper_bound(guard: Scalar) -> bool:
 
 
 def _admit_small_sizes(
-    trace: Trace, call: _FlatCall, inputs: Mapping[str, torch.Tensor], symbols: Mapping[Any, str]
+    trace: Trace, call: FlatCall, inputs: Mapping[str, torch.Tensor], symbols: Mapping[Any, str]
 ) -> dict[Scalar, Scalar]:
     """Widens each guard by the cases of a size of 0 or 1 in which the graph is right after all.
 
@@ -313,12 +297,25 @@ def _admit_small_sizes(
     for case in cases:
         values = {symbol: (sizes | case)[dim] for symbol, dim in symbols.items()}
         broken = [guard for guard in guards if not _holds(guard, values)]
-        if broken and _agrees(trace, call, _fit(inputs, trace.dims, sizes | case)):
+        if not broken:
+            continue
+        # An example of zeros or ones would hide many a difference.
+        examples = _fit(inputs, trace.dims, sizes | case)
+        if _agrees(trace, call, examples) and _agrees(trace, call, _scramble(examples)):
             pinned = (equals(symbol, case[dim]) for symbol, dim in symbols.items() if dim in case)
             is_case = sympy.And(*pinned)
             for guard in broken:
                 admitted[guard].append(is_case)
     return {guard: sympy.Or(*choices) for guard, choices in admitted.items()}
+
+
+def _scramble(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Integers stay, as they may be indices."""
+    generator = torch.Generator().manual_seed(0)
+    return [
+        torch.rand(x.shape, generator=generator).to(x) if x.is_floating_point() else x
+        for x in tensors
+    ]
 
 
 def _holds(guard: Scalar, values: Mapping[Any, int]) -> bool:
@@ -328,16 +325,17 @@ def _holds(guard: Scalar, values: Mapping[Any, int]) -> bool:
         return False
 
 
-def _agrees(trace: Trace, call: _FlatCall, tensors: list[torch.Tensor]) -> bool:
+def _agrees(trace: Trace, call: FlatCall, tensors: list[torch.Tensor]) -> bool:
     signature = trace.program.graph_signature
     if any(spec.kind != OutputKind.USER_OUTPUT for spec in signature.output_specs):
         return False  # Running it would change the module or its inputs.
     state = [trace.state(s.target) for s in signature.input_specs if s.kind != InputKind.USER_INPUT]
     try:
+        tensors = [*tensors, *trace.carried.values()]
         values = trace.program.graph_module(*state, *tensors)
-        traced = dict(zip(trace.output_names, values, strict=True))
+        traced = dict(zip([*trace.output_names, *trace.carried], values, strict=True))
         # A size that the graph returns, such as the length of a cache, is a plain number in eager.
-        _, returned = _flatten_results(call.run(tensors), (torch.Tensor, int, float))
+        returned = call.run(tensors, (torch.Tensor, int, float))
         eager = {k: v for k, v in returned.items() if k in traced or isinstance(v, torch.Tensor)}
         torch.testing.assert_close(traced, eager, rtol=1e-4, atol=1e-4, equal_nan=True)
     except Exception:

@@ -103,6 +103,8 @@ class Importer:
 
     def add_nodes(self, graph_nodes: Iterable[Node]) -> None:
         for node in graph_nodes:
+            if node in self._values:
+                continue  # The caller computes it, and passes it as an input.
             if node.op == "get_attr":
                 value = operator.attrgetter(node.target)(node.graph.owning_module)
                 if isinstance(value, torch.Tensor):

@@ -18,7 +18,8 @@ from kiln._torch import nodes, tensors
 from kiln._torch.export import Trace, trace_module, trace_program
 from kiln._torch.fake_quantize import frozen_quantizers
 from kiln._torch.importer import Importer, refuse
-from kiln._torch.types import SYMBOLIC, UnsupportedError, expression
+from kiln._torch.layouts import find_strided_inputs, is_plain, needs_storage
+from kiln._torch.types import SYMBOLIC, UnsupportedError, expression, is_static
 
 _STATE_CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
@@ -37,38 +38,47 @@ def compile_module(source: Any, examples: object, shapes: Shapes, options: Optio
 
 def import_function(trace: Trace) -> Source:
     """The source of a module that returns tensors and changes none."""
-    if trace.results_of_kind(OutputKind.USER_INPUT_MUTATION, *_STATE_CHANGES):
-        raise Error(f"{trace.name}: error: it changes a tensor of its own in place")
+    if trace.carried or trace.results_of_kind(OutputKind.USER_INPUT_MUTATION, *_STATE_CHANGES):
+        raise Error(f"{trace.name}: error: each call changes a tensor of its own")
     values = (value for _, value in trace.results_of_kind(OutputKind.USER_OUTPUT))
-    return _import(trace, {}, dict(zip(trace.output_names, values, strict=True)))
+    return _import(trace, {}, {}, dict(zip(trace.output_names, values, strict=True)))
 
 
 class TorchModel(Model):
     """Is called as the module is, and does what an artifact alone cannot.
 
-    The artifact is a pure function. A buffer that the module changes is one more input and output
-    of it, and a changed input one more output.
+    The artifact is a pure function. A tensor that the module changes or replaces is one more input
+    and output of it, a changed input one more output, and a view of an input's storage one more
+    input.
     """
 
     def __init__(self, trace: Trace, options: Options) -> None:
         self._arguments, self._results = trace.arguments, trace.results
-        self._leaf_names = trace.input_names
+        self._leaf_names = [name for name in trace.input_names if name not in trace.carried]
+        self._carried, self._layouts = list(trace.carried), trace.layouts
         inputs = trace.inputs()
         returned = trace.results_of_kind(OutputKind.USER_OUTPUT)
         traced = [value for _, value in returned if _is_computed(value)]
-        outputs = dict(zip(trace.output_names, traced, strict=True))
+        names = [*trace.output_names, *(f"{name}=" for name in self._carried)]
+        outputs = dict(zip(names, traced, strict=True))
 
         by_placeholder = {node.name: name for name, node in inputs.items()}
         changed = {
             by_placeholder[target]: value
             for target, value in trace.results_of_kind(OutputKind.USER_INPUT_MUTATION)
         }
+        for name, value in changed.items():
+            if _is_resized(inputs[name], value):
+                raise Error(f"{trace.name}: error: it changes the shape of input '{name}'")
         state = dict(trace.results_of_kind(*_STATE_CHANGES))
         self._state = {_state_name(key): trace.state(key).detach().clone() for key in state}
+        self._state |= trace.carried
         changed |= {_state_name(key): value for key, value in state.items()}
         self._changed = list(changed)
         self._numbers = [not isinstance(nodes.example(n), torch.Tensor) for n in outputs.values()]
-        self._aliases = _find_aliases(inputs, changed, list(outputs.values()))
+        views = _find_storage_views(trace, changed)
+        self._views = {name: _find_steps(node, inputs) for name, node in views.items()}
+        self._aliases = _find_aliases(inputs | views, changed, list(outputs.values()))
         self._sizes = {
             expression(size): (name, axis)
             for name, node in inputs.items()
@@ -80,11 +90,11 @@ class TorchModel(Model):
         if not results:
             raise Error(f"{trace.name}: error: it returns no tensor and changes none")
         report: list[Layer] = []
-        with options.compile(_import(trace, state, results), report=report) as fd:
+        with options.compile(_import(trace, state, views, results), report=report) as fd:
             super().__init__(fd, trace.name, options.device, options.threads, None)
         self.quantization = tuple(report)
-        self._output_count = len(outputs)
-        if self._changed:
+        self._is_pure = not (self._changed or self._carried or self._layouts)
+        if not self._is_pure:
             self._direct = None
 
     @cached_property
@@ -93,7 +103,7 @@ class TorchModel(Model):
 
     @cached_property
     def outputs(self) -> list[TensorInfo]:
-        return super().outputs[: self._output_count]
+        return super().outputs[: len(self._numbers) - len(self._carried)]
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Takes tensors or NumPy arrays, and returns the same kind in the module's structure."""
@@ -106,6 +116,15 @@ class TorchModel(Model):
         if self._changed:
             names = ", ".join(f"'{name}'" for name in self._changed)
             raise Error(f"the model changes {names} in place, which a saved model cannot do")
+        if self._carried:
+            names = ", ".join(f"'{name}'" for name in self._carried)
+            raise Error(f"the model assigns to {names}, which a saved model cannot do")
+        if self._views:
+            name, _ = next(iter(self._views.values()))
+            raise Error(
+                f"the model reads the storage around input '{name}' with as_strided, "
+                "which a saved model cannot do; compile with a contiguous example"
+            )
         super().save(path)
 
     def _bind(self, positional: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
@@ -128,7 +147,7 @@ class TorchModel(Model):
         return dict(zip(self._leaf_names, leaves, strict=True))
 
     def _run(self, inputs: Mapping[str, Any]) -> list[Any]:
-        if not self._changed:
+        if self._is_pure:
             return super()._run(inputs)
         shared = {
             name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
@@ -140,37 +159,79 @@ class TorchModel(Model):
         inputs = {**inputs, **self._state}
         for name in self._changed:
             _check_changeable(name, inputs)
+        for name, layout in self._layouts.items():
+            if isinstance(inputs.get(name), torch.Tensor):
+                layout.check(name, inputs[name])
+        for name, (owner, steps) in self._views.items():
+            inputs[name] = _replay(steps, inputs.get(owner), self._read_sizes(inputs))
+            if inputs[name] is None:
+                raise Error(f"as_strided reads beyond the storage of input '{owner}'")
         results = tensors.run(self, inputs)
-        outputs = results[: self._output_count]
-        for name, value in zip(self._changed, results[self._output_count :], strict=True):
+        outputs = results[: len(self._numbers)]
+        for name, value in zip(self._changed, results[len(outputs) :], strict=True):
             inputs[name].copy_(value)
         for position, (base, steps) in self._aliases.items():
             tensor = inputs[base] if isinstance(base, str) else outputs[base]
-            sizes = {size: inputs[name].shape[axis] for size, (name, axis) in self._sizes.items()}
-            if isinstance(view := _replay(steps, tensor, sizes), torch.Tensor):
+            if isinstance(view := _replay(steps, tensor, self._read_sizes(inputs)), torch.Tensor):
                 outputs[position] = view
+        for name in reversed(self._carried):
+            self._state[name] = outputs.pop()
         return [
             x.item() if is_number else x
-            for x, is_number in zip(outputs, self._numbers, strict=True)
+            for x, is_number in zip(outputs, self._numbers, strict=False)
         ]
+
+    def _read_sizes(self, inputs: Mapping[str, Any]) -> dict[Any, int]:
+        return {size: inputs[name].shape[axis] for size, (name, axis) in self._sizes.items()}
 
 
 def _is_computed(value: Any) -> bool:
     return isinstance(value, Node) and isinstance(nodes.example(value), (torch.Tensor, *SYMBOLIC))
 
 
+def _is_resized(old: Node, new: Node) -> bool:
+    """Dynamic sizes are left out, as equal ones may be spelled differently."""
+    a, b = ([*map(expression, nodes.example(node).shape)] for node in (old, new))
+    pairs = zip(a, b, strict=False)
+    return len(a) != len(b) or any(is_static(m) and is_static(n) and m != n for m, n in pairs)
+
+
 def _state_name(target: str) -> str:
     return f"self.{target.removeprefix(nodes.ROOT + '.')}"
 
 
-def _import(trace: Trace, state: Mapping[str, Node], results: Mapping[str, Node]) -> Source:
+def _find_storage_views(trace: Trace, changed: Mapping[str, Node]) -> dict[str, Node]:
+    """The `as_strided` nodes that only the caller's own tensor can serve."""
+    inputs = trace.inputs()
+    read = {inputs[name]: name for name, layout in trace.layouts.items() if layout.is_read}
+    views = {
+        f"{read[nodes.view_base(node)]}.{node.name}": node
+        for node in find_strided_inputs(trace.program.graph)
+        if nodes.view_base(node) in read and needs_storage(node)
+    }
+    for node, name in read.items():
+        is_outside = any(nodes.view_base(view) is node for view in views.values())
+        if name in changed and (is_outside or not is_plain(nodes.example(node))):
+            raise Error(
+                f"{trace.name}: error: it changes input '{name}' in place and reads it with "
+                "as_strided, so that input must be contiguous and fill its storage"
+            )
+    return views
+
+
+def _import(
+    trace: Trace,
+    state: Mapping[str, Node],
+    views: Mapping[str, Node],
+    results: Mapping[str, Node],
+) -> Source:
     importer, graph = Importer(), trace.program.graph
-    for name, node in trace.inputs().items():
+    for name, node in {**trace.inputs(), **views}.items():
         dims = [dim if isinstance(dim, str) else "" for dim in trace.dims.get(name, ())]
         importer.add_input(node, name, dims)
     specs = trace.program.graph_signature.input_specs
     for node, spec in zip(graph.find_nodes(op="placeholder"), specs, strict=True):
-        if spec.kind == InputKind.USER_INPUT:
+        if spec.kind in (InputKind.USER_INPUT, InputKind.TOKEN):
             continue
         if spec.target in state:
             importer.add_input(node, _state_name(spec.target))
@@ -195,16 +256,8 @@ def _check_changeable(name: str, inputs: Mapping[str, Any]) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise Error(f"the model changes input '{name}' in place, so it must be a tensor")
     for other, value in inputs.items():
-        if other != name and isinstance(value, torch.Tensor) and _overlap(tensor, value):
+        if other != name and isinstance(value, torch.Tensor) and tensors.overlap(tensor, value):
             raise Error(f"the model changes input '{name}' in place, but it overlaps '{other}'")
-
-
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    def end(x: torch.Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return int(x.data_ptr() + (last + 1) * x.element_size())
-
-    return bool(a.numel() and b.numel() and a.data_ptr() < end(b) and b.data_ptr() < end(a))
 
 
 # Outputs that share memory with an input or with each other
@@ -230,6 +283,15 @@ def _find_aliases(
             aliases[position] = (bases[node], steps)
     # A view of another output comes after that output's own step.
     return dict(sorted(aliases.items(), key=lambda item: outputs[item[0]]))
+
+
+def _find_steps(node: Node, inputs: Mapping[str, Node]) -> tuple[str, list[Step]]:
+    """The input of which `node` is a view, and the views."""
+    steps: list[Step] = []
+    while nodes.is_view(node):
+        steps.insert(0, _as_step(node))
+        node = node.args[0]
+    return next(name for name, given in inputs.items() if given is node), steps
 
 
 def _as_step(node: Node) -> Step:

@@ -47,7 +47,7 @@ def memory_order(tensor: Any) -> list[int]:
     if not isinstance(tensor, torch.Tensor):
         return []
     order = list(range(tensor.dim()))
-    sizes, strides = (list(map(_hint, values)) for values in (tensor.shape, tensor.stride()))
+    sizes, strides = (list(map(hint, values)) for values in (tensor.shape, tensor.stride()))
     if not all(strides) or not all(sizes):
         return order
     # Dimensions of size 1 have arbitrary strides, and stay where they are.
@@ -55,14 +55,14 @@ def memory_order(tensor: Any) -> list[int]:
     return [axis if sizes[axis] == 1 else next(moved) for axis in order]
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether the elements fill the start of the storage, in any order."""
+def is_dense(tensor: torch.Tensor, anywhere: bool = False) -> bool:
+    """Whether the elements fill the start of the storage, or any stretch of it, in any order."""
     expected = 1
     for axis in reversed(memory_order(tensor)):
-        if (size := _hint(tensor.shape[axis])) != 1 and _hint(tensor.stride(axis)) != expected:
+        if (size := hint(tensor.shape[axis])) != 1 and hint(tensor.stride(axis)) != expected:
             return False
         expected *= size
-    return _hint(tensor.storage_offset()) == 0
+    return anywhere or hint(tensor.storage_offset()) == 0
 
 
 def describe(node: Node) -> str:
@@ -76,6 +76,6 @@ def describe(node: Node) -> str:
     return f"{path} ({line})" if path and line else path or line or str(node.name)
 
 
-def _hint(size: Any) -> int:
+def hint(size: Any) -> int:
     """The size in the example that was traced, or 0 if it depends on data."""
     return int((size.node.hint or 0) if isinstance(size, torch.SymInt) else size)

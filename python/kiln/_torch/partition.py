@@ -18,15 +18,17 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from kiln._compile import Options
 from kiln._model import Model
 from kiln._torch import nodes, tensors
+from kiln._torch.fingerprints import get_fingerprint
 from kiln._torch.importer import Importer, Refusal
 from kiln._torch.types import SYMBOLIC, expression
 
 Run = Callable[..., list[Any]]
 
 
-def find_refusals(module: GraphModule) -> list[Refusal]:
+def find_refusals(module: GraphModule, eager: Iterable[Node]) -> list[Refusal]:
+    """Of the nodes that are not in `eager` already."""
     importer = Importer()
-    for node in module.graph.find_nodes(op="placeholder"):
+    for node in (*module.graph.find_nodes(op="placeholder"), *eager):
         if isinstance(nodes.example(node), (torch.Tensor, *SYMBOLIC)):
             importer.add_input(node, node.name)
     importer.add_nodes(module.graph.nodes)
@@ -67,13 +69,10 @@ class _Segment:
             }
             if not weights:
                 return plain()(*values)
-            first, versions = (
-                next(iter(weights.values())),
-                [*map(tensors.get_version, weights.values())],
-            )
+            first, current = next(iter(weights.values())), [*map(get_fingerprint, weights.values())]
             known, run = builds.get(first, (None, None))
-            if known != versions:
-                _, run = builds[first] = versions, self._compile(name, options, weights)
+            if known != current:
+                _, run = builds[first] = current, self._compile(name, options, weights)
             outputs: list[Any] = run(*(x for x in values if not isinstance(x, torch.nn.Parameter)))
             return outputs
 

@@ -176,7 +176,11 @@ def _as_quotient(size: Size) -> Size | None:
     name = type(size).__name__
     if name not in ("FloorToInt", "floor", "CeilToInt", "ceiling", "TruncToInt"):
         return None
-    top, bottom = sympy.fraction(sympy.together(_as_rational(size.args[0])))
+    # One division rounds correctly, but its result is no longer exact for further arithmetic.
+    number = size.args[0]
+    is_division = type(number).__name__ == "IntTrueDiv"
+    exact = number.args[0] / number.args[1] if is_division else _as_rational(number)
+    top, bottom = sympy.fraction(sympy.together(exact))
     if not (top.is_integer and bottom.is_integer) or (
         name == "TruncToInt" and not (top * bottom).is_nonnegative
     ):
@@ -191,6 +195,6 @@ def _as_rational(number: Any) -> Any:
         return sympy.Rational(number)
     if name in ("Add", "Mul"):
         return number.func(*map(_as_rational, number.args))
-    if name == "IntTrueDiv":
+    if name == "IntTrueDiv" and number.args[1].is_Integer and int(number.args[1]).bit_count() == 1:
         return number.args[0] / number.args[1]
     return number.args[0] if name == "ToFloat" else number

@@ -5,7 +5,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kiln import _runtime
 from kiln._errors import Error
@@ -38,9 +40,20 @@ def run(model: Model, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
     ]
 
 
-def get_version(tensor: torch.Tensor) -> tuple[int, int]:
-    """Changes when the tensor's elements are replaced, or changed other than through `.data`."""
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+def as_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
+    """The elements in row-major order. Unlike `numpy()`, it does not mark the storage as shared."""
+    flat = tensor.detach().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
+    return np.from_dlpack(flat.view(torch.uint8).cpu()).view(np.uint8)
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def end(x: torch.Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return int(x.const_data_ptr() + (last + 1) * x.element_size())
+
+    return bool(
+        a.numel() and b.numel() and a.const_data_ptr() < end(b) and b.const_data_ptr() < end(a)
+    )
 
 
 def _run_on_gpu(model: Model, inputs: Mapping[str, Any], gpu: torch.device) -> list[torch.Tensor]:

@@ -76,6 +76,13 @@ def type_of(example: Any) -> TensorType:
     return TensorType(tuple(map(expression, example.shape)), example.dtype)
 
 
+def have_one_type(a: Any, b: Any) -> bool:
+    """Whether both are tensors, with equal shapes and element types."""
+    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
+        return False
+    return (a.dtype, *map(expression, a.shape)) == (b.dtype, *map(expression, b.shape))
+
+
 def element(dtype: torch.dtype) -> str:
     if dtype not in _ELEMENTS:
         raise UnsupportedError(f"elements of type {dtype} are not supported")

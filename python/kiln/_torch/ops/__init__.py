@@ -1,7 +1,16 @@
 """The lowerings of ATen operators, a family to a file. Importing one registers it."""
 
 from kiln._torch.lowering import LOWERINGS
-from kiln._torch.ops import elementwise, indexing, layers, quantization, reductions, shapes, windows
+from kiln._torch.ops import (
+    elementwise,
+    indexing,
+    layers,
+    quantization,
+    reductions,
+    resizing,
+    shapes,
+    windows,
+)
 
 __all__ = [
     "LOWERINGS",
@@ -10,6 +19,7 @@ __all__ = [
     "layers",
     "quantization",
     "reductions",
+    "resizing",
     "shapes",
     "windows",
 ]

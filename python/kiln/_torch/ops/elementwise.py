@@ -4,20 +4,50 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import sympy
 import torch
 
 from kiln._torch.builder import Tensor
 from kiln._torch.lowering import Context, lowers
-from kiln._torch.types import Scalar, compute_dtype, is_static, scalar_dtype
+from kiln._torch.types import (
+    Scalar,
+    UnsupportedError,
+    compute_dtype,
+    equals,
+    is_static,
+    scalar_dtype,
+)
 
 
 def operand(g: Context, value: Scalar, dtype: torch.dtype = None) -> Tensor:
     """`value`, ready to broadcast to the result, in the type in which that is computed."""
+    if isinstance(value, Tensor) and not value.is_float:
+        value = value.to(dtype or g.result.dtype)  # An integer is rounded to 16 bits first.
     x, result = g.scalar(value, dtype or compute_dtype(g.result.dtype)), g.result
     target = result.shape[result.rank - x.rank :]
     # A dynamic size other than the result's may be one that PyTorch has guarded to be 1.
     pairs = zip(x.shape, target, strict=True)
     return g.broadcast(x, (size if is_static(size) else wanted for size, wanted in pairs))
+
+
+def checked(g: Context, value: Scalar, dtype: torch.dtype = None) -> Scalar:
+    """A number that eager refuses unless it fits the integer type, by default the result's.
+
+    That holds for bounds and for values to fill with. The operands of arithmetic wrap instead.
+    """
+    dtype = dtype or g.result.dtype
+    if isinstance(value, Tensor | complex | None) or dtype.is_floating_point or dtype == torch.bool:
+        return value
+    limits, kind = torch.iinfo(dtype), scalar_dtype(value)
+    # An unsigned type takes a negative integer as its two's complement.
+    least = limits.min if dtype.is_signed or kind == torch.float64 else -limits.max
+    if isinstance(value, int | float):
+        if not least <= value <= limits.max:
+            raise UnsupportedError(f"{value} cannot be converted to {dtype} without overflow")
+    elif kind != torch.bool and limits.bits < 64:
+        message = f"a number cannot be converted to {dtype} without overflow"
+        g.sizes.require((value >= least) & (value <= limits.max), message)
+    return value
 
 
 def _common_dtype(*values: Scalar) -> torch.dtype:
@@ -45,14 +75,23 @@ def _is_negative(x: Tensor) -> Tensor:
     return (x < 0) | (1 / x < 0)
 
 
+def _logarithm(base: int, g: Context, x: Tensor) -> Tensor:
+    """Is exact at the powers of `base`, on which `floor` and `ceil` of the result depend."""
+    y = g.unary("log", x.to(torch.float64)) / math.log(base)
+    if x.dtype != torch.float64:
+        return y
+    whole = g.unary("math round", y)
+    return g.select(g.compare("eq", g.binary("pow", g.scalar(base, x.dtype), whole), x), whole, y)
+
+
 # Functions of one operand
 
 _FUNCTIONS: dict[str, Callable[[Context, Tensor], Tensor]] = {
     "reciprocal": lambda g, x: 1 / x,
     "rsqrt": lambda g, x: 1 / g.unary("sqrt", x),
     "exp2": lambda g, x: g.binary("pow", g.scalar(2, x.dtype), x),
-    "log2": lambda g, x: g.unary("log", x) / math.log(2),
-    "log10": lambda g, x: g.unary("log", x) / math.log(10),
+    "log2": partial(_logarithm, 2),
+    "log10": partial(_logarithm, 10),
     "silu": lambda g, x: x * g.unary("sigmoid", x),
     "trunc": lambda g, x: _truncate(g, x) if x.is_float else x,
     "sign": lambda g, x: x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
@@ -112,12 +151,25 @@ def _leaky_relu(g: Context, x: Tensor, slope: Scalar) -> Tensor:
     return g.select(x > 0, x, x * slope)
 
 
-@lowers("clamp", "clamp.Tensor", "hardtanh")
+@lowers("threshold")
+def _threshold(g: Context, x: Tensor, limit: Scalar, value: Scalar) -> Tensor:
+    x, limit, value = (operand(g, checked(g, item)) for item in (x, limit, value))
+    return g.select(g.compare("le", x, limit), value, x)
+
+
+@lowers("hardtanh")
+def _hardtanh(g: Context, x: Tensor, low: Scalar, high: Scalar) -> Tensor:
+    if not x.dtype.is_signed and any(isinstance(n, int | float) and n <= -1 for n in (low, high)):
+        raise UnsupportedError(f"{x.dtype} cannot have a negative limit")
+    return _clamp(g, x, low, high)
+
+
+@lowers("clamp", "clamp.Tensor")
 def _clamp(g: Context, x: Tensor, low: Scalar, high: Scalar) -> Tensor:
     x = operand(g, x)
     for op, bound in (("max", low), ("min", high)):
         if bound is not None:
-            x = g.binary(op, x, operand(g, bound))
+            x = g.binary(op, x, operand(g, checked(g, bound)))
     return x
 
 
@@ -130,7 +182,7 @@ def _arithmetic(
     x, y = operand(g, x), operand(g, y)
     if x.dtype == torch.bool:
         return g.binary(f"bitwise {on_bools}", x, y if alpha == 1 else y & alpha)
-    return g.binary(op, x, y if alpha == 1 else y * alpha)
+    return g.binary(op, x, y if alpha == 1 else y * checked(g, alpha))
 
 
 lowers("add.Tensor", "add.Scalar")(partial(_arithmetic, "add", "or"))
@@ -159,9 +211,11 @@ def _truncated_remainder(g: Context, x: Tensor, y: Tensor) -> tuple[Tensor, Tens
 
 def _divisor(g: Context, value: Scalar) -> Tensor:
     y = operand(g, value)
-    if not y.is_float and (isinstance(value, Tensor) or value == 0):
+    is_safe = isinstance(value, int) and value % 256**y.dtype.itemsize != 0
+    if not (y.is_float or is_safe):
         has_zero = g.reduce("max", g.compare("eq", y, 0), range(y.rank))
-        g.sizes.require(g.sizes.read(has_zero) < 1, "integer division by zero")
+        is_allowed = sympy.Or(g.sizes.read(has_zero) < 1, equals(g.result.count, 0))
+        g.sizes.require(is_allowed, "integer division by zero")
     return y
 
 
@@ -181,20 +235,27 @@ def _divide(g: Context, x: Scalar, y: Scalar, *, rounding_mode: str | None = Non
 lowers("floor_divide", "floor_divide.Scalar")(partial(_divide, rounding_mode="floor"))
 
 
+def _rounded(g: Context, value: Scalar) -> Scalar:
+    """For the operators that round a number to a 16-bit result's type before they use it."""
+    return g.scalar(value, g.result.dtype) if g.result.is_float else value
+
+
 @lowers("fmod.Tensor", "fmod.Scalar")
 def _fmod(g: Context, x: Tensor, y: Scalar) -> Tensor:
-    return g.binary("rem", operand(g, x), _divisor(g, y))
+    return g.binary("rem", operand(g, _rounded(g, x)), _divisor(g, _rounded(g, y)))
 
 
 @lowers("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")
 def _remainder(g: Context, x: Scalar, y: Scalar) -> Tensor:
-    divisor = _divisor(g, y)
-    remainder, differs = _truncated_remainder(g, operand(g, x), divisor)
+    divisor = _divisor(g, _rounded(g, y))
+    remainder, differs = _truncated_remainder(g, operand(g, _rounded(g, x)), divisor)
     return g.select(differs, remainder + divisor, remainder)
 
 
 @lowers("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
 def _power(g: Context, x: Scalar, exponent: Scalar) -> Tensor:
+    if _common_dtype(x, exponent) == torch.bool:
+        raise UnsupportedError("a boolean power of a boolean is not supported")
     base = operand(g, x)
     if base.is_float and exponent in (0.5, -0.5):
         return g.unary("sqrt", base) if exponent > 0 else 1 / g.unary("sqrt", base)
@@ -202,7 +263,9 @@ def _power(g: Context, x: Scalar, exponent: Scalar) -> Tensor:
         return base * base if exponent == 2 else base * base * base
     if base.is_float:
         return g.binary("pow", base, operand(g, exponent))
-    return _integer_power(g, base, operand(g, exponent))
+    if not isinstance(exponent, Tensor | bool):
+        g.sizes.require(exponent >= 0, "an integer cannot be raised to a negative power")
+    return _integer_power(g, base, operand(g, checked(g, exponent)))
 
 
 def _integer_power(g: Context, base: Tensor, exponent: Tensor) -> Tensor:
@@ -265,7 +328,7 @@ def _where(g: Context, condition: Tensor, x: Scalar, y: Scalar) -> Tensor:
 
 
 @lowers("_to_copy", "prims::convert_element_type")
-def _convert(g: Context, x: Tensor, *_: object) -> Tensor:
+def convert(g: Context, x: Tensor, *_: object) -> Tensor:
     dtype = g.result.dtype
     if x.is_float and not dtype.is_floating_point and dtype != torch.bool and dtype.itemsize < 4:
         x = x.to(torch.int32)  # PyTorch wraps into the narrow types, where Kiln would saturate.
@@ -276,4 +339,4 @@ def _convert(g: Context, x: Tensor, *_: object) -> Tensor:
 def _copy(g: Context, destination: Tensor, source: Scalar, non_blocking: bool) -> Tensor:
     if not isinstance(source, Tensor):
         return g.full(destination.shape, source, destination.dtype)
-    return g.broadcast(_convert(g, source), destination.shape)
+    return g.broadcast(convert(g, source), destination.shape)

@@ -8,7 +8,16 @@ import torch
 from kiln._torch import nodes
 from kiln._torch.builder import Tensor
 from kiln._torch.lowering import Context, lowers
-from kiln._torch.types import Scalar, Shape, Size, UnsupportedError, product, replace
+from kiln._torch.ops.elementwise import checked
+from kiln._torch.types import (
+    Scalar,
+    Shape,
+    Size,
+    UnsupportedError,
+    compute_dtype,
+    product,
+    replace,
+)
 
 Indices = Sequence[Tensor | None]
 
@@ -23,7 +32,7 @@ def _refuse_negative(g: Context, indices: Tensor, extent: Size) -> Tensor:
     return indices
 
 
-def _checked(g: Context, indices: Tensor, extent: Size) -> Tensor:
+def _from_front(g: Context, indices: Tensor, extent: Size) -> Tensor:
     """Counts `indices` from the front, and checks them before they are combined with others."""
     return g.gather(g.iota(extent), indices, 0)
 
@@ -46,7 +55,7 @@ def _along(g: Context, x: Tensor, dim: int, indices: Tensor) -> tuple[Tensor, in
     """The operands of `gather` and `scatter`, with at least one dimension, and checked."""
     x, indices = (g.reshape(t, t.shape or (1,)) for t in (x, indices))
     extent = x.shape[dim]
-    return x, x.axis(dim), _checked(g, _refuse_negative(g, indices, extent), extent)
+    return x, x.axis(dim), _from_front(g, _refuse_negative(g, indices, extent), extent)
 
 
 @lowers("embedding")
@@ -79,7 +88,9 @@ def _scatter(
     if indices.count == 0:
         return x
     x, axis, indices = _along(g, x, dim, indices)
-    updates = g.scalar(source, x.dtype)
+    updates = g.scalar(checked(g, source), x.dtype)
+    if how == "mean":
+        x, updates = (t.to(compute_dtype(x.dtype)) for t in (x, updates))
     for other in range(updates.rank):
         updates = g.slice(updates, other, 0, indices.shape[other])
     flat, positions = g.reshape(x, [x.count]), _flat_positions(g, x.shape, axis, indices)
@@ -157,9 +168,9 @@ def _merge_axes(
     order = [*others[:place], *axes, *others[place:]]
     if len(axes) == 1:
         return x, place, indices[place], order
-    flat = _checked(g, indices[axes[0]], x.shape[axes[0]])
+    flat = _from_front(g, indices[axes[0]], x.shape[axes[0]])
     for axis in axes[1:]:
-        flat = flat * x.shape[axis] + _checked(g, indices[axis], x.shape[axis])
+        flat = flat * x.shape[axis] + _from_front(g, indices[axis], x.shape[axis])
     shape = [x.shape[axis] for axis in others]
     shape.insert(place, product(x.shape[axis] for axis in axes))
     return g.reshape(g.transpose(x, order), shape), place, flat, order

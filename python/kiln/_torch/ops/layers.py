@@ -7,6 +7,7 @@ import torch
 
 from kiln._torch.builder import Tensor, broadcast_shapes
 from kiln._torch.lowering import Context, lowers
+from kiln._torch.ops.elementwise import checked
 from kiln._torch.types import (
     Scalar,
     Size,
@@ -57,8 +58,8 @@ def _addmm(g: Context, c: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: 
     y = _matmul(g, a, b)
     if alpha != 1 or beta != 1:
         y, c = _widen(y), _widen(c)
-    y = y if alpha == 1 else y * alpha
-    return y if beta == 0 else y + (c if beta == 1 else c * beta)
+    y = y if alpha == 1 else y * checked(g, alpha)
+    return y if beta == 0 else y + (c if beta == 1 else c * checked(g, beta))
 
 
 # Norms
@@ -182,9 +183,11 @@ def _attention(
     features = query.shape[-1]
     if scale is None and is_static(features):
         scale = 1 / math.sqrt(max(features, 1))
-    elif scale is None:
-        query, scale = query / g.unary("sqrt", g.scalar(features, query.dtype)), 1
     elif not isinstance(scale, int | float):
+        # The op's own scale is a constant, and a scaled query may not fit 16 bits.
+        query, key, value = map(_widen, (query, key, value))
+        if scale is None:
+            scale = 1 / g.unary("sqrt", g.scalar(features, query.dtype))
         query, scale = query * scale, 1
 
     *batch, heads, length, width = (1, 1, *g.result.shape)[-max(g.result.rank, 4) :]

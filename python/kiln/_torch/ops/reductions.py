@@ -8,7 +8,7 @@ import torch
 
 from kiln._torch.builder import Tensor
 from kiln._torch.lowering import Context, lowers
-from kiln._torch.ops.elementwise import is_nan
+from kiln._torch.ops.elementwise import convert, is_nan
 from kiln._torch.ops.indexing import take_along
 from kiln._torch.types import Scalar, Size, compute_dtype, equals, product
 
@@ -22,10 +22,18 @@ def _axes(x: Tensor, dims: Dims) -> list[int]:
 
 
 def _in_result_type(g: Context, x: Tensor) -> Tensor:
-    return x.to(g.result.dtype).to(compute_dtype(g.result.dtype))
+    return convert(g, x).to(compute_dtype(g.result.dtype))
+
+
+def _require_elements(g: Context, kind: str, x: Tensor, axes: Sequence[int]) -> None:
+    for axis in axes:
+        is_empty = equals(x.shape[axis], 0)
+        g.sizes.require(sympy.Not(is_empty), f"an empty dimension has no {kind}imum")
 
 
 def _reduce(kind: str, g: Context, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    if kind in ("max", "min"):
+        _require_elements(g, kind, x, _axes(x, dims))
     return g.reduce(kind, _in_result_type(g, x), _axes(x, dims))
 
 
@@ -44,11 +52,9 @@ lowers("any", "any.dim", "any.dims")(partial(_logical, "max"))
 lowers("all", "all.dim", "all.dims")(partial(_logical, "min"))
 
 
-@lowers("var_mean.correction")
-def _variance_and_mean(
-    g: Context, x: Tensor, dims: Dims, *, correction: Scalar
-) -> tuple[Tensor, Tensor]:
-    x, axes = _in_result_type(g, x), _axes(x, dims)
+def _moments(g: Context, x: Tensor, dims: Dims, correction: Scalar) -> tuple[Tensor, Tensor]:
+    """The variance and the mean."""
+    axes = _axes(x, dims)
     mean = g.reduce("mean", x, axes)
     squares = (x - mean) * (x - mean)
     if correction == 0:
@@ -58,9 +64,30 @@ def _variance_and_mean(
     return g.reduce("sum", squares, axes) / freedom, mean
 
 
+@lowers("var_mean.correction")
+def _variance_and_mean(
+    g: Context, x: Tensor, dims: Dims, *, correction: Scalar
+) -> tuple[Tensor, Tensor]:
+    return _moments(g, _in_result_type(g, x), dims, correction)
+
+
 @lowers("var.correction")
 def _variance(g: Context, x: Tensor, dims: Dims, *, correction: Scalar) -> Tensor:
     return _variance_and_mean(g, x, dims, correction=correction)[0]
+
+
+@lowers("std_mean.correction")
+def _deviation_and_mean(
+    g: Context, x: Tensor, dims: Dims, *, correction: Scalar
+) -> tuple[Tensor, Tensor]:
+    """In f64, as a deviation may fit a type that its square does not."""
+    variance, mean = _moments(g, x.to(torch.float64), dims, correction)
+    return g.unary("sqrt", variance), mean
+
+
+@lowers("std.correction")
+def _deviation(g: Context, x: Tensor, dims: Dims, *, correction: Scalar) -> Tensor:
+    return _deviation_and_mean(g, x, dims, correction=correction)[0]
 
 
 def _extreme(
@@ -70,7 +97,7 @@ def _extreme(
     if dim is None or not x.rank:
         x, dim = g.reshape(x, [x.count]), 0
     axis = x.axis(dim)
-    g.sizes.require(sympy.Not(equals(x.shape[axis], 0)), f"an empty dimension has no {kind}imum")
+    _require_elements(g, kind, x, [axis])
     best = g.reduce(kind, x, [axis])
     is_best = g.compare("eq", x, best) | is_nan(g, x)
     candidates = g.select(is_best, g.positions(x.shape, axis), x.shape[axis])

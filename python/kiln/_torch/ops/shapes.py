@@ -9,6 +9,7 @@ from torch.utils._sympy.functions import Max, Min
 
 from kiln._torch.builder import Tensor
 from kiln._torch.lowering import Context, lowers
+from kiln._torch.ops.elementwise import checked, convert
 from kiln._torch.types import (
     Scalar,
     Size,
@@ -56,7 +57,7 @@ def pad_or_crop(
 
 @lowers("full")
 def _full(g: Context, shape: Sequence[Size], value: Scalar) -> Tensor:
-    return g.full(g.result.shape, value, g.result.dtype)
+    return g.broadcast(_scalar(g, value), g.result.shape)
 
 
 lowers("full_like", "fill.Scalar", "fill.Tensor")(_full)
@@ -64,7 +65,9 @@ lowers("full_like", "fill.Scalar", "fill.Tensor")(_full)
 
 @lowers("scalar_tensor")
 def _scalar(g: Context, value: Scalar) -> Tensor:
-    return g.scalar(value, g.result.dtype)
+    if isinstance(value, Tensor):
+        return convert(g, value)
+    return g.scalar(checked(g, value), g.result.dtype)
 
 
 @lowers("empty.memory_format", "empty_strided", "empty_permuted", "empty_like", "new_empty_strided")
@@ -140,14 +143,21 @@ def _unfold(g: Context, x: Tensor, dim: int, size: Size, step: Size) -> Tensor:
     return g.transpose(windows, [*replace(range(windows.rank), axis + 1), axis + 1])
 
 
-@lowers("diagonal")
-def _diagonal(g: Context, x: Tensor, offset: int, first: int, second: int) -> Tensor:
-    axes = [x.axis(first), x.axis(second)]
-    x = g.transpose(x, [*(axis for axis in range(x.rank) if axis not in axes), *axes])
-    *batch, rows, columns = x.shape
+def _find_diagonal(
+    g: Context, x: Tensor, length: Size, offset: int, *dims: int
+) -> tuple[Tensor, Tensor, list[int]]:
+    """`x` with both axes merged into its last, the indices along that, and the order of axes."""
+    axes = [*map(x.axis, dims)]
+    order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
+    *batch, rows, columns = (x := g.transpose(x, order)).shape
     start = offset if _constant(offset, "the offset") >= 0 else -offset * columns
-    indices = g.iota(g.result.shape[-1]) * (columns + 1) + start
-    return g.gather(g.reshape(x, (*batch, rows * columns)), indices, len(batch))
+    return g.reshape(x, (*batch, rows * columns)), g.iota(length) * (columns + 1) + start, order
+
+
+@lowers("diagonal")
+def _diagonal(g: Context, x: Tensor, *place: int) -> Tensor:
+    merged, indices, _ = _find_diagonal(g, x, g.result.shape[-1], *place)
+    return g.gather(merged, indices, merged.rank - 1)
 
 
 # Copies
@@ -177,7 +187,7 @@ def _pad(g: Context, x: Tensor, pads: Sequence[Size], value: Scalar) -> Tensor:
     if not isinstance(value, int | float):
         raise UnsupportedError("the value must be a constant")
     borders = [*pads, *[0] * (2 * x.rank - len(pads))][::-1]
-    return pad_or_crop(g, x, borders[1::2], borders[0::2], value)
+    return pad_or_crop(g, x, borders[1::2], borders[0::2], checked(g, value))
 
 
 @lowers("slice_scatter")
@@ -197,6 +207,14 @@ def _replace_slice(
 def _replace_row(g: Context, x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
     row = g.reshape(source, replace(x.shape, x.axis(dim), 1))
     return _replace_slice(g, x, row, dim, _from_front(index, x.shape[dim]), None, 1)
+
+
+@lowers("diagonal_scatter")
+def _replace_diagonal(g: Context, x: Tensor, source: Tensor, *place: int) -> Tensor:
+    merged, indices, order = _find_diagonal(g, x, source.shape[-1], *place)
+    merged = g.scatter(merged, indices, source, merged.rank - 1)
+    result = g.reshape(merged, (x.shape[axis] for axis in order))
+    return g.transpose(result, map(order.index, range(x.rank)))
 
 
 # Numbers and checks

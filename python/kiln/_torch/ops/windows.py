@@ -161,6 +161,8 @@ def _average_pool(rank: int, g: Context, x: Tensor, *arguments: Any) -> Tensor:
 
 def _adaptive_pool(kind: str, g: Context, x: Tensor, counts: Sizes) -> Tensor:
     """Reduces each spatial dimension in turn, over windows that need not be equal."""
+    if g.result.count == 0:
+        return g.full(g.result.shape, 0, x.dtype)
     x = x.to(compute_dtype(x.dtype))
     for axis, count in enumerate(_each(counts, 1), start=x.rank - len(counts)):
         extent = x.shape[axis]

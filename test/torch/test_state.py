@@ -1,0 +1,198 @@
+"""State that `forward` changes carries over to the next call, or is refused."""
+
+import copy
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch_support import ROUTES, Function, assert_same, build
+
+import kiln
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+class Stateful(nn.Module):
+    def __init__(self, step, buffers=(), **attributes):
+        super().__init__()
+        self.step = step
+        for name, value in attributes.items():
+            if name in buffers:
+                self.register_buffer(name, value)
+            else:
+                setattr(self, name, value)
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def assign(self, x):
+    self.total = self.total + x
+    return self.total
+
+
+def add_in_place(self, x):
+    self.total += x
+    return getattr(self, "other", self.total) * 2
+
+
+def delay(self, x):
+    oldest, self.old, self.new = self.old, self.new, x * 2
+    return oldest
+
+
+def recur(self, x):
+    self.pair = self.cell(x[None], self.pair)
+    return self.pair[0]
+
+
+def slide(self, x):
+    self.held.window.append(x + 1)
+    return self.held.window[0] - x
+
+
+def fill_table(self, x):
+    if self.table is None:
+        self.table = torch.ones_like(x).cumsum(0) * torch.tensor([1.0, 2.0, 3.0, 4.0])
+    self.latest = x * self.table
+    return self.latest + 1
+
+
+def zeros():
+    return torch.zeros(4)
+
+
+CARRIED = {
+    "buffer": lambda: Stateful(assign, ["total"], total=zeros()),
+    "attribute": lambda: Stateful(assign, total=zeros()),
+    "submodule": lambda: nn.Sequential(nn.ReLU(), Stateful(assign, ["total"], total=zeros())),
+    "delay": lambda: Stateful(delay, old=zeros(), new=zeros()),
+    "tuple": lambda: Stateful(recur, cell=nn.LSTMCell(4, 2), pair=tuple(torch.zeros(2, 1, 2))),
+    "object": lambda: Stateful(slide, held=SimpleNamespace(window=deque([zeros(), zeros()], 2))),
+}
+
+
+@torch.no_grad()
+def check_calls(route, module, **options):
+    reference, inputs = copy.deepcopy(module), torch.randn(4, 4)
+    model = build(route, module, (inputs[0],), **options)
+    # All are compared at the end, as a later call must not change an earlier result.
+    assert_same([model(x) for x in inputs], [reference(x) for x in inputs])
+    return model
+
+
+@pytest.mark.parametrize("kind", CARRIED)
+def test_an_assigned_tensor_carries_over(kind):
+    check_calls("kiln.compile", CARRIED[kind]())
+
+
+@pytest.mark.parametrize("kind", ["buffer", "attribute"])
+def test_the_backend_assigns_too(kind):
+    check_calls("torch.compile", CARRIED[kind]())
+
+
+def test_the_state_is_the_models_own(tmp_path):
+    module = CARRIED["attribute"]()
+    model = check_calls("kiln.compile", module)
+    assert_same(module.total, zeros())
+    assert ([x.name for x in model.inputs], [x.name for x in model.outputs]) == (["x"], ["output"])
+    with pytest.raises(kiln.Error, match=r"assigns to 'self\.total'"):
+        model.save(tmp_path / "model.kiln")
+
+
+def test_a_variable_of_a_closure_carries_over():
+    total = zeros()
+
+    def accumulate(x):
+        nonlocal total
+        total = total + x.sum(0)
+        return total * 2
+
+    model = kiln.compile(Function(accumulate), (torch.ones(2, 4),), shapes={"x0": ("n", 4)})
+    assert [model(torch.ones(n, 4))[0] for n in (1, 0, 3)] == [2, 2, 8]
+    assert_same(total, zeros())
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("kind", ["table", "hook"])
+def test_what_no_later_call_can_tell_is_no_state(kind, tmp_path):
+    module = Stateful(fill_table, table=None)
+    if kind == "hook":
+        with torch.no_grad():
+            module = nn.utils.weight_norm(nn.Linear(4, 3))
+    check_calls("kiln.compile", module).save(tmp_path / "model.kiln")
+
+
+def count(self, x):
+    self.calls += 1
+    return x if self.calls < 100 else -x
+
+
+def grow(self, x):
+    self.total = torch.cat([self.total, x])
+    return self.total.sum()
+
+
+def remember_first(self, x):
+    if self.first is None:
+        self.first = x * 1
+    return x - self.first
+
+
+def warm_up(self, x):
+    was_warm, self.is_warm = self.is_warm, True
+    return x * 2 if was_warm else x * 3
+
+
+def assign_data(self, x):
+    self.total.data = self.total + x
+    return self.total * 2
+
+
+def tick(self, x):
+    self.total += 1
+    return x * self.total
+
+
+def sharing(view):
+    total = zeros()
+    return Stateful(add_in_place, ["total", "other"], total=total, other=view(total))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Stateful(count, calls=0), "each call changes 'self.calls'"),
+        (lambda: Stateful(grow, total=zeros()), "each call changes 'self.total'"),
+        (lambda: Stateful(remember_first, first=None), "each call changes 'self.first'"),
+        (lambda: Stateful(warm_up, is_warm=False), "each call changes 'self.is_warm'"),
+        (lambda: Stateful(assign_data, ["total"], total=zeros()), r"assigns to a tensor's \.data"),
+        (lambda: Stateful(tick, total=zeros()), "'self.total' in place; register"),
+        (lambda: sharing(lambda x: x), "shares its memory with 'self.other'"),
+        (lambda: sharing(lambda x: x[:2]), "shares its memory with 'self.other'"),
+    ],
+)
+def test_other_state_is_refused_and_left_alone(make, message):
+    module, x = make(), torch.ones(4)
+    with pytest.raises(kiln.Error, match=message):
+        kiln.compile(module, (x,))
+    assert_same(module(x), make()(x))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_buffer_that_is_added_to(route):
+    check_calls(route, Stateful(add_in_place, ["total"], total=zeros()))
+
+
+def test_a_tensor_stored_in_an_argument_must_be_returned():
+    def store(x, state):
+        state["total"] = state["total"] + x
+        return x * 2
+
+    examples = torch.ones(4), {"total": zeros()}
+    with pytest.raises(kiln.Error, match=r"its argument 'x1\.total'"):
+        kiln.compile(Function(store), examples)
+    model = kiln.compile(Function(lambda x, state: (store(x, state), state)), examples)
+    assert_same(model(*examples)[1], {"total": torch.ones(4)})
