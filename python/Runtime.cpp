@@ -418,6 +418,12 @@ private:
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the macro declares it.
 NB_MODULE(_runtime, module) {
+  // A model that is alive at exit is no leak of Kiln's: a daemon thread may
+  // hold it, or Dynamo, whose cache on a function's code hides the function's
+  // globals from the collector. `python -X dev` still lists such objects.
+  nb::set_leak_warnings(nb::cast<bool>(
+      nb::module_::import_("sys").attr("flags").attr("dev_mode")));
+
   nb::dict dtypes;
   for (int dtype = KILN_F64; dtype <= KILN_U64; ++dtype)
     dtypes[kiln_dtype_name(static_cast<kiln_dtype>(dtype))] = dtype;

@@ -1,5 +1,6 @@
 """The `torch.compile` backend: registration, live weights, eager fallback and threads."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -36,6 +37,31 @@ def test_found_when_imported_after_dynamo_has_looked():
 
 def test_importing_kiln_does_not_import_torch():
     run_python("-c", "import sys, kiln; assert 'torch' not in sys.modules")
+
+
+def test_nothing_is_printed_at_exit():
+    """Dynamo keeps the globals of a compiled function for ever, and so every model in them."""
+    script = """
+import torch, kiln
+def function(x): return x * 2
+torch.compile(function, backend="kiln")(torch.ones(4))
+model = kiln.compile(torch.nn.ReLU(), (torch.ones(4),))"""
+    environment = os.environ | {"PYTHONPATH": PACKAGE}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "w8"}])
+@torch.no_grad()
+def test_models_are_freed_with_the_graphs_of_dynamo(options):
+    def count_models():
+        gc.collect()
+        return sum(type(item) is kiln.Model for item in gc.get_objects())
+
+    before = count_models()
+    torch.compile(nn.Linear(8, 8), backend="kiln", options=options)(torch.ones(8))
+    torch.compiler.reset()
+    assert count_models() <= before
 
 
 def test_follows_changes_to_weights():
