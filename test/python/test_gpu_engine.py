@@ -188,6 +188,18 @@ def test_a_deep_convolution_is_split(tmp_path, target):
     assert any("slices" in str(kernel) for kernel in run(p, tmp_path, target).kernels)
 
 
+@pytest.mark.parametrize("channels", [64, 128])
+def test_the_windows_of_a_wide_image_overlap_so_tma_does_not_copy_them(tmp_path, channels):
+    p = Program()
+    x, w = (
+        p.input(p.random(2, channels, 2, 256, dtype=F16)),
+        p.random(64, channels, 3, 3, dtype=F16),
+    )
+    p.output(conv(p, x, p.constant(w), pads=[1] * 4), "y")
+    schedules = " ".join(kernel.schedule for kernel in run(p, tmp_path, "sm_90a").kernels)
+    assert "wgmma" in schedules and "tma" not in schedules
+
+
 @on_each_engine
 def test_attention_head_sizes(tmp_path, target, dtype):
     p = Program(seed=5)

@@ -6,6 +6,8 @@
 
 #include "mlir/IR/TypeUtilities.h"
 
+#include <algorithm>
+
 namespace kiln::gpu {
 
 using enum Axis;
@@ -107,28 +109,52 @@ bool Matrix::isLinearWithin(Axis side, int64_t tileSize) const {
   return extents.size() == 1 || isMultiple(extents.back().size, tileSize);
 }
 
-/// The order is the last loop of each side, then their other loops, then the
-/// batch loops that move.
-std::optional<Extents>
-Matrix::getTensorMapExtents(const TileShape &tile) const {
+/// Whether `outer` steps over whole copies of `inner`, padded or not.
+static bool encloses(const Extent &outer, const Extent &inner) {
+  Dim pitch = Dim::floorDiv(outer.stride, inner.stride);
+  return pitch * inner.stride == outer.stride && inner.size.isAtMost(pitch);
+}
+
+/// cuda.h asks that each dimension enclose the one before it. So the dimensions
+/// go in the order of their strides, and a convolution's windows, which
+/// overlap, have no tensor map.
+std::optional<TensorMapAxes>
+Matrix::getTensorMapAxes(const TileShape &tile) const {
   constexpr size_t kMaxRank = 5;
   if (getRun() != tile.getChunk() || !isLinearWithin(Row, tile.rows) ||
       !isLinearWithin(Column, tile.columns))
     return std::nullopt;
-  ArrayRef<Extent> inner = getExtents(tile.inner),
-                   outer = getExtents(getOther(tile.inner));
-  Extents extents{inner.back(), outer.back()};
-  llvm::append_range(extents, inner.drop_back());
-  llvm::append_range(extents, outer.drop_back());
-  for (const Extent &extent : batch)
+  TensorMapAxes axes;
+  for (auto [loop, extent] : llvm::enumerate(batch))
     if (extent.size != 1 && extent.stride != 0)
-      extents.push_back(extent);
-  auto moves = [](const Extent &extent) {
-    return extent.stride != 0 && Dim(0).isAtMost(extent.stride);
+      axes.push_back({extent, 1, loop});
+  size_t loop = batch.size();
+  for (Axis side : {Row, Column}) {
+    for (const Extent &extent : getExtents(side))
+      axes.push_back({extent, 1, loop++});
+    axes.back().box = side == tile.inner ? tile.getSpan() : tile.getSize(side);
+    if (side == tile.inner)
+      std::swap(axes.front(), axes.back());
+  }
+  auto moves = [](const TensorMapAxis &axis) {
+    return axis.extent.stride != 0 && Dim(0).isAtMost(axis.extent.stride);
   };
-  if (extents.size() > kMaxRank || !llvm::all_of(extents, moves))
+  if (axes.size() > kMaxRank || !llvm::all_of(axes, moves))
     return std::nullopt;
-  return extents;
+
+  // Dynamic strides have only a partial order, but there are at most 24 to try.
+  auto byLoop = [](const TensorMapAxis &lhs, const TensorMapAxis &rhs) {
+    return lhs.loop < rhs.loop;
+  };
+  auto overlap = [](const TensorMapAxis &inner, const TensorMapAxis &outer) {
+    return !encloses(outer.extent, inner.extent);
+  };
+  llvm::sort(axes.begin() + 1, axes.end(), byLoop);
+  do {
+    if (std::ranges::adjacent_find(axes, overlap) == axes.end())
+      return axes;
+  } while (std::next_permutation(axes.begin() + 1, axes.end(), byLoop));
+  return std::nullopt;
 }
 
 } // namespace kiln::gpu

@@ -15,6 +15,18 @@ struct Extent {
 };
 using Extents = SmallVector<Extent, 3>;
 
+/// One dimension of a tensor map.
+struct TensorMapAxis {
+  Extent extent;
+  /// The size of a box along it.
+  int64_t box;
+  /// Its position among a matrix's batch loops, rows and columns, in that
+  /// order.
+  size_t loop;
+};
+/// The innermost first.
+using TensorMapAxes = SmallVector<TensorMapAxis, 3>;
+
 /// A batch of matrices in a kernel's argument. A side may be several loops, the
 /// outermost first, which is all that sets a convolution apart from a matmul.
 /// As in a TileShape, the columns of a product's operand are its depth.
@@ -39,9 +51,8 @@ struct Matrix {
   int64_t getRun() const;
   /// Whether each tile stays within the last loop of `side`.
   bool isLinearWithin(Axis side, int64_t tileSize) const;
-  /// The dimensions of a tensor map through which TMA can copy `tile`, the
-  /// innermost first.
-  std::optional<Extents> getTensorMapExtents(const TileShape &tile) const;
+  /// The tensor map through which TMA can copy `tile`, if there is one.
+  std::optional<TensorMapAxes> getTensorMapAxes(const TileShape &tile) const;
 
   Value buffer;
   /// That of the numbers that the elements stand for.

@@ -229,25 +229,18 @@ Value Pipeline::getParity(const Dim &step) {
   return t.b.make<arith::AndIOp>(rounds, t.getInt(1));
 }
 
-/// Each box is one panel of the tile. Its coordinates are in the order of
-/// Matrix::getTensorMapExtents.
+/// Each box is one panel of the tile.
 void Pipeline::copyBoxes(const Stream &stream, Value tensorMap, const Dim &step,
                          const SharedTile &target, Value barrier) {
   const TileShape &tile = stream.tile;
-  auto getIndices = [&](Axis side) {
-    return delinearize(
+  Shape loops = stream.batch;
+  for (Axis side : {Row, Column})
+    loops.append(delinearize(
         t.b, side == stream.along ? step * tile.getSize(side) : stream.across,
-        stream.matrix.getExtents(side));
-  };
-  Shape inner = getIndices(tile.inner),
-        outer = getIndices(getOther(tile.inner));
-  Shape indices{inner.pop_back_val(), outer.pop_back_val()};
-  indices.append(inner);
-  indices.append(outer);
-  for (auto [index, extent] :
-       llvm::zip_equal(stream.batch, stream.matrix.batch))
-    if (extent.size != 1 && extent.stride != 0)
-      indices.push_back(index);
+        stream.matrix.getExtents(side)));
+  Shape indices = llvm::map_to_vector<4>(
+      *stream.matrix.getTensorMapAxes(tile),
+      [&](const TensorMapAxis &axis) { return loops[axis.loop]; });
   Values coordinates = llvm::map_to_vector(
       indices, [&](const Dim &index) { return t.toInt(index); });
 

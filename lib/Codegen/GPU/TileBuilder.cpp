@@ -259,15 +259,15 @@ void TileBuilder::waitForPhase(Value barrier, Value parity) {
 
 Value TileBuilder::addTensorMap(const Matrix &matrix, const TileShape &tile) {
   int64_t bytes = tile.elementBytes;
-  Extents extents = *matrix.getTensorMapExtents(tile);
+  TensorMapAxes axes = *matrix.getTensorMapAxes(tile);
   TensorMap map{matrix.buffer,         matrix.offset * bytes, {}, {}, {},
                 tile.getSpan() * bytes};
-  for (const Extent &extent : extents)
-    map.sizes.push_back(extent.size);
-  for (const Extent &extent : llvm::drop_begin(extents))
-    map.strideBytes.push_back(extent.stride * bytes);
-  map.box = {tile.getSpan(), tile.getSize(getOther(tile.inner))};
-  map.box.resize(extents.size(), 1);
+  for (const TensorMapAxis &axis : axes) {
+    map.sizes.push_back(axis.extent.size);
+    map.box.push_back(axis.box);
+  }
+  for (const TensorMapAxis &axis : llvm::drop_begin(axes))
+    map.strideBytes.push_back(axis.extent.stride * bytes);
   return b.addTensorMap(map);
 }
 

@@ -142,10 +142,10 @@ static Obstacle checkResources(const Resources &needs, ScheduleAttr schedule,
 }
 
 static Obstacle checkTma(const Matrix &matrix, const TileShape &tile) {
-  if (matrix.getTensorMapExtents(tile))
+  if (matrix.getTensorMapAxes(tile))
     return std::nullopt;
   return "`tma` needs operands whose tiles are boxes, with rows that are sure "
-         "to be aligned to 16 bytes";
+         "to be aligned to 16 bytes and not to overlap";
 }
 
 static Obstacle checkGemv(const Contraction &c, ScheduleAttr schedule) {
