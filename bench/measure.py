@@ -6,20 +6,20 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bench import cache
+from bench.accuracy import find_error
 from bench.engines import Job
 from bench.probes import Block
 from bench.results import KILN, KILN_DYNAMIC, KILN_FLOAT, Entry, Result
 from bench.worker import Worker, WorkerError
 from bench.workloads import Workload
 
-# Of the largest value in eager PyTorch's output.
+# Against eager PyTorch's output, as `find_error` measures.
 TOLERANCE = 1e-4
 # Of its norm, for a quantised model. This only rules out nonsense: the report has each error.
 QUANTIZED_TOLERANCE = 0.5
@@ -110,7 +110,7 @@ def measure(workload: Workload, settings: Settings) -> Result:
 
 
 def check(outputs: list[Any], expected: list[Any], is_quantized: bool = False) -> float:
-    """The largest difference in any output, relative to that output's largest value.
+    """The largest difference in any output, relative to the value or to the usual magnitude.
 
     For a quantised model, it is the norm of the difference over that of the output.
     """
@@ -118,8 +118,7 @@ def check(outputs: list[Any], expected: list[Any], is_quantized: bool = False) -
     if shapes != wanted:
         raise RejectedError(f"gives shapes {shapes}, not {wanted}")
     pairs = zip(outputs, expected, strict=True)
-    norm = partial(np.linalg.vector_norm, ord=2 if is_quantized else np.inf)
-    error = float(np.max([norm(a - b) / norm(b) for a, b in pairs]))
+    error = float(np.max([find_error(a, b, 2 if is_quantized else np.inf) for a, b in pairs]))
     if not error <= (QUANTIZED_TOLERANCE if is_quantized else TOLERANCE):
         raise RejectedError(f"differs from eager PyTorch by {error:.1e}")
     return error

@@ -29,6 +29,13 @@ def tensor(array, dynamic=()):
     return f"tensor<{'x'.join([*sizes, name])}>"
 
 
+def get_scales(expected):
+    """The largest magnitude, and at least 1. An outlier sets the scale only for itself."""
+    sizes = np.where(np.isfinite(expected), np.abs(expected), 0).astype(np.float64)
+    usual = 64 * np.median(sizes[sizes > 0]) if sizes.any() else 0
+    return np.maximum(sizes, max(min(usual, sizes.max(initial=0)), 1))
+
+
 @dataclass
 class Value:
     name: str
@@ -96,8 +103,10 @@ class Program:
             if not np.issubdtype(expected.dtype, np.floating):
                 np.testing.assert_array_equal(actual, expected, err_msg=label)
                 continue
-            largest = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-            np.testing.assert_allclose(actual, expected, 0, tolerance * largest, err_msg=label)
+            scale = get_scales(expected)
+            np.testing.assert_allclose(
+                actual / scale, expected / scale, 0, tolerance, err_msg=label
+            )
 
     def run(self, folder, tolerance=2e-5, **options):
         model = self.compile(folder, **options)

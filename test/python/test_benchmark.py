@@ -72,6 +72,14 @@ def test_a_wrong_output_is_rejected(wrong):
         check([expected[0], np.array(wrong)], expected)
 
 
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_a_large_value_excuses_no_other(is_quantized):
+    expected = np.append(np.random.default_rng(0).standard_normal(999), 1e30)
+    check([expected + 1e-6], [expected], is_quantized)
+    with pytest.raises(RejectedError):
+        check([np.append(-expected[:-1], 1e30)], [expected], is_quantized)
+
+
 def test_workloads_inherit_all_but_their_group():
     workloads = load_workloads()
     base, variant = workloads["bert-base"], workloads["bert-base-40"]

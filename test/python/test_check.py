@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import toys
+from quantization_support import convolutional, transformer
 from toys import kiln_cli
 
 EXACTLY = ("--rtol", 0, "--atol", 0)
@@ -146,6 +147,76 @@ def test_special_values_shapes_and_integers(actual, expected, status):
     np.save("x.npy", actual)
     np.savez("y.npz", y=expected)
     kiln_cli("check", "identity.onnx", "--input", "x.npy", "--expect", "y.npz", status=status)
+
+
+def check_against(graph, x, y, *flags, status):
+    onnx.save(toys.parse(graph), "net.onnx")
+    np.savez("in.npz", x=x)
+    np.savez("out.npz", y=np.float32(y))
+    files = "--input", "in.npz", "--expect", "out.npz"
+    return kiln_cli("check", "net.onnx", *files, *flags, status=status).stdout
+
+
+@pytest.mark.parametrize("kind", ["float", "int32"])
+def test_a_large_value_excuses_no_other(kind):
+    graph = f"g ({kind}[n] x) => (float[n] y) {{ f = Cast <to = 1> (x)  y = Exp (f) }}"
+    x = np.array([1, 20, 88], {"float": "f4", "int32": "i4"}[kind])
+    check_against(graph, x, np.exp([1, 20, 88]), status=0)
+    assert "2 of 3" in check_against(graph, x, [-5, -1e30, np.exp(88)], status=1)
+    assert "1 of 3" in check_against(graph, x, np.exp([1.01, 20, 88]), status=1)
+
+
+@pytest.mark.parametrize("others", [np.linspace(2, 80, 999), np.full(999, 80)], ids=["any", "all"])
+def test_many_large_values_excuse_no_other(others):
+    graph, x = "g (float[n] x) => (float[n] y) { y = Exp (x) }", np.float32([1, *others])
+    check_against(graph, x, np.exp(np.float64(x)), status=0)
+    assert "at [0]" in check_against(graph, x, np.exp([1.01, *np.float64(x[1:])]), status=1)
+
+
+def test_sums_that_cancel_are_held_to_the_scale_of_their_own_row():
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.standard_normal((6, 256)) * 1e3 ** np.arange(6)[:, None])
+    w = rng.standard_normal((256, 2000), np.float32)
+    model = toys.parse("g (float[6, 256] x) => (float[6, 2000] y) { y = MatMul (x, w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+    onnx.save(model, "net.onnx")
+    np.savez("in.npz", x=x)
+    command = "check", "net.onnx", "--input", "in.npz"
+    for flags in ([], ["--precision=bf16"], ["--quantize=w8"], ["--quantize=int8"]):
+        kiln_cli(*command, *flags)
+
+    y = np.float64(x) @ w
+    y[0, 7] += 1
+    np.savez("out.npz", y=np.float32(y))
+    result = kiln_cli(*command, "--expect", "out.npz", status=1)
+    assert "differs in 1 of 12000 values; at [0, 7]" in result.stdout
+
+
+def test_a_result_in_which_nearly_all_sums_cancel_passes():
+    rng = np.random.default_rng(0)
+    x = np.float32(1000 + rng.standard_normal((500, 4)) / 1000)
+    x[0, 0] = 0
+    graph = """g (float[n, 4] x) => (float[n] y) <float[4] w = {0.1, 0.2, 0.4, -0.7}> {
+        y = MatMul (x, w)
+    }"""
+    y = np.float64(x) @ np.float32([0.1, 0.2, 0.4, -0.7])
+    check_against(graph, x, y, "--atol=0", status=1)
+    check_against(graph, x, y, status=0)
+
+
+@pytest.mark.parametrize("flags", [["--precision=f16"], ["--precision=bf16"], ["--quantize=w8"]])
+@pytest.mark.parametrize("network", [convolutional, transformer])
+def test_narrow_networks_pass(network, flags):
+    model, inputs = network()
+    onnx.save(model, "net.onnx")
+    np.savez("in.npz", **inputs)
+    kiln_cli("check", "net.onnx", "--input", "in.npz", *flags)
+
+
+def test_the_tails_of_a_function_that_saturates_pass():
+    x = np.float32(np.linspace(-30, 5, 500))
+    y = (1 + np.tanh(x / 2)) / 2
+    check_against("g (float[n] x) => (float[n] y) { y = Sigmoid (x) }", x, y, status=0)
 
 
 def test_bad_references_and_tolerances():

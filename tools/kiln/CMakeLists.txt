@@ -16,6 +16,7 @@ add_library(KilnCommands STATIC
   Ptxas.cpp
   Quantize.cpp
   Session.cpp
+  Tolerance.cpp
   Tune.cpp
 )
 target_link_libraries(KilnCommands PRIVATE KilnCompiler KilnRuntime KilnTensors)

@@ -6,6 +6,7 @@
 #include "Tensor.h"
 #include "TensorFiles.h"
 #include "Text.h"
+#include "Tolerance.h"
 
 #include "kiln/Compiler/Compiler.h"
 
@@ -15,7 +16,6 @@
 #include "llvm/Support/raw_ostream.h"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 #include <optional>
 #include <string>
@@ -46,36 +46,9 @@ struct Comparison {
   double largestError;
   /// What was found, to follow the tensor's name.
   std::string text;
+  /// Whether a wider tolerance, as nudged runs may give, could make it match.
+  bool isOpen = false;
 };
-
-double getDefaultTolerance(kiln_dtype dtype, const CompileOptions &options) {
-  StringRef precision = options.precision;
-  if (dtype == KILN_BF16 || precision == "bf16" ||
-      !options.quantization.scheme.empty())
-    return 5e-2;
-  if (!precision.empty())
-    return 2e-2;
-  return dtype == KILN_F16 ? 1e-2 : 1e-4;
-}
-
-double getLargestFinite(const Tensor &tensor) {
-  double largest = 0;
-  for (size_t index = 0, size = tensor.size(); index < size; ++index)
-    if (double value = std::abs(tensor.get(index)); std::isfinite(value))
-      largest = std::max(largest, value);
-  return largest;
-}
-
-/// 0 for two NaNs or equal infinities, and infinite for only one of either.
-double getError(const Tensor &actual, const Tensor &expected, size_t index) {
-  double a = actual.get(index), b = expected.get(index);
-  // A double cannot tell large integers apart.
-  if (!isFloat(actual.dtype) && a == b)
-    return actual.format(index) == expected.format(index) ? 0 : 1;
-  if (a == b || (std::isnan(a) && std::isnan(b)))
-    return 0;
-  return std::isfinite(a) && std::isfinite(b) ? std::abs(a - b) : infinity;
-}
 
 std::string formatPosition(size_t index, ArrayRef<int64_t> dims) {
   SmallVector<size_t> position;
@@ -87,25 +60,20 @@ std::string formatPosition(size_t index, ArrayRef<int64_t> dims) {
 }
 
 Comparison compare(const Tensor &actual, const Tensor &expected,
-                   const Options &options) {
+                   const Tolerance &tolerance) {
   if (actual.dims != expected.dims ||
       isFloat(actual.dtype) != isFloat(expected.dtype))
     return {actual.name, false, infinity,
             describe(actual) + " should be " + describe(expected)};
-  double rtol = 0, atol = 0;
-  if (isFloat(actual.dtype)) {
-    rtol = options.rtol.value_or(
-        getDefaultTolerance(actual.dtype, options.compile));
-    atol = options.atol ? *options.atol : rtol * getLargestFinite(expected);
-  }
+  bool isOpen = true;
   size_t wrong = 0, worst = 0;
   double largest = 0, largestWrong = 0;
   for (size_t index = 0, size = actual.size(); index < size; ++index) {
     double error = getError(actual, expected, index);
     largest = std::max(largest, error);
-    if (error == 0 || (error < infinity &&
-                       error <= atol + rtol * std::abs(expected.get(index))))
+    if (tolerance.allows(index, expected.get(index), error))
       continue;
+    isOpen &= tolerance.mayAllow(expected.get(index), error);
     ++wrong;
     if (error > largestWrong) {
       largestWrong = error;
@@ -122,7 +90,15 @@ Comparison compare(const Tensor &actual, const Tensor &expected,
        << format(" (off by %.3g)", largestWrong);
   else
     os << format(" matches (off by at most %.3g)", largest);
-  return {actual.name, !wrong, largest, text};
+  return {actual.name, !wrong, largest, text, wrong && isOpen};
+}
+
+Expected<Tensors> runOn(Session &session, ArrayRef<Tensor> inputs) {
+  if (Error error = session.prepare(inputs))
+    return std::move(error);
+  if (Error error = session.run())
+    return std::move(error);
+  return session.takeOutputs();
 }
 
 //===----------------------------------------------------------------------===//
@@ -142,8 +118,8 @@ public:
   Error run();
 
 private:
-  /// Compiles the model again and runs it on the same inputs.
-  Expected<Tensors> rerun(bool optimize, std::optional<Probe> probe) const {
+  /// The options that compile the model again, or a part of it.
+  Options vary(bool optimize, std::optional<Probe> probe) const {
     Options changed = options;
     changed.compile.optimize = optimize;
     changed.compile.probe = std::move(probe);
@@ -156,15 +132,21 @@ private:
         changed.device = "cpu";
       }
     }
-    Expected<Session> other = Session::open(changed);
-    if (!other)
-      return other.takeError();
-    if (Error error = other->prepare(session.getInputs()))
-      return std::move(error);
-    if (Error error = other->run())
-      return std::move(error);
-    return other->takeOutputs();
+    return changed;
   }
+
+  Expected<Tensors> runPlain(std::optional<Probe> probe) const {
+    Options changed = vary(/*optimize=*/false, std::move(probe));
+    Expected<Session> plain = Session::open(changed);
+    if (!plain)
+      return plain.takeError();
+    return runOn(*plain, session.getInputs());
+  }
+
+  /// Compares those `results` of `model` that `reference` has.
+  Expected<std::vector<Comparison>>
+  compareAll(Session &model, ArrayRef<Tensor> results,
+             ArrayRef<Tensor> reference) const;
 
   Probe getProbe(size_t output, std::optional<size_t> last = {}) const {
     return {session.getInfo().name, output, last};
@@ -173,15 +155,19 @@ private:
   /// A tensor that differs when the model is cut after tensor `last`.
   Expected<std::optional<Comparison>>
   findDifference(size_t output, size_t last, ArrayRef<Tensor> reference) const {
-    Expected<Tensors> crossing =
-        rerun(options.compile.optimize, getProbe(output, last));
+    Options changed = vary(options.compile.optimize, getProbe(output, last));
+    Expected<Session> part = Session::open(changed);
+    if (!part)
+      return part.takeError();
+    Expected<Tensors> crossing = runOn(*part, session.getInputs());
     if (!crossing)
       return crossing.takeError();
-    for (const Tensor &actual : reverse(*crossing))
-      if (const Tensor *expected = findTensor(reference, actual.name))
-        if (Comparison found = compare(actual, *expected, options);
-            !found.matches)
-          return found;
+    auto comparisons = compareAll(*part, *crossing, reference);
+    if (!comparisons)
+      return comparisons.takeError();
+    for (const Comparison &found : reverse(*comparisons))
+      if (!found.matches)
+        return found;
     return std::nullopt;
   }
 
@@ -221,6 +207,45 @@ private:
   std::optional<Culprit> culprit;
 };
 
+Expected<std::vector<Comparison>>
+Checker::compareAll(Session &model, ArrayRef<Tensor> results,
+                    ArrayRef<Tensor> reference) const {
+  Nudger nudger(session.getInputs());
+  // A sum can stay almost still under one nudge by chance, but not under many.
+  int maxRuns = nudger.hasEffect() ? 16 : 1;
+  std::vector<Tensors> nudgedRuns;
+  auto runNudged = [&]() -> Error {
+    Expected<Tensors> inputs = nudger.next();
+    if (!inputs)
+      return inputs.takeError();
+    // A model that refuses the nudged inputs shows no movement.
+    nudgedRuns.push_back(
+        expectedToOptional(runOn(model, *inputs)).value_or(Tensors()));
+    return Error::success();
+  };
+
+  std::vector<Comparison> comparisons;
+  for (const Tensor &actual : results) {
+    const Tensor *expected = findTensor(reference, actual.name);
+    if (!expected)
+      continue;
+    Tolerance tolerance(*expected, actual.dtype, options);
+    Comparison found = compare(actual, *expected, tolerance);
+    // Even a lost case gets one nudge, to tell its wrong values from the rest.
+    found.isOpen = !found.matches && actual.dims == expected->dims;
+    for (int run = 0; run < maxRuns && found.isOpen; ++run) {
+      if (run == std::ssize(nudgedRuns))
+        if (Error error = runNudged())
+          return std::move(error);
+      const Tensor *nudged = findTensor(nudgedRuns[run], actual.name);
+      tolerance.observe(actual, nudged ? *nudged : actual);
+      found = compare(actual, *expected, tolerance);
+    }
+    comparisons.push_back(std::move(found));
+  }
+  return comparisons;
+}
+
 Expected<std::string> Checker::explain(size_t output,
                                        ArrayRef<Tensor> reference) {
   if (options.modelIsArtifact())
@@ -242,8 +267,7 @@ Expected<std::string> Checker::explain(size_t output,
   };
   bool usesFile = any_of(*tensors, isGivenIntermediate);
   // -O0 fuses nothing, so one run can show all its tensors as they always are.
-  Expected<Tensors> plain =
-      usesFile ? Tensors() : rerun(/*optimize=*/false, getProbe(output));
+  Expected<Tensors> plain = usesFile ? Tensors() : runPlain(getProbe(output));
   if (!plain)
     return plain.takeError();
   auto found =
@@ -264,7 +288,7 @@ Expected<std::string> Checker::explain(size_t output,
 
 Expected<Tensors> Checker::getReference(ArrayRef<Tensor> outputs) const {
   if (options.expect.empty())
-    return rerun(/*optimize=*/false, std::nullopt);
+    return runPlain(std::nullopt);
   Expected<Tensors> tensors = readTensorFile(options.expect);
   if (!tensors)
     return errorIn(options.expect, tensors.takeError());
@@ -306,11 +330,11 @@ Error Checker::run() {
   if (!reference)
     return reference.takeError();
 
-  SmallVector<Comparison, 0> comparisons;
-  for (const Tensor &output : *outputs)
-    comparisons.push_back(
-        compare(output, *findTensor(*reference, output.name), options));
-  const Comparison *wrong =
+  std::vector<Comparison> comparisons;
+  if (Error error =
+          compareAll(session, *outputs, *reference).moveInto(comparisons))
+    return error;
+  auto wrong =
       find_if(comparisons, [](const auto &each) { return !each.matches; });
   if (wrong == comparisons.end()) {
     print(comparisons);
@@ -328,11 +352,6 @@ Error Checker::run() {
 }
 
 } // namespace
-
-bool matches(const Tensor &actual, const Tensor &expected) {
-  return actual.storage->getBuffer() == expected.storage->getBuffer() ||
-         compare(actual, expected, Options()).matches;
-}
 
 Error check(Session &session, const Options &options) {
   return Checker(session, options).run();

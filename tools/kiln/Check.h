@@ -4,14 +4,10 @@
 
 #include "Options.h"
 #include "Session.h"
-#include "Tensor.h"
 
 #include "llvm/Support/Error.h"
 
 namespace kiln::cli {
-
-/// Whether two tensors agree within the default tolerance of `check`.
-bool matches(const Tensor &actual, const Tensor &expected);
 
 /// Compares the outputs of a prepared session with their reference, and prints
 /// what it finds. A mismatch is an error that names the first node to differ.

@@ -2,9 +2,8 @@
 
 #include "Contender.h"
 
-#include "Check.h"
-
 #include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/Sequence.h"
 
 #include <algorithm>
 #include <chrono>
@@ -67,6 +66,44 @@ Expected<StepResults> Contender::captureResults() {
   return results;
 }
 
+Expected<StepResults> Contender::findExpected(ArrayRef<Tensor> inputs) {
+  Expected<StepResults> expected = captureResults();
+  if (!expected)
+    return expected;
+  for (StepResult &result : make_second_range(*expected))
+    result.tolerance = Tolerance(result.values, result.values.dtype, {});
+
+  // Schedules differ far less than the tolerance, so a few nudges are enough.
+  Nudger nudger(inputs);
+  for (int runs = nudger.hasEffect() ? 3 : 1; runs > 0; --runs) {
+    Expected<std::vector<Tensor>> nudgedInputs = nudger.next();
+    if (!nudgedInputs)
+      return nudgedInputs.takeError();
+    // A model that refuses the nudged inputs shows no movement.
+    StepResults nudged;
+    if (!errorToBool(session->prepare(*nudgedInputs)))
+      consumeError(captureResults().moveInto(nudged));
+    for (auto &[step, result] : *expected) {
+      auto found = nudged.find(step);
+      const StepResult &moved = found == nudged.end() ? result : found->second;
+      result.tolerance.observe(result.values, moved.values);
+    }
+  }
+  if (Error error = session->prepare(inputs))
+    return std::move(error);
+  return expected;
+}
+
+static bool matches(const Tensor &actual, const StepResult &expected) {
+  const Tensor &values = expected.values;
+  auto isClose = [&](size_t index) {
+    return expected.tolerance.allows(index, values.get(index),
+                                     getError(actual, values, index));
+  };
+  return actual.storage->getBuffer() == values.storage->getBuffer() ||
+         (actual.dims == values.dims && all_of(seq(values.size()), isClose));
+}
+
 Expected<std::vector<size_t>>
 Contender::findWrongSteps(ArrayRef<size_t> checked,
                           const StepResults &expected) {
@@ -85,7 +122,7 @@ Contender::findWrongSteps(ArrayRef<size_t> checked,
         copyResult(*session, event.state, resultTypes[step]);
     if (!values)
       error = values.takeError();
-    else if (!matches(*values, expected.at(step).values))
+    else if (!matches(*values, expected.at(step)))
       wrong.push_back(step);
   });
   if (Error any = joinErrors(std::move(error), time.takeError()))

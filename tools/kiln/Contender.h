@@ -8,6 +8,7 @@
 #include "Options.h"
 #include "Session.h"
 #include "Tensor.h"
+#include "Tolerance.h"
 
 #include "kiln/Compiler/Tuner.h"
 
@@ -33,6 +34,7 @@ struct Step {
 struct StepResult {
   Tensor values;
   int64_t calls;
+  Tolerance tolerance;
 };
 using StepResults = std::map<size_t, StepResult>;
 
@@ -48,8 +50,9 @@ public:
   Session &getSession() { return *session; }
   llvm::ArrayRef<Step> getSteps() const { return steps; }
 
-  /// Of the steps that run and can be tuned.
-  llvm::Expected<StepResults> captureResults();
+  /// Of the steps that run and can be tuned, with their tolerances. The session
+  /// is prepared for `inputs`, and is so again afterwards.
+  llvm::Expected<StepResults> findExpected(llvm::ArrayRef<Tensor> inputs);
   /// Those of `checked` whose values are not the expected ones, in the order in
   /// which they finish.
   llvm::Expected<std::vector<size_t>>
@@ -60,6 +63,8 @@ public:
 
 private:
   explicit Contender(Options options) : options(std::move(options)) {}
+
+  llvm::Expected<StepResults> captureResults();
 
   Options options;
   std::optional<Session> session;

@@ -191,7 +191,7 @@ constexpr Flag flags[] = {
      "Relative tolerance (default: 1e-4, more for 16 bits)",
      storeTolerance<&Options::rtol>},
     {"--atol", "A", bit(Command::Check),
-     "Absolute tolerance (default: R times the largest value)",
+     "Absolute tolerance (default: R times each value's scale)",
      storeTolerance<&Options::atol>},
     {"--html", "FILE", bit(Command::Profile),
      "Also write a page with a roofline plot", store<&Options::html>},

@@ -156,7 +156,7 @@ Error Tournament::start() {
     return error;
   inputs = session.takeInputs();
   steps = incumbent->getSteps();
-  if (Error error = incumbent->captureResults().moveInto(expected))
+  if (Error error = incumbent->findExpected(inputs).moveInto(expected))
     return error;
 
   constexpr int laps = 3;
