@@ -8,6 +8,7 @@ add_library(KilnRuntime STATIC
   CpuFeatures.cpp
   CudaDevice.cpp
   CudaQueue.cpp
+  CudaWatchdog.cpp
   Devices.cpp
   Format.cpp
   Generator.cpp

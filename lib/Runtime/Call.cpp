@@ -238,19 +238,34 @@ kiln_status Call::bind(std::span<const kiln_buffer> buffers, Region &arena) {
   return KILN_OK;
 }
 
-kiln_status Call::execute(int64_t *nanoseconds) {
+kiln_status Call::runProgram() {
+  kiln_status status = interpreter.execute(frame, frame.entry.run);
+  return status ? blameInputs(status) : KILN_OK;
+}
+
+kiln_status Call::timeSeries(const Timing &timing) {
+  Queue &queue = interpreter.getQueue();
+  int64_t nanoseconds = 0;
+  do {
+    if (kiln_status status = queue.startTimer())
+      return status;
+    for (int run = 0; run < timing.runs; ++run)
+      if (kiln_status status = runProgram())
+        return status;
+    if (kiln_status status = queue.stopTimer(nanoseconds))
+      return status;
+  } while (timing.take(nanoseconds * 1e-9));
+  return KILN_OK;
+}
+
+kiln_status Call::execute(const Timing *timing) {
   if (isStaged)
     for (const Binding &input : inputs)
       if (kiln_status status =
               interpreter.copy(Direction::ToDevice, input.onDevice.data(),
                                input.data, input.bytes))
         return status;
-  if (nanoseconds)
-    if (kiln_status status = interpreter.getQueue().startTimer())
-      return status;
-  if (kiln_status status = interpreter.execute(frame, frame.entry.run))
-    return blameInputs(status);
-  return nanoseconds ? interpreter.getQueue().stopTimer(*nanoseconds) : KILN_OK;
+  return timing ? timeSeries(*timing) : runProgram();
 }
 
 kiln_status Call::returnOutputs() {
@@ -276,10 +291,10 @@ kiln_status Call::returnOutputs() {
 }
 
 kiln_status Call::run(std::span<const kiln_buffer> buffers, Region &arena,
-                      int64_t *nanoseconds) {
+                      const Timing *timing) {
   kiln_status status = bind(buffers, arena);
   if (status == KILN_OK)
-    status = execute(nanoseconds);
+    status = execute(timing);
   if (status == KILN_OK)
     status = returnOutputs();
   if (status == KILN_OK)

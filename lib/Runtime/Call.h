@@ -5,6 +5,7 @@
 
 #include "Interpreter.h"
 #include "kiln/Runtime/Support.h"
+#include "kiln/Runtime/Timing.h"
 #include "kiln/Runtime/kiln.h"
 
 #include <algorithm>
@@ -73,9 +74,9 @@ public:
   Call(const Entry &entry, Interpreter &interpreter, bool deviceTensors);
 
   kiln_status setInputs(std::span<const kiln_tensor> given);
-  /// Times the device's part of the run, unless `nanoseconds` is null.
+  /// Times the device's part of the run, unless `timing` is null.
   kiln_status run(std::span<const kiln_buffer> buffers, Region &arena,
-                  int64_t *nanoseconds);
+                  const Timing *timing);
 
   void setAddress(Register reg, const void *address) {
     frame.registers[reg] = toRegister(address);
@@ -98,7 +99,9 @@ private:
   kiln_status place(Binding &binding);
   kiln_status bindOutput(size_t index, const kiln_buffer &buffer);
   kiln_status bind(std::span<const kiln_buffer> buffers, Region &arena);
-  kiln_status execute(int64_t *nanoseconds);
+  kiln_status execute(const Timing *timing);
+  kiln_status runProgram();
+  kiln_status timeSeries(const Timing &timing);
   kiln_status returnOutputs();
   kiln_status blameInputs(kiln_status status) const;
 

@@ -183,12 +183,12 @@ kiln_status kiln_context_get_output(const kiln_context *context, size_t index,
 }
 
 static kiln_status run(kiln_context *context, const kiln_buffer *outputs,
-                       size_t count, int64_t *nanoseconds) {
+                       size_t count, const Timing *timing) {
   if (kiln_status status = checkHasInputs(context))
     return status;
   if (!outputs && count != 0)
     return refuse("the array of outputs is null");
-  return context->current->run({outputs, count}, context->arena, nanoseconds);
+  return context->current->run({outputs, count}, context->arena, timing);
 }
 
 kiln_status kiln_context_run(kiln_context *context, const kiln_buffer *outputs,
@@ -196,21 +196,29 @@ kiln_status kiln_context_run(kiln_context *context, const kiln_buffer *outputs,
   return run(context, outputs, count, nullptr);
 }
 
+kiln_status kiln::runtime::runTimed(kiln_context &context,
+                                    std::span<const kiln_buffer> outputs,
+                                    const Timing &timing) {
+  if (context.model->getDevice().getKind() == Device::Kind::Emulator)
+    return fail(
+        KILN_UNSUPPORTED,
+        "time on the emulator says nothing about a GPU; use the device 'cuda'");
+  if (context.interpreter.hasLaunchHook())
+    return refuse("a run cannot be timed while a launch hook is set");
+  return run(&context, outputs.data(), outputs.size(), &timing);
+}
+
 kiln_status kiln_context_run_timed(kiln_context *context,
                                    const kiln_buffer *outputs, size_t count,
                                    double *seconds) {
   if (!context || !seconds)
     return refuse("the context or the place for the time is null");
-  if (context->model->getDevice().getKind() == Device::Kind::Emulator)
-    return fail(
-        KILN_UNSUPPORTED,
-        "time on the emulator says nothing about a GPU; use the device 'cuda'");
-  if (context->interpreter.hasLaunchHook())
-    return refuse("a run cannot be timed while a launch hook is set");
-  int64_t nanoseconds = 0;
-  kiln_status status = run(context, outputs, count, &nanoseconds);
-  *seconds = nanoseconds * 1e-9;
-  return status;
+  *seconds = 0;
+  auto takeOne = [&](double taken) {
+    *seconds = taken;
+    return false;
+  };
+  return runTimed(*context, {outputs, count}, {/*runs=*/1, takeOne});
 }
 
 kiln_status kiln_context_set_stream(kiln_context *context, void *stream) {

@@ -6,11 +6,23 @@
 #include "kiln/Runtime/Support.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 
+#include <algorithm>
 #include <array>
+#include <atomic>
 #include <utility>
 
 namespace kiln::runtime::cuda {
+
+static std::atomic<bool> hasForked = false;
+
+bool isForked() { return hasForked.load(std::memory_order_relaxed); }
+
+static void noticeForks() {
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(nullptr, nullptr, [] { hasForked = true; });
+}
 
 static std::string formatVersion(int version) {
   return concat("CUDA ", version / 1000, ".", version % 1000 / 10);
@@ -34,12 +46,22 @@ std::string CudaDevice::getName() const { return concat("cuda:", ordinal); }
 kiln_status CudaDevice::check(Result result, std::string_view action) const {
   if (result == success)
     return KILN_OK;
+  // The driver gives the second if another library had started it.
+  if (result == errorForked || result == errorNotInitialized)
+    return fail(KILN_UNSUPPORTED, getName(), ": cannot ", action,
+                ": CUDA does not work in a process that was forked after the "
+                "driver had started; fork before anything uses the GPU, or "
+                "start processes anew, as multiprocessing's 'spawn' does");
+  bool isSticky = std::ranges::count(stickyErrors, result) != 0;
   const char *reason = nullptr;
   driver.cuGetErrorString(result, &reason);
   return fail(result == errorOutOfMemory ? KILN_OUT_OF_MEMORY
                                          : KILN_DEVICE_ERROR,
               getName(), ": cannot ", action, ": ",
-              reason ? reason : "unknown error", " (CUDA error ", result, ")");
+              reason ? reason : "unknown error", " (CUDA error ", result, ")",
+              isSticky ? "; after such a fault CUDA refuses all work on this "
+                         "GPU, for every model, until the process is restarted"
+                       : "");
 }
 
 kiln_status CudaDevice::loadDriver() {
@@ -53,10 +75,10 @@ kiln_status CudaDevice::loadDriver() {
     function = reinterpret_cast<F *>(dlsym(library, symbol));
     missing = function ? missing : symbol;
   };
-#define KILN_FIND(name, suffix, ...) find(driver.name, #name #suffix);
+#define KILN_FIND(name, suffix, ...) find(driver.name.address, #name #suffix);
   KILN_CUDA_FUNCTIONS(KILN_FIND)
 #undef KILN_FIND
-  if (driver.cuDriverGetVersion &&
+  if (driver.cuDriverGetVersion.address &&
       driver.cuDriverGetVersion(&driverVersion) == success &&
       driverVersion < oldestDriver)
     return fail(KILN_UNSUPPORTED, "NVIDIA's driver is for ",
@@ -75,6 +97,7 @@ kiln_status CudaDevice::open() {
   if (check(driver.cuInit(0), "start the driver") ||
       check(driver.cuDeviceGetCount(&count), "count the GPUs"))
     return KILN_UNSUPPORTED;
+  noticeForks();
   if (ordinal >= count)
     return fail(KILN_UNSUPPORTED, "there is no ", getName(),
                 "; the driver sees ", count, count == 1 ? " GPU" : " GPUs");
@@ -201,7 +224,9 @@ kiln_status CudaDevice::checkPointer(const void *address, size_t bytes) const {
     Result result = driver.cuPointerGetAttributes(
         attributes.size(), attributes.data(), values.data(),
         toDeviceAddress(address) + offset);
-    if (result != success || type != memoryTypeDevice)
+    if (kiln_status status = check(result, "look up an address"))
+      return fail(status, "cannot be used: ", kiln_last_error());
+    if (type != memoryTypeDevice)
       return fail(KILN_INVALID_ARGUMENT, "is not in the memory of ", getName());
     if (owner != ordinal)
       return fail(KILN_INVALID_ARGUMENT, "is on cuda:", owner,

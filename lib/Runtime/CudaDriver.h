@@ -14,7 +14,14 @@ namespace kiln::runtime::cuda {
 using Result = int;
 constexpr Result success = 0;
 constexpr Result errorOutOfMemory = 2;
+constexpr Result errorNotInitialized = 3;
 constexpr Result errorUnsupportedPtxVersion = 222;
+constexpr Result errorNotReady = 600;
+/// Kiln's own, for each call in the child of a fork.
+constexpr Result errorForked = -1;
+/// Faults of a kernel or of the hardware, which every later call returns too.
+constexpr std::array stickyErrors = {214, 220, 226, 700, 702, 710,
+                                     714, 715, 716, 717, 718, 719};
 
 /// CUDA 12.0, as cuDriverGetVersion gives it.
 constexpr int oldestDriver = 12000;
@@ -83,6 +90,7 @@ struct alignas(128) EncodedTensorMap {
   X(cuEventCreate, , Event *, unsigned)                                        \
   X(cuEventDestroy, _v2, Event)                                                \
   X(cuEventRecord, , Event, Stream)                                            \
+  X(cuEventQuery, , Event)                                                     \
   X(cuEventSynchronize, , Event)                                               \
   X(cuEventElapsedTime, , float *, Event, Event)                               \
   X(cuGraphDestroy, , Graph)                                                   \
@@ -95,8 +103,21 @@ struct alignas(128) EncodedTensorMap {
     const uint64_t *, const uint64_t *, const uint32_t *, const uint32_t *,    \
     int, int, int, int)
 
+/// Whether this process was forked from one in which Kiln had started the
+/// driver. The driver's threads are gone then, and its locks may be held.
+bool isForked();
+
+template <typename... Parameters>
+struct DriverFunction {
+  Result operator()(Parameters... arguments) const {
+    return isForked() ? errorForked : address(arguments...);
+  }
+
+  Result (*address)(Parameters...) = nullptr;
+};
+
 struct Driver {
-#define KILN_DECLARE(name, suffix, ...) Result (*name)(__VA_ARGS__) = nullptr;
+#define KILN_DECLARE(name, suffix, ...) DriverFunction<__VA_ARGS__> name;
   KILN_CUDA_FUNCTIONS(KILN_DECLARE)
 #undef KILN_DECLARE
 };

@@ -8,6 +8,7 @@
 // the runs have.
 
 #include "CudaDevice.h"
+#include "CudaWatchdog.h"
 
 #include "kiln/Runtime/Support.h"
 
@@ -15,6 +16,10 @@
 #include <array>
 #include <bit>
 #include <list>
+#include <memory>
+#include <set>
+#include <string>
+#include <tuple>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -29,6 +34,7 @@ constexpr size_t maxBatchLength = 4096;
 
 struct LaunchCommand {
   const KernelInfo *kernel = nullptr;
+  const Launch *launch = nullptr;
   Function function = nullptr;
   unsigned blocks = 0;
   /// The buffers, the sizes and the scratch.
@@ -80,6 +86,7 @@ private:
   kiln_status issue(const Batch &batch, Stream target) const;
   kiln_status issue(const LaunchCommand &launch, Stream target) const;
   kiln_status issue(const CopyCommand &copy, Stream target) const;
+  kiln_status issueWatched(const Batch &batch) const;
   kiln_status refuseCapture(Stream target) const;
   Result encode(const TensorMap &map, EncodedTensorMap &encoded) const;
 
@@ -97,6 +104,8 @@ private:
   Batch pending;
   /// The latest first.
   std::list<PastBatch> history;
+  /// Usually null.
+  std::unique_ptr<Watchdog> watchdog;
 };
 
 } // namespace
@@ -109,10 +118,15 @@ kiln_status CudaQueue::open() {
     if (result == success)
       result =
           driver.cuEventCreate(event, event == &done ? eventDisableTiming : 0);
-  return device.check(result, "create a stream");
+  if (kiln_status status = device.check(result, "create a stream"))
+    return status;
+  return Watchdog::create(device, watchdog);
 }
 
 CudaQueue::~CudaQueue() {
+  // A child has no thread to join.
+  if (isForked())
+    std::ignore = watchdog.release();
   ContextScope scope(device);
   if (done)
     driver.cuEventSynchronize(done);
@@ -184,6 +198,34 @@ kiln_status CudaQueue::issue(const Batch &batch, Stream target) const {
   return KILN_OK;
 }
 
+/// "kernel 'a' (node 'b')", or "a graph of the kernels 'a', 'c'".
+static std::string describe(std::span<const Batch::value_type> commands) {
+  std::set<std::string_view> seen;
+  std::string names, node;
+  for (const auto &command : commands) {
+    const auto *launch = std::get_if<LaunchCommand>(&command);
+    if (!launch || !seen.insert(launch->kernel->name).second)
+      continue;
+    names += concat(names.empty() ? "'" : ", '", launch->kernel->name, "'");
+    if (!launch->launch->nodes.empty())
+      node = concat(" (node '", launch->launch->nodes.front(), "')");
+  }
+  if (seen.empty())
+    return "a copy";
+  return seen.size() == 1 ? concat("kernel ", names, node)
+                          : concat("a graph of the kernels ", names);
+}
+
+kiln_status CudaQueue::issueWatched(const Batch &batch) const {
+  for (const auto &command : batch) {
+    if (kiln_status status = issue(Batch{command}, stream))
+      return status;
+    if (kiln_status status = watchdog->watch(stream, describe({&command, 1})))
+      return status;
+  }
+  return KILN_OK;
+}
+
 kiln_status CudaQueue::collect(Batch::value_type command) {
   pending.push_back(std::move(command));
   return pending.size() < maxBatchLength ? KILN_OK : flush();
@@ -198,6 +240,7 @@ kiln_status CudaQueue::launch(const KernelCall &call) {
   arguments.push_back(toDeviceAddress(call.scratch));
   return collect(
       LaunchCommand{&call.kernel,
+                    &call.launch,
                     device.getFunction(call.launch.kernel),
                     static_cast<unsigned>(call.tasks),
                     std::move(arguments),
@@ -290,13 +333,17 @@ kiln_status CudaQueue::submit() {
   if (useGraphs && batch.size() > 1)
     if (kiln_status status = findGraph(batch, graph))
       return status;
+  // Made now, so that a timer does not wait for it.
+  std::string name = watchdog && graph ? describe(batch) : "";
   hasWorkAfterDone = true;
   if (startsTimer)
     if (Result result = driver.cuEventRecord(timerStart, stream))
       return device.check(result, "start a timer");
-  if (graph)
-    return device.check(driver.cuGraphLaunch(graph, stream), "launch a graph");
-  return issue(batch, stream);
+  if (!graph)
+    return watchdog ? issueWatched(batch) : issue(batch, stream);
+  if (Result result = driver.cuGraphLaunch(graph, stream))
+    return device.check(result, "launch a graph");
+  return watchdog ? watchdog->watch(stream, std::move(name)) : KILN_OK;
 }
 
 kiln_status CudaQueue::flush() {

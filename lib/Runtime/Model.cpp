@@ -105,12 +105,8 @@ kiln_status Model::verifyWeights() const {
 
 kiln_status Model::chooseDevice() {
   const std::vector<Variant> &variants = artifact.metadata.variants;
-  if (!canRun()) {
-    // A machine without a GPU can still inspect code for one.
-    if (std::ranges::any_of(variants, &Variant::isForGpu))
-      openCuda(0, device);
+  if (!canRun())
     return KILN_OK;
-  }
   if (deviceName.empty())
     deviceName = variants.front().isForGpu() ? "cuda" : "cpu";
   if (deviceName == "cuda")
@@ -128,10 +124,10 @@ kiln_status Model::chooseDevice() {
 
 /// Why `candidate` cannot run; empty if it can.
 std::string Model::findObstacle(const Variant &candidate) const {
-  if (!canRun() && !candidate.isForGpu())
-    return findHostObstacle(candidate);
-  if (candidate.isForGpu() !=
-      (device && device->getKind() != Device::Kind::Cpu))
+  // Starting NVIDIA's driver takes seconds, and rules out a later fork.
+  if (!canRun())
+    return candidate.isForGpu() ? "is for a GPU" : findHostObstacle(candidate);
+  if (candidate.isForGpu() != (device->getKind() != Device::Kind::Cpu))
     return candidate.isForGpu() ? "is for a GPU" : "is for a CPU";
   return device->findObstacle(candidate);
 }
@@ -140,7 +136,7 @@ kiln_status Model::chooseVariant() {
   std::string reasons;
   for (const Variant &candidate : artifact.metadata.variants) {
     std::string obstacle = findObstacle(candidate);
-    if (obstacle.empty() && !variant)
+    if (!variant && (obstacle.empty() || (!canRun() && candidate.isForGpu())))
       variant = &candidate;
     reasons += concat("the code for '", candidate.target, "' ", obstacle, "; ");
 

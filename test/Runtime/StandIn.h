@@ -32,6 +32,8 @@ struct Gpu {
   size_t usedBytes = 0;
   /// Set by a kernel's fault, after which the context is of no more use.
   bool hasFaulted = false;
+  /// Set by a kernel that never ends.
+  bool isHung = false;
 };
 
 struct Block {

@@ -3,6 +3,8 @@
 //
 // STAND_IN_GPUS lists compute capabilities (default "90,80"), STAND_IN_MEMORY
 // is the bytes of each GPU, and STAND_IN_VERSION the driver's version.
+// STAND_IN_FAULT and STAND_IN_HANG give part of the name of a kernel that
+// faults, or that never ends.
 
 // First, since cuda.h renames some of its functions.
 #include "../../lib/Runtime/CudaDriver.h"
@@ -64,8 +66,12 @@ extern "C" long standInCount(const char *function) {
 CUresult cuInit(unsigned flags) {
   std::scoped_lock lock(state.mutex);
   REQUIRE(flags == 0, "the flags must be 0");
-  state.isInitialized = !getCapabilities().empty();
-  return state.isInitialized ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+  ++state.calls[__func__];
+  if (getCapabilities().empty())
+    return CUDA_ERROR_NO_DEVICE;
+  if (state.owner == 0)
+    state.owner = getpid();
+  return state.owner == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
 }
 
 CUresult cuDriverGetVersion(int *version) {
@@ -152,7 +158,7 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
 
 CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count,
                             CUjit_option *options, void **) {
-  ENTER();
+  ENTER_CONTEXT();
   REQUIRE(count == 2 && options[0] == CU_JIT_ERROR_LOG_BUFFER &&
               options[1] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
           "unexpected options");
@@ -227,7 +233,7 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
 //===----------------------------------------------------------------------===//
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
-  ENTER();
+  ENTER_CONTEXT();
   REQUIRE(bytes != 0, "the size must not be 0");
   Gpu &gpu = getContext();
   if (bytes > getTotalBytes() || gpu.usedBytes + bytes > getTotalBytes())

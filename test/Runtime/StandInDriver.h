@@ -5,6 +5,7 @@
 #include "StandIn.h"
 
 #include <cuda.h>
+#include <unistd.h>
 
 #include <array>
 #include <mutex>
@@ -57,7 +58,8 @@ struct EncodedMap {
 
 struct DriverState {
   std::mutex mutex;
-  bool isInitialized = false;
+  /// The process that called cuInit.
+  pid_t owner = 0;
   Machine machine;
   std::array<CUctx_st, 4> gpus;
   std::set<const void *> handles;
@@ -141,6 +143,12 @@ inline char *translate(const Gpu *gpu, uint64_t address, size_t bytes) {
 } // namespace standin
 
 #define ENTER()                                                                \
-  std::scoped_lock lock(state.mutex);                                          \
+  std::unique_lock lock(state.mutex);                                          \
   ++state.calls[__func__];                                                     \
-  REQUIRE(state.isInitialized, "cuInit has not been called")
+  REQUIRE(state.owner == getpid(), "this process has not called cuInit")
+
+/// For a function that fails once a kernel has faulted.
+#define ENTER_CONTEXT()                                                        \
+  ENTER();                                                                     \
+  if (getContext().hasFaulted)                                                 \
+  return CUDA_ERROR_ILLEGAL_ADDRESS

@@ -95,14 +95,30 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   ENTER();
   REQUIRE(!getStream(stream).captured, "a captured event cannot be waited for");
   auto time = use(event).time = std::make_shared<std::optional<float>>();
-  event->mark = state.machine.enqueue(
-      getStream(stream), {0, {}, {}, [time] { *time = state.milliseconds; }});
+  event->mark = state.machine.enqueue(getStream(stream),
+                                      {0, {}, {}, [time, gpu = event->gpu] {
+                                         if (!gpu->isHung)
+                                           *time = state.milliseconds;
+                                       }});
   return CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent event) {
+  ENTER();
+  state.machine.reach(use(event).mark);
+  if (getContext().hasFaulted)
+    return CUDA_ERROR_ILLEGAL_ADDRESS;
+  return !event->time || *event->time ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuEventSynchronize(CUevent event) {
   ENTER();
   state.machine.reach(use(event).mark);
+  if (event->time && !*event->time) {
+    lock.unlock();
+    while (true)
+      pause();
+  }
   return getContext().hasFaulted ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
 }
 
@@ -180,6 +196,11 @@ CUresult cuTensorMapEncodeTiled(
     REQUIRE(i == 0 || (strides[i - 1] % 16 == 0 && strides[i - 1] < 1ULL << 40),
             "a stride is invalid");
   }
+  for (uint64_t i = 1, step = kiln_dtype_size(types.at(type)); i < rank; ++i) {
+    REQUIRE(strides[i - 1] >= step * dims[i - 1] && strides[i - 1] % step == 0,
+            "a dimension does not include the one before it");
+    step = strides[i - 1];
+  }
   size_t rowBytes = box[0] * kiln_dtype_size(types.at(type));
   REQUIRE(rowBytes % 16 == 0 &&
               (spans.at(swizzle) == 0 || rowBytes <= spans.at(swizzle)),
@@ -203,6 +224,12 @@ static void emulate(const CUfunc_st &function, unsigned blocks,
   std::shared_ptr<Program> program = function.program.lock();
   REQUIRE(program, "the module was unloaded before its kernel ran");
   const KernelInfo &kernel = program->variant.kernels[function.launch.kernel];
+  auto isNamedBy = [&](const char *setting) {
+    const char *part = std::getenv(setting);
+    return part && kernel.name.find(part) != std::string::npos;
+  };
+  program->gpu->hasFaulted |= isNamedBy("STAND_IN_FAULT");
+  program->gpu->isHung |= isNamedBy("STAND_IN_HANG");
   auto place = [&](uint64_t address) {
     return address ? translate(program->gpu, address, 0) : nullptr;
   };

@@ -5,6 +5,7 @@ The stand-in ends that process if Kiln breaks one of the driver's rules.
 
 import ctypes
 import gc
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from ctypes import byref, c_size_t, c_void_p
@@ -12,7 +13,11 @@ from ctypes import byref, c_size_t, c_void_p
 import numpy as np
 import pytest
 import toys
+from kernels import Program
+from mlir_support import compile_text
 from onnx_support import floats, parse
+from test_convolution import conv
+from test_matmul import matmul
 
 import kiln
 from kiln import _runtime
@@ -179,6 +184,61 @@ def test_a_model_survives_a_failed_check_and_a_full_gpu(monkeypatch):
     with pytest.raises(kiln.Error, match=r"out of memory.* 40000 bytes .* on cuda:0"):
         model(floats(10000), np.array([9]))
     assert model(np.float32([4, 5]), np.array([1])) == 5
+
+
+def test_a_fault_says_that_the_process_must_restart(monkeypatch):
+    model, other = dense(), dense()
+    monkeypatch.setenv("STAND_IN_FAULT", model.kernels[0].name)
+    with pytest.raises(kiln.Error, match=r"illegal address.* until the process is restarted"):
+        check_dense(model, 2)
+    monkeypatch.delenv("STAND_IN_FAULT")
+    for attempt in (lambda: check_dense(model, 2), lambda: check_dense(other, 2), dense):
+        with pytest.raises(kiln.Error, match="until the process is restarted"):
+            attempt()
+
+
+@pytest.mark.parametrize("timeout", ["", "100"])
+def test_a_forked_child_gets_an_error_and_leaves_the_driver_alone(tmp_path, monkeypatch, timeout):
+    monkeypatch.setenv("KILN_KERNEL_TIMEOUT", timeout)
+    models = [dense(), dense()]
+    models[0].save(tmp_path / "net.kiln")
+    check_dense(models[0], 2)
+
+    def run_in_child():
+        while models:
+            with pytest.raises(kiln.Error, match=r"forked .* 'spawn'"):
+                check_dense(models.pop(), 2)
+        with pytest.raises(kiln.Error, match="forked"):
+            kiln.load(tmp_path / "net.kiln")
+        gc.collect()
+
+    child = multiprocessing.get_context("fork").Process(target=run_in_child)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    check_dense(models[0], 3)
+    models.clear()
+
+
+def test_tensor_maps_nest_their_dimensions():
+    """The driver ends the process for one that does not: heads between rows, slices, windows."""
+    source = parse("""g (float16[b, n, 2, 64] a, float16[b, 2, 64, 64] w)
+                        => (float16[b, 2, n, 64] y) {
+        heads = Transpose <perm = [0, 2, 1, 3]> (a)
+        y = MatMul(heads, w)
+    }""")
+    rng = np.random.default_rng(0)
+    a, w = (np.float16(rng.integers(-3, 4, shape)) for shape in [(2, 70, 2, 64), (2, 2, 64, 64)])
+    model = kiln.compile(source, target="sm_90a")
+    assert any("tma = true" in kernel.schedule for kernel in model.kernels)
+    np.testing.assert_array_equal(model(a, w), a.swapaxes(1, 2) @ w)
+
+    p = Program()
+    x, w = p.input(p.random(1, 64, 2, 256, dtype="f2")), p.random(64, 64, 3, 3, dtype="f2")
+    p.output(conv(p, x, p.constant(w), pads=[1] * 4), "windows")
+    a, b = p.input(p.random(64, 4096, dtype="f2")), p.input(p.random(4096, 64, dtype="f2"))
+    p.output(matmul(p, a, b), "slices")
+    p.check(compile_text(p.text(), target="sm_90a"), 1e-3)
 
 
 def test_tensor_maps_follow_sizes_and_are_replayed():

@@ -9,6 +9,7 @@ import sys
 import onnx
 import pytest
 import toys
+from checkout import shell_environment
 from kernels import Program
 from stand_in import use_stand_in
 from test_matmul import matmul
@@ -70,7 +71,48 @@ def test_no_driver(source):
         pytest.skip("this machine has a driver")
     with pytest.raises(kiln.Error, match=r"needs NVIDIA's driver .* 'emulator'"):
         kiln.compile(source, target="sm_80")
-    assert "cannot run it" in kiln_cli("inspect", source, "--target=sm_80").stdout
+    assert "sm_80" in kiln_cli("inspect", source, "--target=sm_80").stdout
+
+
+@pytest.mark.usefixtures("_stand_in")
+def test_a_benchmark_copies_once_and_replays_series_of_runs(source):
+    script = """if True:
+        import ctypes
+        from kiln._tools import run_kiln
+        run_kiln()
+        count = ctypes.CDLL("libcuda.so.1").standInCount
+        print([count(b"cuMemcpyHtoDAsync_v2"), count(b"cuGraphLaunch")])"""
+    command = [sys.executable, "-c", script, "bench", source, "--target=sm_80"]
+    output = subprocess.check_output([*command, "--json"], env=shell_environment(), text=True)
+    *report, counts = output.splitlines()
+    report, (copies, replays) = json.loads("".join(report)), json.loads(counts)
+    # The weights, and two inputs each for the warm-up and the measurement.
+    assert copies == 5
+    assert report["runs_per_sample"] == 32
+    assert replays > report["runs"] / 32
+
+
+@pytest.mark.usefixtures("_stand_in")
+def test_inspecting_leaves_the_driver_alone(source, monkeypatch):
+    monkeypatch.setenv("LD_DEBUG", "files")
+    assert "libcuda" in kiln_cli("run", source, "--target=sm_80").stderr
+    result = kiln_cli("inspect", source, "--target=native,sm_80", "--json")
+    assert "libcuda" not in result.stderr
+    report = json.loads(result.stdout)
+    assert report["target"] == "sm_80"
+    assert [variant["runnable"] for variant in report["variants"]] == [None, True]
+
+
+@pytest.mark.usefixtures("_stand_in")
+def test_the_watchdog_names_the_kernel_that_hangs(source, monkeypatch):
+    monkeypatch.setenv("KILN_KERNEL_TIMEOUT", "soon")
+    assert "whole number of seconds" in kiln_cli("run", source, "--target=sm_80", status=1).stderr
+    monkeypatch.setenv("KILN_KERNEL_TIMEOUT", "1")
+    kiln_cli("bench", source, "--target=sm_80")
+    last = kiln.compile(source, target="sm_80", device="emulator").kernels[-1]
+    monkeypatch.setenv("STAND_IN_HANG", last.name)
+    result = kiln_cli("run", source, "--target=sm_80", status=1)
+    assert f"kernel '{last.name}' (node '{last.nodes[0]}') has not finished" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -124,38 +124,59 @@ Error runOnce(Session &session, const Options &options) {
 // bench
 //===----------------------------------------------------------------------===//
 
-/// The milliseconds of each run, sorted. Makes at least `minRuns`.
-Expected<std::vector<double>> timeRuns(Session &session, size_t minRuns,
-                                       int totalMilliseconds) {
+/// Of each run on the CPU, and of each series of runs on a GPU.
+struct Samples {
+  /// For one run, sorted.
+  std::vector<double> milliseconds;
+  int runsEach = 1;
+};
+
+/// Takes at least `minSamples`, after `warmUps` that it drops.
+Expected<Samples> takeSamples(Session &session, int runsEach, int warmUps,
+                              size_t minSamples, int totalMilliseconds) {
   using Clock = std::chrono::steady_clock;
   std::vector<double> times;
   Clock::time_point end =
       Clock::now() + std::chrono::milliseconds(totalMilliseconds);
-  while (times.size() < minRuns || Clock::now() < end) {
-    Expected<double> seconds = session.runTimed();
-    if (!seconds)
-      return seconds.takeError();
-    times.push_back(*seconds * 1e3);
-  }
+  if (Error error = session.time(runsEach, [&](double seconds) {
+        if (warmUps-- <= 0)
+          times.push_back(seconds * 1e3 / runsEach);
+        return times.size() < minSamples || Clock::now() < end;
+      }))
+    return std::move(error);
   sort(times);
-  return times;
+  return Samples{std::move(times), runsEach};
+}
+
+Expected<Samples> measure(Session &session) {
+  Expected<Samples> warmUp = takeSamples(session, 1, 0, 1, 100);
+  if (!warmUp)
+    return warmUp;
+  if (session.getDevice() == "cpu")
+    return takeSamples(session, 1, 0, 5, 1000);
+  // A GPU's runs go back to back in one graph, which hides the microseconds
+  // that its launch takes. The first two series come before the graph does.
+  constexpr double seriesMilliseconds = 4;
+  double runs = seriesMilliseconds / warmUp->milliseconds.front();
+  return takeSamples(session, static_cast<int>(std::clamp(runs, 2.0, 32.0)), 2,
+                     5, 1000);
 }
 
 Error bench(Session &session, const Options &options) {
-  if (Error warmUpError = timeRuns(session, 1, 100).takeError())
-    return warmUpError;
-  Expected<std::vector<double>> times = timeRuns(session, 5, 1000);
-  if (!times)
-    return times.takeError();
-  size_t runs = times->size();
-  double min = times->front();
-  double median = (*times)[runs / 2];
-  double p90 = (*times)[runs * 9 / 10];
+  Expected<Samples> samples = measure(session);
+  if (!samples)
+    return samples.takeError();
+  ArrayRef<double> times = samples->milliseconds;
+  size_t runs = times.size() * samples->runsEach;
+  double min = times.front();
+  double median = times[times.size() / 2];
+  double p90 = times[times.size() * 9 / 10];
   if (options.json)
     printJson(json::Object{{"median_ms", median},
                            {"min_ms", min},
                            {"p90_ms", p90},
                            {"runs", runs},
+                           {"runs_per_sample", samples->runsEach},
                            {"device", session.getDevice()},
                            {"threads", session.getThreads()}});
   else
@@ -240,20 +261,26 @@ json::Value entryToJson(const kiln_entry_info *entry) {
        jsonArray(entry->launches, entry->launch_count, launchToJson)}};
 }
 
+/// Inspecting does not ask the driver whether such a variant can run.
+bool isForGpu(const kiln_variant_info &variant) {
+  return StringRef(variant.arch) == "nvptx64";
+}
+
 json::Value variantToJson(const kiln_variant_info &variant) {
   return json::Object{{"target", jsonText(variant.target)},
                       {"arch", jsonText(variant.arch)},
                       {"cpu", jsonText(variant.cpu)},
                       {"features", jsonText(variant.features)},
                       {"code_bytes", variant.code_bytes},
-                      {"runnable", variant.runnable != 0}};
+                      {"runnable", isForGpu(variant) ? json::Value(nullptr)
+                                                     : variant.runnable != 0}};
 }
 
 void printVariants(const kiln_model_info &info) {
   for (const auto &variant : ArrayRef(info.variants, info.variant_count)) {
     outs() << formatv("target    {0} ({1}), {2:N} bytes of code",
                       variant.target, variant.arch, variant.code_bytes);
-    if (!variant.runnable)
+    if (!variant.runnable && !isForGpu(variant))
       outs() << "; this machine cannot run it";
     if (&variant == info.variant && info.variant_count > 1)
       outs() << (variant.runnable ? "; chosen here, and" : ";")

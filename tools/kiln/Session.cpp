@@ -6,6 +6,7 @@
 #include "Text.h"
 
 #include "kiln/Compiler/Compiler.h"
+#include "kiln/Runtime/Timing.h"
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
@@ -248,12 +249,8 @@ Error Session::run() {
   return check(kiln_context_run(context.get(), buffers.data(), buffers.size()));
 }
 
-Expected<double> Session::runTimed() {
-  double seconds = 0;
-  if (Error error = check(kiln_context_run_timed(context.get(), buffers.data(),
-                                                 buffers.size(), &seconds)))
-    return std::move(error);
-  return seconds;
+Error Session::time(int runs, function_ref<bool(double)> take) {
+  return check(runtime::runTimed(*context, buffers, {runs, take}));
 }
 
 Error Session::read(const void *result, Tensor &values) {

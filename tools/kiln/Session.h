@@ -64,8 +64,9 @@ public:
   /// The same for inputs that the caller keeps alive.
   llvm::Error prepare(llvm::ArrayRef<Tensor> given);
   llvm::Error run();
-  /// Gives the device's seconds, which leave out copies to and from a GPU.
-  llvm::Expected<double> runTimed();
+  /// Times series of `runs` runs, for as long as `take` returns true for their
+  /// seconds. Tensors are copied to and from a GPU only once.
+  llvm::Error time(int runs, llvm::function_ref<bool(double)> take);
   /// Fills `values` from the device's memory.
   llvm::Error read(const void *result, Tensor &values);
   /// Runs once, calls `observe` after each launch, and returns the seconds that

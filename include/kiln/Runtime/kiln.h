@@ -141,8 +141,8 @@ typedef struct kiln_variant_info {
   const char *cpu;
   const char *features;
   size_t code_bytes;
-  /// Nonzero if the model's device can run it. An inspected model asks the CPU
-  /// and "cuda:0".
+  /// Nonzero if the model's device can run it. An inspected model asks only the
+  /// CPU, and has 0 here for a GPU's code.
   int runnable;
 } kiln_variant_info;
 
@@ -153,7 +153,7 @@ typedef struct kiln_model_info {
   const kiln_variant_info *variants;
   size_t variant_count;
   /// The first runnable variant, which the entry points belong to. An inspected
-  /// model that has none gives its first.
+  /// model gives its first if that is for a GPU, or if none is runnable.
   const kiln_variant_info *variant;
   size_t weight_bytes;
   size_t entry_count;
