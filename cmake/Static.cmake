@@ -1,5 +1,5 @@
-# Links LLVM from its archives, for the wheel and for tools that need only the C library. That one stays
-# shared, since kernels and the CUDA driver are loaded with dlopen.
+# Links LLVM from its archives, for the wheel, the GPU kit and tools that need only the C library.
+# That one stays shared, since kernels and the CUDA driver are loaded with dlopen.
 
 find_package(ZLIB REQUIRED)
 find_library(KILN_ZSTD libzstd.a REQUIRED)
@@ -25,7 +25,3 @@ foreach(target IN LISTS unused_targets)
       LINKER:--defsym=LLVMInitialize${target}${part}=LLVMInitializeX86TargetInfo)
   endforeach()
 endforeach()
-
-if(NOT SKBUILD)
-  add_link_options(${KILN_MLIR_LINK_OPTIONS} -static-libstdc++ -static-libgcc)
-endif()

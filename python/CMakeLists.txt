@@ -12,22 +12,25 @@ target_compile_definitions(_runtime PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 nanobind_add_module(_compiler NB_DOMAIN kiln NB_SUPPRESS_WARNINGS NOSTRIP Compiler.cpp)
 target_link_libraries(_compiler PRIVATE KilnCommands KilnCompiler)
 
+# Protobuf comes along to other machines, under the name by which the module asks for it.
+file(REAL_PATH ${Protobuf_LITE_LIBRARY_RELEASE} protobuf)
+string(REGEX MATCH "lib[^/]*\\.so\\.[0-9]+" protobuf_soname ${protobuf})
+
 if(SKBUILD)
   # Other packages bring an LLVM of their own.
   target_link_options(_compiler PRIVATE ${KILN_MLIR_LINK_OPTIONS} LINKER:--exclude-libs,ALL)
   set_target_properties(_compiler PROPERTIES INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH OFF)
   install(TARGETS _runtime _compiler DESTINATION kiln)
 
-  # Protobuf comes along, under the name by which the module asks for it.
-  file(REAL_PATH ${Protobuf_LITE_LIBRARY_RELEASE} protobuf)
-  string(REGEX MATCH "lib[^/]*\\.so\\.[0-9]+" soname ${protobuf})
-  install(FILES ${protobuf} DESTINATION kiln RENAME ${soname})
+  install(FILES ${protobuf} DESTINATION kiln RENAME ${protobuf_soname})
   foreach(package libprotobuf-dev libzstd-dev)
     install(FILES /usr/share/doc/${package}/copyright OPTIONAL
       DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME ${package})
   endforeach()
   return()
 endif()
+
+include(${PROJECT_SOURCE_DIR}/cmake/GpuKit.cmake)
 
 # Links, so that an edit to the Python source needs no build.
 file(MAKE_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})

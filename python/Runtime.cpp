@@ -376,7 +376,7 @@ public:
     for (size_t index = 0; index < count; ++index) {
       nb::handle value =
           index < positional.size()
-              ? PyTuple_GET_ITEM(positional.ptr(), index)
+              ? PyTuple_GetItem(positional.ptr(), index)
               : PyDict_GetItem(named.ptr(), inputNames[index].ptr());
       if (!value || !value.type().is(arrayClass) ||
           !arrays[index].borrow(value, model.info->inputs[index].dtype))

@@ -12,7 +12,7 @@ usage: ./dev COMMAND [ARGUMENTS]
   fuzz READER [SECONDS]  fuzz what reads onnx, artifact or tensors files, under the sanitizers
   bench [ARG...]         time Kiln beside other CPU runtimes; see ./dev bench --help
   bench-llm [ARG...]     time text generation beside llama.cpp; see ./dev bench-llm --help
-  gpu-kit [TEST...]      pack a static kiln, its GPU tests and its benchmark for a real GPU
+  gpu-kit                pack Kiln, its GPU tests and its benchmark for a machine with a GPU
   lint [PATH...]         run clang-format, clang-tidy, ruff and mypy
   format [PATH...]       reformat the sources in place, and regenerate the reference pages
   python [ARG...]        Python with kiln, numpy, onnx, onnxruntime, torch and transformers
@@ -38,7 +38,7 @@ EXAMPLES = {
     "demo": "./dev demo",
     "build": "./dev build kiln-opt",
     "test": "./dev test -k attention",
-    "gpu-kit": "./dev gpu-kit test/python/test_gpu.py",
+    "gpu-kit": "./dev gpu-kit",
     "lint": "./dev lint lib/Runtime",
     "format": "./dev format python/kiln",
 }
@@ -81,9 +81,8 @@ def dispatch(command: list[str]) -> int:
         case ["bench-llm", *arguments]:
             build()
             become_python(install.bench_python(), "-m", "bench.llm", *arguments)
-        case ["gpu-kit", *tests]:
-            build()
-            pack_gpu_kit(tests)
+        case ["gpu-kit"]:
+            pack_gpu_kit()
             return 0
         case ["lint", *paths]:
             return 0 if lint([Path(path) for path in paths]) else 1

@@ -23,7 +23,7 @@ NOT_RUN = {
     r"python3 -m venv|cmake --preset|cmake --build": "it downloads packages or builds Kiln",
     r"\./dev fuzz [a-z]": "it builds Kiln again, with sanitizers; test_fuzzers.py runs the targets",
     r"pip ": "it builds the wheel, which test_wheel.py tries on request",
-    r"\./dev gpu-kit|tar xf kiln-gpu": "it builds Kiln again, statically",
+    r"\./dev gpu-kit|tar xf kiln-gpu": "it links LLVM statically, and downloads packages",
     r"python3 -m bench\.gpu": "it needs a GPU; test_kit.py rehearses it",
 }
 

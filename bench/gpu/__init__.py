@@ -1,1 +1,1 @@
-"""Tests and times Kiln on a real GPU, with only the `kiln` binary, NumPy, ONNX and PyTorch."""
+"""Tests and times Kiln on a real GPU, from a checkout or from what `./dev gpu-kit` packs."""

@@ -2,12 +2,10 @@
 
 import os
 import sysconfig
-from pathlib import Path
 
 import pytest
 from emulation import emulate_neon
-from gpu_support import emulate_gpu
-from recording import record
+from gpu_support import emulate_gpu, replace_emulator
 
 os.environ.setdefault("KILN_VERIFY", "1")
 # NVIDIA's package puts ptxas here.
@@ -20,11 +18,11 @@ def on_neon(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def recorded(monkeypatch, request):
-    if folder := os.environ.get("KILN_TEST_RECORD"):
-        record(monkeypatch, Path(folder), request.node.nodeid.removeprefix("test/python/"))
+def on_device(monkeypatch):
+    if device := os.environ.get("KILN_TEST_DEVICE"):
+        replace_emulator(monkeypatch, device)
 
 
 @pytest.fixture(autouse="KILN_TEST_GPU" in os.environ)
-def on_gpu(monkeypatch, recorded):
+def on_gpu(monkeypatch, on_device):
     emulate_gpu(monkeypatch, os.environ.get("KILN_TEST_GPU", "sm_80"))

@@ -1,11 +1,13 @@
-"""Moves tests to a GPU target on the emulator, and assembles PTX."""
+"""Moves tests to a GPU target on the emulator or on a GPU, and assembles PTX."""
 
+import re
 import subprocess
 from dataclasses import replace
 
+import pytest
 from toys import kiln_cli
 
-from kiln import _compile
+from kiln import Error, _compile
 
 GPU_TARGETS = ["sm_80", "sm_89", "sm_90a"]
 
@@ -21,6 +23,21 @@ def emulate_gpu(monkeypatch, target="sm_80"):
     monkeypatch.setattr(
         _compile, "Model", lambda fd, name, _, *rest: load(fd, name, "emulator", *rest)
     )
+
+
+def replace_emulator(monkeypatch, gpu):
+    """Makes `kiln.compile` load on `gpu` what is meant for the emulator."""
+    load = _compile.Model
+
+    def load_on_gpu(fd, name, device, *rest):
+        try:
+            return load(fd, name, gpu if device == "emulator" else device, *rest)
+        except Error as error:
+            if re.search("needs (compute capability|.* of shared memory)", str(error)):
+                pytest.skip(str(error))
+            raise
+
+    monkeypatch.setattr(_compile, "Model", load_on_gpu)
 
 
 def assemble(model, target, *flags):
