@@ -5,6 +5,7 @@ operand and its result disturbed by a little more than such an implementation wo
 excuses only the elements that are computed from it.
 """
 
+import functools
 import warnings
 
 import numpy as np
@@ -62,6 +63,16 @@ def evaluate_with_noise(graph, feed, seed):
     return evaluate(graph, feed, compute)
 
 
+def evaluate_rounded(graph, feed):
+    """Rounds each result to its type. Unlike noise, that makes neighbours equal and the tiny 0."""
+
+    def compute(node, function, operands):
+        y = function(*operands).astype(graph.values[node.output[0]].dtype)
+        return np.where(abs(y.astype(F64)) < 2 * np.finfo(F32).tiny, 0, y)
+
+    return evaluate(graph, feed, compute)
+
+
 def evaluate_without_overflow(graph, feed):
     """Gives NaN for what rests on an overflow, which depends on the order of the steps."""
 
@@ -74,6 +85,9 @@ def evaluate_without_overflow(graph, feed):
         if node.op_type in SUMS | MEANS:
             terms = max(operands[0].size, len(operands)) if node.op_type in MEANS else 1
             overflows |= abs(function(*sizes)) > limit / terms
+        elif node.op_type == "BatchNormalization":
+            x, scale, bias, mean, variance = sizes
+            overflows |= function(np.maximum(x, 1), scale, bias, -mean, variance) > limit
         elif node.op_type in SQUARES:
             too_large = sizes[0] > (limit / max(sizes[0].size, 1)) ** 0.5
             overflows |= np.isnan(function(np.where(too_large, np.nan, 0), *sizes[1:]))
@@ -100,11 +114,9 @@ class Reference:
 
     def trial(self, number):
         if number == len(self.trials):
-            self.trials.append(
-                evaluate_with_noise(self.graph, self.feed, number)
-                if number
-                else evaluate_without_overflow(self.graph, self.feed)
-            )
+            noisy = functools.partial(evaluate_with_noise, seed=number)
+            run = {0: evaluate_without_overflow, 1: evaluate_rounded}.get(number, noisy)
+            self.trials.append(run(self.graph, self.feed))
         return self.trials[number]
 
     def tolerances(self, name):
