@@ -89,10 +89,12 @@ def windows(x, border, kernel_shape, strides, dilations, pads):
 
 
 def convolve(x, weight, bias=None, *, group, **geometry):
-    axes = [1, *range(2 - x.ndim, 0)]
-    images, filters = np.split(windows(x, 0, **geometry), group, 1), np.split(weight, group)
-    parts = [np.tensordot(*pair, (axes, axes)) for pair in zip(images, filters, strict=True)]
-    y = np.moveaxis(np.concatenate(parts, -1), -1, 1)
+    taps = np.moveaxis(windows(x, 0, **geometry), 1, x.ndim - 1)
+    positions, depth = taps.shape[: x.ndim - 1], weight[0].size
+    rows = taps.reshape(math.prod(positions), group, depth).swapaxes(0, 1)
+    # Not `tensordot`, which skips a lone weight of 0, and so any NaN that it meets.
+    sums = rows @ weight.reshape(group, -1, depth).swapaxes(1, 2)
+    y = np.moveaxis(sums.swapaxes(0, 1).reshape(*positions, len(weight)), -1, 1)
     return y if bias is None else y + per_channel(bias, y)
 
 

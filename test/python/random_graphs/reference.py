@@ -89,8 +89,9 @@ def evaluate_without_overflow(graph, feed):
             x, scale, bias, mean, variance = sizes
             overflows |= function(np.maximum(x, 1), scale, bias, -mean, variance) > limit
         elif node.op_type in SQUARES:
-            too_large = sizes[0] > (limit / max(sizes[0].size, 1)) ** 0.5
-            overflows |= np.isnan(function(np.where(too_large, np.nan, 0), *sizes[1:]))
+            bound = (limit / max(sizes[0].size, 1)) ** 0.5
+            marked = [np.where(x > bound, np.nan, 0) if x.dtype == F64 else x for x in sizes]
+            overflows |= np.isnan(function(*marked))
         return np.where(overflows, np.nan, y)
 
     return evaluate(graph, feed, compute)
