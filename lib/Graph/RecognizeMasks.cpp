@@ -3,6 +3,7 @@
 
 #include "Recognize.h"
 
+#include "kiln/Dialect/CausalMask.h"
 #include "kiln/Dialect/Constants.h"
 
 #include "mlir/IR/TypeUtilities.h"
@@ -244,6 +245,9 @@ LogicalResult simplifyMask(RewriterBase &rewriter, AttentionOp attention,
       continue;
     rewriter.modifyOpInPlace(attention, [&] {
       attention.getMaskMutable().assign(rest ? ValueRange(rest) : ValueRange());
+      if (hides && !isBoolean && !attention.getCausal())
+        attention->setAttr(kAddedMaskAttr,
+                           rewriter.getF64FloatAttr(triangle->upper));
       attention.setCausal(attention.getCausal() || hides);
     });
     return success();

@@ -1,7 +1,7 @@
 // RUN: kiln-opt %s --kiln-recognize | FileCheck %s
 
 // CHECK-LABEL: @constant_triangle(
-// CHECK-NEXT: %[[Y:.*]] = kiln.attention %arg0, %arg1, %arg2 scale 1.000000e+00 causal :
+// CHECK-NEXT: %[[Y:.*]] = kiln.attention %arg0, %arg1, %arg2 scale 1.000000e+00 causal {added_mask = {{.*}} : f64} :
 // CHECK-NEXT: return %[[Y]]
 func.func @constant_triangle(%q: tensor<1x2x2x7xf32>, %k: tensor<1x2x3x7xf32>, %v: tensor<1x2x3x4xf32>) -> tensor<1x2x2x4xf32> {
   %m = kiln.constant dense<[[0.0, 0xFF800000, 0xFF800000], [0.0, 0.0, 0xFF800000]]> : tensor<2x3xf32>
@@ -10,7 +10,7 @@ func.func @constant_triangle(%q: tensor<1x2x2x7xf32>, %k: tensor<1x2x3x7xf32>, %
 }
 
 // CHECK-LABEL: @finite_triangle(
-// CHECK-NEXT: %[[Y:.*]] = kiln.attention %arg0, %arg1, %arg2 scale 1.000000e+00 causal :
+// CHECK-NEXT: %[[Y:.*]] = kiln.attention %arg0, %arg1, %arg2 scale 1.000000e+00 causal {added_mask = {{.*}} : f64} :
 // CHECK-NEXT: return %[[Y]]
 func.func @finite_triangle(%q: tensor<1x2x2x7xf32>, %k: tensor<1x2x3x7xf32>, %v: tensor<1x2x3x4xf32>) -> tensor<1x2x2x4xf32> {
   %m = kiln.constant dense<[[0.0, -3.40282347e+38, -3.40282347e+38], [0.0, 0.0, -3.40282347e+38]]> : tensor<2x3xf32>
@@ -19,7 +19,7 @@ func.func @finite_triangle(%q: tensor<1x2x2x7xf32>, %k: tensor<1x2x3x7xf32>, %v:
 }
 
 // CHECK-LABEL: @triangle_and_padding(
-// CHECK-NEXT: %[[Y:.*]] = kiln.attention %arg0, %arg1, %arg2 mask %arg3 scale 1.000000e+00 causal :
+// CHECK-NEXT: %[[Y:.*]] = kiln.attention %arg0, %arg1, %arg2 mask %arg3 scale 1.000000e+00 causal {added_mask = {{.*}} : f64} :
 // CHECK-NEXT: return %[[Y]]
 func.func @triangle_and_padding(%q: tensor<1x2x2x7xf32>, %k: tensor<1x2x3x7xf32>, %v: tensor<1x2x3x4xf32>, %pad: tensor<3xf32>) -> tensor<1x2x2x4xf32> {
   %m = kiln.constant dense<[[0.0, 0xFF800000, 0xFF800000], [0.0, 0.0, 0xFF800000]]> : tensor<2x3xf32>
@@ -29,7 +29,7 @@ func.func @triangle_and_padding(%q: tensor<1x2x2x7xf32>, %k: tensor<1x2x3x7xf32>
 }
 
 // CHECK-LABEL: @positions(
-// CHECK-NEXT: %[[Y:.*]] = kiln.attention %arg0, %arg1, %arg2 scale 1.000000e+00 causal :
+// CHECK-NEXT: %[[Y:.*]] = kiln.attention %arg0, %arg1, %arg2 scale 1.000000e+00 causal {added_mask = {{.*}} : f64} :
 // CHECK-NEXT: return %[[Y]]
 func.func @positions(%q: tensor<?x3x?x7xf32> {kiln.dims = ["b", "", "n", ""]}, %k: tensor<?x3x?x7xf32> {kiln.dims = ["b", "", "n", ""]}, %v: tensor<?x3x?x4xf32> {kiln.dims = ["b", "", "n", ""]}) -> tensor<?x3x?x4xf32> {
   %zero = kiln.constant dense<0.0> : tensor<f32>

@@ -136,3 +136,7 @@ def test_element_types(tmp_path, dtype, tolerance):
     mask = p.input(p.random(19, 45, dtype=dtype))
     p.output(attention(p, *operands(p, 19, 45, 12, 10, dtype=dtype), mask), "y")
     p.run(tmp_path, tolerance)
+
+
+def test_fewer_queries_than_a_tile_over_several_blocks_of_keys(tmp_path):
+    dynamic_attention(2, 3000, 16, 16).run(tmp_path)

@@ -22,6 +22,13 @@ def test_builds_agree_with_the_reference(first):
     assert results == dict.fromkeys(range(first, first + BATCH))
 
 
+# Attention: values near the limit, infinities under a causal mask, a repeated last query.
+@pytest.mark.parametrize("seed", [2991, 2285, 941])
+def test_seeds_that_found_faults(seed):
+    graph = generate(seed)
+    assert find_mismatch(graph, graph.finish()) is None
+
+
 def test_a_seed_always_gives_the_same_graph():
     assert generate(7).finish() == generate(7).finish() != generate(8).finish()
 

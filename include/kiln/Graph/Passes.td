@@ -52,8 +52,9 @@ def RecognizePass : Pass<"kiln-recognize", "::mlir::func::FuncOp"> {
     key and value heads become grouped heads, and a mask that hides nothing is
     dropped.
 
-    A mask that hides exactly the later keys becomes `causal`. Hidden keys are
-    then skipped, so a NaN among them no longer reaches the earlier queries.
+    A mask that hides exactly the later keys becomes `causal`. If it was added
+    to the scores, the op keeps its number as `added_mask`. A CPU then adds
+    that wherever a key or value is not finite, and skips no key.
   }];
   let dependentDialects = ["KilnDialect"];
 }

@@ -15,6 +15,8 @@
 #include "Nests.h"
 #include "RegisterTile.h"
 
+#include "kiln/Dialect/CausalMask.h"
+
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -130,6 +132,14 @@ private:
     Dim count = block.keys;
     if (op.getCausal())
       count = b.pin(Dim::max(Dim::min(count, query + 1 - block.firstKey), 0));
+    if (auto added = op->getAttrOfType<FloatAttr>(kAddedMaskAttr)) {
+      b.loop(count, block.keys, [&](const Dim &key) {
+        Value score = b.load(scores, row + key, {});
+        Value penalty = softmax.constant(added.getValueAsDouble(), score);
+        b.store(b.make<arith::AddFOp>(score, penalty), scores, row + key, {});
+      });
+      count = block.keys;
+    }
     auto visit = [&](const Dim &key, LaneSet lanes, ValueRange in) {
       Value score = b.load(scores, {row + key, 1}, {lanes.width});
       if (op.getMask())
@@ -202,11 +212,13 @@ private:
             return b.load(operands.values, {panel + offset + v * width, 1},
                           {width});
           });
+      // A tile may repeat its last query, so every load comes before any store.
       for (auto [i, sum] : llvm::enumerate(tile))
-        b.store(b.make<vector::FMAOp>(b.load(output, locateSum(i), {width}),
-                                      get(decays, block.queries[i / vectors]),
-                                      sum),
-                output, locateSum(i), {width});
+        sum =
+            b.make<vector::FMAOp>(b.load(output, locateSum(i), {width}),
+                                  get(decays, block.queries[i / vectors]), sum);
+      for (auto [i, sum] : llvm::enumerate(tile))
+        b.store(sum, output, locateSum(i), {width});
     });
   }
 
@@ -231,7 +243,7 @@ private:
     Value sum = b.reduceLanes(get(sums, query), [&](Value x, Value y) {
       return b.make<arith::AddFOp>(x, y);
     });
-    Value factor = b.make<arith::DivFOp>(splat(1), sum);
+    Value factor = b.make<arith::DivFOp>(splat(kValueHeadroom), sum);
     Value isKept = b.toVector(b.isLess(0, operands.valueShape[2]), width);
     if (op.getZeroRows() != ZeroRows::None)
       isKept = b.make<arith::CmpFOp>(

@@ -103,7 +103,9 @@ void AttentionOperands::stageValues(const Dim &group) {
   b.loop(0, valueShape[2], [&](const Dim &key) {
     b.forEachVector(valueShape[3], panelWidth, 1,
                     [&](const Dim &feature, LaneSet lanes) {
-                      Value row = load(a.value, group, key, feature, lanes);
+                      Value row = b.make<arith::MulFOp>(
+                          load(a.value, group, key, feature, lanes),
+                          b.createSplat(type, 1 / kValueHeadroom, lanes.width));
                       b.store(b.resize(row, panelWidth), values,
                               {locateValues(key, feature), 1}, {panelWidth});
                     });

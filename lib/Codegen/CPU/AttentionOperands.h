@@ -8,6 +8,10 @@
 
 namespace kiln::cpu {
 
+/// Values are staged this many times smaller. Their weights are divided by
+/// their sum only at the end, so the totals could overflow before that.
+constexpr double kValueHeadroom = 0x1p16;
+
 class AttentionOperands {
 public:
   /// Reserves the start of scratch.
