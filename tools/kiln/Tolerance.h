@@ -23,6 +23,7 @@ namespace kiln::cli {
 /// smaller, anew at each call.
 class Nudger {
 public:
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): repeatable.
   explicit Nudger(llvm::ArrayRef<Tensor> inputs) : inputs(inputs) {}
 
   /// False for a model that takes only integers, such as token ids.
@@ -31,7 +32,7 @@ public:
 
 private:
   llvm::ArrayRef<Tensor> inputs;
-  std::mt19937 random; // NOLINT(bugprone-random-generator-seed): repeatable.
+  std::mt19937 random;
 };
 
 /// 0 for two NaNs or equal infinities, and infinite for only one of either.
