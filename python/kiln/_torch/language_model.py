@@ -294,8 +294,10 @@ def _try_step(step: _Step, inputs: dict[str, torch.Tensor], expected: torch.Tens
         raise UnsupportedError(f"it cannot run with paged attention: {error}") from error
     if not expected.isfinite().all():
         raise UnsupportedError("its logits are not finite")
-    error_bound = 1e-3 * expected.abs().max()
-    if logits.shape != expected.shape or not (logits - expected).abs().max() <= error_bound:
+    # The huge logit of a banned token must not set the bound for the others.
+    sizes = expected.abs()
+    bounds = 1e-3 * sizes.clamp(min=sizes.max().minimum(16 * sizes.median()))
+    if logits.shape != expected.shape or not ((logits - expected).abs() <= bounds).all():
         raise UnsupportedError(
             "its logits change when tokens are taken one at a time, so more than causal attention "
             "relates them, as in a recurrent or convolutional layer"
