@@ -4,7 +4,11 @@
 
 #include "kiln/Runtime/Support.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <fstream>
 #include <map>
@@ -15,46 +19,66 @@
 
 namespace standin {
 
-/// The artifact at `start`, if one is there.
-static bool readArtifact(const char *start, Artifact &artifact) {
-  if (std::string_view(start, 5) != "\x89KILN")
-    return false;
+/// The artifact that starts at `start` in this process, or nothing.
+/// `memory` is /proc/self/mem, which survives another thread's munmap.
+static std::vector<char> readArtifact(int memory, uint64_t start) {
+  std::array<char, 56> header = {};
+  if (pread(memory, header.data(), header.size(), start) < 0 ||
+      std::string_view(header.data(), 5) != "\x89KILN")
+    return {};
   uint64_t weightOffset = 0, weightBytes = 0;
-  std::memcpy(&weightOffset, start + 40, sizeof(weightOffset));
-  std::memcpy(&weightBytes, start + 48, sizeof(weightBytes));
-  return decodeArtifact({start, weightOffset + weightBytes}, artifact) ==
-         KILN_OK;
+  std::memcpy(&weightOffset, &header[40], sizeof(weightOffset));
+  std::memcpy(&weightBytes, &header[48], sizeof(weightBytes));
+  // Stray bytes may start as an artifact does.
+  if (weightOffset + weightBytes > INT32_MAX)
+    return {};
+  std::vector<char> bytes(weightOffset + weightBytes);
+  if (pread(memory, bytes.data(), bytes.size(), start) < 0)
+    return {};
+  return bytes;
 }
 
-static bool findMappedVariant(Program &program) {
-  std::ifstream maps("/proc/self/maps");
-  for (std::string line; std::getline(maps, line);) {
-    Artifact artifact;
-    bool isFile = line.find("memfd:") != line.npos || line.ends_with(".kiln");
-    if (!isFile || line.find(" r--p 00000000 ") == line.npos ||
-        !readArtifact(reinterpret_cast<char *>(std::stoull(line, nullptr, 16)),
-                      artifact))
+static bool takeVariant(std::span<const char> bytes, Program &program) {
+  Artifact artifact;
+  if (bytes.empty() || decodeArtifact(bytes, artifact) != KILN_OK)
+    return false;
+  for (const Variant &variant : artifact.metadata.variants) {
+    if (std::string_view(artifact.code.data() + variant.ptxOffset,
+                         variant.ptxBytes) != program.ptx)
       continue;
-    for (const Variant &variant : artifact.metadata.variants) {
-      if (std::string_view(artifact.code.data() + variant.ptxOffset,
-                           variant.ptxBytes) != program.ptx)
-        continue;
-      program.variant = variant;
-      program.code.assign(artifact.code.begin(), artifact.code.end());
-      return true;
-    }
+    program.variant = variant;
+    program.code.assign(artifact.code.begin(), artifact.code.end());
+    return true;
   }
   return false;
 }
 
-/// A model that is loaded again from a copy in memory has no mapping of its
-/// own.
+/// A model that was just compiled is a mapped memfd. One that was loaded is a
+/// copy, at any page of the anonymous memory, which takes longer to search.
+static bool findLoadedVariant(Program &program, bool isCopy) {
+  OwnedFd memory(open("/proc/self/mem", O_RDONLY | O_CLOEXEC));
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    if (isCopy ? line.find(" rw-p 00000000 00:00 ") == line.npos
+               : line.find("memfd:") == line.npos)
+      continue;
+    uint64_t start = std::stoull(line, nullptr, 16);
+    uint64_t end = std::stoull(line.substr(line.find('-') + 1), nullptr, 16);
+    for (uint64_t page = start; page < (isCopy ? end : start + 1); page += 4096)
+      if (takeVariant(readArtifact(memory.fd, page), program))
+        return true;
+  }
+  return false;
+}
+
+/// The tuner loads each model many times.
 static bool findVariant(Program &program) {
   static std::map<std::string, std::pair<Variant, decltype(Program::code)>>
       seen;
   if (auto found = seen.find(program.ptx); found != seen.end())
     std::tie(program.variant, program.code) = found->second;
-  else if (findMappedVariant(program))
+  else if (findLoadedVariant(program, /*isCopy=*/false) ||
+           findLoadedVariant(program, /*isCopy=*/true))
     seen[program.ptx] = {program.variant, program.code};
   else
     return false;

@@ -75,7 +75,7 @@ struct Program {
 };
 
 /// Finds the emulator's code for `program.ptx`, in an artifact that this
-/// process has mapped.
+/// process has loaded.
 void loadEmulatorCode(Program &program);
 
 /// For each parameter of a PTX entry, its bytes. Empty if there is no entry.

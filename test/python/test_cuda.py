@@ -39,7 +39,10 @@ def test_the_cases_that_need_the_driver_in_their_process():
 @pytest.mark.usefixtures("_stand_in")
 def test_the_command_line(source):
     kiln_cli("check", source, "--target=sm_80", "--device=cuda:1")
-    report = json.loads(kiln_cli("bench", source, "--target=sm_90a", "--json").stdout)
+    artifact = source.with_suffix(".kiln")
+    kiln_cli("compile", source, "--target=sm_90a", "-o", artifact)
+    kiln_cli("run", artifact, "--mmap")
+    report = json.loads(kiln_cli("bench", artifact, "--json").stdout)
     # The stand-in's clock gives each kernel a microsecond.
     kernels = len(kiln.compile(source, target="sm_90a", device="emulator").kernels)
     assert report["device"] == "cuda:0"
