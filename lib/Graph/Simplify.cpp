@@ -89,7 +89,8 @@ static bool isLossless(Type from, Type to) {
 static bool forcesRounding(CastOp op) {
   Operation *producer = op.getInput().getDefiningOp();
   return has16BitFloats(op) && producer &&
-         (makesNumbers(producer) || producer->hasAttr(kOptionalAttr));
+         (makesNumbers(producer) || producer->hasAttr(kOptionalAttr) ||
+          isa<ReluOp, NegOp, AbsOp, MaxOp, MinOp>(producer));
 }
 
 /// cast(x) to its own type  ->  x;  cast(lossless cast(x))  ->  cast(x)

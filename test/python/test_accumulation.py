@@ -108,7 +108,12 @@ def test_arithmetic_hands_on_f32(body, opt_level):
 
 
 @pytest.mark.parametrize(
-    "casts", ["r = Cast <to = 10> (s)", "w = Cast <to = 1> (s)  r = Cast <to = 10> (w)"]
+    "casts",
+    [
+        "r = Cast <to = 10> (s)",
+        "w = Cast <to = 1> (s)  r = Cast <to = 10> (w)",
+        "w = Relu (s)  r = Cast <to = 10> (w)",
+    ],
 )
 def test_casts_round(casts, opt_level):
     body = f"s = Mul (x, x)  {casts}  y = Div (r, x)"
