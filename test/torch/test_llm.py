@@ -137,6 +137,9 @@ def test_bad_sources_and_options(tmp_path):
         kiln.llm.compile(torch.nn.Linear(2, 2))
     with pytest.raises(kiln.Error, match="transformers cannot load it"):
         kiln.llm.compile(tmp_path)
+    make("llama").model.save_pretrained(tmp_path)
+    with pytest.raises(kiln.Error, match=r"lack 'lm_head\.weight'"):
+        kiln.llm.compile(tmp_path)
     with pytest.raises(kiln.Error, match="is 129, but the model's own is 128"):
         kiln.llm.compile(make("llama"), context_length=129)
     with pytest.raises(kiln.Error, match="no option 'shapes'"):

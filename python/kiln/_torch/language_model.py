@@ -40,7 +40,7 @@ _UNSUPPORTED_ARGUMENTS = {
     "block_indices": "selects its keys",
 }
 
-_CROSS_ATTENTION = (".encoder_attn", ".crossattention", ".cross_attn", ".cross_attention")
+_CROSS_ATTENTION = (".encoder_attn", ".crossattention", ".cross_attention")
 _ENCODER_DECODER = (
     "an encoder-decoder model, which kiln.llm cannot generate from; "
     "give a decoder-only model, or use kiln.compile for one pass of this one"
@@ -77,12 +77,20 @@ def _load(name: str) -> Any:
     try:
         # Given an encoder-decoder model, this class would load the decoder alone.
         _check_has_no_encoder(transformers.AutoConfig.from_pretrained(name))
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        module, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True
+        )
     except UnsupportedError:
         raise
     except Exception as error:
         reason = str(error).strip().split("\n")[0]
         raise Error(f"{name}: error: transformers cannot load it: {reason}") from None
+    if missing := sorted(report["missing_keys"]):
+        raise UnsupportedError(
+            f"its files lack '{missing[0]}', which would be random; "
+            "give a checkpoint of the whole language model"
+        )
+    return module
 
 
 def _load_tokenizer(name: str) -> Any:
