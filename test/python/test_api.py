@@ -239,3 +239,28 @@ def test_failed_save_leaves_nothing_behind(model, tmp_path):
         with pytest.raises(kiln.Error, match=f"{path.name}: error: "):
             model.save(path)
     assert [path.name for path in tmp_path.iterdir()] == ["folder"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "ending"),
+    [
+        (["-X", "dev"], ""),
+        (
+            [],
+            "threading.Thread(target=lambda _: time.sleep(99), args=[model], daemon=True).start()",
+        ),
+    ],
+    ids=["nothing leaks", "a thread holds the model"],
+)
+def test_an_exit_prints_nothing(tmp_path, flags, ending):
+    onnx.save(toys.dense(), tmp_path / "dense.onnx")
+    script = f"""
+import sys, threading, time, numpy
+sys.path.insert(0, {str(Path(kiln.__file__).parents[1])!r})
+import kiln
+model = kiln.compile("dense.onnx")
+outputs = model(numpy.ones((2, 3), "f"), numpy.ones((2, 4), "f"))
+{ending}"""
+    command = [sys.executable, *flags, "-c", script]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert not result.stderr

@@ -101,6 +101,13 @@ def test_a_module_that_trains_meanwhile_leaves_the_cache_right(tmp_path, monkeyp
         assert_same(kiln.compile(module, (x,))(x), module(x))
 
 
+@torch.inference_mode()
+def test_a_module_that_was_made_under_inference_mode():
+    module, x = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).eval(), torch.randn(2, 4)
+    assert_same(kiln.compile(module, (x,))(x), module(x))
+    assert module[0].weight.is_inference()
+
+
 def test_dense_tensors_are_not_copied():
     x = torch.ones(1 << 20, dtype=torch.bfloat16)
     model = kiln.compile(nn.ReLU(), (x,))

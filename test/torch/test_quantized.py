@@ -127,14 +127,24 @@ def test_every_write_to_the_weights_is_seen(mode, writer):
             torch.testing.assert_close(ternary(x), copy.deepcopy(ternary).train()(x))
 
 
+@pytest.mark.parametrize("origin", ["new", "loaded", "mapped"])
 @torch.inference_mode()
-def test_unchanged_weights_are_not_read_again(monkeypatch):
+def test_unchanged_weights_are_not_read_again(origin, tmp_path, monkeypatch):
     layer, x = BitLinear(64, 8).eval(), torch.randn(3, 64)
-    expected, kernel, address = layer(x), layer._get_kernel(), layer.weight.data_ptr()
+    if origin != "new":
+        torch.save(layer.state_dict(), path := tmp_path / "layer.pt")
+        layer.load_state_dict(torch.load(path, mmap=origin == "mapped"), assign=True)
+    linear = nn.Linear(64, 8)
+    linear.weight, linear.bias = layer.weight, layer.bias
+    compiled = torch.compile(linear, backend="kiln", options={"quantize": "w8", "strict": True})
+    expected, kernel = (compiled(x), layer(x)), layer._get_kernel()
     layer.weight.mul_(1)
-    assert (layer._get_kernel(), layer.weight.const_data_ptr()) == (kernel, address)
-    monkeypatch.delattr(kiln._compiler, "hash")
-    assert torch.equal(layer(x), expected)
+    assert layer._get_kernel() is kernel
+    with monkeypatch.context() as patch:
+        patch.delattr(kiln._compiler, "hash")
+        torch.testing.assert_close((compiled(x), layer(x)), expected)
+    layer.weight.data.neg_()
+    torch.testing.assert_close(layer(x), 2 * layer.bias - expected[1])
 
 
 def test_bitlinear_passes_gradients_straight_through():

@@ -1,6 +1,5 @@
 """Chooses which of PyTorch's decompositions to apply: all that lead to operators Kiln lowers."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,6 +9,7 @@ import torch
 from torch._C import DispatchKey
 from torch._decomp import get_decompositions
 from torch._decomp.decompositions import upsample_compute_output_size
+from torch._dynamo.convert_frame import compile_lock
 from torch.fx.experimental.symbolic_shapes import sym_eq
 
 from kiln._torch.ops import LOWERINGS
@@ -17,8 +17,6 @@ from kiln._torch.ops.resizing import RESIZES
 from kiln._torch.types import compute_dtype, replace
 
 Rule = Callable[..., Any]
-
-_PATCHING = threading.RLock()
 
 # These are outside PyTorch's default set, which keeps every "core" operator.
 _EXTRA = """
@@ -76,7 +74,7 @@ def whole_resizes() -> Iterator[None]:
     They are registered as kernels, so tracing applies them whatever the table says.
     """
     keys = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
-    with _PATCHING:
+    with compile_lock:
         saved = {op: op.py_kernels for resize in RESIZES for op in (resize.default, resize.vec)}
         try:
             for resize in RESIZES:

@@ -4,7 +4,7 @@ import inspect
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -89,7 +89,7 @@ def trace_module(
         trace.layouts = find_layouts(program.graph, trace.inputs())
         return trace
 
-    with _tracing(name):
+    with _tracing(name), _with_ordinary_weights(module):
         tensors = dict(zip(inputs, _fit(inputs, shapes, _trace_sizes(inputs, shapes)), strict=True))
         trace = export()
         has_state = call.choose_state(list(tensors.values()))
@@ -160,6 +160,26 @@ def _tracing(name: str) -> Iterator[None]:
     except Exception as error:
         reason = str(error).strip().split("\n\n")[0]
         raise Error(f"{name}: error: torch.export cannot trace it: {reason}") from error
+
+
+@contextmanager
+def _with_ordinary_weights(root: torch.nn.Module) -> Iterator[None]:
+    """Tensors that were made under `inference_mode` cannot be traced, but their memory can."""
+    with ExitStack() as stack:
+        ordinary: dict[torch.Tensor, torch.Tensor] = {}
+        for held in (d for module in root.modules() for d in (module._parameters, module._buffers)):
+            for key, x in held.items():
+                if x is None or not x.is_inference():
+                    continue
+                view = x.new_empty(0).set_(
+                    x.untyped_storage(), x.storage_offset(), x.shape, x.stride()
+                )
+                is_parameter = isinstance(x, torch.nn.Parameter)
+                held[key] = ordinary.setdefault(
+                    x, torch.nn.Parameter(view, False) if is_parameter else view
+                )
+                stack.callback(held.__setitem__, key, x)
+        yield
 
 
 def _is_traced(node: Any) -> bool:

@@ -128,7 +128,9 @@ class Importer:
         return self._g.scalar(0, torch.int64)
 
     def finish(self, name: str, outputs: Mapping[str, Tensor]) -> Source:
-        return Source(name, mlir=self._g.finish(outputs), weights=self._g.weights)
+        # The builder is part of a cycle, which would hold the weights until it is collected.
+        weights, self._g.weights = self._g.weights, {}
+        return Source(name, mlir=self._g.finish(outputs), weights=weights)
 
     def _lower(self, node: Node) -> Any:
         if node.target is operator.getitem:
