@@ -10,6 +10,7 @@ usage: ./dev COMMAND [ARGUMENTS]
   test --models          check published models against their frameworks (downloads them)
   fuzz SEED [COUNT]      check random graphs against -O0 and ONNX Runtime; see ./dev fuzz --help
   fuzz READER [SECONDS]  fuzz what reads onnx, artifact or tensors files, under the sanitizers
+  opinfo [OPERATOR...]   check PyTorch's operator samples against eager; see ./dev opinfo --help
   bench [ARG...]         time Kiln beside other CPU runtimes; see ./dev bench --help
   bench-llm [ARG...]     time text generation beside llama.cpp; see ./dev bench-llm --help
   gpu-kit                pack Kiln, its GPU tests and its benchmark for a machine with a GPU
@@ -75,6 +76,10 @@ def dispatch(command: list[str]) -> int:
             build()
             os.environ["PYTHONPATH"] = str(BUILD.parent / "test/python")
             become_python(install.light_python(), "-m", "random_graphs", *arguments)
+        case ["opinfo", *arguments]:
+            build()
+            os.environ["PYTHONPATH"] = str(BUILD.parent / "test/torch")
+            become_python(install.torch_python(), "-m", "opinfo", *arguments)
         case ["bench", *arguments]:
             build()
             become_python(install.bench_python(), "-m", "bench", *arguments)

@@ -19,6 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_RUN = {
     r"(\w+=\S+ )?\./dev test": "it is the test suite",
     r"lit build/test": "it is the test suite",
+    r"\./dev opinfo": "it takes minutes; test_opinfo.py runs a slice",
     r"\./dev bench": "it exports large models and times them",
     r"python3 -m venv|cmake --preset|cmake --build": "it downloads packages or builds Kiln",
     r"\./dev fuzz [a-z]": "it builds Kiln again, with sanitizers; test_fuzzers.py runs the targets",

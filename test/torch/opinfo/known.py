@@ -1,0 +1,26 @@
+"""The differences from eager that are no faults."""
+
+import torch
+
+_UNINITIALISED = "empty empty_like empty_permuted empty_strided new_empty new_empty_strided"
+
+KERNEL_LIMITS = (
+    "Expected X.is_contiguous",
+    "Expected out tensor to have dtype",
+    "doesn't apply to a 'int' object",
+)
+"""Parts of eager's errors for calls that have a plain meaning, which tracing gives them."""
+
+
+def find_excuse(sample, actual, expected):
+    """Why PyTorch leaves the result open. The lists hold the results, and then the inputs."""
+    name, (positional, named) = sample.operator, sample.arguments
+    if name in _UNINITIALISED.split() and actual[0].shape == expected[0].shape:
+        return "the memory is not initialised"
+    if name in ("topk", "sort") and not named.get("stable"):
+        axis = named.get("dim", (*positional, -1, -1)[2 if name == "topk" else 1])
+        values, positions = actual[:2]
+        is_same = torch.equal(values.sort(axis).values, expected[0].sort(axis).values)
+        if is_same and torch.equal(positional[0].gather(axis, positions), values):
+            return "equal elements come in any order"
+    return None
