@@ -2,6 +2,7 @@
 
 #include "Generator.h"
 #include "Error.h"
+#include "Signals.h"
 
 #include "kiln/Runtime/generate.h"
 
@@ -28,6 +29,7 @@ public:
     check(kiln_generator_create(static_cast<kiln_model *>(model.data()),
                                 &options, &created));
     handle.reset(created);
+    watchSignals(kiln_generator_get_context(created));
   }
 
   auto getInfo() const {
@@ -62,21 +64,23 @@ public:
     check(kiln_generator_cancel(handle.get(), sequence));
   }
 
-  nb::list step() {
+  /// Appends each event to the inbox of its sequence. Python code could be
+  /// interrupted between the step and that, and would lose the tokens.
+  void step(const nb::dict &inboxes) {
     const kiln_event *events = nullptr;
     size_t count = 0;
-    kiln_status status = KILN_OK;
-    {
-      nb::gil_scoped_release release;
-      status = kiln_generator_step(handle.get(), &events, &count);
+    runInterruptibly(
+        [&] { return kiln_generator_step(handle.get(), &events, &count); });
+    for (const kiln_event &event : std::span(events, count)) {
+      nb::int_ sequence(event.sequence);
+      // An interrupt just after `submit` leaves a sequence with no reader.
+      if (!inboxes.contains(sequence)) {
+        cancel(event.sequence);
+        continue;
+      }
+      inboxes[sequence].attr("append")(nb::make_tuple(
+          event.token, event.log_probability, event.finish != KILN_CONTINUES));
     }
-    check(status);
-    nb::list described;
-    for (const kiln_event &event : std::span(events, count))
-      described.append(nb::make_tuple(event.sequence, event.token,
-                                      event.log_probability,
-                                      event.finish != KILN_CONTINUES));
-    return described;
   }
 
 private:

@@ -3,6 +3,7 @@
 
 #include "Error.h"
 #include "Generator.h"
+#include "Signals.h"
 
 #include "kiln/Runtime/kiln.h"
 
@@ -208,6 +209,7 @@ public:
     kiln_context *created = nullptr;
     check(kiln_context_create(model.handle.get(), &options, &created));
     handle.reset(created);
+    kiln::python::watchSignals(created);
     if (openMP)
       check(kiln_context_set_parallel_loop(created, OpenMP::loop, openMP));
   }
@@ -236,12 +238,8 @@ private:
     for (size_t index = 0; index < count; ++index)
       outputs.append(model.info->outputs[index].data_dependent ? nb::none()
                                                                : make(index));
-    kiln_status status = KILN_OK;
-    {
-      nb::gil_scoped_release release;
-      status = kiln_context_run(handle.get(), buffers.data(), count);
-    }
-    check(status);
+    kiln::python::runInterruptibly(
+        [&] { return kiln_context_run(handle.get(), buffers.data(), count); });
     for (size_t index = 0; index < count; ++index)
       if (model.info->outputs[index].data_dependent)
         outputs[index] = make(index);

@@ -120,7 +120,7 @@ public:
     void *argument = &run;
     if (kiln_status status = pool.run({runBlock, &argument, nullptr,
                                        reinterpret_cast<char *>(slots.data()),
-                                       sizeof(WorkerSlot)},
+                                       sizeof(WorkerSlot), call.cancellation},
                                       call.tasks))
       return status;
     return finish(run);

@@ -292,13 +292,19 @@ kiln_status Call::returnOutputs() {
 
 kiln_status Call::run(std::span<const kiln_buffer> buffers, Region &arena,
                       const Timing *timing) {
-  kiln_status status = bind(buffers, arena);
+  Cancellation &cancellation = interpreter.getCancellation();
+  cancellation.beginRun();
+  kiln_status status = cancellation.getStatus();
+  if (status == KILN_OK)
+    status = bind(buffers, arena);
   if (status == KILN_OK)
     status = execute(timing);
   if (status == KILN_OK)
     status = returnOutputs();
   if (status == KILN_OK)
     return KILN_OK;
+  if (status == KILN_CANCELLED)
+    cancellation.clear();
   for (Binding &output : outputs)
     output.forgetRun();
   // The caller may free its tensors now, so no queued work may be left.

@@ -221,6 +221,24 @@ kiln_status kiln_context_run_timed(kiln_context *context,
   return runTimed(*context, {outputs, count}, {/*runs=*/1, takeOne});
 }
 
+void kiln_context_cancel(kiln_context *context) {
+  if (context)
+    context->interpreter.getCancellation().request();
+}
+
+void kiln_context_clear_cancel(kiln_context *context) {
+  if (context)
+    context->interpreter.getCancellation().clear();
+}
+
+kiln_status kiln_context_set_poll_hook(kiln_context *context,
+                                       kiln_poll_hook hook, void *userData) {
+  if (!context)
+    return refuse("the context is null");
+  context->interpreter.getCancellation().setPollHook(hook, userData);
+  return KILN_OK;
+}
+
 kiln_status kiln_context_set_stream(kiln_context *context, void *stream) {
   return context ? getQueue(*context).setStream(stream)
                  : refuse("the context is null");

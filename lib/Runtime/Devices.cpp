@@ -129,7 +129,8 @@ public:
         return status;
     return pool.run({kernels[call.launch.kernel], call.buffers.data(),
                      call.sizes.data(), scratch.data(),
-                     call.scratchBytes == 0 ? 0 : scratchStride},
+                     call.scratchBytes == 0 ? 0 : scratchStride,
+                     call.cancellation},
                     call.tasks);
   }
 

@@ -130,6 +130,8 @@ kiln_status Interpreter::execute(Frame &frame,
       r[a] = signExtend(r[b], c);
       break;
     case Opcode::Jump:
+      if (a < next && cancellation.poll())
+        status = cancellation.getStatus();
       next = a;
       break;
     case Opcode::JumpIfZero:
@@ -319,6 +321,7 @@ kiln_status Interpreter::launch(const Frame &frame, size_t index) {
                   {buffers.data(), launch.buffers.size()},
                   {sizes.data(), launch.sizes.size()},
                   static_cast<size_t>(r[launch.scratchBytes])};
+  call.cancellation = &cancellation;
   if (model.getVariant().isForGpu())
     if (kiln_status status = addGpuArguments(call))
       return status;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "Model.h"
+#include "kiln/Runtime/Cancellation.h"
 #include "kiln/Runtime/Device.h"
 #include "kiln/Runtime/Format.h"
 #include "kiln/Runtime/Support.h"
@@ -62,6 +63,7 @@ public:
 
   const Device &getDevice() const { return device; }
   Queue &getQueue() const { return *queue; }
+  Cancellation &getCancellation() { return cancellation; }
 
   void setLaunchHook(kiln_launch_hook newHook, void *userData) {
     hook = newHook;
@@ -80,6 +82,7 @@ private:
   kiln_status launch(const Frame &frame, size_t index);
   kiln_status addGpuArguments(KernelCall &call);
 
+  Cancellation cancellation;
   const Model &model;
   Device &device;
   /// A GPU's. The CPU's queue keeps scratch for each of its threads.

@@ -2,6 +2,7 @@
 
 #include "kiln/Runtime/ThreadPool.h"
 
+#include "kiln/Runtime/Cancellation.h"
 #include "kiln/Runtime/Support.h"
 
 #include <linux/futex.h>
@@ -39,6 +40,14 @@ static void relaxCpu() {
 #elif defined(__aarch64__)
   asm volatile("isb");
 #endif
+}
+
+static bool mustStop(const Job &job) {
+  return job.cancellation && job.cancellation->poll();
+}
+
+static kiln_status getStatus(const Job &job) {
+  return job.cancellation ? job.cancellation->getStatus() : KILN_OK;
 }
 
 namespace {
@@ -218,13 +227,15 @@ private:
       members[i].waiter.wake();
   }
 
-  /// Runs what is left of `share` on thread `self`, and counts it.
+  /// Runs what is left of `share` on thread `self`, and counts it. The tasks
+  /// of a cancelled job are only counted.
   uint32_t drain(Share &share, size_t self) {
     bool isOwn = &share == &members[self].share;
     uint32_t done = 0;
     for (; std::optional<uint32_t> task = share.take(isOwn); ++done)
-      job.kernel(job.buffers, job.sizes, job.scratch + self * job.scratchStride,
-                 firstTask + *task);
+      if (!mustStop(job))
+        job.kernel(job.buffers, job.sizes,
+                   job.scratch + self * job.scratchStride, firstTask + *task);
     return done;
   }
 
@@ -263,9 +274,9 @@ kiln_status ThreadPool::run(const Job &job, int64_t tasks) {
   for (int i = 0; job.scratchStride != 0 && i < threads; ++i)
     std::memset(job.scratch + i * job.scratchStride, 0, sizeof(int64_t));
   if (tasks <= 1 || threads == 1) {
-    for (int64_t task = 0; task < tasks; ++task)
+    for (int64_t task = 0; task < tasks && !mustStop(job); ++task)
       job.kernel(job.buffers, job.sizes, job.scratch, task);
-    return KILN_OK;
+    return getStatus(job);
   }
 
   if (!team || team->isInherited()) {
@@ -284,7 +295,7 @@ kiln_status ThreadPool::run(const Job &job, int64_t tasks) {
     else
       team->run(job, first, count);
   }
-  return KILN_OK;
+  return getStatus(job);
 }
 
 void ThreadPool::setParallelLoop(kiln_parallel_loop newLoop, void *userData) {

@@ -13,6 +13,9 @@ add_dependencies(kiln-artifact-test kiln-test-kernels)
 add_executable(kiln-load-test LoadTest.cpp)
 target_link_libraries(kiln-load-test PRIVATE KilnRuntime)
 
+add_executable(kiln-cancel-test CancelTest.cpp)
+target_link_libraries(kiln-cancel-test PRIVATE KilnRuntime)
+
 add_executable(kiln-run-from-c RunFromC.c)
 target_link_libraries(kiln-run-from-c PRIVATE kiln_runtime)
 

@@ -20,6 +20,8 @@
 
 namespace kiln::runtime {
 
+class Cancellation;
+
 /// The alignment of what a GPU allocates, and of a caller's device pointers.
 constexpr size_t allocationAlignment = 256;
 constexpr size_t devicePointerAlignment = 16;
@@ -57,6 +59,9 @@ struct KernelCall {
   /// The size of each buffer, or empty if the kernel table does not say.
   std::span<const int64_t> bufferBytes = {};
   std::span<const TensorMap> tensorMaps = {};
+
+  /// For a device that can stop between tasks.
+  Cancellation *cancellation = nullptr;
 };
 
 enum class Direction : uint8_t { ToDevice, ToHost, WithinDevice };

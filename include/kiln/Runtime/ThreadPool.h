@@ -18,6 +18,8 @@
 
 namespace kiln::runtime {
 
+class Cancellation;
+
 /// The ABI of every kernel.
 using Kernel = void (*)(void *const *buffers, const int64_t *sizes,
                         void *scratch, int64_t task);
@@ -30,6 +32,8 @@ struct Job {
   /// its first 8 bytes are zero when the thread begins its first task.
   char *scratch = nullptr;
   size_t scratchStride = 0;
+  /// Unless null, it is polled before each task.
+  Cancellation *cancellation = nullptr;
 };
 
 /// Serves one calling thread at a time, which counts as thread 0. Workers start
@@ -43,7 +47,8 @@ public:
 
   int getThreadCount() const { return threads; }
 
-  /// Runs tasks 0 to `tasks - 1`. Fails only if workers cannot be started.
+  /// Runs tasks 0 to `tasks - 1`. Fails only if workers cannot be started, or
+  /// if the job is cancelled.
   kiln_status run(const Job &job, int64_t tasks);
 
   /// Borrows the threads of `loop` in place of workers, unless it is null.

@@ -63,8 +63,8 @@ typedef struct kiln_generator_info {
 KILN_API const kiln_generator_info *
 kiln_generator_get_info(const kiln_generator *generator);
 
-/// The context that runs the steps, to give it a launch hook or a parallel
-/// loop.
+/// The context that runs the steps, to give it hooks or a parallel loop, or to
+/// cancel a step.
 KILN_API kiln_context *kiln_generator_get_context(kiln_generator *generator);
 
 typedef enum kiln_request_flag {

@@ -41,6 +41,8 @@ typedef enum kiln_status {
   KILN_OUT_OF_MEMORY = 5,
   /// The CUDA driver or the emulator reported a fault.
   KILN_DEVICE_ERROR = 6,
+  /// kiln_context_cancel stopped the run.
+  KILN_CANCELLED = 7,
 } kiln_status;
 
 /// Describes the calling thread's latest failure. Valid until its next one.
@@ -303,6 +305,27 @@ KILN_API kiln_status kiln_context_run(kiln_context *context,
 KILN_API kiln_status kiln_context_run_timed(kiln_context *context,
                                             const kiln_buffer *outputs,
                                             size_t count, double *seconds);
+
+/// Stops the context's run, or its next one if none is in progress. That run
+/// uses up the request, and returns KILN_CANCELLED once the tasks that it has
+/// begun are done. Its outputs are undefined, and the context stays usable.
+/// Any thread may call this while the context lives, and so may a signal
+/// handler. Accepts null.
+KILN_API void kiln_context_cancel(kiln_context *context);
+
+/// Drops a request that came too late for the run that it was meant for. Call
+/// it between runs. Accepts null.
+KILN_API void kiln_context_clear_cancel(kiln_context *context);
+
+/// Called between tasks on the running thread, about every 100 ms of a run, so
+/// never for a short one. Of the context's functions it may call only
+/// kiln_context_cancel.
+typedef void (*kiln_poll_hook)(void *user_data);
+
+/// A null `hook` turns polling off again.
+KILN_API kiln_status kiln_context_set_poll_hook(kiln_context *context,
+                                                kiln_poll_hook hook,
+                                                void *user_data);
 
 /// Puts later work on `stream`, a CUstream or cudaStream_t of the GPU's primary
 /// context, behind all earlier work of this context. Null is CUDA's default

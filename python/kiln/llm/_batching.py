@@ -78,7 +78,7 @@ class Batcher:
     def __init__(self, generator: _runtime.Generator) -> None:
         self._generator = generator
         self._lock = threading.Lock()
-        self._inboxes: dict[int, deque[Event]] = {}
+        self._inboxes: dict[int, deque[tuple[int, float, bool]]] = {}
         # The garbage collector may abandon a sequence at any time, even under the lock.
         self._abandoned: deque[int] = deque()
 
@@ -114,9 +114,8 @@ class Batcher:
             with self._lock:
                 self._drop_abandoned()
                 if not self._inboxes[number]:
-                    for sequence, *event in self._generator.step():
-                        self._inboxes[sequence].append(Event._make(event))
-        return self._inboxes[number].popleft()
+                    self._generator.step(self._inboxes)
+        return Event(*self._inboxes[number].popleft())
 
     def abandon(self, number: int) -> None:
         self._abandoned.append(number)
