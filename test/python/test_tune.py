@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -277,7 +278,9 @@ def test_concurrent_tuners_keep_each_others_records():
 def test_an_interrupted_run_leaves_whole_records_and_showed_a_bar(ending):
     screen, terminal = pty.openpty()
     command = [ROOT / "build/bin/kiln", "tune", "net.onnx", "--threads", "1", "--budget", "1000"]
-    with subprocess.Popen(command, stderr=terminal) as process:
+    # A background job starts with SIGINT ignored, and its children inherit that.
+    restore = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=terminal, preexec_fn=restore) as process:
         while process.poll() is None and not (RECORDS.exists() and read()):
             time.sleep(0.01)
         process.send_signal(ending)
