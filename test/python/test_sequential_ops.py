@@ -182,3 +182,25 @@ def test_sorting_8_bit_floats(opt_level):
         opt_level=opt_level,
     )
     assert model(f32([-np.nan, 448, -448, np.nan, 0])).tolist() == [2, 4, 1, 0, 3]
+
+
+@pytest.mark.parametrize("target", ["native", "sm_80"])
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("shape", [(3, 203), (2, 70, 3)], ids=str)
+def test_sorts_booleans(shape, descending, target, opt_level):
+    inner = "".join(f"{size}x" for size in shape[2:])
+    x_type, y_type = f"tensor<?x?x{inner}i1>", f"tensor<?x?x{inner}i64>"
+    text = f"""
+        func.func @main(%x: {x_type}, %first: tensor<i64>) -> {y_type} {{
+          %read = tensor.extract %first[] : tensor<i64>
+          %n = arith.index_cast %read : i64 to index
+          %y = kiln.argsort %x axis 1 first [%n] {"descending" * descending} : {x_type} -> {y_type}
+          return %y : {y_type}
+        }}"""
+    device = None if target == "native" else "emulator"
+    model = compile_text(text, opt_level=opt_level, target=target, device=device)
+    for threshold in (-9, 0, 2, 9):
+        x = floats(*shape) > threshold
+        order = np.argsort(x != descending, axis=1, kind="stable")
+        for first in (0, 1, 65, shape[1]):
+            np.testing.assert_array_equal(model(x, i64(first)), order[:, :first])

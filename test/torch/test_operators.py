@@ -169,6 +169,13 @@ def test_sizes_that_depend_on_data():
     check(cases, torch.randn(5, 3))
 
 
+def test_masked_select():
+    def cases(x):
+        return x.masked_select(x > 0), x.masked_select(x[0] > 0), x[0].masked_select(x > 9)
+
+    check(cases, torch.randn(5, 3))
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_products_and_norms(route):
     def cases(x, w, v):

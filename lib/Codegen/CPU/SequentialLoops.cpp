@@ -13,6 +13,7 @@
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -131,6 +132,8 @@ public:
   /// the back: O(length * log(count)).
   Dim emit(ArgsortOp op) {
     Dim count = b.analysis.getDim(op, op.getAxis());
+    if (input.elementType.isInteger(1))
+      return sortBooleans(count, op.getDescending());
     Heap heap(b, count);
     return forEachPart(outer * inner, length, [&](const Dim &part) {
       std::pair<Dim, Dim> line = b.divide(part, inner);
@@ -161,6 +164,70 @@ public:
   }
 
 private:
+  /// One pass lists the positions of the value that sorts first, and a second
+  /// those of the other, if there is room left. This is how NonZero searches.
+  Dim sortBooleans(const Dim &count, bool descending) {
+    int64_t step = width > 1 && inner == 1 ? 64 : 1;
+    return forEachPart(outer * inner, length, [&](const Dim &part) {
+      auto [row, column] = b.divide(part, inner);
+      Dim from = b.pin(row * length * inner + column);
+      Dim to = b.pin(row * count * inner + column);
+      Dim whole = b.divide(length, step).first * step;
+      auto pass = [&](const Dim &number, ValueRange listed) {
+        Value isFalseWanted =
+            descending ? b.isLess(0, number) : b.isLess(number, 1);
+        auto search = [&](const Dim &begin, const Dim &end, int64_t lanes,
+                          ValueRange before) {
+          return b.loop(
+              begin, end, lanes, before, [&](const Dim &i, ValueRange in) {
+                Value bits = loadBits(from + i * inner, lanes, isFalseWanted);
+                return Values{listBits(bits, i, to, toDim(in[0]), count)};
+              });
+        };
+        return b.branch(
+            b.isLess(toDim(listed[0]), count),
+            [&] {
+              return search(whole, length, 1, search(0, whole, step, listed));
+            },
+            [&] { return Values(listed); });
+      };
+      b.loop(0, 2, 1, b.materialize(0), pass);
+    });
+  }
+
+  /// An integer with a bit for each of `lanes` booleans, the first lowest.
+  Value loadBits(const Dim &at, int64_t lanes, Value invert) {
+    if (lanes == 1)
+      return b.make<arith::XOrIOp>(b.load(input, at, {}), invert);
+    Value flags = b.make<arith::XOrIOp>(b.load(input, {at, 1}, {lanes}),
+                                        b.toVector(invert, lanes));
+    auto packed = VectorType::get(1, b.getIntegerType(lanes));
+    return b.make<vector::ExtractOp>(b.make<vector::BitCastOp>(packed, flags),
+                                     0);
+  }
+
+  /// Appends `first + i` for each set bit `i` to the line of the result at
+  /// `to`, which holds `listed` of its `count` positions. Returns how many it
+  /// holds then.
+  Value listBits(Value bits, const Dim &first, const Dim &to, const Dim &listed,
+                 const Dim &count) {
+    Type i64 = b.getI64Type();
+    bits = b.convert<arith::ExtUIOp>(bits, i64);
+    Value one = b.make<arith::ConstantOp>(b.getI64IntegerAttr(1));
+    Value base = b.make<arith::IndexCastOp>(i64, b.materialize(first));
+    Dim found = toDim(b.make<arith::IndexCastOp>(b.getIndexType(),
+                                                 b.make<math::CtPopOp>(bits)));
+    Dim end = b.pin(Dim::min(listed + found, count));
+    b.loop(listed, end, 1, bits, [&](const Dim &place, ValueRange left) {
+      Value lowest = b.make<math::CountTrailingZerosOp>(left[0]);
+      b.store(b.make<arith::AddIOp>(base, lowest), result, to + place * inner,
+              {});
+      return Values{
+          b.make<arith::AndIOp>(left[0], b.make<arith::SubIOp>(left[0], one))};
+    });
+    return b.materialize(end);
+  }
+
   /// Runs this task's share of `parts`, and returns the number of tasks.
   Dim forEachPart(const Dim &parts, const Dim &elementsEach,
                   function_ref<void(const Dim &)> body) {

@@ -64,6 +64,9 @@ public:
 
   /// A block sorts the keys and positions of one line in scratch.
   Dim emit(ArgsortOp op) {
+    if (input.elementType.isInteger(1))
+      return sortBooleans(b.analysis.getDim(op, op.getAxis()),
+                          op.getDescending());
     constexpr int64_t kMaxThreads = 512;
     uint64_t pairs = length.getConstant().value_or(kMaxThreads) / 2;
     block.threads =
@@ -129,6 +132,58 @@ private:
              });
     });
     return Dim::ceilDiv(outer, kWarps);
+  }
+
+  /// A block takes a line, and each thread one run of it. A thread counts the
+  /// elements of its run that sort first. From all the counts, it knows the
+  /// place of each of its elements.
+  Dim sortBooleans(const Dim &count, bool descending) {
+    constexpr int64_t kMaxThreads = 512, kShortestRun = 64;
+    block.threads = std::clamp<int64_t>(
+        std::bit_ceil<uint64_t>(length.getConstant().value_or(INT32_MAX) /
+                                kShortestRun),
+        kWarpLanes, kMaxThreads);
+    Dim lines = outer * inner;
+    Buffer counts = b.allocateScratch(b.getI64Type(), lines * block.threads);
+    auto [part, column] = b.divide(b.task, inner);
+    Dim run = b.divide(length + block.threads - 1, block.threads).first;
+    Dim begin = b.pin(Dim::min(block.thread * run, length));
+    Dim end = b.pin(Dim::min(begin + run, length));
+
+    auto toInteger = [&](const Dim &index) {
+      return b.make<arith::IndexCastOp>(b.getI64Type(), b.materialize(index));
+    };
+    auto sum = [&](const Dim &from, const Dim &to,
+                   function_ref<Dim(const Dim &)> term) {
+      return toDim(b.loop(
+          from, to, 1, b.materialize(0), [&](const Dim &i, ValueRange in) {
+            return Values{b.materialize(toDim(in[0]) + term(i))};
+          })[0]);
+    };
+    auto sortsFirst = [&](const Dim &i) {
+      return b.select(b.load(input, (part * length + i) * inner + column, {}),
+                      descending, !descending);
+    };
+    auto getCount = [&](const Dim &thread) {
+      return b.loadIndex(counts, b.task * block.threads + thread);
+    };
+
+    b.store(toInteger(sum(begin, end, sortsFirst)), counts,
+            b.task * block.threads + block.thread, {});
+    block.barrier();
+    Dim before = sum(0, block.thread, getCount);
+    Dim total = before + sum(block.thread, block.threads, getCount);
+    b.loop(
+        begin, end, 1, b.materialize(before), [&](const Dim &i, ValueRange in) {
+          Dim ahead = toDim(in[0]), isFirst = sortsFirst(i);
+          Dim place = b.select(b.isLess(0, isFirst), ahead, total + i - ahead);
+          b.when(b.isLess(place, count), [&] {
+            b.store(toInteger(i), result,
+                    (part * count + place) * inner + column, {});
+          });
+          return Values{b.materialize(ahead + isFirst)};
+        });
+    return lines;
   }
 
   /// A bitonic network in which every comparator puts the lesser first. Then

@@ -191,22 +191,19 @@ static void importTopK(Node &node, GraphBuilder &b) {
 /// The positions at which a list of booleans is true.
 static Tensor findTrue(Tensor mask) {
   GraphBuilder &b = mask.getBuilder();
-  Tensor ones = mask.cast(b.ops.getI64Type());
-  Dim count = b.readSize(ones.reduce(ReduceKind::Sum), "the count");
+  Dim count = b.readSize(mask.cast(b.ops.getI64Type()).reduce(ReduceKind::Sum),
+                         "the count");
   b.noteDimensions(count);
-  // All other positions go to element 0, which is dropped.
-  Tensor places = scan(ReduceKind::Sum, ones, 0) * ones;
-  return scatter(fillIntegers(b, count + 1, 0), places,
-                 b.getIota(mask.getDim(0)))
-      .slice(0, 1, count);
+  return argsort(mask, 0, count, /*isDescending=*/true);
 }
 
 static void importNonZero(Node &node, GraphBuilder &b) {
   Tensor x = node.getInput(0);
   Tensor found = findTrue(x.cast(b.ops.getI1Type()).flatten()).unsqueeze(0);
   // As in NumPy and ONNX Runtime, a scalar counts as a list of one.
-  Shape shape = x.getRank() == 0 ? Shape{1} : x.getShape();
-  Shape strides;
+  if (x.getRank() <= 1)
+    return node.setOutput(found);
+  Shape shape = x.getShape(), strides;
   for (size_t axis : llvm::seq(shape.size()))
     strides.push_back(Dim::product(ArrayRef(shape).drop_front(axis + 1)));
   node.setOutput(found / b.getSizes(strides).unsqueeze(1) %

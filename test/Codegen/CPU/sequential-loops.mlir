@@ -22,6 +22,14 @@ func.func @main(%x: tensor<5x8192xf16>, %at: tensor<?xi32>, %u: tensor<?x8192xf1
   return %4 : tensor<5x5xi64>
 }
 
+// Booleans need no heap, and so no scratch.
+// CHECK-LABEL: func @search
+// CHECK:       kiln.launch @kernels::@argsort_1({{.*}}) tasks(%c1{{[_0-9]*}}) :
+func.func @search(%mask: tensor<?xi1>) -> tensor<5xi64> {
+  %0 = kiln.argsort %mask axis 0 first [5] descending : tensor<?xi1> -> tensor<5xi64>
+  return %0 : tensor<5xi64>
+}
+
 // CHECK-LABEL: func @exp(
 // CHECK:       linalg.generic
 
@@ -36,5 +44,9 @@ func.func @main(%x: tensor<5x8192xf16>, %at: tensor<?xi32>, %u: tensor<?x8192xf1
 
 // CHECK-LABEL: func @argsort(
 // CHECK:       scf.while
+
+// CHECK-LABEL: func @argsort_1(
+// VECTOR:      vector.bitcast {{.*}} vector<64xi1> to vector<1xi64>
+// CHECK:       math.cttz
 
 }

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from kiln._torch import nodes
-from kiln._torch.builder import Tensor
+from kiln._torch.builder import Tensor, broadcast_shapes
 from kiln._torch.lowering import Context, lowers
 from kiln._torch.ops.elementwise import checked
 from kiln._torch.types import (
@@ -141,6 +141,13 @@ def _nonzero(g: Context, x: Tensor) -> Tensor:
     if not x.rank:
         raise UnsupportedError("a tensor of rank 0 is not supported")
     return g.concat([g.reshape(c, (*c.shape, 1)) for c in _coordinates(g, x)], 1)
+
+
+@lowers("masked_select")
+def _masked_select(g: Context, x: Tensor, mask: Tensor) -> Tensor:
+    shape = broadcast_shapes(x.shape, mask.shape)
+    x, mask = (g.reshape(g.broadcast(t, shape), [product(shape)]) for t in (x, mask))
+    return g.gather(x, _coordinates(g, mask)[0], 0)
 
 
 def _is_mask(index: Tensor) -> bool:
