@@ -3,6 +3,7 @@
 
 #include "kiln/Codegen/Passes.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/LongSums.h"
 #include "kiln/Dialect/Program.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -219,7 +220,7 @@ public:
     llvm::TypeSwitch<Operation *>(op)
         .Case<arith::ConstantOp, tensor::CastOp, tensor::CollapseShapeOp,
               tensor::ExpandShapeOp, tensor::ExtractSliceOp, tensor::PadOp,
-              tensor::ConcatOp, linalg::LinalgOp>(
+              tensor::ConcatOp, ConcatOp, linalg::LinalgOp>(
             [&](auto known) { convert(known); });
   }
 
@@ -309,8 +310,16 @@ private:
   void convert(tensor::ConcatOp op) {
     FailureOr<Value> joined =
         tryCreate<ConcatOp>(rewriter, op.getLoc(), op.getInputs(), op.getDim());
-    if (succeeded(joined))
-      replace(op, *joined);
+    if (failed(joined))
+      return;
+    replace(op, *joined);
+    rewrite(joined->getDefiningOp());
+  }
+
+  void convert(ConcatOp op) {
+    if (Value tree = createConcatTree(
+            rewriter, op, [&](Value part) { return shapes.getShape(part); }))
+      replace(op, tree);
   }
 
   void convert(linalg::LinalgOp op) {

@@ -18,6 +18,7 @@ kiln_library(KilnDialect
   EvaluateLayers.cpp
   EvaluatePointwise.cpp
   LayerShapes.cpp
+  LongSums.cpp
   Ops.cpp
   PagedShapes.cpp
   Rounding.cpp

@@ -3,6 +3,7 @@
 
 #include "kiln/Dialect/Shapes.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/LongSums.h"
 #include "kiln/Dialect/Ops.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -72,18 +73,19 @@ const Shape &ShapeAnalysis::lookup(Value value) {
 }
 
 /// Equal `kiln.dims` names are one symbol: the first dimension of that name.
+/// One sweep settles all the arguments of the block.
 Shape ShapeAnalysis::computeArgument(BlockArgument argument) {
-  return shapeFromType(argument, [&](int64_t axis) {
-    StringRef name = getDimName(argument, axis);
-    if (name.empty())
-      return Dim(DimSymbol{argument, axis});
-    for (BlockArgument other : argument.getOwner()->getArguments())
-      if (auto type = dyn_cast<RankedTensorType>(other.getType()))
-        for (int64_t i : llvm::seq(type.getRank()))
-          if (type.isDynamicDim(i) && getDimName(other, i) == name)
-            return Dim(DimSymbol{other, i});
-    llvm_unreachable("the argument itself has the name");
-  });
+  llvm::StringMap<Dim> named;
+  for (BlockArgument other : argument.getOwner()->getArguments()) {
+    if (!isa<ShapedType>(other.getType()))
+      continue;
+    cache[other] = shapeFromType(other, [&](int64_t axis) {
+      Dim own(DimSymbol{other, axis});
+      StringRef name = getDimName(other, axis);
+      return name.empty() ? own : named.try_emplace(name, own).first->second;
+    });
+  }
+  return cache.at(argument);
 }
 
 Shape ShapeAnalysis::compute(Value value) {
@@ -135,13 +137,19 @@ Dim ShapeAnalysis::computeIndex(Value index) {
                       arith::FloorDivSIOp, arith::MinSIOp, arith::MaxSIOp>(
           op)) {
     Dim a = getIndex(op->getOperand(0)), b = getIndex(op->getOperand(1));
-    return llvm::TypeSwitch<Operation *, Dim>(op)
-        .Case([&](arith::AddIOp) { return a + b; })
-        .Case([&](arith::SubIOp) { return a - b; })
-        .Case([&](arith::MulIOp) { return a * b; })
-        .Case([&](arith::FloorDivSIOp) { return Dim::floorDiv(a, b); })
-        .Case([&](arith::MinSIOp) { return Dim::min(a, b); })
-        .Default([&](Operation *) { return Dim::max(a, b); });
+    Dim size =
+        llvm::TypeSwitch<Operation *, Dim>(op)
+            .Case([&](arith::AddIOp) { return a + b; })
+            .Case([&](arith::SubIOp) { return a - b; })
+            .Case([&](arith::MulIOp) { return a * b; })
+            .Case([&](arith::FloorDivSIOp) { return Dim::floorDiv(a, b); })
+            .Case([&](arith::MinSIOp) { return Dim::min(a, b); })
+            .Default([&](Operation *) { return Dim::max(a, b); });
+    // A kernel's sizes must be spelled in those of its arguments.
+    auto module = op->getParentOfType<ModuleOp>();
+    if (!isa<arith::AddIOp>(op) ||
+        (module && module.getName() == kKernelsModule) || !isLongSum(size))
+      return size;
   }
   if (std::optional<int64_t> constant = getConstantIntValue(index))
     return *constant;

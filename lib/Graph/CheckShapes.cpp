@@ -85,6 +85,7 @@ struct CheckShapesPass : impl::CheckShapesPassBase<CheckShapesPass> {
   void runOnOperation() override {
     ShapeAnalysis shapes;
     // Layer after layer needs the same few conditions.
+    constexpr size_t kRemembered = 128;
     DenseMap<Block *, SmallVector<ShapeConstraint, 0>> checked;
     getOperation().walk([&](ShapedOpInterface op) {
       OpBuilder builder(op);
@@ -92,7 +93,8 @@ struct CheckShapesPass : impl::CheckShapesPassBase<CheckShapesPass> {
       (void)op.inferType(context);
       auto &known = checked[op->getBlock()];
       for (const ShapeConstraint &constraint : context.getConstraints()) {
-        if (llvm::any_of(known, [&](const ShapeConstraint &other) {
+        auto recent = ArrayRef(known).take_back(kRemembered);
+        if (llvm::any_of(recent, [&](const ShapeConstraint &other) {
               return other.relation == constraint.relation &&
                      other.lhs == constraint.lhs && other.rhs == constraint.rhs;
             }))

@@ -8,6 +8,8 @@
 
 #include "Fusion.h"
 
+#include "kiln/Dialect/LongSums.h"
+
 #include "kiln/Dialect/Rounding.h"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -188,7 +190,8 @@ private:
       return isStridedView(op);
     if (isFree(op))
       return true;
-    if (op->hasAttr(kInPlaceAttr))
+    if (op->hasAttr(kInPlaceAttr) ||
+        (isa<ConcatOp>(op) && op->getNumOperands() >= kMaxConcatInputs))
       return false;
     if (isAnchor(op))
       return admits == Admits::Anchor && !group.hasAnchor;

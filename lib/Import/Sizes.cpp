@@ -139,11 +139,29 @@ bool mayStretch(const Dim &size, const Dim &other) {
 
 /// Whether `whole` came from broadcasting `part` against other sizes.
 bool GraphBuilder::isBroadcastOf(const Dim &whole, const Dim &part) const {
-  for (const Choice &choice : choices)
-    if (choice.testsEquality && choice.rhs == 1 &&
-        choice.onFalse == choice.lhs && whole == Dim(DimSymbol{choice.result}))
-      return isBroadcastOf(choice.lhs, part) || choice.onTrue == part ||
-             whole == part;
+  auto getSymbol = [](const Dim &size) {
+    Value found;
+    if (size.isSymbol())
+      size.substitute([&](DimSymbol symbol) {
+        found = symbol.value;
+        return Dim(symbol);
+      });
+    return found;
+  };
+  // A choice comes after those that it builds on. The last few say enough.
+  constexpr int kMaxSteps = 16;
+  int steps = 0;
+  Value symbol = getSymbol(whole);
+  for (const Choice &choice : llvm::reverse(choices)) {
+    if (choice.result != symbol)
+      continue;
+    if (!choice.testsEquality || choice.rhs != 1 ||
+        choice.onFalse != choice.lhs || ++steps > kMaxSteps)
+      break;
+    if (choice.lhs == part || choice.onTrue == part)
+      return true;
+    symbol = getSymbol(choice.lhs);
+  }
   return whole == part;
 }
 

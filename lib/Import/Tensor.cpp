@@ -3,6 +3,7 @@
 #include "Tensor.h"
 #include "ModelFile.h"
 #include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/LongSums.h"
 #include "kiln/Dialect/Rounding.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -447,7 +448,16 @@ Tensor concat(ArrayRef<Tensor> tensors, int64_t axis) {
   auto values = llvm::map_to_vector(tensors, std::mem_fn(&Tensor::getValue));
   builder.require(!llvm::is_contained(values, Value()),
                   "a required input is missing");
-  return builder.create<ConcatOp>(values, axis);
+  Tensor whole = builder.create<ConcatOp>(values, axis);
+  auto op = whole ? whole.getValue().getDefiningOp<ConcatOp>() : nullptr;
+  if (!op)
+    return whole;
+  Value tree = createConcatTree(
+      builder.ops, op, [&](Value part) { return builder.getShape(part); });
+  if (!tree)
+    return whole;
+  builder.discard(op);
+  return {builder, tree};
 }
 
 } // namespace kiln::onnx

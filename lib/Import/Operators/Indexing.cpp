@@ -9,6 +9,9 @@ namespace kiln::onnx {
 
 using enum ShapeConstraint::Relation;
 
+/// No dimension that fits in memory is this long.
+constexpr int64_t kBeyondAnySize = int64_t{1} << 48;
+
 /// The axes that an optional list names; by default the first `count`.
 static Ints readAxes(Tensor list, int64_t count, int64_t rank) {
   GraphBuilder &b = list.getBuilder();
@@ -24,11 +27,12 @@ static Ints readAxes(Tensor list, int64_t count, int64_t rank) {
 static Dim resolveBound(GraphBuilder &b, const Dim &bound, const Dim &size,
                         const Dim &low, const Dim &slack) {
   // Exporters spell "to the end" with the extremes of 32 or 64 bits.
-  if (Dim(INT32_MAX).isAtMost(bound))
+  if (bound == INT32_MAX || Dim(kBeyondAnySize).isAtMost(bound))
     return size + slack;
-  if (bound.isAtMost(INT32_MIN))
+  if (bound == INT32_MIN || bound.isAtMost(-kBeyondAnySize))
     return Dim::min(low, size + slack);
-  Dim position = b.ifLess(bound, 0, bound + size, bound);
+  // Both choices are computed, and neither may overflow.
+  Dim position = b.ifLess(bound, 0, Dim::min(bound, 0) + size, bound);
   if (!b.isAtMost(low, position))
     position = Dim::max(position, low);
   return b.isAtMost(position, size + slack) ? position
@@ -63,8 +67,7 @@ static void importSlice(Node &node, GraphBuilder &b) {
   Ints strides(x.getRank(), 1);
   for (auto [axis, start, end, given] : llvm::zip(axes, starts, ends, steps)) {
     // Any longer step takes one element too, and would overflow.
-    constexpr int64_t kLongest = int64_t{1} << 48;
-    Dim step = Dim::max(Dim::min(given, kLongest), -kLongest);
+    Dim step = Dim::max(Dim::min(given, kBeyondAnySize), -kBeyondAnySize);
     b.check(b.ifEqual(step, 0, 1, 0), Equal, 0, "a step is zero");
     auto [first, count] = resolveSlice(b, start, end, step, sizes[axis]);
     sizes[axis] = count;

@@ -2,6 +2,7 @@
 
 #include "Operators.h"
 #include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/LongSums.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -36,6 +37,44 @@ static void importConstantOfShape(Node &node, GraphBuilder &b) {
   node.setOutput(value.broadcast(b.readSizes(node.getInput(0), "the shape")));
 }
 
+/// The length of any range of integers. Unsigned, the distance between two of
+/// them cannot overflow.
+static Dim countAsTensors(Tensor start, Tensor limit, Tensor delta) {
+  GraphBuilder &b = start.getBuilder();
+  Type i64 = b.ops.getI64Type(),
+       u64 = b.ops.getIntegerType(64, /*isSigned=*/false);
+  Tensor rises = isLess(0, delta);
+  Tensor low = where(rises, start, limit), high = where(rises, limit, start);
+  Tensor distance = high.cast(u64) - low.cast(u64);
+  Tensor step = where(rises, delta.cast(u64), 0 - delta.cast(u64));
+  Tensor count = minimum((distance - 1) / maximum(step, 1) + 1, 0x1p62);
+  return b.readSize(where(isLess(low, high), count.cast(i64), 0), "the length");
+}
+
+/// Counts with sizes where those cannot overflow, since the result may then be
+/// known to equal other sizes.
+static Dim countIntegers(Tensor start, Tensor limit, Tensor delta) {
+  GraphBuilder &b = start.getBuilder();
+  Dim first = b.readSize(start, "start"), end = b.readSize(limit, "limit"),
+      step = b.readSize(delta, "delta");
+  b.check(b.ifEqual(step, 0, 1, 0), Equal, 0, "delta is zero");
+  auto isHuge = [](const Dim &size) {
+    return !llvm::isInt<48>(size.getConstant().value_or(0));
+  };
+  if (isHuge(first) || isHuge(end) || isHuge(step) || dependsOnData(step))
+    return countAsTensors(start, limit, delta);
+  if (dependsOnData(first - end)) {
+    if (dependsOnData(first) || !llvm::isInt<16>(step.getStaticSize()))
+      return countAsTensors(start, limit, delta);
+    // After this, only a range that is too long for any memory overflows.
+    if (step.isAtMost(0))
+      end = Dim::min(end, first);
+    else if (!b.isAtMost(0, end))
+      end = Dim::max(end, first);
+  }
+  return -Dim::floorDiv(first - end, step);
+}
+
 static void importRange(Node &node, GraphBuilder &b) {
   node.ignore({"stash_type"});
   Type type = node.getInput(0).getElementType();
@@ -49,10 +88,7 @@ static void importRange(Node &node, GraphBuilder &b) {
     count = b.readSize(math(MathKind::Ceil, steps).cast(b.ops.getI64Type()),
                        "the length");
   } else {
-    Dim step = b.readSize(delta, "delta");
-    b.check(1, AtMost, Dim::max(step, -step), "delta is zero");
-    count = -Dim::floorDiv(
-        b.readSize(start, "start") - b.readSize(limit, "limit"), step);
+    count = countIntegers(start, limit, delta);
   }
   Tensor values = b.getIota(b.isAtMost(0, count) ? count : Dim::max(count, 0))
                       .cast(start.getElementType());
@@ -224,13 +260,16 @@ static void importSplit(Node &node, GraphBuilder &b) {
   b.require(
       std::ssize(sizes) == count,
       formatv("split has {0} sizes for {1} outputs", sizes.size(), count));
-  b.check(llvm::accumulate(sizes, Dim(0)), Equal, total,
-          "the parts add up to {0} but the dimension has size {1}");
-  Dim offset;
-  for (auto [index, size] : llvm::enumerate(sizes)) {
-    node.setOutput(x.slice(axis, offset, size), index);
-    offset = offset + size;
+  Shape offsets(1);
+  for (const Dim &size : sizes) {
+    Dim end = offsets.back() + size;
+    // As the size of a tensor, a long sum comes back as a symbol.
+    offsets.push_back(isLongSum(end) ? b.getIota(end).getDim(0) : end);
   }
+  b.check(offsets.back(), Equal, total,
+          "the parts add up to {0} but the dimension has size {1}");
+  for (auto [index, size] : llvm::enumerate(sizes))
+    node.setOutput(x.slice(axis, offsets[index], size), index);
 }
 
 static void importTile(Node &node, GraphBuilder &b) {
