@@ -34,7 +34,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/GpuKit.cmake)
 
 # Links, so that an edit to the Python source needs no build.
 file(MAKE_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
-foreach(file __init__.py _compile.py _compiler.pyi _errors.py _files.py _model.py _protobuf.py _prune.py _runtime.pyi _specialise.py _tools.py _torch backend.py llm nn.py py.typed)
+foreach(file __init__.py _compile.py _compiler.pyi _errors.py _files.py _isolation.py _model.py _protobuf.py _prune.py _runtime.pyi _specialise.py _tools.py _torch backend.py llm nn.py py.typed)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/kiln/${file}
        ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/${file} SYMBOLIC)
 endforeach()

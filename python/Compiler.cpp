@@ -19,6 +19,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -47,6 +48,11 @@ std::tuple<uint64_t, uint64_t> hashBytes(const Bytes &bytes) {
   return {low, high};
 }
 
+/// Lets another thread stop a compile.
+struct Cancellation {
+  std::atomic<bool> isRequested = false;
+};
+
 /// The result points into `given`.
 QuantizationOptions readQuantization(const Quantization &given) {
   QuantizationOptions options;
@@ -74,7 +80,8 @@ compileModel(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
              const std::map<std::string, Bytes> &weights, std::string target,
              decltype(CompileOptions::shapes) shapes, bool optimize,
              bool winograd, std::string precision, const nb::bytes &tuning,
-             const Quantization &quantization) {
+             const Quantization &quantization,
+             const Cancellation &cancellation) {
   ModelSource source{std::string(name.c_str(), name.size())};
   if (onnx)
     source.onnxBytes = llvm::StringRef(onnx->c_str(), onnx->size());
@@ -96,6 +103,7 @@ compileModel(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
   };
   std::set<std::string> warnings;
   options.warn = [&](const std::string &message) { warnings.insert(message); };
+  options.cancelled = &cancellation.isRequested;
 
   llvm::Expected<int> fd = [&] {
     nb::gil_scoped_release release;
@@ -137,6 +145,9 @@ int runTool(const std::vector<nb::bytes> &words) {
 
 NB_MODULE(_compiler, module) {
   module.def("hash", hashBytes);
+  nb::class_<Cancellation>(module, "Cancellation")
+      .def(nb::init<>())
+      .def("request", [](Cancellation &self) { self.isRequested = true; });
   module.def("run_kiln", runTool<cli::runCommand>);
   module.def("run_kiln_opt", runTool<runPassDriver>);
   module.def("list_source_files", listFiles);
@@ -144,5 +155,5 @@ NB_MODULE(_compiler, module) {
              nb::arg("mlir").none(), nb::arg("weights"), nb::kw_only(),
              nb::arg("target"), nb::arg("shapes"), nb::arg("optimize"),
              nb::arg("winograd"), nb::arg("precision"), nb::arg("tuning"),
-             nb::arg("quantization"));
+             nb::arg("quantization"), nb::arg("cancellation"));
 }

@@ -24,6 +24,7 @@ kiln_library(KilnCompiler
   Source.cpp
   Tuner.cpp
   TuningRecords.cpp
+  Workers.cpp
   LINK KilnArtifactWriter KilnCodegenCPU KilnCodegenGPU KilnFiles KilnGraph KilnImport
 )
 # The cache tells builds of the compiler apart by this hash.

@@ -203,6 +203,8 @@ Error Planner::run(Trial &trial, StringRef purpose, OutputVisitor visit) const {
   for (auto [index, sample] : llvm::enumerate(samples)) {
     options.reportProgress(llvm::formatv("{0}, sample {1} of {2}", purpose,
                                          index + 1, samples.size()));
+    if (options.isCancelled())
+      return errorIn(source.path, "the compile was cancelled");
     if (trial.run(sample, visit) != KILN_OK)
       return errorIn(source.path, "calibration sample " + sample.name + ": " +
                                       kiln_last_error());

@@ -8,16 +8,20 @@
 #include "kiln/Codegen/CPU/Passes.h"
 #include "kiln/Codegen/GPU/Ptx.h"
 #include "kiln/Codegen/ObjectCode.h"
+#include "kiln/Compiler/Errors.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Dialect/Ops.h"
 #include "kiln/Graph/Passes.h"
 #include "kiln/Graph/Quantization.h"
 
+#include "mlir/IR/Action.h"
+#include "mlir/Pass/PassInstrumentation.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CrashRecoveryContext.h"
 #include "llvm/Support/FormatVariadic.h"
 
+#include <cerrno>
 #include <cstdlib>
 
 namespace kiln {
@@ -36,6 +40,21 @@ bool emitsMLIR(const CompileOptions &options) {
   return options.emit == Emit::MLIR || !options.stopAfter.empty();
 }
 
+namespace {
+/// Fails the next pass of a compile that has been cancelled.
+struct StopWhenCancelled : PassInstrumentation {
+  explicit StopWhenCancelled(const CompileOptions &options)
+      : options(options) {}
+
+  void runBeforePass(Pass *pass, Operation *) override {
+    if (options.isCancelled())
+      signalPassFailure(pass);
+  }
+
+  const CompileOptions &options;
+};
+} // namespace
+
 Compilation::Compilation(const ModelSource &source,
                          const CompileOptions &options, StringRef targetName)
     : source(source), options(options), targetName(targetName),
@@ -44,6 +63,12 @@ Compilation::Compilation(const ModelSource &source,
   registerDialects(registry);
   context.appendDialectRegistry(registry);
   context.loadDialect<KilnDialect>();
+  context.setThreadPool(workers);
+  context.registerActionHandler(
+      [this](function_ref<void()> work, const tracing::Action &action) {
+        if (!this->options.isCancelled() || action.getTag() != kKernelGroupTag)
+          work();
+      });
   context.printOpOnDiagnostic(false);
   context.getDiagEngine().registerHandler(
       [this](Diagnostic &diagnostic) { record(diagnostic); });
@@ -97,7 +122,14 @@ bool Compilation::survives(Step step) {
 }
 
 llvm::Error Compilation::attempt(Step step) {
-  if (survives(step))
+  errno = 0;
+  bool isDone = survives(step);
+  // MLIR does not check its calls of malloc.
+  if (hasCrashed && errno == ENOMEM)
+    return errorIn(source.path, "out of memory");
+  if (options.isCancelled())
+    return errorIn(source.path, "the compile was cancelled");
+  if (isDone)
     return llvm::Error::success();
   if (!hasCrashed && !errors.empty() && internalError.empty())
     return llvm::createStringError(llvm::join(errors, "\n"));
@@ -276,6 +308,7 @@ LogicalResult Compilation::runStage(Stage stage) {
   PassManager manager(&context, ModuleOp::getOperationName());
   manager.enableVerifier(stage == Stage::Import || isSwitchedOn("KILN_VERIFY"));
   manager.enableTiming(scope);
+  manager.addInstrumentation(std::make_unique<StopWhenCancelled>(options));
   if (reproducer)
     reproducer->watch(manager);
   // The quantiser needs folded weights, even on the plain path.

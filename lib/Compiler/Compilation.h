@@ -4,6 +4,7 @@
 #pragma once
 
 #include "Reproducer.h"
+#include "Workers.h"
 #include "kiln/Compiler/ArtifactWriter.h"
 #include "kiln/Compiler/Compiler.h"
 #include "kiln/Compiler/Pipelines.h"
@@ -95,7 +96,8 @@ private:
   std::vector<NodeTensor> probed;
   DefaultTimingManager timer;
   TimingScope timing;
-  MLIRContext context;
+  Workers workers;
+  MLIRContext context{MLIRContext::Threading::DISABLED};
   OwningOpRef<ModuleOp> module;
   std::unique_ptr<Reproducer> reproducer;
 };

@@ -87,10 +87,10 @@ class Options:
         self, source: Source, shapes: Shapes | None = None, report: list[Layer] | None = None
     ) -> Iterator[int]:
         """Gives the descriptor of a file that holds the artifact, and extends any `report`."""
-        from kiln import _compiler  # Loads LLVM, which running a saved model never needs.
+        from kiln._isolation import run_compiler  # Running a saved model never needs it.
 
-        fd, messages, layers = _compiler.compile(
-            os.fsencode(source.name),
+        fd, messages, layers = run_compiler(
+            source.name,
             source.onnx,
             source.mlir,
             dict(source.weights),

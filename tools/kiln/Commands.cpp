@@ -29,6 +29,7 @@
 #include "llvm/Support/InitLLVM.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/PrettyStackTrace.h"
+#include "llvm/Support/Signals.h"
 #include "llvm/Support/raw_ostream.h"
 
 #include <algorithm>
@@ -361,6 +362,14 @@ Error execute(Options &options) {
                                          : bench(*session, options);
 }
 
+/// Allocates nothing. Without it, LLVM would abort, which looks like a crash.
+void exitOutOfMemory(void *, const char *, bool) {
+  errs() << "kiln: error: out of memory; free some, or raise the limit "
+            "(ulimit -v)\n";
+  sys::RunInterruptHandlers();
+  _exit(1);
+}
+
 } // namespace
 
 int kiln::cli::runCommand(int argc, char **argv) {
@@ -370,6 +379,7 @@ int kiln::cli::runCommand(int argc, char **argv) {
   setBugReportMsg(
       "Kiln crashed. Please report it, with the model if you can.\n");
   CrashRecoveryContext::Enable();
+  install_bad_alloc_error_handler(exitOutOfMemory);
 
   Expected<Options> options =
       parseOptions(SmallVector<StringRef>(argv + 1, argv + argc));

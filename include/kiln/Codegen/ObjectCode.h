@@ -10,6 +10,10 @@
 #include <string>
 
 namespace kiln {
+
+/// The tag of the MLIR action that lowers or compiles one group of kernels. If
+/// a context's handler skips it, the group has failed.
+constexpr llvm::StringLiteral kKernelGroupTag = "compile-kernel-group";
 using namespace mlir;
 
 /// Registers what the functions below need in a context.

@@ -10,6 +10,7 @@
 #include "llvm/Support/Error.h"
 #include "llvm/Support/raw_ostream.h"
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -97,7 +98,11 @@ struct CompileOptions {
   /// Is told in a few words of each step that `compile` begins, on the thread
   /// that compiles, and gets an empty text at the end.
   std::function<void(llvm::StringRef)> progress;
+  /// Any thread may set this. The compile then fails before its next pass,
+  /// group of kernels or calibration sample.
+  const std::atomic<bool> *cancelled = nullptr;
 
+  bool isCancelled() const { return cancelled && *cancelled; }
   void reportProgress(const llvm::Twine &step) const {
     if (progress)
       progress(step.str());
