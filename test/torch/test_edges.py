@@ -96,8 +96,8 @@ def test_errors_of_an_empty_dynamic_size(function, message):
 @pytest.mark.parametrize("route", ROUTES)
 def test_large_values_stay_where_they_are(route):
     def cases(image, grid, x):
-        modes = ("bilinear", "nearest")
-        return [fn.grid_sample(image, grid, mode, align_corners=False) for mode in modes], x.std()
+        ways = [("bilinear", "zeros"), ("nearest", "zeros"), ("bicubic", "reflection")]
+        return [fn.grid_sample(image, grid, *way, align_corners=False) for way in ways], x.std()
 
     image, grid = torch.rand(1, 2, 4, 5), torch.tensor([[[[0.1, 0.2], [5, 5], [-0.7, -0.6]]]])
     image[0, :, 0, 0] = torch.tensor([math.nan, 7])

@@ -12,16 +12,17 @@ from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dynamo.convert_frame import compile_lock
 from torch.fx.experimental.symbolic_shapes import sym_eq
 
+from kiln._torch.grid_sampling import sample_grid
 from kiln._torch.ops import LOWERINGS
 from kiln._torch.ops.resizing import RESIZES
-from kiln._torch.types import compute_dtype, replace
+from kiln._torch.types import replace
 
 Rule = Callable[..., Any]
 
 # These are outside PyTorch's default set, which keeps every "core" operator.
 _EXTRA = """
     _batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit
-    _native_batch_norm_legit_functional bucketize dist elu grid_sampler_2d hypot
+    _native_batch_norm_legit_functional bucketize dist elu hypot
     linalg_vector_norm log_sigmoid_forward masked_scatter native_batch_norm native_dropout
     reflection_pad1d reflection_pad2d reflection_pad3d repeat_interleave replication_pad1d
     replication_pad2d replication_pad3d round tril_indices triu_indices upsample_bicubic2d
@@ -32,19 +33,10 @@ def decompositions() -> dict[Any, Rule]:
     table = torch.export.default_decompositions().materialize()
     table |= get_decompositions([getattr(torch.ops.aten, name) for name in _EXTRA.split()])
     table |= {op.vec: partial(_resize, op.default) for op in RESIZES}
-    table |= {op: partial(rule, table[op]) for op, rule in _CORRECTIONS.items()}
+    table[torch.ops.aten.grid_sampler_2d.default] = sample_grid
+    for op in (torch.ops.aten.index_add.default, torch.ops.aten.index_copy.default):
+        table[op] = partial(_update_rows, table[op])
     return {op: rule for op, rule in table.items() if op not in LOWERINGS}
-
-
-def _sample_grid(sample: Rule, image: torch.Tensor, grid: torch.Tensor, *modes: Any) -> Any:
-    """For a pixel outside, `sample` reads the first one with a weight of 0, which NaN survives."""
-    rows, columns = (torch.arange(size, device=image.device) for size in image.shape[2:])
-    is_first = (rows[:, None] + columns == 0).expand(image.shape[0], 1, -1, -1)
-    wide = image.to(compute_dtype(image.dtype))
-    grid = grid.to(wide.dtype)
-    share = sample(is_first.to(wide.dtype), grid, *modes)
-    first = torch.where(share == 0, 0, share * wide[:, :, :1, :1])
-    return (sample(torch.where(is_first, 0, wide), grid, *modes) + first).to(image.dtype)
 
 
 def _update_rows(
@@ -57,14 +49,6 @@ def _update_rows(
         torch._check(fits, lambda: f"the source must have the shape {list(shape)}")
         index = torch.arange(x.shape[dim], device=x.device).index_select(0, index.flatten())
     return update(x, dim, index, source, **named)
-
-
-_CORRECTIONS: dict[Any, Rule] = {
-    torch.ops.aten.grid_sampler_2d.default: _sample_grid,
-    torch.ops.aten.index_add.default: _update_rows,
-    torch.ops.aten.index_copy.default: _update_rows,
-}
-"""Each takes PyTorch's decomposition first, and mends where that parts from eager."""
 
 
 @contextmanager

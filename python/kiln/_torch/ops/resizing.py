@@ -36,7 +36,7 @@ def _is_channels_last_kernel(g: Context, x: Tensor) -> Scalar:
 
 def _nearest(offset: float, g: Context, x: Tensor, _: Shape, *scales: Scalar) -> Tensor:
     is_special = _is_channels_last_kernel(g, x)
-    for axis, scale in reversed(list(enumerate(scales, start=2))):
+    for axis, scale in enumerate(scales, start=2):
         extent, count = x.shape[axis], g.result.shape[axis]
         places = g.iota(count)
         centres = places.to(torch.float32) + offset
