@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from itertools import product
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 from torch_support import ROUTES
 
-OPERATORS = {op.full_name: op for op in op_db}
+OPERATORS = {op.full_name: op for op in database.op_db}
+
+# Operators that may be random, such as attention, are called through a seeding that Dynamo refuses.
+database.wrapper_set_seed = lambda op, *positional, **named: op(*positional, **named)
 
 
 @dataclass
