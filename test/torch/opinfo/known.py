@@ -12,6 +12,14 @@ KERNEL_LIMITS = (
 """Parts of eager's errors for calls that have a plain meaning, which tracing gives them."""
 
 
+def is_traced_wrongly(sample, error):
+    """Dynamo bounds the result of `masked_select` by its input's size before broadcasting."""
+    if sample.operator != "masked_select" or "Runtime assertion failed" not in str(error):
+        return False
+    x, mask = sample.arguments[0]
+    return x.shape != torch.broadcast_shapes(x.shape, mask.shape)
+
+
 def find_excuse(sample, actual, expected):
     """Why PyTorch leaves the result open. The lists hold the results, and then the inputs."""
     name, (positional, named) = sample.operator, sample.arguments

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from torch_support import Function
 
 import kiln
-from opinfo.known import KERNEL_LIMITS, find_excuse
+from opinfo.known import KERNEL_LIMITS, find_excuse, is_traced_wrongly
 
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _REFUSALS = ("returns no tensor", "needs gradients", "changes the shape", "with as_strided")
@@ -50,6 +50,8 @@ def judge(sample):
                 Outcome.TOLERATED if is_limit else Outcome.ACCEPTED, _first_line(expected)
             )
         if isinstance(actual, Exception):
+            if is_traced_wrongly(sample, actual):
+                return Verdict(Outcome.REFUSED, "PyTorch cannot trace it")
             return _judge_error(actual)
         widened = [x.double() if x.is_floating_point() else x for x in sample.copy_tensors()]
         exact = _attempt(function, widened)
