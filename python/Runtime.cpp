@@ -97,6 +97,8 @@ struct Model {
     return describe(info->outputs, info->output_count);
   }
 
+  bool hasState() const { return info->state_count != 0; }
+
   nb::list getKernels() const {
     nb::list kernels;
     for (size_t index = 0; index < info->launch_count; ++index) {
@@ -444,6 +446,7 @@ NB_MODULE(_runtime, module) {
       .def("inputs", &Model::getInputs)
       .def("outputs", &Model::getOutputs)
       .def("kernels", &Model::getKernels)
+      .def("has_state", &Model::hasState)
       .def("property", &Model::getProperty)
       .def("handle", [](Model &self) { return nb::capsule(self.handle.get()); })
       .def("file", &Model::getFile);

@@ -222,7 +222,7 @@ void Model::describe(std::span<const char> bytes) {
     entryInfos.push_back({entry.name.c_str(), describe(entry.inputs),
                           entry.inputs.size(), describe(entry.outputs),
                           entry.outputs.size(), describe(entry.launches),
-                          entry.launches.size()});
+                          entry.launches.size(), entry.states.size()});
   info = {.format_version = formatVersion,
           .compiler_version = artifact.metadata.compilerVersion.c_str(),
           .variants = variantInfos.data(),

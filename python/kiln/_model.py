@@ -2,7 +2,9 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
@@ -91,7 +93,12 @@ class Model:
         self._runners: dict[Team | None, _runtime.Runner] = {}
         self._input_names = [name for name, _, _ in self._model.inputs()]
         self._output_types = [type for _, type, _ in self._model.outputs()]
-        if "bf16" not in self._output_types:
+        # A runner's context holds the state, so all calls take turns on one.
+        self._has_state = self._model.has_state()
+        self._turn: AbstractContextManager[Any] = (
+            threading.Lock() if self._has_state else nullcontext()
+        )
+        if "bf16" not in self._output_types and not self._has_state:
             self._direct = self._get_runner(None)
 
     @cached_property
@@ -178,13 +185,23 @@ class Model:
 
     def _execute(self, inputs: list[Input], team: Team | None = None) -> list[NDArray[Any]]:
         """Runs on the threads of `team`, unless the model was given a number of its own."""
-        return self._get_runner(None if self._threads else team).run(inputs)
+        with self._turn:
+            self._check_state_is_at_hand(not self._device_runner)
+            return self._get_runner(None if self._threads or self._has_state else team).run(inputs)
 
-    def _get_device_runner(self) -> _runtime.Runner:
+    def _execute_on_device(self, inputs: list[Any], stream: int, allocate: Any) -> list[Any]:
         """Takes tensors that are in the GPU's memory."""
-        if self._device_runner is None:
-            self._device_runner = _runtime.Runner(self._model, self._threads, None, on_device=True)
-        return self._device_runner
+        with self._turn:
+            self._check_state_is_at_hand(not self._runners)
+            if self._device_runner is None:
+                self._device_runner = _runtime.Runner(
+                    self._model, self._threads, None, on_device=True
+                )
+            return self._device_runner.run_on_device(inputs, stream, allocate)
+
+    def _check_state_is_at_hand(self, is_same_kind: bool) -> None:
+        if self._has_state and not is_same_kind:
+            raise Error("a model with state takes CUDA tensors in every call, or in none")
 
     def _get_runner(self, team: Team | None) -> _runtime.Runner:
         if team not in self._runners:

@@ -201,3 +201,15 @@ def test_a_fed_size_may_stand_beside_a_size_of_zero():
         }"""
     model = kiln.compile(onnx.parser.parse_model(text))
     assert model(np.empty((0, 2), np.float32), [5]).shape == (0, 5)
+
+
+def test_a_computed_zero_gives_no_other_shape_than_onnx():
+    text = """g (float[a, b] x, float[c, d] like) => (float[?, ?] y) {
+        shape = Shape (like)
+        y = Reshape (x, shape)
+    }"""
+    model = kiln.compile(parse(text))
+    for given, wanted in [((2, 3), (3, 2)), ((0, 3), (0, 5)), ((3, 0), (0, 3))]:
+        assert model(floats(*given), floats(*wanted)).shape == wanted
+    with pytest.raises(kiln.Error, match="set allowzero"):
+        model(floats(3, 0), floats(0, 0))

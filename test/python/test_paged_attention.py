@@ -1,5 +1,6 @@
 """The ops on a paged cache against NumPy, and state that a context keeps."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -146,3 +147,15 @@ def test_state_starts_at_zero_and_is_kept(opt_level):
     x = np.float32([1, 2, 3])
     for count in range(3):
         np.testing.assert_array_equal(model(x), count * x)
+
+
+def test_threads_share_one_state():
+    sums = "tensor<100000xf32>"
+    state = sums + ' {kiln.name = "sum", kiln.state}'
+    text = f"""func.func @main(%x: {sums}, %sum: {state}) -> ({state}, {sums}) {{
+      %next = kiln.add %sum, %x : ({sums}, {sums}) -> {sums}
+      return %next, %sum : {sums}, {sums}
+    }}"""
+    model, ones = compile_text(text), np.ones(100000, np.float32)
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(pool.map(lambda _: model(ones)[-1], range(200))) == list(range(200))

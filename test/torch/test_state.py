@@ -2,6 +2,7 @@
 
 import copy
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -196,3 +197,14 @@ def test_a_tensor_stored_in_an_argument_must_be_returned():
         kiln.compile(Function(store), examples)
     model = kiln.compile(Function(lambda x, state: (store(x, state), state)), examples)
     assert_same(model(*examples)[1], {"total": torch.ones(4)})
+
+
+def test_threads_share_one_state():
+    def count(self, x):
+        self.total = self.total + x
+        return self.total * 1
+
+    ones = torch.ones(100000)
+    model = kiln.compile(Stateful(count, total=0 * ones), (ones,))
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(pool.map(lambda _: model(ones)[-1].item(), range(100))) == [*range(1, 101)]

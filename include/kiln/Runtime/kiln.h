@@ -199,6 +199,8 @@ typedef struct kiln_entry_info {
   /// In program order.
   const kiln_launch_info *launches;
   size_t launch_count;
+  /// The states that a context keeps for it between runs.
+  size_t state_count;
 } kiln_entry_info;
 
 /// Null if `model` is null.

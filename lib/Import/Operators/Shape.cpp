@@ -141,6 +141,30 @@ static void importSize(Node &node, GraphBuilder &b) {
   node.setOutput(b.getSizes(size).reshape({}));
 }
 
+/// Refuses a run in which ONNX would copy the input's size for a 0 in `sizes`,
+/// and so give an empty tensor another shape. Where that copy could not fit,
+/// only the 0 itself makes sense.
+static void checkZerosAreLiteral(GraphBuilder &b, ArrayRef<Dim> sizes,
+                                 ArrayRef<Dim> input,
+                                 ArrayRef<bool> isComputed) {
+  Dim copied, product = 1;
+  for (auto [axis, size] : llvm::enumerate(sizes)) {
+    Dim copy = axis < input.size() && isComputed[axis] && size != input[axis]
+                   ? b.ifEqual(size, 0, input[axis], 0)
+                   : 0;
+    copied = copied + copy;
+    product = product * (size == -1 ? 1 : size + copy);
+  }
+  if (copied == 0)
+    return;
+  bool infers = llvm::is_contained(sizes, -1);
+  b.checkIfReached(
+      b.ifEqual(product, 0, infers ? 0 : copied, infers ? copied : 0),
+      ShapeConstraint::AtMost, 0,
+      "a size that is computed from other shapes is 0, which would "
+      "stand for the input's; set allowzero");
+}
+
 /// In a target shape, 0 copies the input's size and -1 takes what is left. A
 /// size computed from other shapes is taken as it is, since testing it for
 /// those two would hide that it equals the sizes it came from.
@@ -151,11 +175,13 @@ static void importReshape(Node &node, GraphBuilder &b) {
   bool copiesZero = !node.getFlag("allowzero");
   if (!b.require(llvm::count(sizes, -1) <= 1, "the shape has more than one -1"))
     return;
-  auto replace = [&](const Dim &size, int64_t code, const Dim &meaning) {
-    bool mayBeCode =
-        size.isConstant() || (dependsOnData(size) && !b.isDimension(size));
-    return mayBeCode ? b.ifEqual(size, code, meaning, size) : size;
+  auto isComputed = [&](const Dim &size) {
+    return !size.isConstant() && (!dependsOnData(size) || b.isDimension(size));
   };
+  auto replace = [&](const Dim &size, int64_t code, const Dim &meaning) {
+    return isComputed(size) ? size : b.ifEqual(size, code, meaning, size);
+  };
+  auto computed = llvm::map_to_vector(sizes, isComputed);
   Dim others = 1;
   for (auto [axis, size] : llvm::enumerate(sizes)) {
     if (copiesZero && axis < input.size())
@@ -165,6 +191,8 @@ static void importReshape(Node &node, GraphBuilder &b) {
   if (llvm::is_contained(sizes, -1) &&
       !b.require(others != 0, "-1 is ambiguous beside a size of 0"))
     return;
+  if (copiesZero)
+    checkZerosAreLiteral(b, sizes, input, computed);
   // Where the quotient remains, the divisor may be 0 when the model runs.
   Dim total = Dim::product(input), rest = Dim::floorDiv(total, others);
   if (others == 0 || rest * others != total)

@@ -1,5 +1,6 @@
 """`kiln.compile` for a PyTorch module or `ExportedProgram`, and the model that it returns."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -73,6 +74,7 @@ class TorchModel(Model):
         state = dict(trace.results_of_kind(*_STATE_CHANGES))
         self._state = {_state_name(key): trace.state(key).detach().clone() for key in state}
         self._state |= trace.carried
+        self._state_lock = threading.Lock()
         changed |= {_state_name(key): value for key, value in state.items()}
         self._changed = list(changed)
         self._numbers = [not isinstance(nodes.example(n), torch.Tensor) for n in outputs.values()]
@@ -156,7 +158,12 @@ class TorchModel(Model):
         return [np.asarray(result) for result in self._run_tensors(shared)]
 
     def _run_tensors(self, inputs: Mapping[str, Any]) -> list[Any]:
-        inputs = {**inputs, **self._state}
+        if not self._state:
+            return self._step(dict(inputs))
+        with self._state_lock:
+            return self._step({**inputs, **self._state})
+
+    def _step(self, inputs: dict[str, Any]) -> list[Any]:
         for name in self._changed:
             _check_changeable(name, inputs)
         for name, layout in self._layouts.items():

@@ -58,7 +58,6 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _run_on_gpu(model: Model, inputs: Mapping[str, Any], gpu: torch.device) -> list[torch.Tensor]:
     """Returns once the work is on PyTorch's current stream, as PyTorch's own operators do."""
-    runner = model._get_device_runner()
     for name, value in inputs.items():
         if isinstance(value, torch.Tensor) and value.is_cuda and str(value.device) != model.device:
             raise Error(
@@ -73,7 +72,7 @@ def _run_on_gpu(model: Model, inputs: Mapping[str, Any], gpu: torch.device) -> l
     # PyTorch reuses the memory of a copy made here only later on the same stream.
     dense = {name: _as_dense(name, value, gpu) for name, value in inputs.items()}
     given = [(name, _TYPE_CODES[x.dtype], x.shape, x.data_ptr()) for name, x in dense.items()]
-    return runner.run_on_device(given, torch.cuda.current_stream(gpu).cuda_stream, allocate)
+    return model._execute_on_device(given, torch.cuda.current_stream(gpu).cuda_stream, allocate)
 
 
 def _as_dense(name: str, value: Any, gpu: torch.device) -> torch.Tensor:
