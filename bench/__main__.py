@@ -41,6 +41,7 @@ def parse_arguments(workloads: list[Workload]) -> argparse.Namespace:
     add("--threads", nargs="+", type=int, default=[1, 2], metavar="N", help="default: 1 2")
     add("--builds", nargs="+", choices=BUILDS, default=BUILDS, help="Kiln's (default: both)")
     add("--peers", nargs="*", choices=PEERS, metavar="PEER", help="of " + " ".join(PEERS))
+    add("--baseline", type=Path, metavar="BUILD", help="also time the Kiln of this build folder")
     add("--target", default="native", help="what Kiln compiles for")
     add("--rounds", type=int, default=5, metavar="N", help="turns per engine (default: 5)")
     add("--block", type=float, default=0.07, metavar="SECONDS", help="of a turn (default: 0.07)")
@@ -55,6 +56,8 @@ def parse_arguments(workloads: list[Workload]) -> argparse.Namespace:
         parser.error("unknown workload or group: " + ", ".join(sorted(unknown)))
     if min(arguments.rounds, *arguments.threads) < 1:
         parser.error("--rounds and --threads must be at least 1")
+    if arguments.baseline and not (arguments.baseline / "python/kiln").is_dir():
+        parser.error(f"--baseline: {arguments.baseline} is not the build folder of a checkout")
     if arguments.plot and not arguments.report:
         parser.error("--plot needs --report")
     return arguments
@@ -122,6 +125,7 @@ def main() -> int:
         rounds=arguments.rounds,
         block_seconds=arguments.block,
         compile_peers=arguments.compile_peers,
+        baseline=arguments.baseline and arguments.baseline.resolve(),
     )
     return 0 if run(workloads, settings, arguments) else 1
 

@@ -15,7 +15,7 @@ from bench import cache
 from bench.accuracy import find_error
 from bench.engines import Job
 from bench.probes import Block
-from bench.results import KILN, KILN_DYNAMIC, KILN_FLOAT, Entry, Result
+from bench.results import KILN, KILN_BASELINE, KILN_DYNAMIC, KILN_FLOAT, Entry, Result
 from bench.worker import Worker, WorkerError
 from bench.workloads import Workload
 
@@ -43,6 +43,7 @@ class Settings:
     rounds: int
     block_seconds: float
     compile_peers: cache.When
+    baseline: Path | None
 
     def peer_jobs(self, workload: Workload) -> list[Job]:
         peers = workload.peers if self.peers is None else self.peers
@@ -136,6 +137,10 @@ def _compile(
                 name, workload, cache.onnx_file(workload, build), scratch / name, settings.target
             )
             outcomes.append((job, cache.compile_job(job)))
+    if settings.baseline:
+        source, folder = cache.onnx_file(workload, "static"), scratch / KILN_BASELINE
+        job = Job(KILN_BASELINE, workload, source, folder, settings.target, build=settings.baseline)
+        outcomes.append((job, cache.compile_job(job)))
     for job in settings.peer_jobs(workload):
         outcomes.append((job, cache.compile_peer(job, settings.compile_peers)))
     ready = []

@@ -10,6 +10,8 @@ KILN = "kiln"
 KILN_DYNAMIC = "kiln-dynamic"
 KILN_FLOAT = "kiln-float"
 """On the model that a quantised workload was made from."""
+KILN_BASELINE = "kiln-baseline"
+"""Another checkout's build."""
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,16 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from bench.engines import PEERS
-from bench.results import KILN, KILN_DYNAMIC, KILN_FLOAT, Result
+from bench.results import KILN, KILN_BASELINE, KILN_DYNAMIC, KILN_FLOAT, Result
 
 T = TypeVar("T")
 
-TITLES = {KILN: "Kiln", KILN_DYNAMIC: "Kiln, dynamic", KILN_FLOAT: "Kiln, f32"} | {
-    name: peer.title for name, peer in PEERS.items()
-}
+TITLES = {
+    KILN: "Kiln",
+    KILN_DYNAMIC: "Kiln, dynamic",
+    KILN_FLOAT: "Kiln, f32",
+    KILN_BASELINE: "Kiln, baseline",
+} | {name: peer.title for name, peer in PEERS.items()}
 
 
 def distinct(items: Iterable[T]) -> list[T]:
@@ -33,7 +36,7 @@ def engines(results: list[Result]) -> list[str]:
 
 
 def peers(results: list[Result]) -> list[str]:
-    return [engine for engine in engines(results) if engine in PEERS or engine == KILN_FLOAT]
+    return [engine for engine in engines(results) if engine not in (KILN, KILN_DYNAMIC)]
 
 
 def threads_label(threads: int) -> str:

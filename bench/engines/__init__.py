@@ -46,6 +46,8 @@ class Job:
     target: str = "native"
     threads: int | None = None
     """Set if the compiled form serves one thread count alone."""
+    build: Path | None = None
+    """The build folder of another Kiln than this one."""
 
 
 class Engine(ABC):
