@@ -8,6 +8,7 @@
 #include "kiln/Compiler/PassDriver.h"
 
 #include "llvm/Support/Error.h"
+#include "llvm/Support/ErrorHandling.h"
 #include "llvm/Support/xxhash.h"
 
 #include <nanobind/nanobind.h>
@@ -145,6 +146,8 @@ int runTool(const std::vector<nb::bytes> &words) {
 
 NB_MODULE(_compiler, module) {
   module.def("hash", hashBytes);
+  module.def("abort_when_out_of_memory",
+             llvm::install_out_of_memory_new_handler);
   nb::class_<Cancellation>(module, "Cancellation")
       .def(nb::init<>())
       .def("request", [](Cancellation &self) { self.isRequested = true; });

@@ -56,6 +56,7 @@ public:
   kiln_status run(const CalibrationSample &sample, OutputVisitor visit);
 
 private:
+  const std::atomic<bool> *cancelled = nullptr;
   std::unique_ptr<kiln_model, void (*)(kiln_model *)> model{nullptr,
                                                             kiln_model_destroy};
   std::unique_ptr<kiln_context, void (*)(kiln_context *)> context{
@@ -69,6 +70,7 @@ Expected<Trial> Trial::compile(const ModelSource &source,
   if (!fd)
     return fd.takeError();
   Trial trial;
+  trial.cancelled = options.cancelled;
   kiln_model *model = nullptr;
   kiln_context *context = nullptr;
   kiln_status status = kiln_model_load_fd_on(
@@ -88,6 +90,12 @@ Expected<Trial> Trial::compile(const ModelSource &source,
 }
 
 kiln_status Trial::run(const CalibrationSample &sample, OutputVisitor visit) {
+  auto poll = [](void *running) {
+    auto &trial = *static_cast<Trial *>(running);
+    if (trial.cancelled && *trial.cancelled)
+      kiln_context_cancel(trial.context.get());
+  };
+  kiln_context_set_poll_hook(context.get(), poll, this);
   const kiln_entry_info &entry = *kiln_model_get_entry(model.get(), 0);
   kiln_status status = kiln_context_set_inputs(
       context.get(), 0, sample.inputs.data(), sample.inputs.size());

@@ -104,6 +104,8 @@ replace(StringRef path,
   llvm::FileRemover remover(temporary);
   if (std::error_code error = create(temporary))
     return error;
+  if (llvm::ErrorOr<fs::perms> mode = fs::getPermissions(path))
+    fs::setPermissions(temporary, *mode);
   return fs::rename(temporary, path);
 }
 

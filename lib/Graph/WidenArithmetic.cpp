@@ -38,6 +38,15 @@ static bool computes(Operation *op) {
   return makesNumbers(op) && !accumulatesInF32(op) && !isa<ScanOp>(op);
 }
 
+/// As activations do. Any other comparison, such as a test for overflow, must
+/// see the 16-bit value.
+static bool testsSign(Operation *op) {
+  return isa<CompareOp>(op) &&
+         llvm::any_of(op->getOperands(), [](Value operand) {
+           return getSplatValue(operand) == 0;
+         });
+}
+
 namespace {
 class Widener {
 public:
@@ -66,7 +75,7 @@ bool Widener::takesWide(OpOperand &use) const {
   // A view before a cast lies between two operators, and is cheaper in 16 bits.
   if (isWidening(user))
     return !isView(use.get().getDefiningOp());
-  return computes(user) || isa<CompareOp, tensor::DimOp>(user) ||
+  return computes(user) || testsSign(user) || isa<tensor::DimOp>(user) ||
          (passesOn(user) && mayBeWide.contains(user));
 }
 

@@ -153,6 +153,8 @@ def serve(descriptor: str) -> None:
     with channel.makefile("rb") as requests:
         arguments, options = pickle.load(requests)
     _end_with_parent(channel)
+    # LLVM's thread pool would swallow an exception, and go on without that task's work.
+    _compiler.abort_when_out_of_memory()
     reply: object
     try:
         fd, *reply = _compiler.compile(*arguments, **options, cancellation=_compiler.Cancellation())

@@ -120,6 +120,11 @@ def test_casts_round(casts, opt_level):
     assert run_text(body, [[1000, 2]], opt_level).tolist() == [[np.inf, 2]]
 
 
+def test_a_check_for_overflow_sees_it(opt_level):
+    body = "s = Mul (x, x)  big = IsInf (s)  y = Where (big, x, s)"
+    assert run_text(body, [[1000, 2]], opt_level).tolist() == [[1000, 4]]
+
+
 def test_spelled_out_log_softmax_keeps_a_small_log_probability(opt_level):
     body = """top = ReduceMax (x)  shifted = Sub (x, top)  powers = Exp (shifted)
         total = ReduceSum (powers)  log = Log (total)  y = Sub (shifted, log)"""

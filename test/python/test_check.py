@@ -166,6 +166,14 @@ def test_a_large_value_excuses_no_other(kind):
     assert "1 of 3" in check_against(graph, x, np.exp([1.01, 20, 88]), status=1)
 
 
+@pytest.mark.parametrize("kind", ["float", "int32"])
+def test_large_values_do_not_excuse_one_that_no_nudge_moves(kind):
+    graph = f"g ({kind}[n] x) => (float[n] y) {{ f = Cast <to = 1> (x)  y = Exp (f) }}"
+    x = np.array([0, 70, 75, 80, 88], {"float": "f4", "int32": "i4"}[kind])
+    for wrong in (-1e25, 2):
+        assert "1 of 5" in check_against(graph, x, [wrong, *np.exp(np.float64(x[1:]))], status=1)
+
+
 @pytest.mark.parametrize("others", [np.linspace(2, 80, 999), np.full(999, 80)], ids=["any", "all"])
 def test_many_large_values_excuse_no_other(others):
     graph, x = "g (float[n] x) => (float[n] y) { y = Exp (x) }", np.float32([1, *others])

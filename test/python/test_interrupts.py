@@ -157,6 +157,19 @@ def test_a_compile_is_left_at_once_and_then_stops(monkeypatch):
     toys.assert_dense_outputs(kiln.compile(toys.dense()).run(inputs), inputs)
 
 
+def test_an_endless_calibration_stops_with_its_compile():
+    source = loop("Neg")
+    source.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(4, dtype="f"), "eye"))
+    source.graph.node.append(onnx.helper.make_node("MatMul", ["y", "eye"], ["z"]))
+    source.graph.output[0].name = "z"
+    with pytest.raises(KeyboardInterrupt), interrupted():
+        signal.setitimer(signal.ITIMER_PROF, 1)
+        kiln.compile(source, quantize="int8", calibration=[{"n": ENDLESS, "x": X}])
+    for thread in threading.enumerate():
+        if thread.name == "kiln.compile":
+            thread.join()
+
+
 INTERRUPT_COMPILES = """
 import resource, signal, sys, kiln
 signal.signal(signal.SIGALRM, signal.default_int_handler)

@@ -97,6 +97,19 @@ def test_the_pass_driver_keeps_its_input_and_after_a_failure_its_output(words):
     assert list_files() == before
 
 
+def test_a_replaced_file_stays_private():
+    Path("m.kiln").touch(0o600)
+    kiln_cli("compile", "relu.onnx", "-o", "m.kiln")
+    assert Path("m.kiln").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_limit_on_the_size_of_files_is_an_error():
+    command = f"ulimit -f 1; exec {ROOT}/build/bin/kiln compile relu.onnx -o m.kiln"
+    result = subprocess.run(["bash", "-c", command], capture_output=True, text=True)
+    assert (result.returncode, "File too large" in result.stderr) == (1, True), result.stderr
+    assert not Path("m.kiln").exists()
+
+
 def test_two_outputs_need_two_files():
     assert_refused("profile relu.onnx --html report --trace ./report", "two outputs")
     assert_refused("compile relu.onnx --emit shared -o net.h", "two outputs")

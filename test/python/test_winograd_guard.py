@@ -64,6 +64,18 @@ def test_a_channel_in_other_units_hides_no_outlier(tmp_path):
     assert_like_the_direct_form(build(tmp_path, x, w, "winograd4"), x, w)
 
 
+def test_a_band_of_no_data_hides_no_outlier_from_filters_that_ignore_it(tmp_path):
+    x, w = draw(1, 12, 12, CHANNELS), draw(FILTERS, CHANNELS, 3, 3)
+    x[..., 0], x[0, 5, 5, 3], w[9:, 0] = 1e6, 1e6, 0
+    assert_like_the_direct_form(build(tmp_path, x, w, "winograd4", pad=0), x, w, pad=0)
+
+
+def test_an_outlier_among_tiny_values(tmp_path):
+    x, w = draw(1, 12, 12, CHANNELS) * np.float32(1e-30), draw(FILTERS, CHANNELS, 3, 3)
+    x[0, 5, 5, 3] = 1e-24
+    assert_like_the_direct_form(build(tmp_path, x, w, "winograd4"), x, w)
+
+
 @pytest.mark.parametrize("weight", [1e37, np.inf, np.nan])
 def test_extreme_weights(tmp_path, weight):
     x, w = draw(1, 8, 8, CHANNELS), draw(FILTERS, CHANNELS, 3, 3)

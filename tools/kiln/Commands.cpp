@@ -35,6 +35,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <csignal>
 #include <limits>
 #include <utility>
 
@@ -380,6 +381,8 @@ int kiln::cli::runCommand(int argc, char **argv) {
       "Kiln crashed. Please report it, with the model if you can.\n");
   CrashRecoveryContext::Enable();
   install_bad_alloc_error_handler(exitOutOfMemory);
+  // A write beyond `ulimit -f` then fails like any other.
+  std::signal(SIGXFSZ, SIG_IGN);
 
   Expected<Options> options =
       parseOptions(SmallVector<StringRef>(argv + 1, argv + argc));

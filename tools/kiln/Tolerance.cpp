@@ -29,6 +29,9 @@ constexpr double maxGain = 16 * nudge;
 /// Rounded weights also disturb what the inputs hardly move. So only a value
 /// that moves this many times less than usual is held to its own scale.
 constexpr double clearlySmaller = 32;
+/// The least of N sums that cancel is about 1 / N of the usual one. A value
+/// that is this many times smaller again is no such sum.
+constexpr double rarelySmaller = 256;
 /// Functions that saturate, such as GELU and sigmoid, round as values near 1 do
 /// however small their result. This share of the tolerance allows for that.
 constexpr double saturationShare = 0.01;
@@ -129,12 +132,20 @@ void Tolerance::observe(const Tensor &result, const Tensor &nudged) {
   scales.resize(size);
   for (auto [scale, movement] : zip_equal(scales, movements)) {
     double measured = movementToScale * movement / gain;
-    if (measured == 0 || !std::isfinite(measured))
+    if (!std::isfinite(measured))
       measured = usual;
     else if (measured * clearlySmaller >= usual)
       measured = std::max(measured, usual);
     scale = std::max(scale, measured);
   }
+}
+
+bool Tolerance::allows(size_t index, double expected, double error) const {
+  if (scales.empty() || scales[index] != 0)
+    return allowsAt(scales.empty() ? 0 : scales[index], expected, error);
+  double plausible = rarelySmaller * scales.size() * std::abs(expected);
+  return allowsAt(expected == 0 ? usual : std::min(usual, plausible), expected,
+                  error);
 }
 
 bool Tolerance::allowsAt(double scale, double expected, double error) const {

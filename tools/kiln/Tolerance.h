@@ -46,14 +46,13 @@ public:
   Tolerance(const Tensor &expected, kiln_dtype dtype, const Options &options);
 
   /// Widens the scales by what became of `result` for nudged inputs. Values
-  /// that did not move get the scale that is usual in their tensor.
+  /// that never move get the scale that is usual in their tensor, unless they
+  /// are too small to belong to it.
   void observe(const Tensor &result, const Tensor &nudged);
 
   /// Whether the value at `index`, which should be `expected`, may be off by
   /// `error`.
-  bool allows(size_t index, double expected, double error) const {
-    return allowsAt(scales.empty() ? 0 : scales[index], expected, error);
-  }
+  bool allows(size_t index, double expected, double error) const;
   /// Whether it might after more observations.
   bool mayAllow(double expected, double error) const {
     return allowsAt(largest, expected, error);

@@ -16,6 +16,11 @@ constexpr int64_t kCellSide = 2;
 /// the weakest. Errors grow by up to its root. Padding alone makes it 4, and
 /// ResNet-50 reaches about 15 on photographs.
 constexpr double kMaxImbalance = 64;
+/// A lane is faint if another has this many times its energy. ResNet-50 reaches
+/// about 6,000.
+constexpr double kMaxDominance = 0x1p16;
+/// Keeps the squares of tiny inputs from underflowing.
+constexpr double kMagnification = 0x1p24;
 /// A channel that no filter reads goes through the transforms all the same.
 constexpr double kLeastGain = 0x1p-40;
 
@@ -42,11 +47,28 @@ ElementsAttr measureGains(const Contraction &c, LaunchOp launch) {
         share = std::max(share, energy / total);
   }
   auto gains = llvm::map_to_vector(shares, [&](double share) -> float {
-    return std::max(std::sqrt(share), kLeastGain) *
+    return kMagnification * std::max(std::sqrt(share), kLeastGain) *
            std::sqrt(std::max(greatest, 1.0));
   });
   return DenseElementsAttr::get(
       RankedTensorType::get(channels, c.getAccumulatorType()), ArrayRef(gains));
+}
+
+/// Whether most of the first `lanes` of `energy` are faint.
+static Value isDominated(KernelBuilder &b, Value energy, int64_t lanes) {
+  int64_t width = cast<VectorType>(energy.getType()).getNumElements();
+  Value greatest = b.reduceLanes(
+      energy, [&](Value x, Value y) { return b.make<arith::MaxNumFOp>(x, y); });
+  Value isFaint = b.make<arith::CmpFOp>(
+      arith::CmpFPredicate::OLT,
+      b.make<arith::MulFOp>(
+          energy, b.createSplat(b.getF32Type(), kMaxDominance, width)),
+      greatest);
+  Value count = b.make<vector::ReductionOp>(
+      vector::CombiningKind::ADD,
+      b.convert<arith::ExtUIOp>(b.resize(isFaint, lanes), b.getI32Type()));
+  return b.isLess(lanes / 2,
+                  toDim(b.make<arith::IndexCastOp>(b.getIndexType(), count)));
 }
 
 Value isUneven(KernelBuilder &b, const Contraction &c, const Winograd &winograd,
@@ -94,20 +116,22 @@ Value isUneven(KernelBuilder &b, const Contraction &c, const Winograd &winograd,
 
   using enum arith::CmpFPredicate;
   auto add = [&](Value x, Value y) { return b.make<arith::AddFOp>(x, y); };
-  Value total = b.reduceLanes(energies.front(), add), least = total;
+  Value byLane = energies.front(), least = b.reduceLanes(byLane, add);
   for (Value lanes : llvm::drop_begin(energies)) {
+    byLane = add(byLane, lanes);
     Value energy = b.reduceLanes(lanes, add);
-    total = add(total, energy);
     least = b.make<arith::SelectOp>(b.make<arith::CmpFOp>(OLT, energy, least),
                                     energy, least);
   }
   // An infinite total is greater than the least energy, or else leaves NaN.
   Value excess = b.make<arith::SubFOp>(
-      total,
+      b.reduceLanes(byLane, add),
       b.make<arith::MulFOp>(
           least, b.createSplat(type, kMaxImbalance * cells * cells, width)));
-  return b.make<vector::ExtractOp>(
+  Value hasWeakCell = b.make<vector::ExtractOp>(
       b.make<arith::CmpFOp>(UGT, excess, b.createSplat(type, 0, width)), 0);
+  int64_t lanes = std::min(width, conv.channels.size.getStaticSize());
+  return b.make<arith::OrIOp>(hasWeakCell, isDominated(b, byLane, lanes));
 }
 
 } // namespace kiln::cpu

@@ -10,6 +10,9 @@
 // a channel's gain says how much the filters make of it. A block is uneven if
 // one cell has far less energy than all together, or if that sum is not finite:
 // it overflows long before the transforms could.
+//
+// It is uneven too if a few channels have nearly all the energy, as a band of
+// no-data has. They would hide an outlier from the filters that ignore them.
 
 #pragma once
 

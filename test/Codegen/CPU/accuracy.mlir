@@ -5,8 +5,9 @@
 module attributes {kiln.target = "avx2"} {
 
 // Winograd gets each channel's gain and the plain weights, besides the transformed ones.
+// The gains are 9 and 12, times 2^24.
 // PACKED-LABEL: func.func @guarded
-// PACKED: kiln.constant dense<[9.0{{0*}}e+00, 1.2{{0*}}e+01]>
+// PACKED: kiln.constant dense<[0x4D100000, 0x4D400000]>
 // PACKED: func.func @conv({{.*}}: tensor<2xf32>, {{.*}}: tensor<1x3x3x2x8xf32>, {{.*}}: tensor<1x4x4x2x8xf32>)
 // CHECK-LABEL: func.func @conv(
 // CHECK: arith.cmpf ugt
