@@ -254,6 +254,14 @@ def test_a_reply_continues_its_prompt_up_to_a_stop(kind, stops, expected):
         assert tokenizer.decode(reply, after=prompt) == " two three one"
 
 
+def test_a_stop_is_a_text_and_not_the_spelling_of_a_byte():
+    tokenizer = make_tokenizer("bytes")
+    assert tokenizer.read_stops(["<end>"]).tokens == tokenizer.encode("<end>")
+    tokens = (token for token in tokenizer.encode("garçon one§ two"))
+    pieces = tokenizer.decode_reply(tokens, [], tokenizer.read_stops(["§", "Ġone"]))
+    assert "".join(pieces) == "garçon one"
+
+
 def test_the_command_line_runs_an_artifact_without_pytorch_or_llvm(folder):
     arguments = [str(folder / "model.kiln"), "--prompt", "Hi", "--max-new-tokens", "20"]
     script = f"""

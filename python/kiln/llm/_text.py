@@ -91,11 +91,11 @@ class Tokenizer:
         texts = [stop for stop in stops if isinstance(stop, str)]
         if "" in texts:
             raise Error("a text in stop_tokens is empty")
-        # A special token, or one that is spelled as in the vocabulary, never shows in the text.
         tokens = [stop for stop in stops if not isinstance(stop, str)]
-        for text in texts:
-            token = self._tokenizer.token_to_id(text)
-            if token is not None and self.decode([token]) != text:
+        # A special token never shows in the text. Others are spelled in the vocabulary's own
+        # alphabet, where "§" may stand for one byte of "ç".
+        for token, added in self._tokenizer.get_added_tokens_decoder().items():
+            if added.content in texts and self.decode([token]) != added.content:
                 tokens.append(token)
         return Stops(tokens, texts)
 
