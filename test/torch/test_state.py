@@ -1,10 +1,15 @@
 """State that `forward` changes carries over to the next call, or is refused."""
 
 import copy
+import itertools
+import random
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType, SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -114,6 +119,111 @@ def test_a_variable_of_a_closure_carries_over():
     model = kiln.compile(Function(accumulate), (torch.ones(2, 4),), shapes={"x0": ("n", 4)})
     assert [model(torch.ones(n, 4))[0] for n in (1, 0, 3)] == [2, 2, 8]
     assert_same(total, zeros())
+
+
+@dataclass(slots=True)
+class Slots:
+    total: torch.Tensor
+
+
+def add_to(held, x):
+    held.total = held.total + x
+    return held.total * 1
+
+
+def keep_in_default():
+    default = Slots(zeros())
+
+    class Adder:
+        @staticmethod
+        def add(x, held=default):
+            return add_to(held, x)
+
+    return lambda x: Adder.add(x)
+
+
+def keep_in_function():
+    def add(x):
+        return add_to(add, x)
+
+    add.total = zeros()
+    return add
+
+
+def keep_in_module():
+    helpers = ModuleType("helpers")
+    helpers.total = zeros()
+
+    def add(x):
+        helpers.total = helpers.total + x
+        return helpers.total * 1
+
+    return add
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: partial(add_to, Slots(zeros())), keep_in_default, keep_in_function, keep_in_module],
+)
+def test_a_tensor_carries_over_wherever_it_is_held(make):
+    module, x = Function(make()), torch.ones(4)
+    model = kiln.compile(module, (x,))
+    assert [model(x)[0] for _ in range(3)] == [1, 2, 3]
+    assert_same(module(x), x)
+
+
+def increment(items):
+    items[0] += 1
+    return int(items[0])
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (lambda: itertools.count(1), next),
+        (lambda: itertools.cycle([1, 1, 2]), next),
+        (lambda: (n for n in range(1, 9)), next),
+        (lambda: itertools.count(1).__next__, lambda source: source()),
+        (lambda: partial(next, itertools.count(1)), lambda source: source()),
+        (lambda: bytearray(1), increment),
+        (lambda: np.zeros(1), increment),
+        (lambda: random.Random(0), lambda source: source.uniform(1, 2)),
+        (lambda: np.random.RandomState(0), lambda source: source.uniform()),
+        (lambda: np.random.default_rng(0), lambda source: source.uniform()),
+    ],
+)
+def test_hidden_state_is_refused_and_left_alone(make, draw):
+    module, x = Stateful(lambda self, x: x * draw(self.source), source=make()), torch.ones(4)
+    with pytest.raises(kiln.Error, match=r"each call changes 'self\.source"):
+        kiln.compile(module, (x,))
+    assert_same(module(x), x * draw(make()))
+
+
+@pytest.mark.parametrize(
+    ("library", "step"),
+    [
+        (random, lambda x: x * (1 + (random.random() < 1e-9))),
+        (np.random, lambda x: x * np.random.rand()),
+    ],
+)
+def test_a_global_generator_is_refused_and_left_alone(library, step):
+    library.seed(0)
+    first = library.random()
+    library.seed(0)
+    with pytest.raises(kiln.Error, match=f"each call changes '{library.__name__}'"):
+        kiln.compile(Function(step), (torch.ones(4),))
+    assert library.random() == first
+
+
+def test_a_library_may_draw_a_number_that_it_does_not_use():
+    def drop_layer(x, is_training):
+        number = random.random()
+        return x * number if is_training else x * 2
+
+    drop_layer.__module__, x = "torch", torch.ones(4)
+    assert_same(kiln.compile(Function(lambda x: drop_layer(x, False)), (x,))(x), x * 2)
+    with pytest.raises(kiln.Error, match="each call changes 'random'"):
+        kiln.compile(Function(lambda x: drop_layer(x, True)), (x,))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -17,6 +17,7 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from kiln._torch import nodes
+from kiln._torch.hidden_state import GLOBAL_GENERATORS, refuse_change
 from kiln._torch.snapshot import Path, Snapshot, describe
 from kiln._torch.structure import LEAVES, Kinds, Structure
 from kiln._torch.tensors import overlap
@@ -53,7 +54,7 @@ class FlatCall:
         changes = self._changes
         if not (changes or self._written):
             return False
-        values = _get_tensors(Snapshot("self", self.module))
+        values = _get_tensors(self._take_snapshot())
         _check_apart([path for path in self._written if path in values], values)
         if not changes or self._repeats(tensors):
             return False
@@ -64,10 +65,7 @@ class FlatCall:
         }
         others = [path for path in changes if path not in self.carried]
         if others and not (self.carried and self._repeats([*tensors, *self.carried.values()])):
-            raise UnsupportedError(
-                f"each call changes '{describe(others[0])}', which a compiled model cannot keep; "
-                "hold it in a tensor of a fixed shape, pass it in and out, or use torch.compile"
-            )
+            raise refuse_change(describe(others[0]))
         return True
 
     def _trace(self, tensors: Tensors) -> list[Any]:
@@ -83,10 +81,13 @@ class FlatCall:
         self.output_names = list(outputs)
         return [*outputs.values(), *(after.leaves[path] for path in self.carried)]
 
+    def _take_snapshot(self, substitutes: Mapping[Path, Any] | None = None) -> Snapshot:
+        return Snapshot({"self": self.module, **GLOBAL_GENERATORS}, substitutes)
+
     @contextmanager
     def _isolated(self, tensors: Tensors) -> Iterator[Snapshot]:
         state = tensors[len(tensors) - len(self.carried) :]
-        snapshot = Snapshot("self", self.module, dict(zip(self.carried, state, strict=True)))
+        snapshot = self._take_snapshot(dict(zip(self.carried, state, strict=True)))
         try:
             yield snapshot
         finally:
@@ -97,13 +98,13 @@ class FlatCall:
     ) -> tuple[Structure, dict[str, Any], Snapshot]:
         leaves = iter(tensors)
         named = {key: structure.build(leaves) for key, structure in self.arguments.items()}
-        values, given = list(named.items()), Snapshot("arguments", named)
+        values, given = list(named.items()), Snapshot({"arguments": named})
         try:
             args = (value for _, value in values[: self.positional])
             result = self.module(*args, **dict(values[self.positional :]))
             structure, outputs = flatten_results(result, kinds)
-            _check_arguments(given, Snapshot("arguments", named), [*tensors, *outputs.values()])
-            return structure, outputs, Snapshot("self", self.module)
+            _check_arguments(given, Snapshot({"arguments": named}), [*tensors, *outputs.values()])
+            return structure, outputs, self._take_snapshot()
         finally:
             given.restore()
 
@@ -123,7 +124,9 @@ class FlatCall:
                     again, second, twice = self._call(both[count:])
             changed = {*start.find_changes(once), *once.find_changes(twice)}
             held = [p for p in changed if have_one_type(once.leaves.get(p), twice.leaves.get(p))]
-            is_steady = set(once.find_changes(twice)) <= set(held) and (
+            # A library may draw a number that only training uses, so only the results can tell.
+            draws = [(name,) for name in GLOBAL_GENERATORS]
+            is_steady = set(once.find_changes(twice)) <= {*held, *draws} and (
                 structure.match(again.build(iter(second.values()))) is not None
             )
             if not is_steady:
