@@ -5,6 +5,9 @@ outputs = model.run({"x": array})
 model.save("net.kiln")
 """
 
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
 from kiln import llm
 from kiln._compile import compile
 from kiln._errors import Error
@@ -27,3 +30,10 @@ __all__ = [
 ]
 
 _register_backend()
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """`kiln.nn` imports PyTorch, so it waits for its first use."""
+    if name != "nn":
+        raise AttributeError(f"module 'kiln' has no attribute '{name}'")
+    return _import_module("kiln.nn")

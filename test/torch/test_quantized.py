@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from test_backend import run_python
@@ -100,16 +101,19 @@ def test_the_backend_quantises_and_follows_the_weights():
         torch.compile(lambda x: layer(x), backend="kiln", options=options)(x)
 
 
-def write_through_numpy(layer):
+def write_through(array):
     """The array is older than the first call, so PyTorch sees nothing of the write."""
-    array = layer.weight.detach().numpy()
     return lambda values: array.__setitem__(..., values.numpy())
 
 
 WRITERS = {
     "load": lambda layer: lambda new: layer.load_state_dict({"weight": new}, strict=False),
     "data": lambda layer: lambda new: layer.weight.data.copy_(new),
-    "numpy": write_through_numpy,
+    "numpy": lambda layer: write_through(layer.weight.detach().numpy()),
+    "dlpack": lambda layer: write_through(np.from_dlpack(layer.weight.detach())),
+    "dlpack-frozen": lambda layer: write_through(
+        np.from_dlpack(layer.weight.requires_grad_(False))
+    ),
 }
 
 
@@ -169,6 +173,12 @@ def test_bitlinear_evaluates_as_it_trains(bias):
     model = kiln.compile(layer, (x,))
     torch.testing.assert_close(model(x), expected)
     assert count(model, "quantized_matmul") == 1
+
+
+def test_the_layers_are_imported_at_their_first_use():
+    script = "import sys, kiln; print('torch' in sys.modules, kiln.nn.BitLinear.__name__)"
+    assert run_python("-c", script).split() == ["False", "BitLinear"]
+    assert not hasattr(kiln, "layers")
 
 
 def test_bitlinear_example():

@@ -2,8 +2,8 @@
 
 PyTorch's version counter misses writes through `.data` and under `inference_mode`. But a storage
 that is marked copy-on-write loses the mark to any write, and with no second owner nothing is
-copied. So a storage is hashed only when it has lost its mark, or cannot have one because NumPy or
-another process may write to it.
+copied. So a storage is hashed only when it has lost its mark, or cannot have one because another
+library or process may write to it.
 """
 
 import ctypes
@@ -34,12 +34,11 @@ def get_fingerprint(tensor: torch.Tensor) -> object:
 
 
 def _mark(tensor: torch.Tensor, storage: UntypedStorage) -> None:
-    if not storage.resizable():
-        # A third owner, besides `tensor` and `storage`, may be an array of NumPy's.
-        if torch._C._storage_Use_Count(storage._cdata) > 2:
-            return
-        if storage not in _MAPPINGS:
-            _MAPPINGS[storage] = _move_from_file(storage) if _is_in_file(tensor) else None
+    # Any owner besides `tensor` and `storage` may be a NumPy array or a DLPack capsule.
+    if torch._C._storage_Use_Count(storage._cdata) > 2 or tensor._use_count() > 1:
+        return
+    if not storage.resizable() and storage not in _MAPPINGS:
+        _MAPPINGS[storage] = _move_from_file(storage) if _is_in_file(tensor) else None
     with suppress(RuntimeError):  # PyTorch did not allocate the memory.
         torch._lazy_clone(tensor.detach())
 
