@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from importlib.util import find_spec
 from numbers import Integral, Real
 from pathlib import Path
@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kiln._errors import Error
+from kiln._files import SourceFiles
 from kiln._model import Input, Layer, Model, StrPath, as_input, check_path, check_run_options
 from kiln._protobuf import serialise
 from kiln._specialise import SpecialisingModel, find_deciding_inputs
@@ -185,7 +186,7 @@ def compile(
             model = Model(fd, contents.name, device, threads, entry)
         model.quantization = tuple(report)
         if isinstance(source, str | os.PathLike):
-            model._list_sources = partial(_list_source_files, Path(source).absolute())
+            model._sources = SourceFiles(_list_source_files(Path(source).absolute()))
         return model
 
     try:

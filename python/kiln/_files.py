@@ -25,18 +25,35 @@ def is_artifact(path: Path) -> bool:
     return False
 
 
-def check_is_no_source(path: Path, sources: Iterable[Path]) -> None:
-    for source in sources:
-        with suppress(OSError):
-            if path.samefile(source):
+class SourceFiles:
+    """The files that a model was compiled from, known by their names and after a rename."""
+
+    def __init__(self, paths: Iterable[Path] = ()) -> None:
+        self._identities = {path: _identify(path) for path in paths}
+
+    def check_is_none(self, path: Path) -> None:
+        if (identity := _identify(path)) is None:
+            return
+        for source, original in self._identities.items():
+            if identity in (original, _identify(source)):
                 raise Error(
                     f"{path}: error: saving would replace the model's source '{source}'; "
                     "give another name"
                 )
 
 
+def _identify(path: Path) -> tuple[int, int, int] | None:
+    """With the time, as a new file may get the inode of a deleted one."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino, status.st_mtime_ns
+    return None
+
+
 def write_atomically(path: Path, contents: memoryview) -> None:
     with _replacing(path) as file:
+        with suppress(FileNotFoundError):
+            os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
         # The page cache takes a huge page for a write that covers one and causes no page fault.
         for start in range(0, len(contents), _HUGE_PAGE):
             file.write(contents[start : start + _HUGE_PAGE].tobytes())

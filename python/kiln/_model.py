@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from numbers import Integral
@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from kiln import _runtime
 from kiln._errors import Error
-from kiln._files import check_is_no_source, write_atomically
+from kiln._files import SourceFiles, write_atomically
 
 StrPath = str | os.PathLike[str]
 Input = tuple[str, int, NDArray[Any]]
@@ -70,8 +70,7 @@ class Model:
     _direct: _runtime.Runner | None = None
     """Takes calls on plain arrays without `_run`, where that would add nothing."""
     _device_runner: _runtime.Runner | None = None
-    _list_sources: Callable[[], Iterable[Path]] = staticmethod(tuple)
-    """The files that the model was compiled from."""
+    _sources = SourceFiles()
 
     def __init__(
         self,
@@ -141,8 +140,7 @@ class Model:
         if Path(path).exists() and not Path(path).is_file():
             raise Error(f"{os.fspath(path)}: error: not a regular file, so it is not replaced")
         try:
-            if Path(path).exists():
-                check_is_no_source(Path(path), self._list_sources())
+            self._sources.check_is_none(Path(path))
             write_atomically(Path(path), self._model.file())
         except OSError as error:
             raise Error(f"{os.fspath(path)}: error: {error.strerror}") from None

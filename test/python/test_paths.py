@@ -89,6 +89,25 @@ def test_saving_does_not_replace_a_source(monkeypatch):
 
 
 @pytest.mark.usefixtures("inputs")
+def test_saving_knows_a_source_after_a_rename():
+    model = kiln.compile("net.onnx")
+    Path("net.onnx").rename("moved.onnx")
+    for name in ("weights", "moved.onnx"):
+        with pytest.raises(kiln.Error, match="would replace the model's source"):
+            model.save(name)
+    model.save("net.onnx")
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_saving_keeps_the_mode_of_a_replaced_file(mode):
+    path = Path("model.kiln")
+    path.touch()
+    path.chmod(mode)
+    kiln.compile("relu.onnx").save(path)
+    assert path.stat().st_mode & 0o777 == mode
+
+
+@pytest.mark.usefixtures("inputs")
 @pytest.mark.parametrize("words", ["net.mlir -o net.mlir", "x.npy -o net.mlir"])
 def test_the_pass_driver_keeps_its_input_and_after_a_failure_its_output(words):
     before = list_files()

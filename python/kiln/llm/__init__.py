@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from kiln._compile import Options
 from kiln._errors import Error
-from kiln._files import is_artifact
+from kiln._files import SourceFiles, is_artifact
 from kiln._model import Model, StrPath
 from kiln._model import load as load_model
 from kiln.llm._batching import Limits, Status, check_count
@@ -62,7 +62,7 @@ def compile(
         model = Model(fd, exported.name, chosen.device, chosen.threads, None)
     if isinstance(source, str | os.PathLike):
         files = [path for path in Path(source).absolute().glob("*") if not is_artifact(path)]
-        model._list_sources = lambda: files
+        model._sources = SourceFiles(files)
     return LanguageModel(model, exported.name, limits)
 
 
