@@ -64,7 +64,7 @@ class SpecialisingModel(Model):
             f"'{self._deciding[0]}'; make that input an initializer"
         )
 
-    def _get_device_runner(self) -> NoReturn:
+    def _execute_on_device(self, inputs: list[Any], stream: int, allocate: Any) -> NoReturn:
         raise Error(
             f"the model is compiled anew for each value of input '{self._deciding[0]}', "
             "so its inputs must be on the CPU"

@@ -78,7 +78,7 @@ class Caller:
         return given
 
     def run(self, model, given, stream):
-        return model._get_device_runner().run_on_device(given, stream.value or 0, self.allocate)
+        return model._execute_on_device(given, stream.value or 0, self.allocate)
 
     def download(self, outputs, stream):
         for host, address in outputs:

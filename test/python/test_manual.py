@@ -54,8 +54,8 @@ def test_commands_that_do_not_run_have_real_flags_and_tests():
     """Those in the middle of a sentence or a table too."""
     inline = [span for page in PAGES for span in re.findall(r"`([^`\n]+)`", page.read_text())]
     tests = "".join(f"{path.name}\n{path.read_text()}" for path in ROOT.glob("test/*/test_*.py"))
-    # The help of bench-llm needs PyTorch.
-    tool = r"(kiln [a-z]+|\./dev (?!python|bench-llm)[\w-]+|python3? -m bench\.\w+)(?= |$)([^#]*)"
+    # The help of bench-llm and opinfo needs PyTorch.
+    tool = r"(kiln [a-z]+|\./dev (?!python|bench-llm|opinfo)[\w-]+|python3? -m bench\.\w+)(?= |$)([^#]*)"
     for command in [snippet.text for snippet in SNIPPETS if snippet.is_excluded] + inline:
         if match := re.search(tool, command):
             known = re.findall(r"--[\w-]+", get_help(match[1]))
@@ -97,8 +97,8 @@ def test_the_example_in_each_help_of_the_tools_works():
 
 
 def test_each_help_of_the_scripts_has_an_example():
-    # The first is Python's own, and the second needs PyTorch.
-    names = set(list_commands("./dev")) - {"python", "bench-llm"}
+    # The first is Python's own, and the others need PyTorch.
+    names = set(list_commands("./dev")) - {"python", "bench-llm", "opinfo"}
     assert "lint" in names
     modules = ["python -m kiln.llm", "python -m bench.gpu", "python -m bench.weights"]
     for command in ["./dev", *modules, *(f"./dev {name}" for name in names)]:

@@ -209,24 +209,24 @@ def test_bad_options():
 
 
 def test_a_candidate_with_other_values_is_rejected():
-    """Winograd's transforms turn an infinity into NaN, where the direct form keeps it."""
+    """A slice of the sum overflows on its own, where the whole sum does not."""
     graph = """net (float[1, 16, 12, 12] x) => (float[1, 16, 12, 12] y) {
         y = Conv<pads = [1, 1, 1, 1]>(x, w)
     }"""
     save("conv.onnx", graph, w=np.ones((16, 16, 3, 3), np.float32))
     x = whole_numbers(1, 16, 12, 12)
-    x[0, 0, 5, 5] = np.inf
+    x[0, 0, 5, 5], x[0, :2, 6, 5] = -3e38, 3e38
     np.save("x.npy", x)
     tune("--input", "x.npy", model="conv.onnx")
     (record,) = (record for record in read() if record["kernel"].startswith("conv"))
-    winograd = "#kiln.schedule<winograd4, tile = [3, 16], task = [9, 16], pack = true>"
-    RECORDS.write_text(json.dumps(record | {"schedule": ODD, "hopeful": winograd}))
+    sliced = "#kiln.schedule<contraction, tile = [3, 16], task = [9, 16], depth = 48, pack = true>"
+    RECORDS.write_text(json.dumps(record | {"schedule": ODD, "hopeful": sliced}))
 
     result = kiln_cli("tune", "conv.onnx", *ONE_ROUND, "--input", "x.npy")
-    assert f"gives other values with {winograd}, so that schedule is rejected" in result.stderr
+    assert f"gives other values with {sliced}, so that schedule is rejected" in result.stderr
     assert ODD in schedules(model="conv.onnx")
 
-    edit(schedule=winograd)
+    edit(schedule="#kiln.schedule<winograd4, tile = [3, 16], task = [9, 16], pack = true>")
     direct = kiln_cli("inspect", "conv.onnx", "--no-winograd").stdout
     assert "winograd" not in direct
 

@@ -25,11 +25,10 @@ def test_device_tensors_are_copied_only_if_strided_or_misaligned(monkeypatch):
         assert output.data_ptr() == address
         return [output]
 
-    runner = SimpleNamespace(run_on_device=run_on_device)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=77))
     x = torch.zeros(4, 4)
     inputs = {"plain": x, "strided": x.T, "misaligned": x.flatten()[1:], "number": 3}
-    model = SimpleNamespace(_get_device_runner=lambda: runner)
+    model = SimpleNamespace(_execute_on_device=run_on_device)
     (output,) = tensors._run_on_gpu(model, inputs, x.device)
     ((addresses, stream),) = calls
     assert (stream, output.dtype, output.shape) == (77, torch.bfloat16, (2, 3))
