@@ -23,7 +23,8 @@ MAX_TRIALS = 32
 # The operators whose partial sums may overflow where their result does not.
 SUMS = {"Conv", "CumSum", "Gemm", "MatMul", "ReduceSum", "Sum"}
 MEANS = {"AveragePool", "GlobalAveragePool", "Mean", "ReduceMean"}
-SQUARES = {"InstanceNormalization", "LayerNormalization", "ReduceL2"}
+NORMS = {"InstanceNormalization", "LayerNormalization"}
+SQUARES = {*NORMS, "ReduceL2"}
 
 
 def evaluate(graph, feed, compute=None):
@@ -57,6 +58,9 @@ def evaluate_with_noise(graph, feed, seed):
         # One operand is enough, and the others may be exponents or bounds. Its zeros stay, as
         # their product with an infinity is NaN in any implementation.
         x, *others = operands
+        if node.op_type in NORMS:
+            # Normalising can cancel the noise of `x`, but it also rounds before it scales.
+            others[0] = others[0] * (1 + noise(np.zeros_like(others[0]), node.input[1]))
         y = function(np.where(x == 0, x, x + noise(x, node.input[0])), *others)
         return y + noise(y, node.output[0])
 
