@@ -40,7 +40,7 @@ def save_plot(results: list[Result], path: Path) -> None:
 
 
 def _draw_panel(panel: Axes, results: list[Result], threads: int) -> None:
-    peers = summary.peers(results)
+    peers = [peer for peer in summary.peers(results) if peer in PEERS]
     for index, peer in enumerate(peers):
         shift = 0.1 * (index - (len(peers) - 1) / 2)  # Keeps near ties from hiding each other.
         ratios = [result.speedup(peer, threads) or float("nan") for result in results]
