@@ -105,7 +105,8 @@ replace(StringRef path,
   if (std::error_code error = create(temporary))
     return error;
   if (llvm::ErrorOr<fs::perms> mode = fs::getPermissions(path))
-    fs::setPermissions(temporary, *mode);
+    if (std::error_code error = fs::setPermissions(temporary, *mode))
+      return error;
   return fs::rename(temporary, path);
 }
 
