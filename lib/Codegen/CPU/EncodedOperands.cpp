@@ -267,13 +267,11 @@ Values EncodedOperands::step(const Cursor &at, ValueRange sums) {
 }
 
 Values EncodedOperands::startGroup(const Cursor &at) {
+  Type type = e.isFloat() ? Type(b.getF32Type()) : b.getI32Type();
   int64_t vectors = at.tile.vectors;
   return llvm::map_to_vector(llvm::seq(at.tile.rows * vectors), [&](int64_t i) {
-    if (e.isFloat())
-      return b.createSplat(b.getF32Type(), 0, width);
-    return e.biasOfA ? loadB(at, i % vectors * width * kWordBytes,
-                             b.getI32Type(), width)
-                     : b.createSplat(b.getI32Type(), 0, width);
+    return e.biasOfA ? loadB(at, i % vectors * width * kWordBytes, type, width)
+                     : b.createSplat(type, 0, width);
   });
 }
 
@@ -295,7 +293,7 @@ Values EncodedOperands::multiplyListed(const Cursor &at, const Dim &panel,
   Dim first = b.loadIndex(listStarts, panel);
   Dim count = b.pin(b.loadIndex(listStarts, panel + 1) - first);
   // Where the whole depth is short, so is every list.
-  Dim terms = isLongSum(e.groupSize) ? e.step : 0;
+  Dim terms = needsTotals(e.groupSize) ? e.step : 0;
   return sumOver(
       b, count, terms, 1, sums, [&](const Dim &i, int64_t, ValueRange carried) {
         if (eachRound)

@@ -13,13 +13,13 @@ constexpr int64_t kShortLoop = 8;
 /// The terms in a block of a long sum, which is one of more than two blocks.
 constexpr int64_t kBlockTerms = 1024;
 
-bool isLongSum(const Dim &terms) { return !terms.isAtMost(2 * kBlockTerms); }
+bool needsTotals(const Dim &terms) { return !terms.isAtMost(2 * kBlockTerms); }
 
 Values sumOver(KernelBuilder &b, const Dim &count, const Dim &terms,
                int64_t unroll, ValueRange sums,
                function_ref<Values(const Dim &, int64_t, ValueRange)> body) {
   auto type = cast<VectorType>(sums[0].getType());
-  if (!type.getElementType().isF32() || !isLongSum(count * terms))
+  if (!type.getElementType().isF32() || !needsTotals(count * terms))
     return b.unrolledLoop(count, unroll, sums, body);
 
   int64_t width = type.getNumElements();

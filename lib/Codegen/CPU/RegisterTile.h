@@ -16,7 +16,7 @@ struct DepthLoop {
 };
 
 /// Whether a sum of f32 may have too many terms for one accumulator.
-bool isLongSum(const Dim &terms);
+bool needsTotals(const Dim &terms);
 /// As `b.unrolledLoop`, for a body that adds so many `terms` to each of `sums`.
 /// Many terms of f32 are taken in blocks, as a LongSum.
 Values sumOver(KernelBuilder &b, const Dim &count, const Dim &terms,
