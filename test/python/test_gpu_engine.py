@@ -244,6 +244,14 @@ def test_hidden_rows_and_nan(tmp_path, target, dtype):
     run(p, tmp_path, target, dtype)
 
 
+def test_attention_averages_values_near_the_largest_float(tmp_path):
+    p = Program()
+    q, k, v = operands(p, 20, 70, 16, 16)
+    v.data[..., 3] = 3e38
+    p.output(attention(p, q, k, v), "y")
+    run(p, tmp_path, "sm_89", F32)
+
+
 def test_a_nan_stays_in_its_own_row_and_column(tmp_path):
     p = Program()
     a, b = operand(p, 20, 40, F16), operand(p, 40, 24, F16)

@@ -20,6 +20,10 @@ namespace kiln::gpu {
 
 using enum Axis;
 
+/// Weights are this many times smaller until they are divided by their sum, as
+/// the totals of huge values could overflow before that.
+constexpr double kHeadroom = 0x1p16;
+
 namespace {
 class AttentionNest {
 public:
@@ -191,6 +195,9 @@ private:
     for (auto [slot, score] : llvm::enumerate(scores)) {
       int64_t row = getRow(scorer, slot);
       score = weigh(score, shifts[row]);
+      // The sums shrink alike, so their quotient stays. f16 needs no room.
+      if (!plan.values.type.isF16())
+        score = b.make<arith::MulFOp>(score, t.getFloat(1 / kHeadroom));
       state.sums[row] = b.make<arith::AddFOp>(state.sums[row], score);
     }
     for (auto [slot, value] : llvm::enumerate(state.output))
