@@ -1,6 +1,7 @@
 // `kiln._runtime`: the C API for Python, with no LLVM behind it. Conveniences
 // belong in kiln/_model.py.
 
+#include "DLPack.h"
 #include "Error.h"
 #include "Generator.h"
 #include "Signals.h"
@@ -220,13 +221,21 @@ public:
     return run(inputs, [&](size_t index) { return makeOutput(index); });
   }
 
-  /// `allocate(type name, shape)` gives a new tensor and its address.
-  nb::list runOnDevice(std::span<const kiln_tensor> inputs, uintptr_t stream,
-                       nb::handle allocate) {
-    check(kiln_context_set_stream(handle.get(),
-                                  reinterpret_cast<void *>(stream)));
-    return run(inputs,
-               [&](size_t index) { return makeDeviceOutput(index, allocate); });
+  /// `allocate(type name, shape)` gives a new tensor and its address. Without a
+  /// `stream`, this takes CUDA's default one and waits for it.
+  nb::list runOnDevice(std::span<const kiln_tensor> inputs,
+                       std::optional<uintptr_t> stream, nb::handle allocate) {
+    check(kiln_context_set_stream(
+        handle.get(), reinterpret_cast<void *>(stream.value_or(0))));
+    nb::list outputs = run(inputs, [&](size_t index) {
+      return makeDeviceOutput(index, allocate);
+    });
+    if (!stream)
+      check([&] {
+        nb::gil_scoped_release release;
+        return kiln_context_synchronize(handle.get());
+      }());
+    return outputs;
   }
 
 private:
@@ -340,8 +349,8 @@ public:
     return execute(tensors);
   }
 
-  nb::list runOnDevice(const std::vector<DeviceInput> &inputs, uintptr_t stream,
-                       nb::handle allocate) {
+  nb::list runOnDevice(const std::vector<DeviceInput> &inputs,
+                       std::optional<uintptr_t> stream, nb::handle allocate) {
     std::vector<kiln_tensor> tensors;
     tensors.reserve(inputs.size());
     for (const auto &[name, dtype, shape, address] : inputs)
@@ -450,6 +459,7 @@ NB_MODULE(_runtime, module) {
       .def("property", &Model::getProperty)
       .def("handle", [](Model &self) { return nb::capsule(self.handle.get()); })
       .def("file", &Model::getFile);
+  kiln::python::defineDLPack(module);
   kiln::python::defineGenerator(module);
   nb::class_<OpenMP>(module, "OpenMP").def(nb::init<const std::string &>());
   nb::class_<Runner>(module, "Runner")
@@ -458,7 +468,8 @@ NB_MODULE(_runtime, module) {
            nb::arg("on_device") = false, nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 4>())
       .def("run", &Runner::run)
-      .def("run_on_device", &Runner::runOnDevice)
+      .def("run_on_device", &Runner::runOnDevice, nb::arg(), nb::arg().none(),
+           nb::arg())
       .def("try_run", &Runner::tryRun, nb::arg().none())
       .def("try_call", &Runner::tryCall);
 }

@@ -98,6 +98,18 @@ Queue &kiln::runtime::getQueue(kiln_context &context) {
   return context.interpreter.getQueue();
 }
 
+kiln_status kiln::runtime::allocateOutput(const kiln_model &model, size_t bytes,
+                                          Allocation &memory) {
+  // The second is destroyed first.
+  auto owners =
+      std::make_shared<std::pair<std::shared_ptr<const Model>, Allocation>>(
+          model.model, nullptr);
+  kiln_status status =
+      model.model->getDevice().allocate(bytes, "an output", owners->second);
+  memory = Allocation(owners, owners->second.get());
+  return status;
+}
+
 static kiln_status readOptions(const kiln_context_options *given,
                                kiln_context_options &options) {
   if (kiln_status status = readSized(given, "kiln_context_options", options))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kiln import _runtime
+from kiln import _dlpack, _runtime
 from kiln._errors import Error
 from kiln._files import SourceFiles, write_atomically
 
@@ -175,9 +175,11 @@ class Model:
         return converted
 
     def _run(self, inputs: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
+        if self.device.startswith("cuda") and any(map(_dlpack.is_on_gpu, inputs.values())):
+            return _dlpack.run_on_gpu(self._model, self._execute_on_device, inputs)
         arrays = self._execute([as_input(name, value) for name, value in inputs.items()])
         return [
-            array if array.dtype == info.dtype else array.view(info.dtype)
+            array if array.dtype == info.dtype else array.view(info.dtype, _dlpack.Array)
             for info, array in zip(self.outputs, arrays, strict=True)
         ]
 
@@ -187,7 +189,7 @@ class Model:
             self._check_state_is_at_hand(not self._device_runner)
             return self._get_runner(None if self._threads or self._has_state else team).run(inputs)
 
-    def _execute_on_device(self, inputs: list[Any], stream: int, allocate: Any) -> list[Any]:
+    def _execute_on_device(self, inputs: list[Any], stream: int | None, allocate: Any) -> list[Any]:
         """Takes tensors that are in the GPU's memory."""
         with self._turn:
             self._check_state_is_at_hand(not self._runners)
@@ -307,6 +309,13 @@ def _read_array(name: str, value: ArrayLike) -> NDArray[Any]:
 
 def as_input(name: str, value: ArrayLike) -> Input:
     """Copies `value` only if its memory is not dense, row-major, aligned and in native order."""
+    if _dlpack.is_on_host(value):
+        try:
+            type, bits = _dlpack.view(name, value)
+            return str(name), type, np.require(bits, requirements="CA")
+        except Error:
+            if not hasattr(value, "__array__"):
+                raise
     array = _read_array(name, value)
     if not (array.flags.aligned and array.dtype.isnative):
         array = array.astype(array.dtype.newbyteorder("="))

@@ -306,3 +306,34 @@ def test_memory_and_streams_that_are_refused(callers):
     caller.call("cuStreamEndCapture", stream, byref(graph := c_void_p()))
     caller.call("cuGraphDestroy", graph)
     caller.download([], stream), other.download([], foreign)
+
+
+def test_dlpack_tensors_stay_on_the_gpu(callers):
+    model, inputs = dense(), toys.dense_inputs(5, 0)
+    caller, default = callers[0], c_void_p()
+
+    def upload(array, ordinal=0):
+        owner = model if ordinal == 0 else dense(device="cuda:1")
+        tensor, address = _runtime.allocate(owner._model.handle(), ordinal, (2, 32), array.shape)
+        size = c_size_t(array.nbytes)
+        callers[ordinal].call(
+            "cuMemcpyHtoDAsync_v2", c_void_p(address), array.ctypes, size, default
+        )
+        callers[ordinal].call("cuStreamSynchronize", default)
+        return tensor
+
+    given = {name: upload(array) for name, array in inputs.items()}
+    model.run(given)
+    with counting("cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2") as copies:
+        outputs = model.run(given)
+    assert copies == [0, 0]
+    with pytest.raises(kiln.Error, match="is on cuda:1, but the model"):
+        model.run({name: upload(array, 1) for name, array in inputs.items()})
+
+    model = None  # The outputs keep their memory.
+    gc.collect()
+    assert {y.__dlpack_device__() for y in outputs.values()} == {(2, 0)}
+    borrowed = map(_runtime.Borrowed, outputs.values())
+    places = [(np.empty(y.shape(), np.float32), c_void_p(y.address())) for y in borrowed]
+    results = dict(zip(outputs, caller.download(places, default), strict=True))
+    toys.assert_dense_outputs(results, inputs)

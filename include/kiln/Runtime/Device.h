@@ -167,5 +167,8 @@ kiln_status openEmulator(std::unique_ptr<Device> &device);
 
 /// For tools that need more of a device than the C API gives.
 Queue &getQueue(kiln_context &context);
+/// Memory on the model's device, which stays open for as long as that lives.
+kiln_status allocateOutput(const kiln_model &model, size_t bytes,
+                           Allocation &memory);
 
 } // namespace kiln::runtime
