@@ -23,8 +23,9 @@ def render_pages() -> dict[Path, str]:
         for source in sorted((ROOT / "include" / "kiln").rglob("Passes.td"))
     ]
     sections = [f"## {path.parent.relative_to(GENERATED)}\n{path.read_text()}" for path in passes]
+    dialects = [(GENERATED / name / "Ops.md").read_text() for name in ("Dialect", "Composite")]
     return {
-        ROOT / "docs" / "dialect.md": _tidy((GENERATED / "Dialect" / "Ops.md").read_text()),
+        ROOT / "docs" / "dialect.md": _tidy("\n".join(dialects)),
         ROOT / "docs" / "passes.md": _tidy("\n".join([PASSES_INTRODUCTION, *sections])),
     }
 

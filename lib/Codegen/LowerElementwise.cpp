@@ -208,6 +208,12 @@ Value convert(LinalgBuilder &b, Value x, Type from, Type to) {
                           : b.make<arith::ExtSIOp>(bits, x);
 }
 
+static Value reinterpret(LinalgBuilder &b, Value x, Type to) {
+  Type held =
+      isa<FloatType>(to) ? to : b.getIntegerType(to.getIntOrFloatBitWidth());
+  return held == x.getType() ? x : b.make<arith::BitcastOp>(held, x);
+}
+
 static Value computeUnary(LinalgBuilder &b, Operation *op, Type type, Value x) {
   bool isFloat = isa<FloatType>(type);
   auto zero = [&] { return b.createConstant(x.getType(), 0); };
@@ -270,6 +276,8 @@ Value lowerElementwiseOp(LinalgBuilder &b, Operation *op) {
       [&](ValueRange elements) {
         if (isa<SelectOp>(op))
           return b.make<arith::SelectOp>(elements[0], elements[1], elements[2]);
+        if (auto bitcast = dyn_cast<BitcastOp>(op))
+          return reinterpret(b, elements[0], bitcast.getTo());
         Value x = b.widen(elements[0]);
         if (elements.size() == 1)
           return computeUnary(b, op, type, x);

@@ -11,6 +11,7 @@
 #include "kiln/Compiler/Files.h"
 #include "kiln/Compiler/PassDriver.h"
 #include "kiln/Compiler/Snapshot.h"
+#include "kiln/Composite/Passes.h"
 #include "kiln/Graph/Passes.h"
 #include "kiln/Target/CpuTarget.h"
 
@@ -50,6 +51,7 @@ std::optional<Stage> parseStage(StringRef name) {
 static void buildOptimizedStage(OpPassManager &manager, Stage stage) {
   switch (stage) {
   case Stage::Import:
+    manager.addPass(composite::createDecomposePass());
     manager.addPass(createNormalizePass());
     break;
   case Stage::Graph:
@@ -92,6 +94,7 @@ static void buildOptimizedStage(OpPassManager &manager, Stage stage) {
 static void buildPlainStage(OpPassManager &manager, Stage stage) {
   switch (stage) {
   case Stage::Import:
+    manager.addPass(composite::createDecomposePass());
     manager.addPass(createNormalizePass());
     break;
   case Stage::Graph:
@@ -210,6 +213,7 @@ void registerDialects(DialectRegistry &registry) {
                   linalg::LinalgDialect, LLVM::LLVMDialect, math::MathDialect,
                   memref::MemRefDialect, scf::SCFDialect, tensor::TensorDialect,
                   ub::UBDialect, vector::VectorDialect>();
+  composite::registerDialect(registry);
   registerLLVMTranslations(registry);
   registerGpuDialects(registry);
 }
@@ -231,6 +235,7 @@ void registerPassesAndPipelines() {
   registerCodegenPasses();
   registerCpuCodegenPasses();
   registerGpuCodegenPasses();
+  composite::registerCompositePasses();
   registerGraphPasses();
   registerHostPasses();
 

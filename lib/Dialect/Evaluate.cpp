@@ -401,7 +401,7 @@ FailureOr<ElementsAttr> evaluate(Operation *op) {
         return ElementsAttr(
             DenseElementsAttr::get(type, sizes.getStaticSizes()));
       })
-      .Case([&](BroadcastOp) {
+      .Case<BitcastOp, BroadcastOp>([&](Operation *) {
         return pick(type, operands[0],
                     getView(operands[0].type.getShape(), type.getRank()));
       })

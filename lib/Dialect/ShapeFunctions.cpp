@@ -58,6 +58,15 @@ Inferred CastOp::inferType(Adaptor op, ShapeContext &context) {
   return SymbolicType{context.getShape(op.getInput()), op.getTo()};
 }
 
+Inferred BitcastOp::inferType(Adaptor op, ShapeContext &context) {
+  RankedTensorType from = getTensorType(op.getInput());
+  if (!op.getTo().isIntOrFloat() ||
+      op.getTo().getIntOrFloatBitWidth() != from.getElementTypeBitWidth())
+    return context.fail(formatv("{0} and {1} differ in width",
+                                from.getElementType(), op.getTo()));
+  return SymbolicType{context.getShape(op.getInput()), op.getTo()};
+}
+
 //===----------------------------------------------------------------------===//
 // Shape ops
 //===----------------------------------------------------------------------===//

@@ -24,8 +24,6 @@ kiln_library(KilnImport
   ModelFile.cpp
   Node.cpp
   Onnx.cpp
-  Sizes.cpp
-  Tensor.cpp
   Operators/Attention.cpp
   Operators/ControlFlow.cpp
   Operators/Elementwise.cpp
@@ -40,7 +38,7 @@ kiln_library(KilnImport
   Operators/Sequential.cpp
   Operators/Shape.cpp
   Operators/Window.cpp
-  LINK KilnDialect protobuf::libprotobuf-lite
+  LINK KilnComposite protobuf::libprotobuf-lite
 )
 target_include_directories(KilnImport PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 

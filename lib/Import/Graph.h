@@ -4,7 +4,7 @@
 #pragma once
 
 #include "ModelFile.h"
-#include "Tensor.h"
+#include "kiln/Composite/Tensor.h"
 
 #include "llvm/ADT/SmallBitVector.h"
 #include "llvm/ADT/StringMap.h"
@@ -12,6 +12,8 @@
 #include <string>
 
 namespace kiln::onnx {
+
+using namespace composite;
 
 class Node;
 struct Operator;

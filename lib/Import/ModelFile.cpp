@@ -5,6 +5,7 @@
 // protobuf sees only the small remainder.
 
 #include "ModelFile.h"
+#include "kiln/Dialect/Shapes.h"
 #include "kiln/Import/onnx.pb.h"
 
 #include "llvm/Support/DataExtractor.h"

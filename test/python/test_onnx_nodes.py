@@ -33,9 +33,6 @@ REFUSED_TESTS = {
     "opset 1": "not_2d not_3d not_4d",
     "random": "training_dropout training_dropout_mask training_dropout_default "
     "training_dropout_default_mask",
-    "bits of floats": "bitcast_2d_float32_to_int32 bitcast_float32_to_int32 "
-    "bitcast_float64_to_int64 bitcast_int32_to_float32 bitcast_int64_to_float64 "
-    "bitcast_scalar_float32_to_int32",
 }
 # The outputs stored with these tests are not what their graphs compute, so another implementation
 # supplies them.

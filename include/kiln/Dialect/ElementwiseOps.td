@@ -117,3 +117,14 @@ def Kiln_CastOp : Kiln_TensorOp<"cast", [Kiln_Pointwise]> {
   let arguments = (ins Kiln_Tensor:$input, TypeAttr:$to);
   let assemblyFormat = "$input `to` $to" # signature;
 }
+
+def Kiln_BitcastOp : Kiln_TensorOp<"bitcast", [Kiln_Pointwise]> {
+  let summary = "The same bits, as another element type of the same width";
+  let description = [{
+    ```mlir
+    %bits = kiln.bitcast %x to ui32 : (tensor<?xf32>) -> tensor<?xui32>
+    ```
+  }];
+  let arguments = (ins Kiln_NumberTensor:$input, TypeAttr:$to);
+  let assemblyFormat = "$input `to` $to" # signature;
+}

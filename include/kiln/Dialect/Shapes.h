@@ -10,6 +10,9 @@
 
 namespace kiln {
 
+/// The most dimensions that a tensor may have, as in NumPy.
+constexpr int64_t kMaxRank = 64;
+
 /// A tensor type whose dynamic dimensions are expressions.
 struct SymbolicType {
   Shape shape;

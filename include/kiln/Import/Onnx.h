@@ -17,9 +17,6 @@ namespace kiln {
 /// On a result that `ImportOptions::exposesTensors` added: its node's name.
 constexpr llvm::StringLiteral kNodeAttr = "onnx.node";
 
-/// The most dimensions that a tensor may have, as in NumPy.
-constexpr int64_t kMaxRank = 64;
-
 struct ImportOptions {
   /// The folder that holds the model's external weight files. If it is empty,
   /// a model that has any is refused.

@@ -120,7 +120,7 @@ static bool encloses(const Extent &outer, const Extent &inner) {
 /// overlap, have no tensor map.
 std::optional<TensorMapAxes>
 Matrix::getTensorMapAxes(const TileShape &tile) const {
-  constexpr size_t kMaxRank = 5;
+  constexpr size_t kMaxAxes = 5;
   if (getRun() != tile.getChunk() || !isLinearWithin(Row, tile.rows) ||
       !isLinearWithin(Column, tile.columns))
     return std::nullopt;
@@ -139,7 +139,7 @@ Matrix::getTensorMapAxes(const TileShape &tile) const {
   auto moves = [](const TensorMapAxis &axis) {
     return axis.extent.stride != 0 && Dim(0).isAtMost(axis.extent.stride);
   };
-  if (axes.size() > kMaxRank || !llvm::all_of(axes, moves))
+  if (axes.size() > kMaxAxes || !llvm::all_of(axes, moves))
     return std::nullopt;
 
   // Dynamic strides have only a partial order, but there are at most 24 to try.

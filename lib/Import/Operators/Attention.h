@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "Tensor.h"
+#include "Graph.h"
 
 namespace kiln::onnx {
 

@@ -183,12 +183,10 @@ static void importCast(Node &node, GraphBuilder &) {
 
 static void importBitCast(Node &node, GraphBuilder &b) {
   Tensor x = node.getInput(0);
-  Type from = x.getElementType(), to = node.getElementType("to");
-  b.require(getByteWidth(from) == getByteWidth(to),
-            "the types differ in width");
-  b.require(from == to || (from.isInteger() && to.isInteger()),
-            "floats are not supported");
-  node.setOutput(x.cast(to));
+  Type to = node.getElementType("to");
+  // A boolean is a byte that holds 0 or 1.
+  x = x.isBool() ? x.cast(b.ops.getI8Type()) : x;
+  node.setOutput(x.bitcast(to.isInteger(1) ? b.ops.getI8Type() : to).cast(to));
 }
 
 static void importIdentity(Node &node, GraphBuilder &) {
@@ -307,7 +305,7 @@ Family getElementwiseOperators() {
       {"Asinh", 9, importMath<MathKind::Asinh>},
       {"Atan", 7, importMath<MathKind::Atan>},
       {"Atanh", 9, importMath<MathKind::Atanh>},
-      {"BitCast", 26, importBitCast, "Only between integer types."},
+      {"BitCast", 26, importBitCast},
       {"BitShift", 11, importBitShift},
       {"BitwiseAnd", 18, importBitwise<BitwiseKind::And>},
       {"BitwiseNot", 18, importNot},

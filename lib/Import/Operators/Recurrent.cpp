@@ -1,8 +1,8 @@
 // Imports RNN, GRU and LSTM. The inputs of all steps are projected by one
 // matrix product, and a loop over time does the rest.
 
-#include "ControlFlow.h"
 #include "Operators.h"
+#include "kiln/Composite/ControlFlow.h"
 
 #include "llvm/ADT/StringSwitch.h"
 

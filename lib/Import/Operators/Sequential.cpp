@@ -1,7 +1,7 @@
 // Imports the operators that scatter, scan, sort or search.
 
-#include "ControlFlow.h"
 #include "Operators.h"
+#include "kiln/Composite/ControlFlow.h"
 
 #include "llvm/ADT/StringSwitch.h"
 

@@ -1,10 +1,19 @@
-// Builds loops, for the operators that repeat a step.
+// Builds branches and loops, for the operators that choose or repeat a step.
 
 #pragma once
 
-#include "Tensor.h"
+#include "kiln/Composite/Tensor.h"
 
-namespace kiln::onnx {
+namespace kiln::composite {
+
+/// Builds the results for a condition that holds, or for one that does not.
+using Branch = function_ref<SmallVector<Tensor>(bool holds)>;
+
+/// The results of `branch`, for whether `condition` is other than 0. Their
+/// ranks must agree; `onOtherRanks` may give a better reason where they do not.
+SmallVector<Tensor> buildIf(GraphBuilder &b, const Dim &condition,
+                            Branch branch,
+                            function_ref<void()> onOtherRanks = {});
 
 /// What one iteration leaves behind.
 struct Iteration {
@@ -31,4 +40,4 @@ inline Tensor reverse(Tensor x, int64_t axis) {
   return x.slice(axis, x.getDim(axis) - 1, x.getDim(axis), /*stride=*/-1);
 }
 
-} // namespace kiln::onnx
+} // namespace kiln::composite

@@ -1,7 +1,6 @@
 // Builds the kiln ops behind each step on tensors.
 
-#include "Tensor.h"
-#include "ModelFile.h"
+#include "kiln/Composite/Tensor.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/LongSums.h"
 #include "kiln/Dialect/Rounding.h"
@@ -13,7 +12,7 @@
 
 #include <utility>
 
-namespace kiln::onnx {
+namespace kiln::composite {
 
 Ints getRange(int64_t begin, int64_t end) {
   return llvm::to_vector(llvm::seq(begin, std::max(begin, end)));
@@ -182,6 +181,11 @@ Tensor Tensor::cast(Type elementType) const {
     return *this;
   Tensor result = apply<CastOp>(elementType);
   return result ? Tensor(*builder, makeOptional(result.value)) : result;
+}
+
+Tensor Tensor::bitcast(Type elementType) const {
+  return elementType == getElementType() ? *this
+                                         : apply<BitcastOp>(elementType);
 }
 
 Tensor Tensor::widen() const {
@@ -460,4 +464,4 @@ Tensor concat(ArrayRef<Tensor> tensors, int64_t axis) {
   return {builder, tree};
 }
 
-} // namespace kiln::onnx
+} // namespace kiln::composite

@@ -1,6 +1,5 @@
-// The language in which ONNX operators are decomposed: tensors that combine as
-// NumPy arrays do, as in `x * tanh(softplus(x))`, and build kiln ops as they
-// go.
+// The language in which operators are decomposed: tensors that combine as NumPy
+// arrays do, as in `x * tanh(softplus(x))`, and build kiln ops as they go.
 //
 // A model may be nonsense, so any step may fail. The builder then keeps the
 // first reason, and that step and all later ones give null tensors, which are
@@ -21,7 +20,7 @@
 #include <string>
 #include <variant>
 
-namespace kiln::onnx {
+namespace kiln::composite {
 
 class GraphBuilder;
 using Ints = SmallVector<int64_t>;
@@ -52,6 +51,7 @@ public:
   Tensor apply(const Args &...args) const;
   /// From f32 to 16 bits, this rounds only if a later op needs it to.
   Tensor cast(Type elementType) const;
+  Tensor bitcast(Type elementType) const;
   /// Casts 16-bit floats to f32, and leaves other types alone.
   Tensor widen() const;
 
@@ -255,4 +255,4 @@ bool dependsOnData(const Dim &size);
 /// Whether a dimension may turn out to be 1 while the one it meets is not.
 bool mayStretch(const Dim &size, const Dim &other);
 
-} // namespace kiln::onnx
+} // namespace kiln::composite

@@ -2,7 +2,7 @@
 // the same operators as any other computation, so the evaluation works on the
 // kiln ops that they become: small integer tensors are lists of `Dim`s.
 
-#include "Tensor.h"
+#include "kiln/Composite/Tensor.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Dialect/Evaluate.h"
@@ -13,7 +13,7 @@
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/TypeSwitch.h"
 
-namespace kiln::onnx {
+namespace kiln::composite {
 
 /// Larger tensors are data, whose constants the graph passes fold.
 constexpr int64_t kMaxSizes = 64;
@@ -499,4 +499,4 @@ int64_t GraphBuilder::readInt(Tensor tensor, const Twine &what) {
                                                                    : 0;
 }
 
-} // namespace kiln::onnx
+} // namespace kiln::composite

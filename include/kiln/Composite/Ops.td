@@ -1,0 +1,3 @@
+// Every op of the composite dialect.
+
+include "kiln/Composite/Scans.td"
