@@ -71,7 +71,7 @@ def test_bfloat16_goes_out_and_comes_back():
 
 def test_refusals_name_the_input():
     model = reverse("f32")
-    with pytest.raises(kiln.Error, match=r"'x'.*f32.*f64"):
+    with pytest.raises(kiln.Error, match="'x' has type f64, but the model takes f32"):
         model(Foreign(np.zeros((1, 3))))
     with pytest.raises(kiln.Error, match=r"'x' has elements of DLPack's type \(5, 64\)"):
         model(Foreign(np.zeros((1, 3), np.complex64)))
