@@ -73,12 +73,17 @@ def light_python() -> Path:
 
 
 def torch_python() -> Path:
-    """The interpreter of `.venv-torch`, which adds PyTorch and transformers."""
+    """The interpreter of `.venv-torch`, which adds PyTorch, torchvision and transformers."""
     folder = ROOT / ".venv-torch"
     if not (folder / "bin/pip").exists():
         announce("creating .venv-torch")
-        if not _create_from_conda_forge(folder.resolve()):
+        if not _from_conda_forge("create", folder.resolve()):
             run(light_python(), "-m", "venv", folder.resolve())
+    elif (folder / "conda-meta").exists() and not any(folder.glob("conda-meta/torchvision-*")):
+        # pip's torchvision does not load beside conda-forge's PyTorch.
+        announce("adding torchvision to .venv-torch")
+        if not _from_conda_forge("install", folder.resolve()):
+            raise DevError("could not add torchvision. Delete .venv-torch and try again.")
     return _install_requirements(folder, "torch.txt")
 
 
@@ -88,7 +93,7 @@ def bench_python() -> Path:
     return _install_requirements(ROOT / ".venv-torch", "bench.txt", "installed-bench.txt")
 
 
-def _create_from_conda_forge(folder: Path) -> bool:
+def _from_conda_forge(action: str, folder: Path) -> bool:
     """conda-forge has a PyTorch without CUDA, which is gigabytes smaller than pip's."""
     if not shutil.which("micromamba"):
         return False
@@ -96,9 +101,10 @@ def _create_from_conda_forge(folder: Path) -> bool:
     python = capture(light_python(), "-c", "import sys; print('%d.%d' % sys.version_info[:2])")
     pins = dict(re.findall(r"^(\S+)==(\S+)$", _requirements_text("torch.txt"), re.MULTILINE))
     return succeeds(
-        *("micromamba", "create", "--yes", "--quiet", "--channel=conda-forge", "--prefix", folder),
+        *("micromamba", action, "--yes", "--quiet", "--channel=conda-forge", "--prefix", folder),
         f"python={python.stdout.strip()}",
         f"pytorch-cpu={pins['torch']}",
+        f"torchvision={pins['torchvision']}",
         f"numpy={pins['numpy']}",
         "pip",
     )
