@@ -9,7 +9,7 @@ nanobind_add_module(_runtime NB_DOMAIN kiln NB_SUPPRESS_WARNINGS DLPack.cpp Gene
 target_link_libraries(_runtime PRIVATE KilnRuntime)
 target_compile_definitions(_runtime PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 
-nanobind_add_module(_compiler NB_DOMAIN kiln NB_SUPPRESS_WARNINGS NOSTRIP Compiler.cpp)
+nanobind_add_module(_compiler NB_DOMAIN kiln NB_SUPPRESS_WARNINGS NOSTRIP Builder.cpp Compiler.cpp)
 target_link_libraries(_compiler PRIVATE KilnCommands KilnCompiler)
 
 # Protobuf comes along to other machines, under the name by which the module asks for it.

@@ -1,6 +1,7 @@
 // `kiln._compiler`: the compiler for Python. It is a module of its own so that
 // only a process that compiles loads LLVM.
 
+#include "Builder.h"
 #include "Commands.h"
 #include "Error.h"
 
@@ -145,6 +146,7 @@ int runTool(const std::vector<nb::bytes> &words) {
 } // namespace
 
 NB_MODULE(_compiler, module) {
+  python::defineBuilder(module);
   module.def("hash", hashBytes);
   module.def("abort_when_out_of_memory",
              llvm::install_out_of_memory_new_handler);

@@ -1,11 +1,50 @@
 """Types of the extension module that python/Compiler.cpp defines."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kiln._model import Input
+
+DYNAMIC: int
+
+class Type: ...
+class Attribute: ...
+class Value: ...
+
+class Block:
+    @property
+    def arguments(self) -> list[Value]: ...
+
+class Builder:
+    block: Block
+    def scalar_type(self, name: str, /) -> Type: ...
+    @staticmethod
+    def tensor_type(shape: Sequence[int], element: Type, /) -> Type: ...
+    def number(self, type: Type, value: float, /) -> Attribute: ...
+    def attributes(self, op: str, values: dict[str, Any], /) -> Attribute: ...
+    def create(
+        self,
+        op: str,
+        operands: Sequence[Sequence[Value]],
+        types: Sequence[Type],
+        attributes: Attribute,
+        regions: Sequence[Block],
+        location: str,
+        /,
+    ) -> list[Value]: ...
+    def weight(self, key: str, type: Type, location: str, /) -> Value: ...
+    def add_block(self, types: Sequence[Type], /) -> Block: ...
+    def add_argument(self, type: Type, attributes: dict[str, Any], /) -> Value: ...
+    def finish(
+        self,
+        results: Sequence[Value],
+        result_attributes: Sequence[dict[str, Any]],
+        module_attributes: dict[str, Any],
+        /,
+    ) -> str: ...
 
 class Cancellation:
     def request(self) -> None: ...

@@ -2,29 +2,17 @@
 
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 
-from kiln._compile import Options, Source
+from kiln._compile import Options
 from kiln._model import Model
 from kiln._torch import tensors
+from kiln._torch.builder import Builder
 from kiln._torch.fingerprints import get_fingerprint
-from kiln._torch.ops.quantization import round_rows
-
-_PRODUCT = """
-func.func @main(%x: tensor<?x{depth}xf32> {{kiln.name = "x"}}) -> tensor<?x{width}xf32> {{
-  %levels = kiln.constant dense_resource<levels> : tensor<{depth}x{width}xi8>
-  %scale = kiln.constant dense_resource<scale> : tensor<f32>
-  %bias = kiln.constant dense_resource<bias> : tensor<{width}xf32>
-  %weight = kiln.dequantize %levels scale %scale {{kiln.activations = "i8"}}
-      : (tensor<{depth}x{width}xi8>, tensor<f32>) -> tensor<{depth}x{width}xf32>
-  %product = kiln.matmul %x, %weight
-      : (tensor<?x{depth}xf32>, tensor<{depth}x{width}xf32>) -> tensor<?x{width}xf32>
-  %y = kiln.add %product, %bias
-      : (tensor<?x{width}xf32>, tensor<{width}xf32>) -> tensor<?x{width}xf32>
-  return %y : tensor<?x{width}xf32>
-}}
-"""
+from kiln._torch.ops.quantization import round_rows, ternary_linear
+from kiln._torch.types import TensorType
 
 
 class BitLinear(torch.nn.Linear):
@@ -67,10 +55,10 @@ class BitLinear(torch.nn.Linear):
     def _compile(self) -> Model:
         levels, scale = self.ternary_weight()
         bias = torch.zeros(self.out_features) if self.bias is None else self.bias.detach().float()
-        parts = {"levels": levels.T, "scale": scale, "bias": bias}
-        weights = {name: tensors.as_bytes(tensor) for name, tensor in parts.items()}
-        text = _PRODUCT.format(depth=self.in_features, width=self.out_features)
-        source = Source(type(self).__name__, mlir=text, weights=weights)
+        g, shape = Builder(), (sympy.Symbol("rows", integer=True), self.in_features)
+        x = g.argument("x", TensorType(shape, torch.float32), ["", ""])
+        y = ternary_linear(g, x, g.weight(levels), g.weight(scale)) + g.weight(bias)
+        source = g.finish(type(self).__name__, {"y": y})
         with Options().compile(source) as fd:
             return Model(fd, source.name, None, None, None)
 

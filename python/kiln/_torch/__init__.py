@@ -1,7 +1,7 @@
 """The PyTorch front end. None of its modules is imported until PyTorch is used.
 
 `importer` turns an FX graph into the kiln dialect, with `ops` for the operators and `builder` for
-the text. `module` serves `kiln.compile`, for which `export` traces the function that `call` makes
+the IR. `module` serves `kiln.compile`, for which `export` traces the function that `call` makes
 of a module and its state. `backend` serves `torch.compile`.
 """
 

@@ -1,14 +1,18 @@
-"""Writes one function of the kiln dialect as text, with a method for each kind of op."""
+"""Builds one function of the kiln dialect, with a method for each kind of op."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import sympy
 import torch
 from numpy.typing import NDArray
 
+from kiln._compile import Source
+from kiln._compiler import Value
+from kiln._torch.ir import Function, Operand
 from kiln._torch.sizes import Sizes
 from kiln._torch.tensors import as_bytes
 from kiln._torch.types import (
@@ -16,22 +20,21 @@ from kiln._torch.types import (
     Shape,
     Size,
     TensorType,
-    element,
     expression,
     is_static,
     literal,
-    quote,
     replace,
 )
 
 _ON_BOOLS = {"sum": "max", "max": "max", "prod": "min", "min": "min"}
+_STATE = {"kiln.state": True}
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor(TensorType):
     """An SSA value. Its operators need equal element types, which a plain number adopts."""
 
-    name: str
+    value: Value
     builder: "Builder" = field(repr=False)
 
     def __neg__(self) -> "Tensor":
@@ -86,64 +89,74 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 class Builder:
     def __init__(self) -> None:
+        self.ir = Function()
         self.sizes = Sizes(self)
-        self.weights: dict[str, NDArray[np.uint8]] = {}
+        self._weights: dict[str, NDArray[np.uint8]] = {}
         self.next_state: dict[str, Tensor] = {}
-        self.location = ""
-        self._arguments: list[str] = []
-        self._lines: list[str] = []
-        self._defined: dict[str, str] = {}
-        self._stored: dict[tuple[object, ...], Tensor] = {}
+        self._keys: dict[tuple[object, ...], str] = {}
 
     # The function
 
-    def argument(self, name: str, type: TensorType, dims: Sequence[str], more: str = "") -> Tensor:
-        value = Tensor(type.shape, type.dtype, f"%arg{len(self._arguments)}", self)
-        attributes = f"kiln.name = {quote(name)}, kiln.dims = [{', '.join(map(quote, dims))}]"
-        self._arguments.append(f"{value.name}: {type.text} {{{attributes}{more}}}")
-        return value
+    def argument(self, name: str, type: TensorType, dims: Sequence[str], **more: Any) -> Tensor:
+        attributes = {"kiln.name": name, "kiln.dims": list(dims), **more}
+        return Tensor(type.shape, type.dtype, self.ir.argument(type, attributes), self)
 
     def state(self, name: str, type: TensorType, dims: Sequence[str]) -> Tensor:
         """A tensor that the context keeps between runs. `next_state` says what it becomes."""
-        return self.argument(name, type, dims, ", kiln.state")
+        return self.argument(name, type, dims, **_STATE)
 
-    def finish(self, results: Mapping[str, Tensor]) -> str:
-        types = [
-            f"{x.text} {{kiln.name = {quote(name)}{more}}}"
-            for tensors, more in ((results, ""), (self.next_state, ", kiln.state"))
-            for name, x in tensors.items()
+    def finish(self, name: str, results: Mapping[str, Tensor], **properties: str) -> Source:
+        returned = [
+            (x.value, {"kiln.name": key, **more})
+            for tensors, more in ((results, {}), (self.next_state, _STATE))
+            for key, x in tensors.items()
         ]
-        values = [*results.values(), *self.next_state.values()]
-        returned = f"{_names(values)} : {_types(values)}" if results else ""
-        return "\n".join(
-            [
-                f"func.func @main({', '.join(self._arguments)}) -> ({', '.join(types)}) {{",
-                *self._lines,
-                f"  return {returned}\n}}\n",
-            ]
-        )
+        text = self.ir.finish(returned, {"kiln.properties": properties} if properties else {})
+        # The builder is part of a cycle, which would hold the weights until it is collected.
+        weights, self._weights = self._weights, {}
+        return Source(name, mlir=text, weights=weights)
 
-    def write(self, statement: str) -> None:
-        location = f"loc({quote(self.location)})" if self.location else "loc(unknown)"
-        self._lines.append(f"  {statement} {location}")
+    # Any op
 
-    def define(self, op: str) -> str:
-        """Names the result of `op`, which is written only once."""
-        if op not in self._defined:
-            self._defined[op] = f"%{len(self._defined)}"
-            self.write(f"{self._defined[op]} = {op}")
-        return self._defined[op]
+    def op(
+        self, name: str, operands: Sequence[Any], types: Iterable[TensorType], /, **attributes: Any
+    ) -> list[Tensor]:
+        """The results of an op such as `composite.log_cum_sum_exp`.
 
-    def make(self, op: str, shape: Iterable[Size], dtype: torch.dtype) -> Tensor:
-        """A kiln op whose text is `op` and then the type of its result."""
-        type = TensorType(tuple(map(expression, shape)), dtype)
-        return Tensor(type.shape, dtype, self.define(f"kiln.{op}{type.text}"), self)
+        An operand is a `Tensor`, a `Size` for an index, a list of either for a variadic one, or
+        None for an optional one that is left out. An attribute is a number, a bool, a string, a
+        list or a dtype, and takes the form that the op declares. None leaves it out.
+        """
+        types = [TensorType(tuple(map(expression, type.shape)), type.dtype) for type in types]
+        given = list(map(self._operand, operands))
+        values = self.ir.op(name, given, list(map(self.ir.type, types)), **attributes)
+        return [Tensor(t.shape, t.dtype, x, self) for t, x in zip(types, values, strict=True)]
 
     def apply(
-        self, op: str, operands: Sequence[Tensor], shape: Iterable[Size], dtype: torch.dtype = None
+        self,
+        op: str,
+        operands: Sequence[Any],
+        shape: Iterable[Size],
+        dtype: torch.dtype = None,
+        **attributes: Any,
     ) -> Tensor:
-        """A kiln op that ends in a function type. `dtype` defaults to the first operand's."""
-        return self.make(f"{op} : ({_types(operands)}) -> ", shape, dtype or operands[0].dtype)
+        """An op of the kiln dialect, with its `kind` if it has one, as in "reduce sum".
+
+        `dtype` defaults to the first operand's.
+        """
+        name, _, kind = op.partition(" ")
+        type = TensorType(tuple(shape), dtype or operands[0].dtype)
+        return self.op(f"kiln.{name}", operands, [type], **{"kind": kind or None, **attributes})[0]
+
+    def _operand(self, operand: Any) -> Operand:
+        if isinstance(operand, list | tuple):
+            return list(map(self._value, operand))
+        return [] if operand is None else self._value(operand)
+
+    def _value(self, operand: Any) -> Value:
+        if isinstance(operand, Tensor):
+            return operand.value
+        return operand if isinstance(operand, Value) else self.sizes.index(operand)
 
     # Constants
 
@@ -153,7 +166,8 @@ class Builder:
             return self.cast(value, dtype)
         if isinstance(value := expression(value), sympy.Basic):
             return self.sizes.tensor(value, dtype)
-        return self.make(f"constant dense<{literal(value, dtype)}> : ", (), dtype)
+        elements = self.ir.number(literal(value, dtype), self.ir.type(TensorType((), dtype)))
+        return self.apply("constant", [], (), dtype, value=elements)
 
     def full(self, shape: Shape, value: Scalar, dtype: torch.dtype) -> Tensor:
         return self.broadcast(self.scalar(value, dtype), shape)
@@ -164,14 +178,15 @@ class Builder:
         if tensor.numel() == 0:
             return self.full(shape, 0, dtype)
         identity = (tensor.const_data_ptr(), dtype, shape, tensor.stride(), tensor.is_neg())
-        if identity not in self._stored:
-            key = f"weight{len(self.weights)}"
-            self.weights[key] = as_bytes(tensor)
-            self._stored[identity] = self.make(f"constant dense_resource<{key}> : ", shape, dtype)
-        return self._stored[identity]
+        if identity not in self._keys:
+            self._keys[identity] = f"weight{len(self._weights)}"
+            self._weights[self._keys[identity]] = as_bytes(tensor)
+        value = self.ir.weight(self._keys[identity], TensorType(shape, dtype))
+        return Tensor(shape, dtype, value, self)
 
     def iota(self, *shape: Size) -> Tensor:
-        return self.make(f"iota {self.sizes.mixed(shape)} : ", shape, torch.int64)
+        dynamic, static = self.sizes.mixed(shape)
+        return self.apply("iota", [dynamic], shape, torch.int64, static_sizes=static)
 
     def positions(self, shape: Shape, axis: int) -> Tensor:
         """0, 1, 2, ... along `axis`, ready to broadcast to `shape`."""
@@ -182,15 +197,15 @@ class Builder:
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         if x.dtype == dtype:
             return x
-        return self.apply(f"cast {x.name} to {element(dtype)}", [x], x.shape, dtype)
+        return self.apply("cast", [x], x.shape, dtype, to=dtype)
 
-    def unary(self, op: str, x: Tensor, attributes: str = "") -> Tensor:
-        return self.make(f"{op} {x.name} {attributes} : ", x.shape, x.dtype)
+    def unary(self, op: str, x: Tensor, **attributes: Any) -> Tensor:
+        return self.apply(op, [x], x.shape, **attributes)
 
     def binary(self, op: str, x: Tensor, other: Scalar, dtype: torch.dtype = None) -> Tensor:
         y = other if isinstance(other, Tensor) else self.scalar(other, x.dtype)
         shape = broadcast_shapes(x.shape, y.shape)
-        return self.apply(f"{op} {x.name}, {y.name}", [x, y], shape, dtype)
+        return self.apply(op, [x, y], shape, dtype)
 
     def compare(self, relation: str, x: Tensor, other: Scalar) -> Tensor:
         return self.binary(f"compare {relation}", x, other, torch.bool)
@@ -200,7 +215,7 @@ class Builder:
         dtype = (on_true if isinstance(on_true, Tensor) else on_false).dtype
         operands = [condition, self.scalar(on_true, dtype), self.scalar(on_false, dtype)]
         shape = broadcast_shapes(*(operand.shape for operand in operands))
-        return self.apply(f"select {_names(operands)}", operands, shape, dtype)
+        return self.apply("select", operands, shape, dtype)
 
     def reduce(self, kind: str, x: Tensor, axes: Iterable[int]) -> Tensor:
         if not (axes := sorted(axes)):
@@ -208,7 +223,7 @@ class Builder:
         if x.dtype == torch.bool:
             return self.reduce(_ON_BOOLS[kind], x.to(torch.uint8), axes).to(torch.bool)
         shape = (1 if axis in axes else size for axis, size in enumerate(x.shape))
-        return self.apply(f"reduce {kind} {x.name} axes {axes}", [x], shape)
+        return self.apply("reduce", [x], shape, kind=kind, axes=axes)
 
     # Ops that move elements
 
@@ -221,16 +236,22 @@ class Builder:
     def transpose(self, x: Tensor, order: Iterable[int]) -> Tensor:
         if (order := list(order)) == sorted(order):
             return x
-        return self.apply(f"transpose {x.name} {order}", [x], (x.shape[axis] for axis in order))
+        return self.apply("transpose", [x], (x.shape[axis] for axis in order), permutation=order)
 
     def slice(self, x: Tensor, axis: int, offset: Size, size: Size, stride: int = 1) -> Tensor:
         shape = replace(x.shape, axis, size)
         if (offset, stride, shape) == (0, 1, x.shape):
             return x
-        offsets = self.sizes.mixed(replace([0] * x.rank, axis, offset))
-        strides = list(replace([1] * x.rank, axis, stride))
-        op = f"slice {x.name} offsets {offsets} sizes {self.sizes.mixed(shape)} strides {strides}"
-        return self.make(f"{op} : {x.text} -> ", shape, x.dtype)
+        offsets, static_offsets = self.sizes.mixed(replace([0] * x.rank, axis, offset))
+        sizes, static_sizes = self.sizes.mixed(shape)
+        return self.apply(
+            "slice",
+            [x, offsets, sizes],
+            shape,
+            static_offsets=static_offsets,
+            static_sizes=static_sizes,
+            strides=replace([1] * x.rank, axis, stride),
+        )
 
     def flip(self, x: Tensor, axes: Iterable[int]) -> Tensor:
         for axis in axes:
@@ -240,22 +261,26 @@ class Builder:
     def pad(self, x: Tensor, low: Sequence[Size], high: Sequence[Size], value: Scalar) -> Tensor:
         if all(size == 0 for size in (*low, *high)):
             return x
-        borders = f"low {self.sizes.mixed(low)} high {self.sizes.mixed(high)}"
-        typed = "" if x.dtype == torch.bool else f" : {element(x.dtype)}"
-        op = f"pad {x.name} {borders} value({literal(value, x.dtype)}{typed}) : {x.text} -> "
-        return self._make_with_sums(op, list(zip(x.shape, low, high, strict=True)), x.dtype)
+        (before, static_low), (after, static_high) = map(self.sizes.mixed, (low, high))
+        return self._apply_with_sums(
+            "pad",
+            [x, before, after],
+            list(zip(x.shape, low, high, strict=True)),
+            static_low=static_low,
+            static_high=static_high,
+            value=self.ir.number(literal(value, x.dtype), self.ir.type(x.dtype)),
+        )
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         if len(parts) == 1:
             return parts[0]
         others = broadcast_shapes(*(replace(part.shape, axis, 1) for part in parts))
         terms = replace(([size] for size in others), axis, [part.shape[axis] for part in parts])
-        op = f"concat {_names(parts)} axis {axis} : ({_types(parts)}) -> "
-        return self._make_with_sums(op, terms, parts[0].dtype)
+        return self._apply_with_sums("concat", parts, terms, axis=axis)
 
     def gather(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
         shape = replace(x.shape, axis, *indices.shape)
-        return self.apply(f"gather {x.name}, {indices.name} axis {axis}", [x, indices], shape)
+        return self.apply("gather", [x, indices], shape, axis=axis)
 
     def scatter(
         self, x: Tensor, indices: Tensor, updates: Tensor, axis: int, combine: str | None = None
@@ -264,24 +289,22 @@ class Builder:
             x, updates = x.to(torch.uint8), updates.to(torch.uint8)
             return self.scatter(x, indices, updates, axis, _ON_BOOLS[combine]).to(torch.bool)
         updates = self.broadcast(updates.to(x.dtype), replace(x.shape, axis, *indices.shape))
-        operands = [x, indices, updates]
-        op = f"scatter {_names(operands)} axis {axis}" + (f" combine {combine}" if combine else "")
-        return self.apply(op, operands, x.shape)
+        return self.apply("scatter", [x, indices, updates], x.shape, axis=axis, combine=combine)
 
     def argsort(self, x: Tensor, axis: int, first: Size, descending: bool) -> Tensor:
-        order = "descending" if descending else ""
-        op = f"argsort {x.name} axis {axis} first {self.sizes.mixed([first])} {order}"
-        return self.make(f"{op} : {x.text} -> ", replace(x.shape, axis, first), torch.int64)
+        dynamic, static = self.sizes.mixed([first])
+        attributes = {"axis": axis, "static_first": static, "descending": bool(descending)}
+        shape = replace(x.shape, axis, first)
+        return self.apply("argsort", [x, dynamic], shape, torch.int64, **attributes)
 
     def _to_shape(self, op: str, x: Tensor, shape: Iterable[Size]) -> Tensor:
         if (shape := tuple(map(expression, shape))) == x.shape:
             return x
-        return self.make(
-            f"{op} {x.name} to {self.sizes.mixed(shape)} : {x.text} -> ", shape, x.dtype
-        )
+        dynamic, static = self.sizes.mixed(shape)
+        return self.apply(op, [x, dynamic], shape, static_sizes=static)
 
-    def _make_with_sums(
-        self, op: str, sums: Sequence[Sequence[Size]], dtype: torch.dtype
+    def _apply_with_sums(
+        self, op: str, operands: Sequence[Any], sums: Sequence[Sequence[Size]], **attributes: Any
     ) -> Tensor:
         """In an op's type, a sum with a dynamic term is dynamic even if the symbols cancel."""
         shape = [expression(sum(terms)) for terms in sums]
@@ -289,12 +312,4 @@ class Builder:
             sympy.Dummy() if is_static(size) and not all(map(is_static, terms)) else size
             for size, terms in zip(shape, (map(expression, terms) for terms in sums), strict=True)
         ]
-        return self.reshape(self.make(op, stated, dtype), shape)
-
-
-def _names(tensors: Iterable[Tensor]) -> str:
-    return ", ".join(tensor.name for tensor in tensors)
-
-
-def _types(tensors: Iterable[Tensor]) -> str:
-    return ", ".join(tensor.text for tensor in tensors)
+        return self.reshape(self.apply(op, operands, stated, **attributes), shape)

@@ -110,12 +110,12 @@ class Importer:
                 if isinstance(value, torch.Tensor):
                     self.add_weight(node, value)
             elif node.op == "call_function" and not nodes.is_size_arithmetic(node):
-                self._g.node, self._g.location = node, nodes.describe(node)
+                self._g.node, self._g.ir.location = node, nodes.describe(node)
                 try:
                     self._values[node] = self._conform(self._lower(node), nodes.example(node))
                 except UnsupportedError as error:
                     self._refuse(node, f"{_operator_name(node)}: {error}")
-        self._g.location = ""
+        self._g.ir.location = ""
 
     def output(self, node: Node, order: Sequence[int] = ()) -> Tensor:
         """The value of `node`, with its axes in `order`. A number becomes a tensor of rank 0."""
@@ -127,10 +127,8 @@ class Importer:
     def zero(self) -> Tensor:
         return self._g.scalar(0, torch.int64)
 
-    def finish(self, name: str, outputs: Mapping[str, Tensor]) -> Source:
-        # The builder is part of a cycle, which would hold the weights until it is collected.
-        weights, self._g.weights = self._g.weights, {}
-        return Source(name, mlir=self._g.finish(outputs), weights=weights)
+    def finish(self, name: str, outputs: Mapping[str, Tensor], **properties: str) -> Source:
+        return self._g.finish(name, outputs, **properties)
 
     def _lower(self, node: Node) -> Any:
         if node.target is operator.getitem:
@@ -172,19 +170,19 @@ class Importer:
             return value
         g, type = self._g, type_of(example)
         value = g.cast(value, type.dtype)
-        if value.text != type.text:
+        if value.static_shape != type.static_shape:
             return g.reshape(value, type.shape)
         for axis, size in enumerate(type.shape):
             if _is_opaque(size):
                 g.sizes.bind_dimension(size, value, axis)
-        return Tensor(type.shape, type.dtype, value.name, g)
+        return Tensor(type.shape, type.dtype, value.value, g)
 
     def _refuse(self, node: Node, reason: str) -> None:
         self.refusals.append(Refusal(node, reason))
         self._values[node] = self._stand_in(nodes.example(node))
 
     def _stand_in(self, example: Any) -> Any:
-        """Lets later nodes be checked. The text is of no use once a node is refused."""
+        """Lets later nodes be checked. The function is of no use once a node is refused."""
         if isinstance(example, tuple | list):
             return [self._stand_in(item) for item in example]
         if isinstance(example, SYMBOLIC):
@@ -192,8 +190,11 @@ class Importer:
                 self._g.sizes.bind_value(symbol, self.zero())
         if not isinstance(example, torch.Tensor):
             return None
-        value = Tensor(tuple(map(expression, example.shape)), example.dtype, "%refused", self._g)
-        for size in value.shape:
+        try:
+            (value,) = self._g.op("builtin.unrealized_conversion_cast", [], [type_of(example)])
+        except UnsupportedError:
+            value = None  # Whatever reads it is refused for its type.
+        for size in map(expression, example.shape):
             for symbol in sympy.sympify(size).free_symbols:
                 self._g.sizes.define(symbol, 0)
         return value

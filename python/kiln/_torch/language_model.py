@@ -18,10 +18,10 @@ import transformers
 
 from kiln._compile import Source
 from kiln._errors import Error
-from kiln._torch.export import trace_module
+from kiln._torch.export import Trace, trace_module
 from kiln._torch.module import import_function
 from kiln._torch.paged import BLOCK_TOKENS
-from kiln._torch.types import UnsupportedError, quote
+from kiln._torch.types import UnsupportedError
 
 _SHAPES = {
     "tokens": ("tokens",),
@@ -62,12 +62,11 @@ def export(source: Any, tokenizer: Any, context_length: int | None, cache_dtype:
             **_describe_tokenizer(tokenizer),
         }
         cache = torch.float16 if cache_dtype == "f16" else torch.float32
-        exported = _export_step(_prepare(module), context_length, cache)
+        trace = _trace_step(_prepare(module), context_length, cache)
+        exported = import_function(trace, {f"llm.{key}": text for key, text in properties.items()})
     except UnsupportedError as error:
         raise Error(f"{name}: error: {error}") from None
-    entries = ", ".join(f"llm.{key} = {quote(value)}" for key, value in properties.items())
-    text = f"module attributes {{kiln.properties = {{{entries}}}}} {{\n{exported.mlir}}}\n"
-    return exported._replace(name=name, mlir=text)
+    return exported._replace(name=name)
 
 
 # The model and its tokenizer
@@ -269,7 +268,7 @@ def _replace_attention(model: Any, attention: _Attention) -> Iterator[None]:
             del interface._global_mapping[name]
 
 
-def _export_step(model: Any, context_length: int, cache: torch.dtype) -> Source:
+def _trace_step(model: Any, context_length: int, cache: torch.dtype) -> Trace:
     count = min(context_length, 7)
     positions = torch.arange(count, dtype=torch.int32)
     vocabulary = model.get_input_embeddings().weight.shape[0]
@@ -289,7 +288,7 @@ def _export_step(model: Any, context_length: int, cache: torch.dtype) -> Source:
     with _replace_attention(model, attention):
         _try_step(step, inputs, expected)
         attention.is_trial = False
-        return import_function(trace_module(step, inputs, _SHAPES, type(model).__name__))
+        return trace_module(step, inputs, _SHAPES, type(model).__name__)
 
 
 def _try_step(step: _Step, inputs: dict[str, torch.Tensor], expected: torch.Tensor) -> None:

@@ -37,12 +37,12 @@ def compile_module(source: Any, examples: object, shapes: Shapes, options: Optio
     return TorchModel(trace_program(source), options)
 
 
-def import_function(trace: Trace) -> Source:
+def import_function(trace: Trace, properties: Mapping[str, str]) -> Source:
     """The source of a module that returns tensors and changes none."""
     if trace.carried or trace.results_of_kind(OutputKind.USER_INPUT_MUTATION, *_STATE_CHANGES):
         raise Error(f"{trace.name}: error: each call changes a tensor of its own")
     values = (value for _, value in trace.results_of_kind(OutputKind.USER_OUTPUT))
-    return _import(trace, {}, {}, dict(zip(trace.output_names, values, strict=True)))
+    return _import(trace, {}, {}, dict(zip(trace.output_names, values, strict=True)), **properties)
 
 
 class TorchModel(Model):
@@ -231,6 +231,7 @@ def _import(
     state: Mapping[str, Node],
     views: Mapping[str, Node],
     results: Mapping[str, Node],
+    **properties: str,
 ) -> Source:
     importer, graph = Importer(), trace.program.graph
     for name, node in {**trace.inputs(), **views}.items():
@@ -253,7 +254,8 @@ def _import(
         if importer.refusals:
             total = sum(node.op == "call_function" for node in graph.nodes)
             raise refuse(trace.name, importer.refusals, total)
-        return importer.finish(trace.name, {k: importer.output(v) for k, v in results.items()})
+        outputs = {name: importer.output(node) for name, node in results.items()}
+        return importer.finish(trace.name, outputs, **properties)
     except UnsupportedError as error:
         raise Error(f"{trace.name}: error: {error}") from None
 

@@ -10,7 +10,7 @@ import torch
 
 from kiln._torch.builder import Tensor
 from kiln._torch.lowering import Context, lowers
-from kiln._torch.types import TensorType, literal
+from kiln._torch.types import TensorType
 
 BLOCK_TOKENS = 32
 
@@ -74,13 +74,14 @@ def _paged_attention(
     softcap: float | None,
 ) -> Tensor:
     name, places = f"cache.{layer}", [table, sequences, positions]
-    at = f"at {', '.join(x.name for x in places)}"
     shape = (_BLOCKS, key.shape[1], key.shape[2] + value.shape[2], BLOCK_TOKENS)
     cache = g.state(name, TensorType(shape, dtype), ["blocks", "", "", ""])
-    write = f"cache_write {cache.name}, {key.name}, {value.name} {at}"
-    cache = g.next_state[name] = g.apply(write, [cache, key, value, *places], shape)
-
-    op = f"paged_attention {query.name}, {cache.name} {at} scale {literal(scale, torch.float64)}"
-    op += f" window {window}" if window else ""
-    op += f" softcap {literal(softcap, torch.float64)}" if softcap else ""
-    return g.apply(op, [query, cache, *places], (*query.shape[:2], value.shape[2]))
+    cache = g.next_state[name] = g.apply("cache_write", [cache, key, value, *places], shape)
+    return g.apply(
+        "paged_attention",
+        [query, cache, *places],
+        (*query.shape[:2], value.shape[2]),
+        scale=scale,
+        window=window or None,
+        softcap=softcap or None,
+    )

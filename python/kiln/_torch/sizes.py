@@ -12,7 +12,8 @@ import sympy
 import torch
 from torch.utils._sympy.functions import FloorDiv
 
-from kiln._torch.types import Scalar, Size, UnsupportedError, expression, is_static, quote
+from kiln._compiler import DYNAMIC, Type, Value
+from kiln._torch.types import Scalar, Size, UnsupportedError, expression, is_static
 from kiln._torch.types import scalar_dtype as dtype_of
 
 if TYPE_CHECKING:
@@ -52,10 +53,11 @@ _RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "g
 
 class Sizes:
     def __init__(self, builder: "Builder") -> None:
-        self._builder = builder
+        self._builder, self._ir = builder, builder.ir
+        self._bool = self._ir.type(torch.bool)
         self._dimensions: dict[Size, tuple[Tensor, int]] = {}
         self._tensors: dict[Scalar, Tensor] = {}
-        self._indices: dict[Size, str] = {}
+        self._indices: dict[Size, Value] = {}
 
     def knows(self, size: Size) -> bool:
         return size in self._dimensions or size in self._tensors or size in self._indices
@@ -78,12 +80,13 @@ class Sizes:
         self.bind_value(symbol, tensor)
         return symbol
 
-    def mixed(self, sizes: Iterable[Size]) -> str:
-        """Spells a list of constants and index values."""
-        items = (str(s) if is_static(s) else self.index(s) for s in map(expression, sizes))
-        return f"[{', '.join(items)}]"
+    def mixed(self, sizes: Iterable[Size]) -> tuple[list[Value], list[int]]:
+        """A list of sizes as ops take it: the dynamic ones, and all with a mark for those."""
+        sizes = list(map(expression, sizes))
+        dynamic = [self.index(size) for size in sizes if not is_static(size)]
+        return dynamic, [int(size) if is_static(size) else DYNAMIC for size in sizes]
 
-    def index(self, size: Size) -> str:
+    def index(self, size: Size) -> Value:
         size = expression(size)
         if size not in self._indices:
             self._indices[size] = self._compute_index(size)
@@ -98,42 +101,41 @@ class Sizes:
             return g.cast(self._compute_float(number), dtype)
         if dtype_of(number) == torch.bool:
             number = sympy.Piecewise((1, number), (0, True))
-        vector = g.make(f"sizes {self.mixed([number])} : ", (1,), torch.int64)
+        dynamic, static = self.mixed([number])
+        vector = g.apply("sizes", [dynamic], (1,), torch.int64, static_sizes=static)
         return g.cast(g.reshape(vector, ()), dtype)
 
     def require(self, condition: Scalar, message: str, *values: Size) -> None:
         """Ends the run unless `condition` holds. In `message`, `{0}` is the first of `values`."""
         if expression(condition) is not True:
-            operands = f" [{', '.join(map(self.index, values))}]" if values else ""
-            self._builder.write(
-                f"kiln.assert {self._condition(condition)}, {quote(message)}{operands}"
-            )
+            operands = [self.condition(condition), *map(self.index, values)]
+            self._ir.op("kiln.assert", operands, [], message=message)
 
-    def _compute_index(self, size: Size) -> str:
-        g = self._builder
+    def _compute_index(self, size: Size) -> Value:
+        g, index = self._builder, self._ir.index
         if is_static(size):
-            return g.define(f"arith.constant {size} : index")
+            return self._constant(size, index)
         if size in self._dimensions:
             tensor, axis = self._dimensions[size]
-            return g.define(f"tensor.dim {tensor.name}, {self.index(axis)} : {tensor.text}")
+            return self._ir.op("tensor.dim", [tensor.value, self.index(axis)], [index])[0]
         name, operands = type(size).__name__, size.args
         if name in ("Pow", "PowByNatural") and operands[1].is_Integer and operands[1] > 0:
             name, operands = "Mul", [operands[0]] * int(operands[1])
         if name in _INDEX_OPS and all(operand.is_integer for operand in operands):
-            return self._fold(_INDEX_OPS[name], map(self.index, operands), "index")
+            return self._fold(_INDEX_OPS[name], map(self.index, operands), index)
         if name in ("Opaque", "Identity"):
             return self.index(operands[0])
         if name in ("Mod", "PythonMod"):
             return self.index(operands[0] - FloorDiv(*operands) * operands[1])
         if name == "Piecewise":
             (chosen, condition), *rest = operands
-            choices = f"{self.index(chosen)}, {self.index(sympy.Piecewise(*rest))}"
-            return g.define(f"arith.select {self._condition(condition)}, {choices} : index")
+            choices = self.index(chosen), self.index(sympy.Piecewise(*rest))
+            return self._ir.op("arith.select", [self.condition(condition), *choices], [index])[0]
         if (quotient := _as_quotient(size)) is not None:
             return self.index(quotient)
         value = g.cast(self._tensors.get(size) or self._compute_float(size), torch.int64)
-        extracted = g.define(f"tensor.extract {value.name}[] : {value.text}")
-        return g.define(f"arith.index_cast {extracted} : i64 to index")
+        extracted = self._ir.op("tensor.extract", [value.value], [self._ir.type(value.dtype)])
+        return self._ir.op("arith.index_cast", extracted, [index])[0]
 
     def _compute_float(self, number: Scalar) -> "Tensor":
         g, name = self._builder, type(number).__name__
@@ -148,27 +150,31 @@ class Sizes:
             return g.unary(_FLOAT_FUNCTIONS[name], operands[0])
         return g.cast(operands[0], torch.int64) if name == "TruncToInt" else operands[0]
 
-    def _condition(self, condition: Scalar) -> str:
+    def condition(self, condition: Scalar) -> Value:
         g = self._builder
         if isinstance(constant := expression(condition), bool):
-            return g.define(f"arith.constant {str(constant).lower()}")
+            return self._constant(constant, self._bool)
         if isinstance(condition, sympy.And | sympy.Or):
             op = "andi" if isinstance(condition, sympy.And) else "ori"
-            return self._fold(op, map(self._condition, condition.args), "i1")
+            return self._fold(op, map(self.condition, condition.args), self._bool)
         if isinstance(condition, sympy.Not):
-            return self._fold("xori", map(self._condition, [condition.args[0], True]), "i1")
+            return self._fold("xori", map(self.condition, [condition.args[0], True]), self._bool)
         if not isinstance(condition, sympy.Rel):
             raise UnsupportedError(f"the condition {condition} is not supported")
         relation = _RELATIONS[condition.rel_op]
         if not all(side.is_integer for side in condition.args):
             sides = (g.scalar(side, torch.float64) for side in condition.args)
-            return self._condition(self.read(g.compare(relation, *sides)) > 0)
+            return self.condition(self.read(g.compare(relation, *sides)) > 0)
         predicate = relation if relation in ("eq", "ne") else f"s{relation}"
-        return self._fold(f"cmpi {predicate},", map(self.index, condition.args), "index")
+        return self._fold("cmpi", map(self.index, condition.args), self._bool, predicate=predicate)
 
-    def _fold(self, op: str, values: Iterable[str], type_text: str) -> str:
-        define = self._builder.define
-        return reduce(lambda a, b: define(f"arith.{op} {a}, {b} : {type_text}"), values)
+    def _constant(self, value: int, type: Type) -> Value:
+        return self._ir.op("arith.constant", [], [type], value=self._ir.number(value, type))[0]
+
+    def _fold(self, op: str, values: Iterable[Value], type: Type, **attributes: str) -> Value:
+        return reduce(
+            lambda *pair: self._ir.op(f"arith.{op}", pair, [type], **attributes)[0], values
+        )
 
 
 def _as_quotient(size: Size) -> Size | None:

@@ -1,4 +1,4 @@
-"""Tensor types and literals, as PyTorch has them and as MLIR spells them."""
+"""Tensor types, sizes and numbers, from those that PyTorch traces."""
 
 import math
 from collections.abc import Iterable
@@ -60,9 +60,9 @@ class TensorType:
         return bool(self.dtype.is_floating_point)
 
     @property
-    def text(self) -> str:
-        sizes = "".join(f"{size}x" if is_static(size) else "?x" for size in self.shape)
-        return f"tensor<{sizes}{element(self.dtype)}>"
+    def static_shape(self) -> tuple[int | None, ...]:
+        """The sizes that the type has in the IR, with None for a dynamic one."""
+        return tuple(size if is_static(size) else None for size in self.shape)
 
 
 def type_of(example: Any) -> TensorType:
@@ -131,23 +131,10 @@ def replace(shape: Iterable[Size], axis: int, *sizes: Size) -> Shape:
     return (*old[:axis], *sizes, *old[axis + 1 :])
 
 
-def literal(value: Scalar, dtype: torch.dtype) -> str:
+def literal(value: Scalar, dtype: torch.dtype) -> Scalar:
+    """`value` as the kind of Python number that `dtype` holds."""
     if isinstance(value, complex):
         raise UnsupportedError("complex numbers are not supported")
     if dtype == torch.bool:
-        return "true" if value else "false"
-    if not dtype.is_floating_point:
-        limits = torch.iinfo(dtype)
-        return str((int(value) - limits.min) % 2**limits.bits + limits.min)
-    if math.isfinite(value):
-        return f"{float(value):.17e}"
-    # MLIR spells infinities and NaNs by their bits.
-    limits = torch.finfo(dtype)
-    sign, fraction = 1 << limits.bits - 1, int(1 / limits.eps)
-    bits = sign - 1 if math.isnan(value) else sign - fraction + (sign if value < 0 else 0)
-    return f"0x{bits:X}"
-
-
-def quote(text: str) -> str:
-    escaped = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in text.encode())
-    return f'"{"".join(escaped)}"'
+        return bool(value)
+    return float(value) if dtype.is_floating_point else int(value)

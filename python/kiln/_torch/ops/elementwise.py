@@ -142,7 +142,7 @@ def _is_inf(g: Context, x: Tensor) -> Tensor:
 
 @lowers("gelu")
 def _gelu(g: Context, x: Tensor, *, approximate: str) -> Tensor:
-    return g.unary("gelu", operand(g, x), "{approximate}" if approximate == "tanh" else "")
+    return g.unary("gelu", operand(g, x), approximate=approximate == "tanh")
 
 
 @lowers("leaky_relu")

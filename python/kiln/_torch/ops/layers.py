@@ -14,7 +14,6 @@ from kiln._torch.types import (
     UnsupportedError,
     compute_dtype,
     is_static,
-    literal,
     product,
 )
 
@@ -28,12 +27,6 @@ def per_channel(g: Context, values: Tensor, x: Tensor) -> Tensor:
     return g.reshape(values.to(x.dtype), (values.count, *[1] * (x.rank - 2)))
 
 
-def _float_attribute(value: Scalar, name: str) -> str:
-    if not isinstance(value, int | float):
-        raise UnsupportedError(f"{name} must be a constant")
-    return literal(value, torch.float64)
-
-
 # Matrix products
 
 
@@ -43,7 +36,7 @@ def _matmul(g: Context, a: Tensor, b: Tensor) -> Tensor:
     a = a if rows else g.reshape(a, (1, *a.shape))
     b = b if columns else g.reshape(b, (*b.shape, 1))
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    result = g.apply(f"matmul {a.name}, {b.name}", [a, b], (*batch, a.shape[-2], b.shape[-1]))
+    result = g.apply("matmul", [a, b], (*batch, a.shape[-2], b.shape[-1]))
     return g.reshape(result, (*batch, *rows, *columns))
 
 
@@ -66,7 +59,7 @@ def _addmm(g: Context, c: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: 
 
 
 def _normalize(g: Context, op: str, x: Tensor, axes: Iterable[int], epsilon: Scalar) -> Tensor:
-    return g.unary(op, x, f"axes {list(axes)} epsilon {_float_attribute(epsilon, 'eps')}")
+    return g.unary(op, x, axes=list(axes), epsilon=epsilon)
 
 
 def _statistics(
@@ -135,12 +128,9 @@ def _batch_norm(
 ) -> tuple[Tensor, ...]:
     x = _widen(x)
     weight, bias = weight or g.full(mean.shape, 1, x.dtype), bias or g.full(mean.shape, 0, x.dtype)
-    parameters = {"scale": weight, "bias": bias, "mean": mean, "variance": variance}
-    parameters = {name: value.to(x.dtype) for name, value in parameters.items()}
-    named = " ".join(f"{name} {value.name}" for name, value in parameters.items())
-    op = f"batch_norm {x.name} {named} epsilon {_float_attribute(epsilon, 'eps')}"
+    parameters = [value.to(x.dtype) for value in (weight, bias, mean, variance)]
     empty = g.full((0,), 0, x.dtype)
-    return g.apply(op, [x, *parameters.values()], x.shape), empty, empty
+    return g.apply("batch_norm", [x, *parameters], x.shape, epsilon=epsilon), empty, empty
 
 
 # Softmax and attention
@@ -149,7 +139,7 @@ def _batch_norm(
 @lowers("_softmax")
 def _softmax(g: Context, x: Tensor, dim: int, *_: object) -> Tensor:
     x = g.reshape(x.to(compute_dtype(g.result.dtype)), x.shape or (1,))
-    return g.unary("softmax", x, f"axis {x.axis(dim)}")
+    return g.unary("softmax", x, axis=x.axis(dim))
 
 
 @lowers("_safe_softmax")
@@ -201,13 +191,11 @@ def _attention(
     if not (is_static(groups) and is_static(heads)) and groups == 1:
         groups = heads
     operands = [to_rank_4(query, heads), to_rank_4(key, groups), to_rank_4(value, groups)]
-    op = f"attention {', '.join(x.name for x in operands)}"
     if mask:
         mask = mask if mask.dtype == torch.bool else mask.to(query.dtype)
         operands.append(to_rank_4(mask, heads) if len(batch) > 1 and mask.rank > 3 else mask)
-        op += f" mask {operands[-1].name}"
-    op += f" scale {_float_attribute(scale, 'scale')}{' causal' * is_causal} zero_rows masked"
-    return g.apply(op, operands, (product(batch), heads, length, width))
+    shape = (product(batch), heads, length, width)
+    return g.apply("attention", operands, shape, scale=scale, causal=is_causal, zero_rows="masked")
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")

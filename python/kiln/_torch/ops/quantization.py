@@ -5,9 +5,9 @@ from typing import Any
 import torch
 import torch.ao.quantization.fx._decomposed  # Defines the `quantized_decomposed` operators.
 
-from kiln._torch.builder import Tensor, broadcast_shapes
+from kiln._torch.builder import Builder, Tensor, broadcast_shapes
 from kiln._torch.lowering import Context, lowers
-from kiln._torch.types import Scalar, UnsupportedError, element, replace
+from kiln._torch.types import Scalar, UnsupportedError, replace
 
 _LIBRARY = torch.library.Library("kiln", "FRAGMENT")
 _LEVEL_TYPES = [torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32]
@@ -62,8 +62,7 @@ def _quantize(
         raise UnsupportedError(f"quantising to {dtype} is not supported")
     x = x.to(torch.float32)
     scale, zero = _parameter(g, scale, x.dtype, x, axis), _parameter(g, zero, dtype, x, axis)
-    op = f"quantize {x.name} scale {scale.name} zero {zero.name} to {element(dtype)}"
-    levels = g.apply(op, [x, scale, zero], x.shape, dtype)
+    levels = g.apply("quantize", [x, scale, zero], x.shape, dtype, to=dtype)
     limits = torch.iinfo(dtype)
     for kind, bound, own in ("max", least, limits.min), ("min", most, limits.max):
         if isinstance(bound, Tensor) or bound != own:
@@ -76,8 +75,8 @@ def _dequantize(g: Context, x: Tensor, scale: Scalar, zero: Scalar, axis: int) -
         raise UnsupportedError(f"dequantising {x.dtype} is not supported")
     scale = _parameter(g, scale, torch.float32, x, axis)
     zero = _parameter(g, 0 if zero is None else zero, x.dtype, x, axis)
-    op = f"dequantize {x.name} scale {scale.name} zero {zero.name}"
-    return g.apply(op, [x, scale, zero], broadcast_shapes(x.shape, scale.shape), torch.float32)
+    shape = broadcast_shapes(x.shape, scale.shape)
+    return g.apply("dequantize", [x, scale, zero], shape, torch.float32)
 
 
 @lowers(
@@ -139,10 +138,9 @@ def fake_quantize_tensor(
 
 
 @lowers("kiln::ternary_linear")
-def ternary_linear(g: Context, x: Tensor, levels: Tensor, scale: Tensor) -> Tensor:
+def ternary_linear(g: Builder, x: Tensor, levels: Tensor, scale: Tensor) -> Tensor:
     levels = g.transpose(levels, [1, 0])
-    op = f'dequantize {levels.name} scale {scale.name} {{kiln.activations = "i8"}}'
-    weight = g.apply(op, [levels, scale], levels.shape, scale.dtype)
+    activations = {"kiln.activations": "i8"}
+    weight = g.apply("dequantize", [levels, scale], levels.shape, scale.dtype, **activations)
     rows = x if x.rank > 1 else g.reshape(x, (1, *x.shape))
-    shape = (*rows.shape[:-1], levels.shape[1])
-    return g.apply(f"matmul {rows.name}, {weight.name}", [rows, weight], shape)
+    return g.apply("matmul", [rows, weight], (*rows.shape[:-1], levels.shape[1]))

@@ -114,7 +114,7 @@ for _kind in ("max", "min"):
 
 
 def _scan(kind: str, g: Context, x: Tensor, dim: int) -> Tensor:
-    return g.unary(f"scan {kind}", _in_result_type(g, x), f"axis {x.axis(dim)}") if x.rank else x
+    return g.unary(f"scan {kind}", _in_result_type(g, x), axis=x.axis(dim)) if x.rank else x
 
 
 lowers("cumsum")(partial(_scan, "sum"))

@@ -37,19 +37,19 @@ class _Window:
         return (self.sizes[axis] - 1) * self.dilations[axis] + 1
 
     def slide(
-        self, g: Context, op: str, operands: list[Tensor], channels: Size, tail: str
+        self, g: Context, op: str, operands: list[Tensor], channels: Size, **attributes: Any
     ) -> Tensor:
         batch, _, *extents = operands[0].shape
         counts = (
             FloorDiv(extent + self.low[i] + self.high[i] - self.span(i), self.strides[i]) + 1
             for i, extent in enumerate(extents)
         )
-        geometry = f"strides {[*self.strides]} dilations {[*self.dilations]}"
-        op = f"{op} {geometry} pads {[*self.low, *self.high]} {tail}"
-        return g.apply(op, operands, (batch, channels, *counts))
+        geometry = {"strides": self.strides, "dilations": self.dilations}
+        shape, pads = (batch, channels, *counts), [*self.low, *self.high]
+        return g.apply(op, operands, shape, **geometry, pads=pads, **attributes)
 
     def pool(self, g: Context, kind: str, x: Tensor) -> Tensor:
-        return self.slide(g, f"pool {kind} {x.name} window {[*self.sizes]}", [x], x.shape[1], "")
+        return self.slide(g, "pool", [x], x.shape[1], kind=kind, window=self.sizes)
 
 
 @lowers("convolution")
@@ -74,8 +74,7 @@ def _convolution(
         x = _spread(g, x, window, _each(output_padding, rank))
         weight = _reverse_weight(g, weight, groups)
         window = _Window(window.sizes, [1] * rank, window.dilations, [0] * rank, [0] * rank)
-    op = f"conv {x.name}, {weight.name}"
-    y = window.slide(g, op, [x, weight], weight.shape[0], f"groups {groups}")
+    y = window.slide(g, "conv", [x, weight], weight.shape[0], groups=groups)
     return y + per_channel(g, bias, y) if bias else y
 
 

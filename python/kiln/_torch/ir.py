@@ -1,0 +1,102 @@
+"""Builds one function of MLIR, in PyTorch's terms, with the builder that the compiler binds."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+import torch
+
+from kiln import _compiler
+from kiln._compiler import DYNAMIC, Attribute, Block, Type, Value
+from kiln._torch.types import Scalar, TensorType, UnsupportedError, element, expression
+
+Operand = Value | Sequence[Value]
+"""A value, or all those of a variadic or optional operand."""
+
+
+class Function:
+    """Makes any op, by name. One that its verifier rejects is an `UnsupportedError`."""
+
+    def __init__(self) -> None:
+        self.location = ""
+        self._ops = _compiler.Builder()
+        self._made: dict[tuple[object, ...], list[Value]] = {}
+        self._elements: dict[torch.dtype, Type] = {}
+        self.index = self._ops.scalar_type("index")
+
+    def type(self, type: TensorType | torch.dtype) -> Type:
+        if isinstance(type, TensorType):
+            shape = [DYNAMIC if size is None else size for size in type.static_shape]
+            with _refusing():
+                return self._ops.tensor_type(shape, self.type(type.dtype))
+        if type not in self._elements:
+            self._elements[type] = self._ops.scalar_type(element(type))
+        return self._elements[type]
+
+    def number(self, value: Scalar, type: Type) -> Attribute:
+        """Rounds or wraps `value` to fit `type`, or each element if that is a tensor's."""
+        return self._ops.number(type, value)
+
+    def op(
+        self,
+        name: str,
+        operands: Sequence[Operand],
+        types: Sequence[Type],
+        regions: Sequence[Block] = (),
+        /,
+        **attributes: Any,
+    ) -> list[Value]:
+        """An op with results and no regions is made only once."""
+        groups = tuple((x,) if isinstance(x, Value) else tuple(x) for x in operands)
+        given = {k: self._attribute(k, v) for k, v in attributes.items() if v is not None}
+        with _refusing():
+            chosen = self._ops.attributes(name, given)
+            key = (name, groups, *types, chosen)
+            if regions or not types or key not in self._made:
+                self._made[key] = self._ops.create(
+                    name, groups, types, chosen, regions, self.location
+                )
+        return self._made[key]
+
+    def weight(self, key: str, type: TensorType) -> Value:
+        """A constant whose elements the compiler is given under `key`."""
+        if (key,) not in self._made:
+            self._made[key,] = [self._ops.weight(key, self.type(type), self.location)]
+        return self._made[key,][0]
+
+    @contextmanager
+    def block(self, types: Sequence[Type] = ()) -> Iterator[Block]:
+        """Builds in a new block with arguments of these types, for `op` to take as a region."""
+        outer, made = self._ops.block, dict(self._made)
+        self._ops.block = self._ops.add_block(types)
+        try:
+            yield self._ops.block
+        finally:
+            self._ops.block, self._made = outer, made
+
+    def argument(self, type: TensorType, attributes: dict[str, Any]) -> Value:
+        return self._ops.add_argument(self.type(type), attributes)
+
+    def finish(
+        self, results: Sequence[tuple[Value, dict[str, Any]]], module: Mapping[str, Any]
+    ) -> str:
+        """The module as MLIR prints it. Each result comes with its attributes."""
+        return self._ops.finish([x for x, _ in results], [a for _, a in results], dict(module))
+
+    def _attribute(self, name: str, value: Any) -> Any:
+        if isinstance(value, list | tuple | range):
+            return [self._attribute(name, item) for item in value]
+        if isinstance(value, torch.dtype):
+            return self.type(value)
+        if isinstance(value := expression(value), sympy.Basic | TensorType):
+            raise UnsupportedError(f"{name} must be a constant")
+        return value
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UnsupportedError(str(error)) from None
