@@ -11,6 +11,7 @@ kiln_library(KilnComposite
   ControlFlow.cpp
   Decompose.cpp
   Ops.cpp
+  Recurrent.cpp
   Scans.cpp
   Sizes.cpp
   Tensor.cpp

@@ -2,6 +2,7 @@
 
 #include "kiln/Composite/Ops.h"
 #include "kiln/Composite/Passes.h"
+#include "kiln/Composite/Recurrent.h"
 #include "kiln/Composite/Scans.h"
 
 #include "kiln/Composite/Dialect.cpp.inc"

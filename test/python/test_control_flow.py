@@ -286,3 +286,31 @@ def test_sequence_too_long(opt_level):
     model, feed = recurrent("RNN", extras="l")
     with pytest.raises(kiln.Error, match="sequence_lens holds 6, but there are only 5 steps"):
         kiln.compile(model, opt_level=opt_level).run(feed | {"x4": i32([1, 6, 2])})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "per_unit", "options"),
+    [
+        (np.int8, False, {"extras": "b", "direction": "bidirectional", "dynamic": True}),
+        (np.int8, True, BOTH_WAYS),
+        (np.uint8, False, {"extras": "s", "direction": "reverse", "clip": 0.9}),
+    ],
+)
+def test_quantised_lstm(dtype, per_unit, options, opt_level):
+    model, feed = recurrent("LSTM", **options)
+    node = model.graph.node[0]
+    node.op_type, node.domain = "DynamicQuantizeLSTM", "com.microsoft"
+    for stored in model.graph.initializer[:2]:
+        # With 7 bits, ONNX Runtime's sums cannot saturate.
+        real = numpy_helper.to_array(stored).swapaxes(1, 2)
+        scale = np.abs(real).max(1 if per_unit else (1, 2)) / f32(63)
+        zero = np.full(scale.shape, 70 if dtype == np.uint8 else 0, dtype)
+        levels = np.round(real / scale.reshape(len(real), 1, -1)) + zero.flat[0]
+        stored.CopyFrom(numpy_helper.from_array(levels.astype(dtype), stored.name))
+        parameters = {f"{stored.name}_scale": scale, f"{stored.name}_zero": zero}
+        node.input.extend(parameters)
+        with_weights(model, **parameters)
+    if "x4" in feed:
+        feed["x4"] = i32([4, 0, 2])
+        feed["x0"][4] = 100
+    assert_matches_reference(model, [feed], opt_level)

@@ -1,3 +1,4 @@
 // Every op of the composite dialect.
 
+include "kiln/Composite/Recurrent.td"
 include "kiln/Composite/Scans.td"

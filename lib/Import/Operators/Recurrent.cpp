@@ -1,23 +1,19 @@
-// Imports RNN, GRU and LSTM. The inputs of all steps are projected by one
-// matrix product, and a loop over time does the rest.
+// Imports RNN, GRU and LSTM, and the LSTM that ONNX Runtime's tools quantise.
 
+#include "kiln/Composite/Recurrent.h"
 #include "Operators.h"
-#include "kiln/Composite/ControlFlow.h"
 
 #include "llvm/ADT/StringSwitch.h"
-
-#include <functional>
 
 namespace kiln::onnx {
 
 using enum ShapeConstraint::Relation;
-using Activation = std::function<Tensor(Tensor)>;
 
 /// Makes a function from its name. `alpha` and `beta` give the next of the
 /// node's parameters, or a default.
-static Activation makeActivation(StringRef name,
-                                 function_ref<double(double)> alpha,
-                                 function_ref<double(double)> beta) {
+static Function makeActivation(StringRef name,
+                               function_ref<double(double)> alpha,
+                               function_ref<double(double)> beta) {
   if (name == "affine")
     return [a = alpha(1), c = beta(0)](Tensor x) { return x * a + c; };
   if (name == "leakyrelu")
@@ -37,10 +33,10 @@ static Activation makeActivation(StringRef name,
     return [a = alpha(1)](Tensor x) {
       return where(isLess(x, 0), a * math(MathKind::Expm1, x), x);
     };
-  return llvm::StringSwitch<Activation>(name)
-      .Case("relu", [](Tensor x) { return x.apply<ReluOp>(); })
-      .Case("tanh", [](Tensor x) { return x.apply<TanhOp>(); })
-      .Case("sigmoid", [](Tensor x) { return x.apply<SigmoidOp>(); })
+  return llvm::StringSwitch<Function>(name)
+      .Case("relu", activate<ReluOp>)
+      .Case("tanh", activate<TanhOp>)
+      .Case("sigmoid", activate<SigmoidOp>)
       .Case("softsign", [](Tensor x) { return x / (1 + x.apply<AbsOp>()); })
       .Case("softplus",
             [](Tensor x) {
@@ -51,9 +47,9 @@ static Activation makeActivation(StringRef name,
 }
 
 /// The activations of each direction in turn.
-static SmallVector<Activation> readActivations(Node &node, GraphBuilder &b,
-                                               ArrayRef<StringRef> defaults,
-                                               int64_t directions) {
+static SmallVector<Function> readActivations(Node &node, GraphBuilder &b,
+                                             ArrayRef<StringRef> defaults,
+                                             int64_t directions) {
   SmallVector<StringRef> names = node.getStrings("activations");
   if (names.empty())
     for (int64_t i = 0; i < directions; ++i)
@@ -76,7 +72,7 @@ static SmallVector<Activation> readActivations(Node &node, GraphBuilder &b,
   auto alpha = readParameters("activation_alpha");
   auto beta = readParameters("activation_beta");
   return llvm::map_to_vector(names, [&](StringRef name) {
-    Activation function = makeActivation(name.lower(), alpha, beta);
+    Function function = makeActivation(name.lower(), alpha, beta);
     b.require(function != nullptr,
               "activation \"" + name + "\" is not supported");
     return function;
@@ -86,62 +82,41 @@ static SmallVector<Activation> readActivations(Node &node, GraphBuilder &b,
 /// Input `index`, widened, with exactly the sizes `shape`; null if omitted.
 static Tensor getShaped(Node &node, size_t index, StringRef name,
                         ArrayRef<Dim> shape) {
-  Tensor x = node.getOptional(index);
+  return requireShape(node.getOptional(index), shape, name);
+}
+
+/// Reverses the first `lengths` steps of each sequence in [steps, batch, ...].
+static Tensor reverseEach(Tensor x, Tensor lengths) {
   GraphBuilder &b = x.getBuilder();
-  if (!x || !b.require(x.getRank() == std::ssize(shape),
-                       name + " must be " + toString(shape)))
-    return {b};
-  for (auto [size, expected] : llvm::zip_equal(x.getShape(), shape))
-    b.check(size, Equal, expected, name + " has size {0} where {1} is needed");
-  return x.widen().reshape(shape);
+  Tensor time = b.getIota(x.getDim(0)).unsqueeze(1), ends = lengths.flatten();
+  Tensor source = where(isLess(time, ends), ends - 1 - time, time);
+  return x.merge(0, 2).gather(source * x.getDim(1) + b.getIota(x.getDim(1)), 0);
 }
 
 namespace {
-/// The parameters of one direction.
-struct Cell {
-  /// The gates' share of the last axis of `x`, from gate `first` on.
-  Tensor getGates(Tensor x, int64_t first, int64_t count = 1) const {
-    return x.slice(x.getRank() - 1, hidden * first, hidden * count);
-  }
-  Tensor activate(size_t which, Tensor x) const {
-    return activations[which](clip ? clamp(x, -*clip, *clip) : x);
-  }
-
-  int64_t direction;
-  Dim hidden;
-  /// [hidden, gates * hidden]
-  Tensor recurrence;
-  /// The part of the bias that is not in the projected input.
-  Tensor bias;
-  ArrayRef<Activation> activations;
-  std::optional<double> clip;
-};
-
-/// The next states, hidden state first, from a step's projected input.
-using Step =
-    function_ref<SmallVector<Tensor>(const Cell &, Tensor, ArrayRef<Tensor>)>;
-
-class Recurrence {
+/// What the recurrent operators have in common.
+class Layer {
 public:
-  Recurrence(Node &node, GraphBuilder &b, int64_t gates,
-             ArrayRef<StringRef> defaultActivations)
+  /// Quantised weights have a column for each unit, and others a row.
+  Layer(Node &node, GraphBuilder &b, int64_t gates,
+        ArrayRef<StringRef> defaultActivations, bool isQuantized = false)
       : node(node), b(b), x(node.getFloatInput(0)), lengths(b),
         elementType(x.getElementType()),
         direction(node.getChoice("direction",
                                  {"forward", "reverse", "bidirectional"})),
         directions(direction == "bidirectional" ? 2 : 1),
-        isBatchFirst(node.getFlag("layout")),
+        isBatchFirst(node.getFlag("layout")), isQuantized(isQuantized),
         activations(readActivations(node, b, defaultActivations, directions)) {
     b.require(x.getRank() == 3, "X must have rank 3");
     // The weights have the better claim to a static size, which packing needs.
-    x = getShaped(node, 0, "X",
-                  {x.getDim(0), x.getDim(1), node.getInput(1).getDim(-1)});
+    auto getDepth = [&](size_t index) {
+      return node.getInput(index).getDim(isQuantized ? 1 : 2);
+    };
+    x = getShaped(node, 0, "X", {x.getDim(0), x.getDim(1), getDepth(1)});
     x = isBatchFirst ? x.moveAxis(0, 1) : x;
-    steps = x.getDim(0);
     batch = x.getDim(1);
-    b.noteDimensions(steps);
-    hidden = node.has("hidden_size") ? Dim(node.getInt("hidden_size"))
-                                     : node.getInput(2).getDim(-1);
+    hidden =
+        node.has("hidden_size") ? Dim(node.getInt("hidden_size")) : getDepth(2);
     width = hidden * gates;
     if (node.has("clip"))
       clip = node.getFloat("clip");
@@ -149,43 +124,60 @@ public:
       setLengths(given.cast(b.ops.getI64Type()));
   }
 
-  /// An input with `count` values for each hidden unit of each direction.
-  Tensor getParameter(size_t index, StringRef name, int64_t count) {
-    return getShaped(node, index, name, {directions, hidden * count});
+  /// Direction `d` of an input with `count` values for each hidden unit.
+  Tensor getParameter(size_t index, StringRef name, int64_t count, int64_t d) {
+    Tensor all = getShaped(node, index, name, {directions, hidden * count});
+    return all ? all.at(0, d) : all;
+  }
+
+  /// The bias of the input's product (0) or the hidden state's (1), or null.
+  Tensor getBias(int64_t d, int64_t which) {
+    Tensor all = getShaped(node, 3, "B", {directions, width * 2});
+    return all ? all.at(0, d).slice(0, width * which, width) : all;
+  }
+
+  /// [width, hidden]
+  Tensor getRecurrence(int64_t d) { return getWeights(2, "R", hidden, d); }
+
+  Function getRecall(int64_t d) { return getProduct(2, "R", hidden, d); }
+
+  Function getActivation(int64_t d, size_t which, bool clips = true) const {
+    const Function &function =
+        activations[d * activations.size() / directions + which];
+    if (!clip || !clips)
+      return function;
+    return [function, limit = *clip](Tensor sum) {
+      return function(clamp(sum, -limit, limit));
+    };
   }
 
   /// The states are inputs 5 on and outputs 1 on. With `splitsBias`, the
-  /// recurrence's bias is left for `step` to add.
-  void run(ArrayRef<StringRef> stateNames, bool splitsBias, Step step) {
-    Tensor weights = getShaped(node, 1, "W", {directions, width, x.getDim(2)});
-    Tensor recurrence = getShaped(node, 2, "R", {directions, width, hidden});
-    Tensor biases = getShaped(node, 3, "B", {directions, width * 2});
+  /// recurrence's bias is left for the cell to add.
+  void run(ArrayRef<StringRef> stateNames, bool splitsBias,
+           function_ref<Cell(int64_t)> makeCell) {
     SmallVector<Tensor> states;
     for (auto [i, name] : llvm::enumerate(stateNames))
       states.push_back(getInitialState(5 + i, name));
 
     SmallVector<SmallVector<Tensor>> outputs(states.size() + 1);
-    size_t each = activations.size() / directions;
     for (int64_t d = 0; d < directions && !b.failed(); ++d) {
-      Cell cell{d,
-                hidden,
-                recurrence.at(0, d).transpose({1, 0}),
-                {b},
-                ArrayRef(activations).slice(d * each, each),
-                clip};
-      Tensor projected =
-          matmul(x.merge(0, 2), weights.at(0, d).transpose({1, 0}));
-      if (biases) {
-        Tensor first = biases.at(0, d).slice(0, 0, width);
-        Tensor second = biases.at(0, d).slice(0, width, width);
-        projected = projected + (splitsBias ? first : first + second);
-        cell.bias = splitsBias ? second : cell.bias;
-      }
+      Tensor bias = getBias(d, 0);
+      Recurrence recurrence{.project = getProduct(1, "W", x.getDim(2), d),
+                            .bias = bias && !splitsBias ? bias + getBias(d, 1)
+                                                        : bias,
+                            .cell = makeCell(d),
+                            .lengths = lengths,
+                            .isReversed = d == 1 || direction == "reverse",
+                            .givesOutputs = node.hasOutput(0),
+                            .hidesEnded = isQuantized && batch != 1};
       auto initial = llvm::map_to_vector(
           states, [&](Tensor state) { return state.at(0, d); });
-      for (auto [parts, result] :
-           llvm::zip(outputs, runDirection(cell, projected, initial, step)))
-        parts.push_back(result);
+      for (auto [i, result] :
+           llvm::enumerate(runDirection(recurrence, initial))) {
+        if (lengths && i < states.size())
+          result = where(isEqual(lengths, 0), 0, result);
+        outputs[i].push_back(result.unsqueeze(result.getRank() - 2));
+      }
     }
     if (!b.failed())
       setOutputs(outputs);
@@ -194,11 +186,43 @@ public:
 private:
   void setLengths(Tensor given) {
     lengths = given.unsqueeze(1);
-    b.check(b.readSize(given.reduce(ReduceKind::Max), "sequence_lens"), AtMost,
-            steps, "sequence_lens holds {0}, but there are only {1} steps");
+    Tensor longest = given.reduce(ReduceKind::Max);
+    b.check(b.readSize(longest, "sequence_lens"), AtMost, x.getDim(0),
+            "sequence_lens holds {0}, but there are only {1} steps");
     b.check(0, AtMost,
             b.readSize(given.reduce(ReduceKind::Min), "sequence_lens"),
             "sequence_lens holds {1}");
+    // Steps that no sequence reaches must not widen the range.
+    if (isQuantized)
+      x = where(isLess(b.getIota(x.getDim(0)), longest).alignTo(0, 3), x, 0);
+  }
+
+  Tensor getWeights(size_t index, StringRef name, const Dim &depth, int64_t d) {
+    return getShaped(node, index, name, {directions, width, depth}).at(0, d);
+  }
+
+  /// The product with input 1 or 2. Quantised weights have their scales and
+  /// zero points from input 8 on, and each call quantises its whole operand.
+  Function getProduct(size_t index, StringRef name, const Dim &depth,
+                      int64_t d) {
+    if (!isQuantized)
+      return multiplyByRows(getWeights(index, name, depth, d));
+    auto read = [&](size_t position, StringRef suffix) {
+      bool isPerUnit = node.getInput(position).getRank() > 1;
+      return getShaped(node, position, (name + suffix).str(),
+                       isPerUnit ? Shape{directions, width} : Shape{directions})
+          .at(0, d);
+    };
+    Quantized weights{
+        getShaped(node, index, name, {directions, depth, width}).at(0, d),
+        read(6 + 2 * index, "_scale"), read(7 + 2 * index, "_zero_point")};
+    return [weights](Tensor rows) {
+      auto [levels, scale, zeroPoint] = quantizeDynamically(rows);
+      return multiplyQuantized(levels, zeroPoint, weights.data,
+                               weights.zeroPoint)
+                 .cast(scale.getElementType()) *
+             (scale * weights.scale);
+    };
   }
 
   Tensor getInitialState(size_t index, StringRef name) {
@@ -211,34 +235,16 @@ private:
         .moveAxis(0, 1);
   }
 
-  /// The last states, then the hidden state of every step if that is an output.
-  SmallVector<Tensor> runDirection(const Cell &cell, Tensor projected,
-                                   ArrayRef<Tensor> initial, Step step) {
-    bool isReversed = cell.direction == 1 || direction == "reverse";
-    auto body = [&](const Dim &number, ArrayRef<Tensor> states) {
-      Dim time = isReversed ? steps - 1 - number : number;
-      Iteration next{
-          step(cell, projected.slice(0, time * batch, batch), states)};
-      Tensor output = next.states[0];
-      // Past its end a sequence keeps its states, so in reverse it starts late.
-      if (lengths) {
-        Tensor isLive = isLess(time, lengths);
-        output = where(isLive, output, 0);
-        for (auto [state, before] : llvm::zip_equal(next.states, states))
-          state = where(isLive, state, before);
-      }
-      if (node.hasOutput(0))
-        next.items.push_back(output);
-      return next;
-    };
-    SmallVector<Tensor> results = buildLoop(b, steps, initial, body);
-    for (auto [i, result] : llvm::enumerate(results)) {
-      if (i == initial.size())
-        result = isReversed ? reverse(result, 0) : result;
-      else if (lengths)
-        result = where(isEqual(lengths, 0), 0, result);
-      result = result.unsqueeze(result.getRank() - 2);
-    }
+  SmallVector<Tensor> runDirection(Recurrence recurrence,
+                                   ArrayRef<Tensor> initial) {
+    if (!(lengths && recurrence.isReversed && recurrence.hidesEnded))
+      return recurrence.run(x, initial);
+    // Rows that are quantised together are equally far from their ends.
+    recurrence.isReversed = false;
+    SmallVector<Tensor> results =
+        recurrence.run(reverseEach(x, lengths), initial);
+    if (results.size() > initial.size())
+      results.back() = reverseEach(results.back(), lengths);
     return results;
   }
 
@@ -261,74 +267,55 @@ private:
   Type elementType;
   StringRef direction;
   int64_t directions;
-  bool isBatchFirst;
-  SmallVector<Activation> activations;
-  Dim steps, batch, hidden, width;
+  bool isBatchFirst, isQuantized;
+  SmallVector<Function> activations;
+  Dim batch, hidden, width;
   std::optional<double> clip;
 };
 } // namespace
 
 static void importRnn(Node &node, GraphBuilder &b) {
-  auto step = [](const Cell &cell, Tensor x,
-                 ArrayRef<Tensor> states) -> SmallVector<Tensor> {
-    return {cell.activate(0, matmul(states[0], cell.recurrence) + x)};
-  };
-  Recurrence(node, b, /*gates=*/1, {"Tanh"})
-      .run({"initial_h"}, /*splitsBias=*/false, step);
+  Layer layer(node, b, /*gates=*/1, {"Tanh"});
+  layer.run({"initial_h"}, /*splitsBias=*/false, [&](int64_t d) {
+    return RnnCell{layer.getRecall(d), layer.getActivation(d, 0)};
+  });
 }
 
 static void importGru(Node &node, GraphBuilder &b) {
+  Layer layer(node, b, /*gates=*/3, {"Sigmoid", "Tanh"});
   bool resetsLast = node.getFlag("linear_before_reset");
-  auto step = [&](const Cell &cell, Tensor x,
-                  ArrayRef<Tensor> states) -> SmallVector<Tensor> {
-    Tensor h = states[0];
-    Tensor recalled =
-        matmul(h, cell.getGates(cell.recurrence, 0, resetsLast ? 3 : 2));
-    if (cell.bias)
-      recalled = recalled + cell.bias;
-    auto getGate = [&](int64_t gate) {
-      return cell.activate(0, cell.getGates(x, gate) +
-                                  cell.getGates(recalled, gate));
-    };
-    Tensor update = getGate(0), reset = getGate(1);
-    Tensor past = resetsLast
-                      ? reset * cell.getGates(recalled, 2)
-                      : matmul(reset * h, cell.getGates(cell.recurrence, 2));
-    Tensor candidate = cell.activate(1, past + cell.getGates(x, 2));
-    return {(1 - update) * candidate + update * h};
-  };
-  Recurrence(node, b, /*gates=*/3, {"Sigmoid", "Tanh"})
-      .run({"initial_h"}, /*splitsBias=*/resetsLast, step);
+  layer.run({"initial_h"}, /*splitsBias=*/resetsLast, [&](int64_t d) {
+    return GruCell{.recurrence = layer.getRecurrence(d).transpose({1, 0}),
+                   .bias = resetsLast ? layer.getBias(d, 1) : Tensor(b),
+                   .order = {.reset = 1, .update = 0},
+                   .gate = layer.getActivation(d, 0),
+                   .candidate = layer.getActivation(d, 1),
+                   .resetsFirst = !resetsLast};
+  });
 }
 
+template <bool IsQuantized>
 static void importLstm(Node &node, GraphBuilder &b) {
-  Recurrence lstm(node, b, /*gates=*/4, {"Sigmoid", "Tanh", "Tanh"});
-  Tensor peepholes = lstm.getParameter(7, "P", 3);
-  bool isCoupled = node.getFlag("input_forget");
-  auto step = [&](const Cell &cell, Tensor x,
-                  ArrayRef<Tensor> states) -> SmallVector<Tensor> {
-    Tensor sums = matmul(states[0], cell.recurrence) + x;
-    auto getGate = [&](int64_t gate, Tensor memory) {
-      Tensor sum = cell.getGates(sums, gate);
-      if (peepholes)
-        sum =
-            sum + cell.getGates(peepholes.at(0, cell.direction), gate) * memory;
-      return cell.activate(0, sum);
-    };
-    Tensor input = getGate(0, states[1]);
-    Tensor forget = isCoupled ? 1 - input : getGate(2, states[1]);
-    Tensor memory =
-        forget * states[1] + input * cell.activate(1, cell.getGates(sums, 3));
-    return {getGate(1, memory) * cell.activations[2](memory), memory};
-  };
-  lstm.run({"initial_h", "initial_c"}, /*splitsBias=*/false, step);
+  Layer layer(node, b, /*gates=*/4, {"Sigmoid", "Tanh", "Tanh"}, IsQuantized);
+  layer.run({"initial_h", "initial_c"}, /*splitsBias=*/false, [&](int64_t d) {
+    return LstmCell{
+        .recall = layer.getRecall(d),
+        .peepholes = layer.getParameter(7, "P", 3, d),
+        .order = {.input = 0, .forget = 2, .candidate = 3, .output = 1},
+        .gate = layer.getActivation(d, 0),
+        .candidate = layer.getActivation(d, 1),
+        .output = layer.getActivation(d, 2, /*clips=*/false),
+        .isCoupled = node.getFlag("input_forget")};
+  });
 }
 
 Family getRecurrentOperators() {
   static constexpr Operator operators[] = {
       {"GRU", 7, importGru},
-      {"LSTM", 7, importLstm},
+      {"LSTM", 7, importLstm</*IsQuantized=*/false>},
       {"RNN", 7, importRnn},
+      {"com.microsoft.DynamicQuantizeLSTM", 1,
+       importLstm</*IsQuantized=*/true>},
   };
   return {"Recurrent layers", operators};
 }
