@@ -16,6 +16,8 @@ FUNCTIONS = {
     "math log1p": (np.log1p, 5e-7),
     "erf": (np.vectorize(math.erf), 5e-7),
     "tanh": (np.tanh, 5e-7),
+    "math sin": (np.sin, 3e-7),
+    "math cos": (np.cos, 3e-7),
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 6e-7),
 }
 SMALLEST_RESULT = 1.7e-38
@@ -80,3 +82,16 @@ def test_ranges(target):
     results = evaluate(np.linspace(-110, 12, 500_001, dtype=np.float32), target)
     assert abs(results["erf"]).max() == abs(results["tanh"]).max() == 1
     assert results["exp"][results["exp"] != 0].min() >= np.finfo(np.float32).smallest_normal
+
+
+@targets
+def test_angles_at_which_a_sinusoid_is_zero_or_one(target):
+    near = (np.arange(-90_000, 90_000) * (np.pi / 2)).astype(np.float32)
+    x = np.concatenate([near, np.nextafter(near, -np.inf), np.nextafter(near, np.inf), [-0.0]])
+    results = evaluate(x.astype(np.float32), target)
+    for name in ("math sin", "math cos"):
+        function, bound = FUNCTIONS[name]
+        np.testing.assert_allclose(results[name], function(x), bound, err_msg=name)
+        assert abs(results[name]).max() == 1
+    assert np.signbit(results["math sin"][-1])
+    assert results["math cos"][-1] == 1

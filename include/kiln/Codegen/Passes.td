@@ -55,12 +55,16 @@ def PlainLoopsPass : Pass<"kiln-plain-loops", "::mlir::ModuleOp"> {
 }
 
 def ApproximateMathPass : Pass<"kiln-approximate-math"> {
-  let summary = "Replaces f32 exp, log, erf and tanh by polynomials";
+  let summary = "Replaces f32 exp, log, erf, tanh, sin and cos by polynomials";
   let description = [{
-    The replacements have no branches, and work on scalars and vectors alike.
-    docs/numerics.md states their errors.
+    The replacements work on scalars and vectors alike. Only sin and cos branch,
+    to libm for an angle beyond 2^17; they stay as they are on a GPU or without
+    FMA. docs/numerics.md states the errors.
   }];
-  let dependentDialects = ["::mlir::arith::ArithDialect"];
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::scf::SCFDialect",
+    "::mlir::vector::VectorDialect"
+  ];
 }
 
 def VerifyKernelsPass : Pass<"kiln-verify-kernels", "::mlir::ModuleOp"> {

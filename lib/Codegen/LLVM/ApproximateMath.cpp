@@ -1,7 +1,7 @@
-// Branch-free f32 exp, log, erf and tanh, and their kin. Unless it says
-// otherwise, each set of coefficients minimises the greatest relative error
-// over its interval, with the constant term held exact. docs/numerics.md states
-// the errors that result.
+// Polynomials for f32 exp, log, erf, tanh and sin, and their kin. Unless it
+// says otherwise, each set of coefficients minimises the greatest relative
+// error over its interval, with the constant term held exact. docs/numerics.md
+// states the errors that result.
 
 #include "Arithmetic.h"
 
@@ -9,6 +9,8 @@
 #include "kiln/Target/GpuTarget.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/PatternMatch.h"
 #include "mlir/IR/TypeUtilities.h"
 
@@ -54,6 +56,14 @@ constexpr float kTanhNumerator[] = {1.0F, 0.13400027F, 0.0035181297F,
                                     2.0979858e-05F, 1.3870437e-08F};
 constexpr float kTanhDenominator[] = {1.0F, 0.46733353F, 0.025962798F,
                                       0.00033224793F, 7.9870904e-07F};
+
+/// sin(r) / r in powers of r^2, for |r| <= 1.58.
+constexpr float kSine[] = {1.0F, -0.1666666F, 0.0083330665F, -0.0001980944F,
+                           2.6051405e-06F};
+/// Pi as a sum, whose precision serves angles up to the limit.
+constexpr float kPiParts[] = {0x1.921fb6p1F, -0x1.777a5cp-24F,
+                              -0x1.ee59dap-49F};
+constexpr float kAngleLimit = 0x1p17F;
 
 namespace {
 class Approximator : LaneBuilder {
@@ -106,6 +116,49 @@ public:
     Value dividend = make<arith::MulFOp>(evaluate(numerator, square), x);
     Value divisor = evaluate(denominator, square);
     return clamp(make<arith::DivFOp>(dividend, divisor), -1, 1);
+  }
+
+  /// sin(x) = (-1)^n sin(x - n pi) and cos(x) = (-1)^n sin(x - (n - 1/2) pi),
+  /// where `n` is the integer that makes the new angle least. Needs FMA.
+  Value sinusoid(Value x, bool isCosine) {
+    // Adding this rounds to an integer, and leaves its parity in the last bit.
+    Value shifter = real(0x1.8p23F),
+          perPi = real(std::numbers::inv_pi_v<float>);
+    Value shifted =
+        isCosine
+            ? make<arith::AddFOp>(multiplyAdd(x, perPi, real(0.5F)), shifter)
+            : multiplyAdd(x, perPi, shifter);
+    Value n = make<arith::SubFOp>(shifted, shifter), r = x;
+    if (isCosine)
+      n = make<arith::SubFOp>(n, real(0.5F));
+    for (float part : kPiParts)
+      r = multiplyAdd(n, real(-part), r);
+    Value sine =
+        make<arith::MulFOp>(evaluate(kSine, make<arith::MulFOp>(r, r)), r);
+    Value sign = make<arith::ShLIOp>(toWord(shifted), word(31));
+    sine = clamp(toReal(make<arith::XOrIOp>(toWord(sine), sign)), -1, 1);
+    return isCosine ? sine : select(OEQ, x, 0, x, sine);
+  }
+
+  /// `near`, but the result of `op` itself in any lane whose angle is too
+  /// large.
+  Value unlessFar(Operation *op, Value near) {
+    Value isFar = make<arith::CmpFOp>(
+        OGT, make<math::AbsFOp>(op->getOperand(0)), real(kAngleLimit));
+    Value isAnyFar =
+        isa<VectorType>(isFar.getType())
+            ? make<vector::ReductionOp>(vector::CombiningKind::OR, isFar)
+            : isFar;
+    auto mend = [&](OpBuilder &, Location loc) {
+      Value exact = clone(*op)->getResult(0);
+      scf::YieldOp::create(*this, loc,
+                           make<arith::SelectOp>(isFar, exact, near));
+    };
+    auto keep = [&](OpBuilder &, Location loc) {
+      scf::YieldOp::create(*this, loc, near);
+    };
+    return scf::IfOp::create(*this, op->getLoc(), isAnyFar, mend, keep)
+        .getResult(0);
   }
 
 private:
@@ -188,6 +241,9 @@ struct ApproximateMathPass
       return approximator.log1p(x);
     if (isa<math::ErfcOp>(op))
       return approximator.erfc(x);
+    if (isa<math::SinOp, math::CosOp>(op))
+      return approximator.unlessFar(
+          op, approximator.sinusoid(x, isa<math::CosOp>(op)));
     if (isa<math::ErfOp>(op))
       return approximator.sigmoidal(x, kErfLimit, kErfNumerator,
                                     kErfDenominator);
@@ -208,14 +264,18 @@ struct ApproximateMathPass
     FailureOr<bool> hasFma = targetHasFma();
     if (failed(hasFma))
       return signalPassFailure();
+    // A GPU has no libm to turn to, so `kiln-gpu-expand-math` takes these.
+    bool takesAngles = *hasFma && !targetsGpu(getOperation());
     IRRewriter rewriter(&getContext());
     getOperation()->walk([&](Operation *op) {
       // The tail of erfc is accurate enough for GELU, but not for every use.
       auto erfc = dyn_cast<math::ErfcOp>(op);
       bool isLoose = erfc && bitEnumContainsAll(erfc.getFastmath(),
                                                 arith::FastMathFlags::afn);
-      if ((isLoose || isa<math::ExpOp, math::LogOp, math::Log1pOp, math::ErfOp,
-                          math::TanhOp>(op)) &&
+      bool isSinusoid = takesAngles && isa<math::SinOp, math::CosOp>(op);
+      if ((isLoose || isSinusoid ||
+           isa<math::ExpOp, math::LogOp, math::Log1pOp, math::ErfOp,
+               math::TanhOp>(op)) &&
           getElementTypeOrSelf(op->getResult(0)).isF32())
         rewriter.replaceOp(op, approximate(op, *hasFma));
     });

@@ -26,6 +26,17 @@ module attributes {kiln.target = "avx2"} {
     return %1 : vector<8xf32>
   }
 
+  // CHECK-LABEL: func @only_large_angles_need_libm
+  // CHECK-NOT:     math.cos
+  // CHECK:         %[[ANY:.*]] = vector.reduction <or>
+  // CHECK-NEXT:    scf.if %[[ANY]]
+  // CHECK-NEXT:      math.cos
+  // CHECK-NEXT:      arith.select
+  func.func @only_large_angles_need_libm(%x: vector<8xf32>) -> vector<8xf32> {
+    %0 = math.cos %x : vector<8xf32>
+    return %0 : vector<8xf32>
+  }
+
   // CHECK-LABEL: func @double_precision_stays
   // CHECK-NEXT:    math.tanh
   func.func @double_precision_stays(%x: f64) -> f64 {
