@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kiln._model import Input
+from kiln._inputs import Input
 
 DYNAMIC: int
 

@@ -16,20 +16,11 @@ from numpy.typing import ArrayLike, NDArray
 from kiln import _dlpack, _runtime
 from kiln._errors import Error
 from kiln._files import SourceFiles, write_atomically
+from kiln._inputs import Input, as_array, as_input, has_no_type, numpy_type
 
 StrPath = str | os.PathLike[str]
-Input = tuple[str, int, NDArray[Any]]
-"""A name, the code of an element type, and the elements."""
 Team = tuple[_runtime.OpenMP, int]
 """Another library's threads, and how many it has."""
-
-_NUMPY_TYPES: dict[str, np.dtype[Any]] = {
-    "bool": np.dtype(bool),
-    **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"u{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-}
-_TYPE_CODES = {dtype: _runtime.DTYPES[name] for name, dtype in _NUMPY_TYPES.items()}
 
 
 class TensorInfo(NamedTuple):
@@ -102,11 +93,11 @@ class Model:
 
     @cached_property
     def inputs(self) -> list[TensorInfo]:
-        return [TensorInfo(n, _numpy_type(t), s) for n, t, s in self._model.inputs()]
+        return [TensorInfo(n, numpy_type(t), s) for n, t, s in self._model.inputs()]
 
     @cached_property
     def outputs(self) -> list[TensorInfo]:
-        return [TensorInfo(n, _numpy_type(t), s) for n, t, s in self._model.outputs()]
+        return [TensorInfo(n, numpy_type(t), s) for n, t, s in self._model.outputs()]
 
     @property
     def device(self) -> str:
@@ -170,8 +161,9 @@ class Model:
         """Python's lists and numbers have no element type, so they take their input's."""
         converted = dict(inputs)
         for name, value in inputs.items():
-            if _has_no_type(value) and name in self._input_names:
-                converted[name] = _as_array(self.inputs[self._input_names.index(name)], value)
+            if has_no_type(value) and name in self._input_names:
+                dtype = self.inputs[self._input_names.index(name)].dtype
+                converted[name] = as_array(name, dtype, value)
         return converted
 
     def _run(self, inputs: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
@@ -252,75 +244,3 @@ def check_run_options(device: object, threads: object, entry: object) -> None:
         raise Error(f"threads must be a positive integer, not {threads!r}")
     if not isinstance(entry, str | None):
         raise Error(f"entry must be a name, not {entry!r}")
-
-
-def _has_no_type(value: object) -> bool:
-    is_number = isinstance(value, int | float) and not isinstance(value, np.generic)
-    return is_number or isinstance(value, list | tuple | range)
-
-
-def _as_array(info: TensorInfo, value: ArrayLike) -> NDArray[Any]:
-    """Floats may be rounded, but no value may change in any other way."""
-    given = _read_array(info.name, value)
-    is_whole = info.dtype.kind in "biu"
-    if given.dtype.kind == "b":
-        return given.astype(info.dtype)
-    if is_whole and given.dtype.kind == "f":
-        # NumPy also reads integers as floats, if some need uint64 and others do not.
-        exact = np.asarray(value, object)
-        if not all(isinstance(item, Integral) for item in exact.flat):
-            raise Error(f"input '{info.name}' must be {info.dtype}, not {given.dtype}")
-        given = exact
-    elif given.dtype.kind not in "biuf" and given.dtype != info.dtype:
-        raise Error(f"input '{info.name}' must hold numbers of at most 64 bits, not {given.dtype}")
-    with np.errstate(all="ignore"):
-        if is_whole:
-            low, high = _get_range(info.dtype)
-            lost = (given < low) | (given > high)
-        else:
-            lost = np.isfinite(given) & ~np.isfinite(given.astype(info.dtype))
-    if np.any(lost):
-        first = given[lost].flat[0]
-        raise Error(f"input '{info.name}' has the type {info.dtype}, which cannot hold {first}")
-    return given.astype(info.dtype)
-
-
-def _get_range(dtype: np.dtype[Any]) -> tuple[int, int]:
-    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-
-
-def _numpy_type(name: str) -> np.dtype[Any]:
-    if name != "bf16":
-        return _NUMPY_TYPES[name]
-    try:
-        import ml_dtypes
-    except ImportError:
-        raise Error("bfloat16 inputs and outputs need the ml_dtypes package") from None
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return dtype
-
-
-def _read_array(name: str, value: ArrayLike) -> NDArray[Any]:
-    try:
-        return np.asarray(value, order="C")
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise Error(f"input '{name}' is not an array: {error}") from None
-
-
-def as_input(name: str, value: ArrayLike) -> Input:
-    """Copies `value` only if its memory is not dense, row-major, aligned and in native order."""
-    if _dlpack.is_on_host(value):
-        try:
-            type, bits = _dlpack.view(name, value)
-            return str(name), type, np.require(bits, requirements="CA")
-        except Error:
-            if not hasattr(value, "__array__"):
-                raise
-    array = _read_array(name, value)
-    if not (array.flags.aligned and array.dtype.isnative):
-        array = array.astype(array.dtype.newbyteorder("="))
-    if (code := _TYPE_CODES.get(array.dtype)) is not None:
-        return str(name), code, array
-    if array.dtype.name == "bfloat16":
-        return str(name), _runtime.DTYPES["bf16"], array.view(np.uint16)
-    raise Error(f"input '{name}' has elements of type {array.dtype}, which Kiln does not support")

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kiln._errors import Error
-from kiln._model import Input, Kernel, Model, StrPath, Team, TensorInfo
+from kiln._inputs import Input
+from kiln._model import Kernel, Model, StrPath, Team, TensorInfo
 from kiln._protobuf import serialise
 
 if TYPE_CHECKING:

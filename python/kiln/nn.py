@@ -6,8 +6,8 @@ import sympy
 import torch
 from torch import Tensor
 
-from kiln._compile import Options
 from kiln._model import Model
+from kiln._options import Options
 from kiln._torch import tensors
 from kiln._torch.builder import Builder
 from kiln._torch.fingerprints import get_fingerprint

@@ -15,11 +15,11 @@ import pytest
 from toys import ROOT, kiln_cli
 
 import kiln
-from kiln import _compile, _model, _runtime
+from kiln import _compile, _inputs, _runtime
 
 SERVER = ROOT / "build/bin/kiln-serve-aarch64"
 QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
-DTYPES = {code: _model._numpy_type(name) for name, code in _runtime.DTYPES.items()}
+DTYPES = {code: _inputs.numpy_type(name) for name, code in _runtime.DTYPES.items()}
 
 
 def pack(*numbers):
@@ -49,7 +49,7 @@ class EmulatedModel:
 
     def run(self, inputs):
         request = pack(len(inputs))
-        for name, code, array in (_model.as_input(*item) for item in inputs.items()):
+        for name, code, array in (_inputs.as_input(*item) for item in inputs.items()):
             request += pack(len(name.encode())) + name.encode()
             request += pack(code, array.ndim, *array.shape) + array.tobytes()
         self.process.stdin.write(request)

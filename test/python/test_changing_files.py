@@ -16,7 +16,7 @@ import toys
 from toys import ROOT, kiln_cli
 
 import kiln
-from kiln._compile import Options, Source
+from kiln._options import Options, Source
 
 WIDTH = 900
 X = np.random.default_rng(0).integers(-9, 9, (2, WIDTH)).astype(np.float32)

@@ -9,7 +9,7 @@ import pytest
 from mlir_support import compile_text
 
 import kiln
-from kiln._model import as_input
+from kiln._inputs import as_input
 
 
 class Foreign:

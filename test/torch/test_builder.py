@@ -6,8 +6,8 @@ import pytest
 import sympy
 import torch
 
-from kiln._compile import Options
 from kiln._model import Model
+from kiln._options import Options
 from kiln._torch.builder import Builder
 from kiln._torch.types import TensorType, UnsupportedError
 

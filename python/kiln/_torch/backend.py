@@ -15,8 +15,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
-from kiln._compile import Options
 from kiln._errors import Error
+from kiln._options import Options
 from kiln._torch import nodes
 from kiln._torch.decompositions import decompositions, whole_resizes
 from kiln._torch.importer import refuse

@@ -1,7 +1,6 @@
 """Builds one function of the kiln dialect, with a method for each kind of op."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
@@ -10,8 +9,8 @@ import sympy
 import torch
 from numpy.typing import NDArray
 
-from kiln._compile import Source
 from kiln._compiler import Value
+from kiln._options import Source
 from kiln._torch.ir import Function, Operand
 from kiln._torch.sizes import Sizes
 from kiln._torch.tensors import as_bytes
@@ -25,57 +24,10 @@ from kiln._torch.types import (
     literal,
     replace,
 )
+from kiln._torch.values import Tensor as Tensor
 
 _ON_BOOLS = {"sum": "max", "max": "max", "prod": "min", "min": "min"}
 _STATE = {"kiln.state": True}
-
-
-@dataclass(frozen=True, eq=False)
-class Tensor(TensorType):
-    """An SSA value. Its operators need equal element types, which a plain number adopts."""
-
-    value: Value
-    builder: "Builder" = field(repr=False)
-
-    def __neg__(self) -> "Tensor":
-        return self.builder.unary("neg", self)
-
-    def __add__(self, other: Scalar) -> "Tensor":
-        return self.builder.binary("add", self, other)
-
-    def __sub__(self, other: Scalar) -> "Tensor":
-        return self.builder.binary("sub", self, other)
-
-    def __mul__(self, other: Scalar) -> "Tensor":
-        return self.builder.binary("mul", self, other)
-
-    def __truediv__(self, other: Scalar) -> "Tensor":
-        return self.builder.binary("div", self, other)
-
-    def __rtruediv__(self, other: Scalar) -> "Tensor":
-        return self.builder.scalar(other, self.dtype) / self
-
-    def __and__(self, other: Scalar) -> "Tensor":
-        return self.builder.binary("bitwise and", self, other)
-
-    def __or__(self, other: Scalar) -> "Tensor":
-        return self.builder.binary("bitwise or", self, other)
-
-    def __xor__(self, other: Scalar) -> "Tensor":
-        return self.builder.binary("bitwise xor", self, other)
-
-    def __lt__(self, other: Scalar) -> "Tensor":
-        return self.builder.compare("lt", self, other)
-
-    def __gt__(self, other: Scalar) -> "Tensor":
-        return self.builder.compare("gt", self, other)
-
-    def to(self, dtype: torch.dtype) -> "Tensor":
-        return self.builder.cast(self, dtype)
-
-    def axis(self, dim: int) -> int:
-        """A dimension that may count from the end."""
-        return dim % max(self.rank, 1)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -90,7 +42,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 class Builder:
     def __init__(self) -> None:
         self.ir = Function()
-        self.sizes = Sizes(self)
+        self.sizes = Sizes(self, self.ir)
         self._weights: dict[str, NDArray[np.uint8]] = {}
         self.next_state: dict[str, Tensor] = {}
         self._keys: dict[tuple[object, ...], str] = {}

@@ -15,8 +15,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 
-from kiln._compile import Shapes
 from kiln._errors import Error
+from kiln._options import Shapes
 from kiln._torch import nodes
 from kiln._torch.call import FlatCall, flatten_results
 from kiln._torch.decompositions import decompositions, whole_resizes

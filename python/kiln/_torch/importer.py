@@ -11,8 +11,8 @@ import torch
 from torch.fx import Node
 from torch.utils._sympy.functions import FloorDiv
 
-from kiln._compile import Source
 from kiln._errors import Error
+from kiln._options import Source
 from kiln._torch import nodes
 from kiln._torch.builder import Tensor
 from kiln._torch.lowering import Context, Lowering

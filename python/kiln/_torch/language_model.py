@@ -16,8 +16,8 @@ from typing import Any
 import torch
 import transformers
 
-from kiln._compile import Source
 from kiln._errors import Error
+from kiln._options import Source
 from kiln._torch.export import Trace, trace_module
 from kiln._torch.module import import_function
 from kiln._torch.paged import BLOCK_TOKENS

@@ -12,9 +12,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
-from kiln._compile import Options, Shapes, Source
 from kiln._errors import Error
 from kiln._model import Layer, Model, StrPath, TensorInfo
+from kiln._options import Options, Shapes, Source
 from kiln._torch import nodes, tensors
 from kiln._torch.export import Trace, trace_module, trace_program
 from kiln._torch.fake_quantize import frozen_quantizers

@@ -15,8 +15,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from kiln._compile import Options
 from kiln._model import Model
+from kiln._options import Options
 from kiln._torch import nodes, tensors
 from kiln._torch.fingerprints import get_fingerprint
 from kiln._torch.importer import Importer, Refusal

@@ -6,18 +6,17 @@ else, such as a square root of a size, is computed on tensors of rank 0.
 
 from collections.abc import Iterable
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sympy
 import torch
 from torch.utils._sympy.functions import FloorDiv
 
 from kiln._compiler import DYNAMIC, Type, Value
+from kiln._torch.ir import Function
 from kiln._torch.types import Scalar, Size, UnsupportedError, expression, is_static
 from kiln._torch.types import scalar_dtype as dtype_of
-
-if TYPE_CHECKING:
-    from kiln._torch.builder import Builder, Tensor
+from kiln._torch.values import Tensor, TensorOps
 
 _INDEX_OPS = {
     "Add": "addi",
@@ -52,8 +51,8 @@ _RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "g
 
 
 class Sizes:
-    def __init__(self, builder: "Builder") -> None:
-        self._builder, self._ir = builder, builder.ir
+    def __init__(self, builder: TensorOps, ir: Function) -> None:
+        self._builder, self._ir = builder, ir
         self._bool = self._ir.type(torch.bool)
         self._dimensions: dict[Size, tuple[Tensor, int]] = {}
         self._tensors: dict[Scalar, Tensor] = {}
@@ -66,15 +65,15 @@ class Sizes:
         if not self.knows(symbol):
             self._indices[symbol] = self.index(size)
 
-    def bind_dimension(self, size: Size, tensor: "Tensor", axis: int) -> None:
+    def bind_dimension(self, size: Size, tensor: Tensor, axis: int) -> None:
         if not is_static(size) and not self.knows(size):
             self._dimensions[size] = (tensor, axis)
 
-    def bind_value(self, number: Scalar, tensor: "Tensor") -> None:
+    def bind_value(self, number: Scalar, tensor: Tensor) -> None:
         """Makes `number` stand for the only element of `tensor`."""
         self._tensors.setdefault(number, self._builder.reshape(tensor, ()))
 
-    def read(self, tensor: "Tensor") -> Size:
+    def read(self, tensor: Tensor) -> Size:
         """A new symbol for the only element of an integer tensor."""
         symbol = sympy.Dummy(integer=True)
         self.bind_value(symbol, tensor)
@@ -92,7 +91,7 @@ class Sizes:
             self._indices[size] = self._compute_index(size)
         return self._indices[size]
 
-    def tensor(self, number: Scalar, dtype: torch.dtype) -> "Tensor":
+    def tensor(self, number: Scalar, dtype: torch.dtype) -> Tensor:
         """The value of a symbolic number, with rank 0."""
         g = self._builder
         if number in self._tensors:
@@ -137,7 +136,7 @@ class Sizes:
         extracted = self._ir.op("tensor.extract", [value.value], [self._ir.type(value.dtype)])
         return self._ir.op("arith.index_cast", extracted, [index])[0]
 
-    def _compute_float(self, number: Scalar) -> "Tensor":
+    def _compute_float(self, number: Scalar) -> Tensor:
         g, name = self._builder, type(number).__name__
         if number.is_Symbol:
             raise UnsupportedError(f"the number {number} cannot be derived from the inputs")

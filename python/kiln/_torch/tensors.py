@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kiln import _runtime
 from kiln._errors import Error
-from kiln._model import Input, Model, as_input
+from kiln._inputs import Input, as_input
 
 _BF16 = _runtime.DTYPES["bf16"]
 _ALIGNMENT = 16
@@ -26,7 +26,20 @@ _TYPES: dict[str, torch.dtype] = {
 _TYPE_CODES = {dtype: _runtime.DTYPES[name] for name, dtype in _TYPES.items()}
 
 
-def run(model: Model, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
+class Runnable(Protocol):
+    """What this file needs of a `kiln.Model`."""
+
+    _output_types: list[str]
+
+    @property
+    def device(self) -> str: ...
+
+    def _execute(self, inputs: list[Input], team: Any) -> list[NDArray[Any]]: ...
+
+    def _execute_on_device(self, inputs: list[Any], stream: int, allocate: Any) -> list[Any]: ...
+
+
+def run(model: Runnable, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
     """Copies an input only if it is not dense and row-major, and never an output."""
     for value in inputs.values():
         if isinstance(value, torch.Tensor) and value.is_cuda:
@@ -56,7 +69,9 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     )
 
 
-def _run_on_gpu(model: Model, inputs: Mapping[str, Any], gpu: torch.device) -> list[torch.Tensor]:
+def _run_on_gpu(
+    model: Runnable, inputs: Mapping[str, Any], gpu: torch.device
+) -> list[torch.Tensor]:
     """Returns once the work is on PyTorch's current stream, as PyTorch's own operators do."""
     for name, value in inputs.items():
         if isinstance(value, torch.Tensor) and value.is_cuda and str(value.device) != model.device:

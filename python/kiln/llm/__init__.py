@@ -10,11 +10,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kiln._compile import Options
 from kiln._errors import Error
 from kiln._files import SourceFiles, is_artifact
 from kiln._model import Model, StrPath
 from kiln._model import load as load_model
+from kiln._options import Options
 from kiln.llm._batching import Limits, Status, check_count
 from kiln.llm._model import LanguageModel
 

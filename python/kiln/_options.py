@@ -1,0 +1,125 @@
+"""What every front end gives the compiler: a source, and the options of the compile."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kiln._errors import Error
+from kiln._inputs import Input, as_input
+from kiln._model import Layer, StrPath, check_run_options
+
+Shapes = Mapping[str, Sequence[int | str]]
+SCHEMES = ("int8", "fp8", "w8", "w4", "ternary", "binary")
+
+
+class Source(NamedTuple):
+    """What the compiler reads: one of the two kinds of contents, or else the file `name`."""
+
+    name: str
+    onnx: bytes | None = None
+    mlir: str | None = None
+    weights: Mapping[str, NDArray[np.uint8]] = {}
+    """The elements of each `dense_resource` in `mlir`."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options that `kiln.compile` and the `torch.compile` backend share."""
+
+    target: str | Sequence[str] = "native"
+    device: str | None = None
+    threads: int | None = None
+    opt_level: int = 2
+    winograd: bool = True
+    tuning: StrPath | None = None
+    precision: str | None = None
+    quantize: str | None = None
+    calibration: Iterable[Mapping[str, Any]] | None = None
+    calibration_method: str = "mse"
+    max_error: float | None = None
+
+    def __post_init__(self) -> None:
+        check_run_options(self.device, self.threads, None)
+        names = self.target if isinstance(self.target, list | tuple) else [self.target]
+        if not names or not all(isinstance(name, str) for name in names):
+            raise Error(f"target must be a name such as 'avx2', or several, not {self.target!r}")
+        if self.opt_level not in range(4):
+            raise Error(f"opt_level must be 0 (the plain path) to 3, not {self.opt_level!r}")
+        if self.precision not in (None, "f16", "bf16", "tf32"):
+            raise Error(f"precision must be 'f16', 'bf16' or 'tf32', not {self.precision!r}")
+        if self.tuning == "" or not isinstance(self.tuning, str | os.PathLike | None):
+            raise Error(f"tuning must be the path of a file or 'none', not {self.tuning!r}")
+        if self.quantize not in (None, *SCHEMES):
+            raise Error(f"quantize must be one of {', '.join(SCHEMES)}, not {self.quantize!r}")
+        if not self.quantize and (self.calibration is not None or self.max_error is not None):
+            raise Error("calibration and max_error need a scheme, as in quantize='int8'")
+        if not isinstance(self.max_error, Real | None):
+            raise Error(f"max_error must be a number, not {self.max_error!r}")
+
+    @cached_property
+    def _samples(self) -> list[list[Input]] | None:
+        """Goes through `calibration` once, as it may be a generator."""
+        if self.calibration is None:
+            return None
+        given: object = self.calibration
+        if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+            raise Error(f"calibration must be an iterable of dicts, not a {type(given).__name__}")
+        return [_read_sample(index, sample) for index, sample in enumerate(given)]
+
+    @contextmanager
+    def compile(
+        self, source: Source, shapes: Shapes | None = None, report: list[Layer] | None = None
+    ) -> Iterator[int]:
+        """Gives the descriptor of a file that holds the artifact, and extends any `report`."""
+        from kiln._isolation import run_compiler  # Running a saved model never needs it.
+
+        fd, messages, layers = run_compiler(
+            source.name,
+            source.onnx,
+            source.mlir,
+            dict(source.weights),
+            target=self.target if isinstance(self.target, str) else ",".join(self.target),
+            shapes={str(name): list(map(str, dims)) for name, dims in (shapes or {}).items()},
+            optimize=self.opt_level > 0,
+            winograd=bool(self.winograd),
+            precision=self.precision or "",
+            tuning=os.fsencode(self.tuning or ""),
+            quantization=(
+                self.quantize or "",
+                self._samples,
+                str(self.calibration_method),
+                None if self.max_error is None else float(self.max_error),
+            ),
+        )
+        try:
+            for message in messages:
+                warnings.warn(os.fsdecode(message), stacklevel=1)
+            if report is not None:
+                report += [Layer(os.fsdecode(layer[0]), *layer[1:]) for layer in layers]
+            yield fd
+        finally:
+            os.close(fd)
+
+
+def _read_sample(index: int, sample: object) -> list[Input]:
+    """Copies the arrays, as a loader may use the same ones for its next sample."""
+    if not isinstance(sample, Mapping):
+        kind = type(sample).__name__
+        raise Error(f"calibration sample {index} must be a dict of arrays by name, not a {kind}")
+    read: Callable[[str, Any], Input] = as_input
+    if "torch" in sys.modules:
+        from kiln._torch.tensors import as_host_input as read
+    try:
+        inputs = [read(name, value) for name, value in sample.items()]
+    except Error as error:
+        raise Error(f"calibration sample {index}: {error}") from None
+    return [(name, code, array.copy()) for name, code, array in inputs]
