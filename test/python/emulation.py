@@ -15,7 +15,7 @@ import pytest
 from toys import ROOT, kiln_cli
 
 import kiln
-from kiln import _compile, _inputs, _runtime
+from kiln import _compile, _inputs, _model, _runtime
 
 SERVER = ROOT / "build/bin/kiln-serve-aarch64"
 QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
