@@ -11,16 +11,19 @@ from dataclasses import fields
 from functools import cache, partial
 from typing import Any
 
+from torch._dynamo import config
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from kiln._errors import Error
 from kiln._options import Options
 from kiln._torch import nodes
-from kiln._torch.decompositions import decompositions, whole_resizes
+from kiln._torch.decompositions import decompositions
 from kiln._torch.importer import refuse
 from kiln._torch.layouts import find_strided_inputs, reads_input_storage
+from kiln._torch.overrides import overriding
 from kiln._torch.partition import find_refusals, partition
 
 Compiled = Callable[..., Any]
@@ -67,11 +70,26 @@ def compile_graph(
         inference_compiler=compile_inference,
         decompositions=decompositions(),
     )
-    with whole_resizes():
+    with overriding():
         compiled: Compiled = compiler(graph, examples)
     if reads_storage and changes_inputs:
         return _run_in_eager(graph, strict, *_STORAGE)
     return compiled
+
+
+_trace_frame = InstructionTranslator.run
+
+
+def _trace_with_recurrences(tracer: InstructionTranslator) -> None:
+    """Dynamo leaves recurrent layers to eager, as it would unroll them. For Kiln it need not."""
+    if getattr(tracer.output.compiler_fn, "_compiler_name", None) != "kiln":
+        return _trace_frame(tracer)
+    with overriding(), config.patch(allow_rnn=True):
+        return _trace_frame(tracer)
+
+
+# Dynamo has no hook that tells a backend when tracing starts.
+InstructionTranslator.run = _trace_with_recurrences
 
 
 def _read_options(options: dict[str, Any], mode: str | None) -> tuple[bool, Options]:

@@ -19,8 +19,11 @@ from kiln._errors import Error
 from kiln._options import Shapes
 from kiln._torch import nodes
 from kiln._torch.call import FlatCall, flatten_results
-from kiln._torch.decompositions import decompositions, whole_resizes
+from kiln._torch.decompositions import decompositions
+from kiln._torch.encoders import traceable_encoders
 from kiln._torch.layouts import Layout, find_layouts, is_plain
+from kiln._torch.ops.recurrent import refuse_packing
+from kiln._torch.overrides import OVERRIDES, overriding
 from kiln._torch.snapshot import describe
 from kiln._torch.structure import Structure
 from kiln._torch.types import SYMBOLIC, Scalar, UnsupportedError, equals, expression
@@ -150,7 +153,8 @@ def _tracing(name: str) -> Iterator[None]:
         with (
             torch.inference_mode(False),
             torch.no_grad(),
-            whole_resizes(),
+            overriding(OVERRIDES | {torch.ops.aten._pack_padded_sequence.default: refuse_packing}),
+            traceable_encoders(),
             shape_config.patch(backed_size_oblivious=True),
             warnings.catch_warnings(action="ignore", category=FutureWarning),
         ):

@@ -9,15 +9,14 @@ from typing import Any
 
 import sympy
 import torch
+from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
 
 from kiln._torch import nodes
 from kiln._torch.builder import Tensor
 from kiln._torch.lowering import Context, Lowering, lowers
+from kiln._torch.overrides import OVERRIDES
 from kiln._torch.types import Scalar, Shape, Size, compute_dtype, equals, expression, replace
-
-RESIZES: list[Any] = []
-"""The operators that this file lowers."""
 
 
 def _step(g: Context, extent: Size, count: Size, scale: Scalar, dtype: torch.dtype) -> Tensor:
@@ -101,9 +100,17 @@ def _choose(g: Context, condition: Scalar, on_true: Tensor, on_false: Tensor) ->
     return g.select(g.scalar(condition, torch.bool), on_true, on_false)
 
 
+def _give_size(op: Any, x: torch.Tensor, size: Any, *rest: Any) -> Any:
+    """Calls the overload that is given both the size and a scale for each dimension."""
+    *align_corners, scales = rest
+    size = upsample_compute_output_size(x.shape, size, scales)
+    return op(x, size, *align_corners, *(scales or ()))
+
+
 def _register(name: str, lowering: Lowering) -> None:
     lowers(name)(lowering)
-    RESIZES.append(getattr(torch.ops.aten, name))
+    op = getattr(torch.ops.aten, name)
+    OVERRIDES.update({op.default: None, op.vec: partial(_give_size, op.default)})
 
 
 for _rank, _prefix in enumerate(("", "bi", "tri"), start=1):

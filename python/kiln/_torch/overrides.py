@@ -1,0 +1,38 @@
+"""Replaces, while Kiln traces, the decompositions that PyTorch registers as kernels.
+
+Tracing applies those whatever its table says. They unroll recurrent layers, and those of resizing
+pick other pixels than eager does.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch._C import DispatchKey
+from torch._dynamo.convert_frame import compile_lock
+
+Rule = Callable[..., Any]
+
+OVERRIDES: dict[Any, Rule | None] = {}
+"""What takes the place of each operator's decomposition. With None, the operator stays whole."""
+
+_KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
+
+
+@contextmanager
+def overriding(rules: dict[Any, Rule | None] = OVERRIDES) -> Iterator[None]:
+    with compile_lock:
+        saved = {op: op.py_kernels for op in rules}
+        try:
+            for op, rule in rules.items():
+                others = {key: kernel for key, kernel in saved[op].items() if key not in _KEYS}
+                _set_kernels(op, others | (dict.fromkeys(_KEYS, rule) if rule else {}))
+            yield
+        finally:
+            for op, kernels in saved.items():
+                _set_kernels(op, kernels)
+
+
+def _set_kernels(op: Any, kernels: dict[Any, Any]) -> None:
+    op.py_kernels = kernels
+    op._dispatch_cache.clear()
