@@ -13,6 +13,7 @@ kiln_library(KilnComposite
   Ops.cpp
   Recurrent.cpp
   Scans.cpp
+  Searches.cpp
   Sizes.cpp
   Tensor.cpp
   LINK KilnDialect

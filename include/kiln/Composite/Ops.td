@@ -2,3 +2,4 @@
 
 include "kiln/Composite/Recurrent.td"
 include "kiln/Composite/Scans.td"
+include "kiln/Composite/Searches.td"

@@ -2,6 +2,7 @@
 
 #include "Operators.h"
 #include "kiln/Composite/ControlFlow.h"
+#include "kiln/Composite/Searches.h"
 
 #include "llvm/ADT/StringSwitch.h"
 
@@ -19,12 +20,6 @@ static Tensor scatter(Tensor x, Tensor indices, Tensor updates,
 
 static Tensor scan(ReduceKind kind, Tensor x, int64_t axis) {
   return x.getBuilder().create<ScanOp>(kind, x, axis);
-}
-
-static Tensor argsort(Tensor x, int64_t axis, const Dim &count,
-                      bool isDescending = false) {
-  SizeList first = x.getBuilder().split(count);
-  return x.apply<ArgsortOp>(axis, first.values, first.constants, isDescending);
 }
 
 static Tensor fillIntegers(GraphBuilder &b, ArrayRef<Dim> shape, double value) {
@@ -188,15 +183,6 @@ static void importTopK(Node &node, GraphBuilder &b) {
 // Searches
 //===----------------------------------------------------------------------===//
 
-/// The positions at which a list of booleans is true.
-static Tensor findTrue(Tensor mask) {
-  GraphBuilder &b = mask.getBuilder();
-  Dim count = b.readSize(mask.cast(b.ops.getI64Type()).reduce(ReduceKind::Sum),
-                         "the count");
-  b.noteDimensions(count);
-  return argsort(mask, 0, count, /*isDescending=*/true);
-}
-
 static void importNonZero(Node &node, GraphBuilder &b) {
   Tensor x = node.getInput(0);
   Tensor found = findTrue(x.cast(b.ops.getI1Type()).flatten()).unsqueeze(0);
@@ -227,49 +213,13 @@ static void importCompress(Node &node, GraphBuilder &b) {
   node.setOutput(x.gather(findTrue(condition.slice(0, 0, length)), axis));
 }
 
-/// The stable order of a matrix's rows, from a sort by each column in turn.
-static Tensor sortRows(Tensor rows) {
-  GraphBuilder &b = rows.getBuilder();
-  Dim count = rows.getDim(0), columns = rows.getDim(1);
-  SmallVector<Tensor> sorted =
-      buildLoop(b, columns, b.getIota(count),
-                [&](const Dim &i, ArrayRef<Tensor> order) -> Iteration {
-                  Tensor keys = rows.at(1, columns - 1 - i).gather(order[0], 0);
-                  return {{order[0].gather(argsort(keys, 0, count), 0)}};
-                });
-  return sorted.empty() ? Tensor(b) : sorted[0];
-}
-
-static void importUnique(Node &node, GraphBuilder &b) {
+static void importUnique(Node &node, GraphBuilder &) {
   auto [x, axis] = getInputAndAxis(node);
-  Tensor rows = x.moveAxis(axis, 0).merge(1, x.getRank() - 1);
-  Dim count = rows.getDim(0);
-  Type i64 = b.ops.getI64Type();
-  Tensor order = sortRows(rows), places = b.getIota(count);
-  Tensor row = rows.gather(order, 0);
-  Tensor above = rows.gather(order.gather(places - 1, 0), 0);
-  // As in NumPy, NaNs count as one value.
-  Tensor differs = compare(CompareKind::Ne, row, above) &
-                   (isEqual(row, row) | isEqual(above, above));
-  Tensor isFirst =
-      isLess(0, differs.cast(i64).reduce(ReduceKind::Sum, 1).squeeze(1)) |
-      isEqual(places, 0);
-
-  Tensor firsts = order.gather(findTrue(isFirst), 0);
-  Dim distinct = firsts.getDim(0);
-  Tensor groups = scan(ReduceKind::Sum, isFirst.cast(i64), 0) - 1;
-  if (!node.getFlag("sorted", true)) {
-    Tensor byArrival = argsort(firsts, 0, distinct);
-    firsts = firsts.gather(byArrival, 0);
-    groups =
-        scatter(byArrival, byArrival, b.getIota(distinct)).gather(groups, 0);
-  }
-  node.setOutput(x.gather(firsts, axis));
-  node.setOutput(firsts, 1);
-  node.setOutput(scatter(groups, order, groups), 2);
-  node.setOutput(scatter(fillIntegers(b, distinct, 0), groups,
-                         fillIntegers(b, count, 1), ReduceKind::Sum),
-                 3);
+  SmallVector<Tensor> results = findUnique(
+      x, axis,
+      {.keepsOrder = !node.getFlag("sorted", true), .mergesNans = true});
+  for (auto [position, result] : llvm::enumerate(results))
+    node.setOutput(result, position);
 }
 
 Family getSequentialOperators() {
