@@ -139,6 +139,7 @@ static bool buildGpuStage(OpPassManager &manager, Stage stage, bool optimize) {
     manager.addPass(createGpuVerifySchedulePass());
     manager.addPass(createCountWorkPass());
     manager.addPass(createGpuPrepareContractionsPass());
+    manager.addPass(createGpuGuardAttentionPass());
     manager.addPass(createGpuGenerateKernelsPass());
     manager.addPass(createCSEPass());
   } else if (stage == Stage::Loops) {

@@ -266,3 +266,17 @@ def test_f32_is_not_rounded_unasked(tmp_path):
     p.output(matmul(p, operand(p, 9, 9, F32), operand(p, 9, 9, F32), attributes=tiles), "y")
     with pytest.raises(kiln.Error, match="--precision tf32"):
         build(p, tmp_path, "sm_80")
+
+
+@on_each_engine
+def test_later_keys_count_where_they_are_not_finite(tmp_path, target, dtype):
+    p = Program()
+    q, k, v = (p.input(p.random(1, 4, 150, 16, dtype=dtype)) for _ in range(3))
+    v.data[0, 0, 149, 1], k.data[0, 1, 140, 2], k.data[0, 2, 145, 3] = np.inf, np.nan, np.inf
+    future = np.triu(np.full((150, 150), -np.inf, dtype), 1)
+    with np.errstate(invalid="ignore"):
+        p.output(attention(p, q, k, v, causal=True), "dropped")
+        added = attention(p, q, k, v, p.constant(future))
+    p.output(added, "added")
+    names = [kernel.name for kernel in run(p, tmp_path, target, dtype).kernels]
+    assert sum(name.startswith("guard_") for name in names) == 2

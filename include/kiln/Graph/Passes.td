@@ -53,7 +53,7 @@ def RecognizePass : Pass<"kiln-recognize", "::mlir::func::FuncOp"> {
     dropped.
 
     A mask that hides exactly the later keys becomes `causal`. If it was added
-    to the scores, the op keeps its number as `added_mask`. A CPU then adds
+    to the scores, the op keeps its number as `added_mask`. A kernel then adds
     that wherever a key or value is not finite, and skips no key.
   }];
   let dependentDialects = ["KilnDialect"];

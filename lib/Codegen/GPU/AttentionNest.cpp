@@ -8,8 +8,11 @@
 // A warp has whole rows of both products, so the softmax needs only shuffles.
 
 #include "Engine.h"
+#include "KernelAttributes.h"
 #include "Loops/OnlineSoftmax.h"
 #include "Pipeline.h"
+
+#include "kiln/Dialect/CausalMask.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 
@@ -50,9 +53,7 @@ public:
     // Under `causal` the last queries have the most to do, so they go first.
     firstQuery = b.pin(op.getCausal() ? queryTiles - 1 - tile : tile) *
                  plan.queryTile.rows;
-    Dim seen = op.getCausal()
-                   ? Dim::min(keyCount, firstQuery + plan.queryTile.rows)
-                   : keyCount;
+    Dim seen = countKeysToRead(group);
 
     SharedTile queries{plan.queryTile, getSharedLayout(plan.queryTile),
                        plan.queries.type, t.getInt(plan.getQueryStart())};
@@ -91,6 +92,20 @@ private:
       return llvm::to_vector(llvm::concat<const Value>(output, maxima, sums));
     }
   };
+
+  /// Without a guard, one tile of queries reaches every key.
+  Dim countKeysToRead(const Dim &group) {
+    auto guard = op->getAttrOfType<IntegerAttr>(kGuardAttr);
+    if (!guard)
+      return keyCount;
+    Value sum = b.toValue(
+        ElementEmitter(b, {}).readBroadcast(
+            b.analysis.kernel.getArgument(guard.getInt()), {batch, group}),
+        1);
+    return b.select(b.make<arith::CmpFOp>(arith::CmpFPredicate::ORD, sum, sum),
+                    Dim::min(keyCount, firstQuery + plan.queryTile.rows),
+                    keyCount);
+  }
 
   int64_t countRows() const { return ownRows.getInputSize(Register); }
 
@@ -154,12 +169,23 @@ private:
             return t.toInt(countVisible(query + ownRows({Register, i})[Row]) -
                            key);
           });
+      auto added = op->getAttrOfType<FloatAttr>(kAddedMaskAttr);
+      Value existing = t.toInt(keyCount - key);
       return llvm::map_to_vector(llvm::seq(std::ssize(scores)), [&](int64_t i) {
-        Value isVisible = b.make<arith::CmpIOp>(
-            arith::CmpIPredicate::slt, t.getInt(layout({Register, i})[Column]),
-            visible[getRow(scorer, i)]);
-        return b.make<arith::SelectOp>(isVisible, scores[i],
-                                       t.getFloat(-INFINITY));
+        auto unlessBeyond = [&](Value count, Value score, Value instead) {
+          Value isWithin = b.make<arith::CmpIOp>(
+              arith::CmpIPredicate::slt,
+              t.getInt(layout({Register, i})[Column]), count);
+          return b.make<arith::SelectOp>(isWithin, score, instead);
+        };
+        Value hidden = t.getFloat(-INFINITY);
+        if (added)
+          hidden = unlessBeyond(
+              existing,
+              b.make<arith::AddFOp>(
+                  scores[i], t.getFloat(added.getValueAsDouble() * scoreUnit)),
+              hidden);
+        return unlessBeyond(visible[getRow(scorer, i)], scores[i], hidden);
       });
     };
     return b.branch(

@@ -10,6 +10,7 @@ kiln_library(KilnCodegenGPU
   ExpandMath.cpp
   Functions.cpp
   GenerateKernels.cpp
+  GuardAttention.cpp
   Layout.cpp
   LowerToNVVM.cpp
   MapNest.cpp

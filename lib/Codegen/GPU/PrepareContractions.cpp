@@ -2,6 +2,7 @@
 // `slices` and `pack`.
 
 #include "Engine.h"
+#include "FirstKernels.h"
 
 #include "Loops/Choice.h"
 #include "Loops/Launches.h"
@@ -105,28 +106,14 @@ static void addUpSlices(linalg::GenericOp op, Value partial) {
 /// order of the additions is the same in every run.
 static func::FuncOp split(func::FuncOp kernel, SmallVector<LaunchOp> &launches,
                           const GpuTarget &target) {
-  func::FuncOp first = kernel.clone();
-  first.setName(("slices_" + kernel.getName()).str());
-  SymbolTable(kernel->getParentOp()).insert(first, kernel->getIterator());
+  func::FuncOp first = cloneKernel(kernel, "slices_");
   returnPartialSums(first);
 
   KernelAnalysis analysis(kernel);
   Contraction c = *analysis.matchContraction();
   Shape shape = getPartialShape(analysis, c, getSchedule(kernel).getSlices());
-  ShapeAnalysis shapes;
-  for (LaunchOp &launch : launches) {
-    ImplicitLocOpBuilder b(launch.getLoc(), launch);
-    Values sizes;
-    for (const Dim &size : shape)
-      if (!size.isConstant())
-        sizes.push_back(
-            getSizeAt(launch, size, shapes).materializeValue(b, b.getLoc()));
-    auto partial =
-        LaunchOp::create(b, first.getResultTypes(), getKernelSymbol(first),
-                         launch.getArguments(), sizes);
-    launch.getArgumentsMutable().append(partial.getResults());
-    launch = partial;
-  }
+  for (LaunchOp &launch : launches)
+    launch = launchFirst(first, shape, launch);
   addUpSlices(c.op, appendArgument(kernel, first.getResultTypes().front()));
   eraseDeadOps(kernel);
   KernelAnalysis rest(kernel);

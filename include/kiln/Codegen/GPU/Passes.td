@@ -34,6 +34,16 @@ def GpuPrepareContractionsPass
   let dependentDialects = ["KilnDialect", "::mlir::linalg::LinalgDialect"];
 }
 
+def GpuGuardAttentionPass : Pass<"kiln-gpu-guard-attention", "::mlir::ModuleOp"> {
+  let summary = "Finds the heads in which causal attention cannot skip keys";
+  let description = [{
+    A kernel that would skip later keys gets one before it, which finds the heads
+    that have a value that is not finite, or under `added_mask` such a key. In
+    those heads every block reads every key, as the unfused graph does.
+  }];
+  let dependentDialects = ["KilnDialect", "::mlir::linalg::LinalgDialect"];
+}
+
 def GpuGenerateKernelsPass : Pass<"kiln-gpu-generate-kernels", "::mlir::ModuleOp"> {
   let summary = "Turns each kernel into the code of one thread";
   let description = [{
