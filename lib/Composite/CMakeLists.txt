@@ -10,10 +10,13 @@ kiln_passes(kiln/Composite Composite)
 kiln_library(KilnComposite
   ControlFlow.cpp
   Decompose.cpp
+  Fourier.cpp
+  FourierTables.cpp
   Ops.cpp
   Recurrent.cpp
   Scans.cpp
   Searches.cpp
+  Signals.cpp
   Sizes.cpp
   Tensor.cpp
   LINK KilnDialect

@@ -5,6 +5,7 @@
 #include "kiln/Composite/Recurrent.h"
 #include "kiln/Composite/Scans.h"
 #include "kiln/Composite/Searches.h"
+#include "kiln/Composite/Signals.h"
 
 #include "kiln/Composite/Dialect.cpp.inc"
 #include "kiln/Composite/Interfaces.cpp.inc"

@@ -3,6 +3,7 @@
 
 #include "Fusion.h"
 
+#include "kiln/Composite/FullPrecision.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Dialect/Program.h"
@@ -98,8 +99,9 @@ private:
                                                          input.getLoc()));
     }
     Operation *copy = builder.clone(*op, mapping);
-    if (Attribute schedule = copy->removeAttr(ScheduleAttr::kName))
-      (*kernel)->setAttr(ScheduleAttr::kName, schedule);
+    for (StringRef name : {ScheduleAttr::kName, kFullPrecisionAttr})
+      if (Attribute value = copy->removeAttr(name))
+        (*kernel)->setAttr(name, value);
   }
 
   IRMapping mapping;

@@ -2,6 +2,7 @@
 
 #include "Layers.h"
 #include "Quantized.h"
+#include "kiln/Composite/FullPrecision.h"
 #include "kiln/Dialect/Evaluate.h"
 
 #include "llvm/ADT/MapVector.h"
@@ -24,7 +25,7 @@ static std::optional<std::pair<Value, Role>> findWeight(Operation *op) {
                                : filtersOneChannel(op) ? Role::ChannelFilters
                                                        : Role::Filters}};
   auto matmul = dyn_cast<MatmulOp>(op);
-  if (!matmul)
+  if (!matmul || matmul->hasAttr(kFullPrecisionAttr))
     return std::nullopt;
   Value weight = matmul.getRhs();
   auto transpose = weight.getDefiningOp<TransposeOp>();

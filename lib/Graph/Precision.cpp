@@ -4,6 +4,7 @@
 // All other arithmetic stays in f32, between casts that fusion puts into the
 // same kernel. So biases, masks, epsilons and statistics are never rounded.
 
+#include "kiln/Composite/FullPrecision.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/Evaluate.h"
 #include "kiln/Graph/Passes.h"
@@ -153,7 +154,7 @@ void Converter::analyze(Operation *op) {
     exact.insert_range(llvm::make_filter_range(op->getOperands(), isF32Tensor));
   if (!isF32Tensor(result) || exact.contains(result))
     return;
-  if (isContraction(op) &&
+  if (isContraction(op) && !op->hasAttr(kFullPrecisionAttr) &&
       llvm::all_of(op->getOpOperands(), [&](OpOperand &use) {
         return isMask(use) || fits(use.get());
       }))

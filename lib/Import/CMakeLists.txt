@@ -37,6 +37,7 @@ kiln_library(KilnImport
   Operators/Resampling.cpp
   Operators/Sequential.cpp
   Operators/Shape.cpp
+  Operators/Signals.cpp
   Operators/Window.cpp
   LINK KilnComposite protobuf::libprotobuf-lite
 )

@@ -30,6 +30,7 @@ Family getMatrixOperators();
 Family getWindowOperators();
 Family getNormalizationOperators();
 Family getResamplingOperators();
+Family getSignalOperators();
 Family getAttentionOperators();
 Family getQuantizationOperators();
 Family getSequentialOperators();
@@ -44,7 +45,8 @@ inline SmallVector<Family> getFamilies() {
           getNormalizationOperators(), getResamplingOperators(),
           getAttentionOperators(),     getQuantizationOperators(),
           getSequentialOperators(),    getControlFlowOperators(),
-          getRecurrentOperators(),     getMicrosoftOperators()};
+          getRecurrentOperators(),     getMicrosoftOperators(),
+          getSignalOperators()};
 }
 
 // Decompositions that more than one family uses.

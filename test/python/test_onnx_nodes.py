@@ -21,7 +21,6 @@ REFUSED_OPERATORS = {
     "attention variants": "LinearAttention FlexAttention",
     "scans and searches": "LogCumSumExp NonMaxSuppression",
     "random": "Bernoulli RandomUniformLike",
-    "signals": "BlackmanWindow HammingWindow HannWindow MelWeightMatrix DFT STFT",
     "regions of images": "DeformConv RoiAlign ImageDecoder",
     "sequences": "SequenceConstruct SequenceEmpty SplitToSequence Optional OptionalGetElement "
     "OptionalHasElement",
@@ -41,6 +40,10 @@ RECOMPUTED = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": run_reference,
     # Rounds to 16 bits within the softmax.
     "test_attention_4d_causal_fp16_expanded": run_reference,
+    # Keeps the rounding of NumPy's transform in f32, where the result is 0.
+    "test_dft_inverse*": lambda model, feed: [
+        ReferenceEvaluator(model).run(None, feed | {"x": feed["x"].astype(float)})[0].astype("f")
+    ],
     # Expects log1p's accuracy from a graph that takes the log of a sum.
     "test_logsoftmax_small_log_probability_float[36]*_expanded*": (
         lambda model, feed: ReferenceEvaluator(model).run(None, feed)

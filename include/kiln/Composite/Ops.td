@@ -3,3 +3,4 @@
 include "kiln/Composite/Recurrent.td"
 include "kiln/Composite/Scans.td"
 include "kiln/Composite/Searches.td"
+include "kiln/Composite/Signals.td"

@@ -179,6 +179,8 @@ public:
   /// not the last `ignored`, so that ops can broadcast them.
   void prepareBroadcast(MutableArrayRef<Tensor> tensors, int64_t ignored = 0);
   Shape getShape(Value tensor) { return analysis.getShape(tensor); }
+  /// The size that an `index` operand holds.
+  Dim getIndex(Value index) { return analysis.getIndex(index); }
   SizeList split(ArrayRef<Dim> sizes);
 
   /// The elements of an integer tensor. Those that depend on data are read when

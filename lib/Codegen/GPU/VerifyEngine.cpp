@@ -5,6 +5,7 @@
 #include "Loops/Launches.h"
 #include "Loops/Packing.h"
 
+#include "kiln/Composite/FullPrecision.h"
 #include "kiln/Dialect/Constants.h"
 
 #include "mlir/IR/TypeUtilities.h"
@@ -23,7 +24,7 @@ static bool isEngineType(Type type) {
 }
 
 bool allowsTF32(Operation *op) {
-  for (; op; op = op->getParentOp())
+  for (; op && !op->hasAttr(kFullPrecisionAttr); op = op->getParentOp())
     if (op->hasAttr(kTF32Attr))
       return true;
   return false;
