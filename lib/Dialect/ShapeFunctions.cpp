@@ -272,6 +272,12 @@ Inferred ArgsortOp::inferType(Adaptor op, ShapeContext &context) {
 Inferred AppendOp::inferType(Adaptor op, ShapeContext &context) {
   Shape stack = context.getShape(op.getStack());
   Shape shape = context.getShape(op.getItem());
+  // An item of the stack's own rank is several items.
+  Dim count = 1;
+  if (!shape.empty() && shape.size() == stack.size()) {
+    count = shape.front();
+    shape.erase(shape.begin());
+  }
   if (failed(checkSameElements(op.getOperands(), context)) ||
       failed(checkLength("the shape of the stack", stack.size(),
                          std::ssize(shape) + 1, context)))
@@ -280,7 +286,7 @@ Inferred AppendOp::inferType(Adaptor op, ShapeContext &context) {
     if (failed(context.require(stack[0] * held, Equal, stack[0] * size,
                                "the tensors of a stack differ in shape")))
       return failure();
-  shape.insert(shape.begin(), stack[0] + 1);
+  shape.insert(shape.begin(), stack[0] + count);
   return withElementsOf(op.getItem(), shape);
 }
 

@@ -20,11 +20,15 @@ add_dependencies(KilnGenerated KilnOnnxSchema)
 
 kiln_library(KilnImport
   ${generated}/onnx.pb.cc
+  Datum.cpp
   Graph.cpp
   ModelFile.cpp
   Node.cpp
   Onnx.cpp
+  Paths.cpp
+  Sequence.cpp
   Operators/Attention.cpp
+  Operators/Containers.cpp
   Operators/ControlFlow.cpp
   Operators/Elementwise.cpp
   Operators/Indexing.cpp

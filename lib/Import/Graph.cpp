@@ -54,8 +54,7 @@ Scope GraphImporter::createMainScope() const {
   return scope;
 }
 
-SmallVector<Tensor> GraphImporter::importGraph(const proto::GraphProto &graph,
-                                               Scope &scope) {
+Data GraphImporter::importGraph(const proto::GraphProto &graph, Scope &scope) {
   // Weights belong to no node.
   llvm::SaveAndRestore<Location> loc(builder.loc, builder.ops.getUnknownLoc());
   for (const proto::TensorProto &initializer : graph.initializer()) {
@@ -66,7 +65,7 @@ SmallVector<Tensor> GraphImporter::importGraph(const proto::GraphProto &graph,
     if (llvm::Expected<ElementsAttr> value =
             storage ? file.readNibbles(initializer, storage)
                     : file.read(initializer))
-      binding.value = builder.getConstant(*value).getValue();
+      binding.value = builder.getConstant(*value);
     else
       binding.problem = llvm::toString(value.takeError());
   }
@@ -77,7 +76,7 @@ SmallVector<Tensor> GraphImporter::importGraph(const proto::GraphProto &graph,
   for (const proto::NodeProto &node : graph.node())
     importNode(node, scope);
 
-  SmallVector<Tensor> outputs;
+  Data outputs;
   for (const proto::ValueInfoProto &output : graph.output()) {
     const Scope::Binding *binding = scope.lookup(output.name());
     if (!binding || !binding->problem.empty())
@@ -86,7 +85,7 @@ SmallVector<Tensor> GraphImporter::importGraph(const proto::GraphProto &graph,
                                              : "no node produces this output"});
     else if (binding->holdsNibbles)
       failures.push_back({output.name(), kNibblesRefused.str()});
-    outputs.emplace_back(builder, binding ? binding->value : Value());
+    outputs.push_back(binding ? binding->value : Datum());
   }
   return outputs;
 }
@@ -136,7 +135,7 @@ void GraphImporter::importNode(const proto::NodeProto &source, Scope &scope) {
                                        : *reason});
   for (auto [name, value] : llvm::zip_equal(source.output(), node.outputs))
     if (!name.empty())
-      scope.names[name] = {.value = reason ? Value() : value,
+      scope.names[name] = {.value = reason ? Datum() : value,
                            .holdsNibbles = node.givesNibbles};
 }
 
@@ -151,12 +150,13 @@ void GraphImporter::inlineFunction(const proto::FunctionProto &function,
                        "the function has too few inputs or outputs"))
     return;
   for (const proto::AttributeProto &fallback : function.attribute_proto())
-    call.attributes.try_emplace(fallback.name(), Node::Attribute{&fallback});
+    call.attributes.try_emplace(fallback.name(),
+                                Node::Attribute{&fallback, this});
 
   Scope body{.caller = &call, .opsets = call.scope.opsets};
   addOpsets(body, function.opset_import());
   for (auto [index, name] : llvm::enumerate(function.input())) {
-    Value input = call.getOptional(index).getValue();
+    Datum input = call.getDatum(index);
     body.names[name] = {.value = input, .isOmitted = !input};
   }
   callStack.push_back(&function);

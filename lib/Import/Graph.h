@@ -3,8 +3,8 @@
 
 #pragma once
 
+#include "Datum.h"
 #include "ModelFile.h"
-#include "kiln/Composite/Tensor.h"
 
 #include "llvm/ADT/SmallBitVector.h"
 #include "llvm/ADT/StringMap.h"
@@ -13,9 +13,8 @@
 
 namespace kiln::onnx {
 
-using namespace composite;
-
 class Node;
+class UserOperators;
 struct Operator;
 
 constexpr int64_t kOldestOpset = 7;
@@ -28,7 +27,7 @@ struct Scope {
   /// What a name stands for. Without a value, it has a `problem` for its users
   /// to report, or else it is the output of a node that has reported one.
   struct Binding {
-    Value value;
+    Datum value;
     std::string problem = {};
     /// An optional input that the call of a function leaves out.
     bool isOmitted = false;
@@ -55,7 +54,7 @@ public:
   Scope createMainScope() const;
   /// Builds a graph's ops at the insertion point and returns its outputs. They
   /// are null where a node failed.
-  SmallVector<Tensor> importGraph(const proto::GraphProto &graph, Scope &scope);
+  Data importGraph(const proto::GraphProto &graph, Scope &scope);
   /// Lists every node so far that cannot be compiled.
   llvm::Error getFailures() const;
 
@@ -64,8 +63,11 @@ public:
 
   ModelFile &file;
   GraphBuilder &builder;
+  /// Takes the nodes whose operators the user has defined.
+  UserOperators *userOperators = nullptr;
 
 private:
+  friend class UserOperators;
   struct Failure {
     std::string node, reason;
   };
@@ -103,12 +105,17 @@ public:
   /// An input that is null if the node omits it.
   Tensor getOptional(size_t index);
   SmallVector<Tensor> getInputs();
+  /// An input that need not be a tensor. It is null if the node omits it.
+  Datum getDatum(size_t index);
+  /// The inputs from `first` on, all of which must be there.
+  Data getDataFrom(size_t first);
   /// Whether an input is an int4 or uint4.
   bool holdsNibbles(size_t index) const;
 
   size_t getNumOutputs() const { return outputs.size(); }
   bool hasOutput(size_t index) const;
-  void setOutput(Tensor tensor, size_t index = 0);
+  void setOutput(const Datum &datum, size_t index = 0);
+  void setOutputs(ArrayRef<Datum> data);
   /// Sets the only output, and makes it an int4 or uint4.
   void setNibbleOutput(Tensor tensor);
 
@@ -135,13 +142,15 @@ public:
   /// A graph attribute; null after a failure.
   const proto::GraphProto *getGraph(StringRef attribute);
   /// Builds the ops of a graph attribute at the insertion point.
-  SmallVector<Tensor> importSubgraph(StringRef attribute,
-                                     ArrayRef<Tensor> arguments);
+  Data importSubgraph(StringRef attribute, ArrayRef<Datum> arguments);
 
 private:
   friend class GraphImporter;
+  friend class UserOperators;
   struct Attribute {
     const proto::AttributeProto *value;
+    /// The importer of the file that holds it.
+    GraphImporter *owner;
     bool isRead = false;
   };
 
@@ -157,7 +166,7 @@ private:
   GraphBuilder &builder;
   std::string name;
   llvm::StringMap<Attribute> attributes;
-  SmallVector<Value> inputs, outputs;
+  Data inputs, outputs;
   llvm::SmallBitVector readInputs;
   bool givesNibbles = false;
 };

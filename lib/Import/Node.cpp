@@ -22,11 +22,11 @@ Node::Node(const proto::NodeProto &source, const Scope &scope,
   if (scope.caller)
     name = scope.caller->name + "/" + name;
   for (const AttributeProto &attribute : source.attribute()) {
-    const AttributeProto *value = &attribute;
+    Attribute given{&attribute, &importer};
     if (scope.caller && !attribute.ref_attr_name().empty())
-      value = scope.caller->attributes.lookup(attribute.ref_attr_name()).value;
-    if (value)
-      attributes[attribute.name()] = {value};
+      given = scope.caller->attributes.lookup(attribute.ref_attr_name());
+    if (given.value)
+      attributes[attribute.name()] = {given.value, given.owner};
   }
 }
 
@@ -66,11 +66,25 @@ bool Node::bindInputs() {
   return isComplete;
 }
 
-Tensor Node::getOptional(size_t index) {
+Datum Node::getDatum(size_t index) {
   if (index >= inputs.size())
-    return {builder};
+    return {};
   readInputs.set(index);
-  return {builder, inputs[index]};
+  return inputs[index];
+}
+
+Data Node::getDataFrom(size_t first) {
+  Data data;
+  for (size_t index = first; index < inputs.size(); ++index) {
+    data.push_back(getDatum(index));
+    builder.require(static_cast<bool>(data.back()),
+                    formatv("input {0} is missing", index + 1));
+  }
+  return data;
+}
+
+Tensor Node::getOptional(size_t index) {
+  return expectTensor(builder, getDatum(index), "input " + Twine(index + 1));
 }
 
 Tensor Node::getInput(size_t index) {
@@ -102,9 +116,16 @@ bool Node::hasOutput(size_t index) const {
   return index < outputs.size() && !source.output(index).empty();
 }
 
-void Node::setOutput(Tensor tensor, size_t index) {
+void Node::setOutput(const Datum &datum, size_t index) {
   if (index < outputs.size())
-    outputs[index] = tensor.getValue();
+    outputs[index] = datum;
+}
+
+void Node::setOutputs(ArrayRef<Datum> data) {
+  builder.require(outputs.size() <= data.size(),
+                  "the node has more outputs than its subgraph");
+  for (auto [index, datum] : llvm::enumerate(data))
+    setOutput(datum, index);
 }
 
 void Node::setNibbleOutput(Tensor tensor) {
@@ -199,7 +220,8 @@ Tensor Node::getTensor(StringRef attribute) {
   const auto *found = read(attribute, AttributeProto::TENSOR, true);
   if (!found)
     return {builder};
-  llvm::Expected<ElementsAttr> value = importer.file.read(found->t());
+  llvm::Expected<ElementsAttr> value =
+      attributes[attribute].owner->file.read(found->t());
   if (value)
     return builder.getConstant(*value);
   builder.fail("attribute '" + attribute +
@@ -236,8 +258,7 @@ const proto::GraphProto *Node::getGraph(StringRef attribute) {
   return found ? &found->g() : nullptr;
 }
 
-SmallVector<Tensor> Node::importSubgraph(StringRef attribute,
-                                         ArrayRef<Tensor> arguments) {
+Data Node::importSubgraph(StringRef attribute, ArrayRef<Datum> arguments) {
   const proto::GraphProto *graph = getGraph(attribute);
   if (!graph ||
       !builder.require(importer.hasRoom(),
@@ -248,10 +269,10 @@ SmallVector<Tensor> Node::importSubgraph(StringRef attribute,
     return {};
   Scope inner{.parent = &scope, .caller = scope.caller, .opsets = scope.opsets};
   for (auto [input, argument] : llvm::zip_equal(graph->input(), arguments))
-    inner.names[input.name()] = {argument.getValue()};
-  SmallVector<Tensor> results = importer.importGraph(*graph, inner);
+    inner.names[input.name()] = {argument};
+  Data results = attributes[attribute].owner->importGraph(*graph, inner);
   // The node that failed has reported why.
-  builder.require(llvm::all_of(results, [](Tensor t) { return t.getValue(); }),
+  builder.require(llvm::all_of(results, std::mem_fn(&Datum::operator bool)),
                   "");
   return results;
 }

@@ -24,6 +24,10 @@ using llvm::Error;
 using llvm::Expected;
 using llvm::formatv;
 
+constexpr llvm::StringLiteral kOnlyTensors =
+    "only tensors are supported as a model's inputs and outputs; keep "
+    "sequences and optionals inside the graph";
+
 namespace {
 /// A dimension of an input: a size, or else a name, which may be empty.
 struct InputDim {
@@ -82,7 +86,7 @@ static Error addArgument(func::FuncOp main, const proto::ValueInfoProto &input,
                          const ImportOptions &options,
                          const SharedDims &shared) {
   if (!input.type().has_tensor_type())
-    return createStringError("only tensors are supported");
+    return createStringError(kOnlyTensors);
   Builder builder(main.getContext());
   Expected<Type> elementType =
       getElementType(input.type().tensor_type().elem_type(), main.getContext());
@@ -137,19 +141,23 @@ static Error addArguments(func::FuncOp main, const proto::GraphProto &graph,
 }
 
 static Error addResults(func::FuncOp main, const proto::GraphProto &graph,
-                        ArrayRef<Tensor> outputs, OpBuilder &builder) {
+                        ArrayRef<Datum> outputs, OpBuilder &builder) {
   llvm::StringSet<> names;
   SmallVector<Value> results;
-  for (auto [output, tensor] : llvm::zip_equal(graph.output(), outputs)) {
+  for (auto [output, datum] : llvm::zip_equal(graph.output(), outputs)) {
     if (!names.insert(output.name()).second)
       continue;
+    if (!datum.isTensor())
+      return createStringError("output '" + output.name() +
+                               "': " + kOnlyTensors);
+    Type computed = getTensorType(datum.tensor).getElementType();
     std::optional<Type> declared = llvm::expectedToOptional(getElementType(
         output.type().tensor_type().elem_type(), main.getContext()));
-    if (declared && *declared != tensor.getElementType())
+    if (declared && *declared != computed)
       return createStringError(
           formatv("output '{0}' is declared as {1} but computed as {2}",
-                  output.name(), *declared, tensor.getElementType()));
-    results.push_back(tensor.getValue());
+                  output.name(), *declared, computed));
+    results.push_back(datum.tensor);
     (void)main.insertResult(
         main.getNumResults(), results.back().getType(),
         builder.getDictionaryAttr(
@@ -168,9 +176,10 @@ static void exposeTensors(func::FuncOp main, const proto::GraphProto &graph,
   for (const proto::NodeProto &node : graph.node())
     for (const std::string &name : node.output()) {
       const Scope::Binding *binding = scope.lookup(name);
-      if (!binding || !binding->value)
+      if (!binding || !binding->value.isTensor())
         continue;
-      terminator->insertOperands(terminator->getNumOperands(), binding->value);
+      terminator->insertOperands(terminator->getNumOperands(),
+                                 binding->value.tensor);
       StringRef nodeName = node.name().empty() ? name : node.name();
       attributes.push_back(builder.getDictionaryAttr(
           {NamedAttribute(kNameAttr, builder.getStringAttr(name)),
@@ -226,7 +235,7 @@ static Error importModel(ModelFile &file, const ImportOptions &options,
   builder.ops.setInsertionPointToEnd(main.addEntryBlock());
   if (Error error = addArguments(main, graph, options, scope))
     return error;
-  SmallVector<Tensor> outputs = importer.importGraph(graph, scope);
+  Data outputs = importer.importGraph(graph, scope);
   if (Error error = importer.getFailures())
     return error;
   if (Error error = addResults(main, graph, outputs, builder.ops))

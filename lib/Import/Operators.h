@@ -35,6 +35,7 @@ Family getAttentionOperators();
 Family getQuantizationOperators();
 Family getSequentialOperators();
 Family getControlFlowOperators();
+Family getContainerOperators();
 Family getRecurrentOperators();
 Family getMicrosoftOperators();
 
@@ -45,8 +46,8 @@ inline SmallVector<Family> getFamilies() {
           getNormalizationOperators(), getResamplingOperators(),
           getAttentionOperators(),     getQuantizationOperators(),
           getSequentialOperators(),    getControlFlowOperators(),
-          getRecurrentOperators(),     getMicrosoftOperators(),
-          getSignalOperators()};
+          getContainerOperators(),     getRecurrentOperators(),
+          getMicrosoftOperators(),     getSignalOperators()};
 }
 
 // Decompositions that more than one family uses.

@@ -6,6 +6,7 @@
 // CHECK: kiln.scan prod {{.*}} axis 0 :
 // CHECK: kiln.argsort {{.*}} axis 1 first [%{{.*}}] descending :
 // CHECK: kiln.append
+// CHECK: kiln.append
 func.func @round_trip(%x: tensor<?x9xf32>, %at: tensor<2x3xi32>, %u: tensor<?x2x3xf32>, %k: index,
                       %stack: tensor<0x1x1xf32>) {
   %0 = kiln.scatter %x, %at, %u axis 1 combine max
@@ -14,6 +15,7 @@ func.func @round_trip(%x: tensor<?x9xf32>, %at: tensor<2x3xi32>, %u: tensor<?x2x
   %2 = kiln.scan prod %x axis 0 : tensor<?x9xf32>
   %3 = kiln.argsort %x axis 1 first [%k] descending : tensor<?x9xf32> -> tensor<?x?xi64>
   %4 = kiln.append %stack, %x : (tensor<0x1x1xf32>, tensor<?x9xf32>) -> tensor<1x?x9xf32>
+  %5 = kiln.append %x, %x : (tensor<?x9xf32>, tensor<?x9xf32>) -> tensor<?x9xf32>
   return
 }
 

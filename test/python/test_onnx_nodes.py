@@ -22,8 +22,6 @@ REFUSED_OPERATORS = {
     "scans and searches": "LogCumSumExp NonMaxSuppression",
     "random": "Bernoulli RandomUniformLike",
     "regions of images": "DeformConv RoiAlign ImageDecoder",
-    "sequences": "SequenceConstruct SequenceEmpty SplitToSequence Optional OptionalGetElement "
-    "OptionalHasElement",
     "training": "Adagrad Adam Momentum",
     "classical models": "ArrayFeatureExtractor Binarizer LabelEncoder TfIdfVectorizer TreeEnsemble",
     "others": "Det DequantizePacked GroupedMatMul Pack Unpack",

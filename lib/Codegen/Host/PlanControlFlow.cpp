@@ -61,9 +61,10 @@ void Planner::convert(AppendOp op) {
   Location loc = op.getLoc();
   Buffer stack = use(op.getStack()), item = use(op.getItem());
   Buffer result = item;
-  result.sizes.insert(
-      result.sizes.begin(),
-      program.compute<arith::AddIOp>(loc, stack.sizes[0], program.getIndex(1)));
+  if (item.sizes.size() < stack.sizes.size())
+    result.sizes.insert(result.sizes.begin(), program.getIndex(1));
+  result.sizes[0] =
+      program.compute<arith::AddIOp>(loc, stack.sizes[0], result.sizes[0]);
   buffers[op] = result;
   Value held = getBytes(op.getStack()), added = getBytes(op.getItem());
   Value bytes = program.compute<arith::AddIOp>(loc, held, added);

@@ -1,7 +1,7 @@
 // Imports If, Loop and Scan.
 
-#include "kiln/Composite/ControlFlow.h"
 #include "Operators.h"
+#include "Paths.h"
 #include "kiln/Import/onnx.pb.h"
 
 #include "llvm/Support/FormatVariadic.h"
@@ -16,13 +16,6 @@ static Dim readCondition(Tensor condition) {
   b.require(condition.isBool(), "the condition must be a boolean");
   // A condition whose shape is only known at run time must have one element.
   return b.readSize(condition.reshape({}), "the condition");
-}
-
-static void setOutputs(Node &node, GraphBuilder &b, ArrayRef<Tensor> results) {
-  b.require(node.getNumOutputs() <= results.size(),
-            "the node has more outputs than its subgraph");
-  for (auto [index, result] : llvm::enumerate(results))
-    node.setOutput(result, index);
 }
 
 //===----------------------------------------------------------------------===//
@@ -41,7 +34,7 @@ static void importIf(Node &node, GraphBuilder &b) {
     b.readInt(node.getInput(0),
               "the condition of branches that differ in rank");
   };
-  setOutputs(node, b, buildIf(b, condition, branch, refuseRanks));
+  node.setOutputs(buildIfOfData(b, condition, branch, refuseRanks));
 }
 
 //===----------------------------------------------------------------------===//
@@ -49,19 +42,12 @@ static void importIf(Node &node, GraphBuilder &b) {
 //===----------------------------------------------------------------------===//
 
 /// Splits the outputs of a body into `count` states and the items after them.
-static Iteration splitOutputs(GraphBuilder &b, ArrayRef<Tensor> outputs,
-                              size_t count) {
+static Step splitOutputs(GraphBuilder &b, ArrayRef<Datum> outputs,
+                         size_t count) {
   if (!b.require(outputs.size() >= count, "the body has too few outputs"))
     return {};
-  return {SmallVector<Tensor>(outputs.take_front(count)),
-          SmallVector<Tensor>(outputs.drop_front(count))};
-}
-
-static SmallVector<Tensor> getInputsFrom(Node &node, size_t first) {
-  SmallVector<Tensor> inputs;
-  for (size_t i = first; i < node.getNumInputs(); ++i)
-    inputs.push_back(node.getInput(i));
-  return inputs;
+  return {Data(outputs.take_front(count)),
+          expectTensors(b, outputs.drop_front(count), "a scan output")};
 }
 
 /// A scalar, as a list of one if that is how the body declares its input.
@@ -78,21 +64,18 @@ static void importLoop(Node &node, GraphBuilder &b) {
       count ? b.readSize(count.reshape({}), "the trip count") : INT64_MAX;
   Dim starts = condition ? readCondition(condition) : 1;
   const proto::GraphProto *graph = node.getGraph("body");
-  auto body = [&](const Dim &number, ArrayRef<Tensor> states) -> Iteration {
-    SmallVector<Tensor> arguments{
-        asDeclared(b.getSizes(number), graph, 0),
-        asDeclared(b.getScalar(b.ops.getI1Type(), 1), graph, 1)};
+  auto body = [&](const Dim &number, ArrayRef<Datum> states) -> Step {
+    Data arguments{asDeclared(b.getSizes(number), graph, 0),
+                   asDeclared(b.getScalar(b.ops.getI1Type(), 1), graph, 1)};
     llvm::append_range(arguments, states);
-    SmallVector<Tensor> outputs = node.importSubgraph("body", arguments);
+    Data outputs = node.importSubgraph("body", arguments);
     if (!b.require(!outputs.empty(), "the body has no outputs"))
       return {};
-    Iteration next =
-        splitOutputs(b, ArrayRef(outputs).drop_front(), states.size());
-    next.goesOn = readCondition(outputs.front());
+    Step next = splitOutputs(b, ArrayRef(outputs).drop_front(), states.size());
+    next.goesOn = readCondition(expectTensor(b, outputs[0], "the condition"));
     return next;
   };
-  setOutputs(node, b,
-             buildLoop(b, limit, getInputsFrom(node, 2), body, starts));
+  node.setOutputs(buildLoopOfData(b, limit, node.getDataFrom(2), body, starts));
 }
 
 /// Runs `body` on the states and one element of each of `sequences`.
@@ -104,13 +87,16 @@ scan(GraphBuilder &b, ArrayRef<Tensor> states, ArrayRef<Tensor> sequences,
   for (Tensor sequence : sequences)
     b.check(sequence.getDim(0), Equal, length,
             "the inputs to scan have lengths {0} and {1}");
-  return buildLoop(b, length, states,
-                   [&](const Dim &number, ArrayRef<Tensor> current) {
-                     SmallVector<Tensor> arguments(current);
-                     for (Tensor sequence : sequences)
-                       arguments.push_back(sequence.at(0, number));
-                     return splitOutputs(b, body(arguments), current.size());
-                   });
+  return buildLoop(
+      b, length, states, [&](const Dim &number, ArrayRef<Tensor> current) {
+        SmallVector<Tensor> arguments(current);
+        for (Tensor sequence : sequences)
+          arguments.push_back(sequence.at(0, number));
+        SmallVector<Tensor> outputs = body(arguments);
+        Step next = splitOutputs(b, llvm::to_vector_of<Datum, 0>(outputs),
+                                 current.size());
+        return Iteration{expectTensors(b, next.states, "a state"), next.items};
+      });
 }
 
 /// An attribute with one entry for each of `count` tensors, or zeros.
@@ -137,7 +123,8 @@ static SmallVector<Tensor> scanBody(Node &node, GraphBuilder &b,
   ArrayRef<Tensor> states = inputs.drop_back(count);
   SmallVector<Tensor> results =
       scan(b, states, sequences, [&](ArrayRef<Tensor> arguments) {
-        return node.importSubgraph("body", arguments);
+        return expectTensors(b, node.importSubgraph("body", Data(arguments)),
+                             "an output of the body");
       });
   if (b.failed())
     return {};
@@ -154,7 +141,8 @@ static SmallVector<Tensor> scanBody(Node &node, GraphBuilder &b,
 static void importScan(Node &node, GraphBuilder &b) {
   // Opset 8 scans each element of a batch on its own.
   bool hasBatch = node.getOpset() < 9;
-  SmallVector<Tensor> inputs = getInputsFrom(node, hasBatch ? 1 : 0);
+  SmallVector<Tensor> inputs =
+      expectTensors(b, node.getDataFrom(hasBatch ? 1 : 0), "an input");
   int64_t count = node.getInt("num_scan_inputs");
   if (!b.require(count >= 1 && count <= std::ssize(inputs),
                  "num_scan_inputs is out of range"))
@@ -162,8 +150,8 @@ static void importScan(Node &node, GraphBuilder &b) {
   auto scanOne = [&](ArrayRef<Tensor> tensors) {
     return scanBody(node, b, tensors, count);
   };
-  setOutputs(node, b,
-             hasBatch ? scan(b, {}, inputs, scanOne) : scanOne(inputs));
+  node.setOutputs(llvm::to_vector_of<Datum, 0>(
+      hasBatch ? scan(b, {}, inputs, scanOne) : scanOne(inputs)));
 }
 
 Family getControlFlowOperators() {

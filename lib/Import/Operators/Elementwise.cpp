@@ -190,7 +190,8 @@ static void importBitCast(Node &node, GraphBuilder &b) {
 }
 
 static void importIdentity(Node &node, GraphBuilder &) {
-  node.setOutput(node.getInput(0));
+  Datum input = node.getDatum(0);
+  node.setOutput(input ? input : node.getInput(0));
 }
 
 static void importDropout(Node &node, GraphBuilder &b) {
