@@ -12,6 +12,7 @@ from torch import nn
 from torch_support import assert_same, build
 
 import kiln
+from kiln._torch.ops import LOWERINGS
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = str(Path(kiln.__file__).parents[1])
@@ -116,12 +117,12 @@ def test_dynamic_sizes_and_numbers():
 def test_a_missing_operator_runs_in_eager_with_one_warning(dynamic):
     def function(x):
         y = x.exp().T
-        z = torch.lgamma(y[1:]).view(-1, 1) + y.sum()
-        return torch.lgamma(z).cos() * x.shape[0], y
+        z = torch.special.bessel_j0(y[1:]).view(-1, 1) + y.sum()
+        return torch.special.bessel_j0(z).cos() * x.shape[0], y
 
     model = torch.compile(function, backend="kiln", dynamic=dynamic)
     x = torch.rand(2, 1).expand(2, 2).contiguous()[:, :2].T.contiguous().T
-    with pytest.warns(UserWarning, match=r"test_backend.py:\d+.*aten.lgamma") as caught:
+    with pytest.warns(UserWarning, match=r"test_backend.py:\d+.*aten.special_bessel_j0") as caught:
         results = [model(x), model(x)]
     assert sum("kiln" in str(warning.message) for warning in caught) == 1
     assert_same(results, [function(x)] * 2)
@@ -180,10 +181,12 @@ def test_custom_operator_example():
     assert "nn.Conv2d" in run_python("examples/custom_op.py", "--runs=1")
 
 
-def test_eager_nodes_that_make_sizes_or_only_feed_checks():
+def test_eager_nodes_that_make_sizes_or_only_feed_checks(monkeypatch):
+    monkeypatch.delitem(LOWERINGS, torch.ops.aten._unique2.default)
+
     def function(x):
         values = torch.unique(x.round()) * 2
-        order = torch.lgamma(values.sum() + 100)
+        order = torch.special.bessel_j0(values.sum() + 100)
         torch._assert_async(order > 0)
         return values.sum(), order
 

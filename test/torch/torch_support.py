@@ -7,6 +7,11 @@ from torch.utils import _pytree as pytree
 import kiln
 
 ROUTES = ["kiln.compile", "torch.compile"]
+BUILDS = {
+    "optimised": {},
+    "plain": {"opt_level": 0},
+    "gpu": {"target": "sm_80", "device": "emulator"},
+}
 
 
 class Function(nn.Module):

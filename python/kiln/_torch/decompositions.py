@@ -1,12 +1,14 @@
 """Chooses which of PyTorch's decompositions to apply: all that lead to operators Kiln lowers."""
 
 from functools import partial
+from string import ascii_lowercase
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
 from torch.fx.experimental.symbolic_shapes import sym_eq
 
+from kiln._torch import traceable
 from kiln._torch.encoders import FUSED_LAYERS
 from kiln._torch.grid_sampling import sample_grid
 from kiln._torch.ops import LOWERINGS
@@ -16,11 +18,14 @@ from kiln._torch.types import replace
 # These are outside PyTorch's default set, which keeps every "core" operator.
 _EXTRA = """
     _batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit
-    _native_batch_norm_legit_functional bucketize dist elu hypot
-    linalg_vector_norm log_sigmoid_forward masked_scatter native_batch_norm native_dropout
-    reflection_pad1d reflection_pad2d reflection_pad3d repeat_interleave replication_pad1d
-    replication_pad2d replication_pad3d round tril_indices triu_indices upsample_bicubic2d
+    _native_batch_norm_legit_functional as_strided_copy dist elu linalg_vector_norm
+    log_sigmoid_forward narrow_copy native_batch_norm native_dropout permute_copy reflection_pad1d
+    reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
+    tril_indices triu_indices unbind_copy upsample_bicubic2d view_copy
 """
+
+
+traceable.register()
 
 
 def decompositions() -> dict[Any, Rule]:
@@ -28,6 +33,7 @@ def decompositions() -> dict[Any, Rule]:
     table |= get_decompositions([getattr(torch.ops.aten, name) for name in _EXTRA.split()])
     table |= FUSED_LAYERS | {op: rule for op, rule in OVERRIDES.items() if rule}
     table[torch.ops.aten.grid_sampler_2d.default] = sample_grid
+    table[torch.ops.aten._trilinear.default] = _multiply_three
     for op in (torch.ops.aten.index_add.default, torch.ops.aten.index_copy.default):
         table[op] = partial(_update_rows, table[op])
     return {op: rule for op, rule in table.items() if op not in LOWERINGS}
@@ -43,3 +49,14 @@ def _update_rows(
         torch._check(fits, lambda: f"the source must have the shape {list(shape)}")
         index = torch.arange(x.shape[dim], device=x.device).index_select(0, index.flatten())
     return update(x, dim, index, source, **named)
+
+
+def _multiply_three(*arguments: Any) -> torch.Tensor:
+    """Takes three tensors, the axes that each lacks, and the axes to sum over."""
+    tensors, lacking, summed = arguments[:3], arguments[3:6], arguments[6]
+    axes = range(tensors[0].dim() + len(lacking[0]))
+    *terms, result = (
+        "".join(ascii_lowercase[axis] for axis in axes if axis not in absent)
+        for absent in (*lacking, summed)
+    )
+    return torch.einsum(f"{','.join(terms)}->{result}", *tensors)

@@ -321,16 +321,35 @@ def _admit_small_sizes(
     for case in cases:
         values = {symbol: (sizes | case)[dim] for symbol, dim in symbols.items()}
         broken = [guard for guard in guards if not _holds(guard, values)]
-        if not broken:
+        if not broken or _crashes_eager(trace, values):
             continue
-        # An example of zeros or ones would hide many a difference.
         examples = _fit(inputs, trace.dims, sizes | case)
+        if _find_bags(trace):  # The example's offsets may lie past the indices that are left.
+            examples = [x if x.is_floating_point() else torch.zeros_like(x) for x in examples]
+        # An example of zeros or ones would hide many a difference.
         if _agrees(trace, call, examples) and _agrees(trace, call, _scramble(examples)):
             pinned = (equals(symbol, case[dim]) for symbol, dim in symbols.items() if dim in case)
             is_case = sympy.And(*pinned)
             for guard in broken:
                 admitted[guard].append(is_case)
     return {guard: sympy.Or(*choices) for guard, choices in admitted.items()}
+
+
+def _find_bags(trace: Trace) -> list[torch.fx.Node]:
+    ops = torch.ops.aten._embedding_bag.default, torch.ops.aten._embedding_bag_forward_only.default
+    return [node for node in trace.program.graph.nodes if node.target in ops]
+
+
+def _crashes_eager(trace: Trace, values: Mapping[Any, int]) -> bool:
+    """`embedding_bag` writes out of bounds if it is given indices but no bag for them."""
+
+    def is_empty(x: torch.Tensor) -> bool:
+        return _holds(sympy.sympify(equals(expression(x.shape[0]), 0)), values)
+
+    return any(
+        is_empty(nodes.example(node)[0]) and not is_empty(nodes.example(node.args[1]))
+        for node in _find_bags(trace)
+    )
 
 
 def _scramble(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

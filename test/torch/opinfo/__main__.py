@@ -26,6 +26,7 @@ def parse():
     add("--seed", type=int, default=0, help="of the draw and of the values (default: 0)")
     add("--dtype", action="append", default=[], help="such as float16; may be repeated")
     add("--route", choices=ROUTES, help="default: both")
+    add("--dynamic", action="store_true", help="compile for any sizes")
     add("--verbose", action="store_true", help="print every sample")
     options = parser.parse_args()
     for pattern in options.names:
@@ -47,6 +48,7 @@ def main():
     counts, refusals = Counter(), defaultdict(set)
     for name in dict.fromkeys(names):
         for sample in draw(name, options.seed, options.samples, dtypes, routes, errors):
+            sample.is_dynamic = options.dynamic
             outcome, detail = judge(sample)
             counts[outcome] += 1
             if outcome is Outcome.REFUSED:

@@ -31,4 +31,9 @@ def find_excuse(sample, actual, expected):
         is_same = torch.equal(values.sort(axis).values, expected[0].sort(axis).values)
         if is_same and torch.equal(positional[0].gather(axis, positions), values):
             return "equal elements come in any order"
+    if name in ("kthvalue", "mode") and torch.equal(actual[0], expected[0]):
+        x, axis = positional[0], named.get("dim", (*positional, -1, -1)[1 if name == "mode" else 2])
+        values, positions = (y if y.dim() == x.dim() else y.unsqueeze(axis) for y in actual[:2])
+        if torch.equal(x.gather(axis, positions), values):
+            return "any of the equal elements may be chosen"
     return None

@@ -23,6 +23,8 @@ class Sample:
     route: str
     arguments: tuple
     """The positional arguments, and the named ones."""
+    is_dynamic: bool = False
+    """Whether sizes are left open, wherever PyTorch can trace the call with them."""
 
     def __str__(self):
         return f"{self.operator} [{self.label}, {self.route}]"

@@ -63,10 +63,21 @@ def judge(sample):
 
 
 def _through(sample, function):
-    if sample.route == "kiln.compile":
-        return lambda *x: kiln.compile(Function(function), x)(*x)
-    torch.compiler.reset()
-    return torch.compile(function, backend="kiln", fullgraph=True, options={"strict": True})
+    if sample.route == "torch.compile":
+        torch.compiler.reset()
+        options = {"fullgraph": True, "dynamic": sample.is_dynamic, "options": {"strict": True}}
+        return torch.compile(function, backend="kiln", **options)
+
+    def call(*tensors):
+        shapes = _name_sizes(tensors) if sample.is_dynamic else None
+        return kiln.compile(Function(function), tensors, shapes=shapes)(*tensors)
+
+    return call
+
+
+def _name_sizes(tensors):
+    """Equal sizes share a name. Those of 0 and 1 stay, as they decide what a call means."""
+    return {f"x{i}": [f"n{n}" if n > 1 else n for n in x.shape] for i, x in enumerate(tensors)}
 
 
 def _attempt(function, tensors):

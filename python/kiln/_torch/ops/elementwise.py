@@ -50,7 +50,7 @@ def checked(g: Context, value: Scalar, dtype: torch.dtype = None) -> Scalar:
     return value
 
 
-def _common_dtype(*values: Scalar) -> torch.dtype:
+def common_dtype(*values: Scalar) -> torch.dtype:
     stand_ins = {torch.bool: True, torch.int64: 1, torch.float64: 1.0}
     return torch.result_type(
         *(
@@ -60,6 +60,11 @@ def _common_dtype(*values: Scalar) -> torch.dtype:
             for value in values
         )
     )
+
+
+def rounding_to(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """Rounds a step that eager takes in a 16-bit type, where Kiln would keep 32 bits."""
+    return lambda x: x.to(dtype).to(compute_dtype(dtype))
 
 
 def is_nan(g: Context, x: Tensor) -> Tensor:
@@ -95,6 +100,7 @@ _FUNCTIONS: dict[str, Callable[[Context, Tensor], Tensor]] = {
     "silu": lambda g, x: x * g.unary("sigmoid", x),
     "trunc": lambda g, x: _truncate(g, x) if x.is_float else x,
     "sign": lambda g, x: x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    "angle": lambda g, x: g.select(is_nan(g, x), x, (x < 0).to(x.dtype) * math.pi),
     "bitwise_not": lambda g, x: x ^ -1,
 }
 
@@ -254,7 +260,7 @@ def _remainder(g: Context, x: Scalar, y: Scalar) -> Tensor:
 
 @lowers("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
 def _power(g: Context, x: Scalar, exponent: Scalar) -> Tensor:
-    if _common_dtype(x, exponent) == torch.bool:
+    if common_dtype(x, exponent) == torch.bool:
         raise UnsupportedError("a boolean power of a boolean is not supported")
     base = operand(g, x)
     if base.is_float and exponent in (0.5, -0.5):
@@ -294,7 +300,7 @@ def _atan2(g: Context, y: Tensor, x: Tensor) -> Tensor:
 
 
 def _compare(relation: str, g: Context, x: Tensor, y: Scalar) -> Tensor:
-    dtype = _common_dtype(x, y)
+    dtype = common_dtype(x, y)
     return g.compare(relation, operand(g, x, dtype), operand(g, y, dtype))
 
 

@@ -8,6 +8,7 @@ import torch
 from kiln._torch import nodes
 from kiln._torch.builder import Tensor, broadcast_shapes
 from kiln._torch.lowering import Context, lowers
+from kiln._torch.ops.checks import require, require_equal
 from kiln._torch.ops.elementwise import checked
 from kiln._torch.types import (
     Scalar,
@@ -60,11 +61,11 @@ def _along(g: Context, x: Tensor, dim: int, indices: Tensor) -> tuple[Tensor, in
 
 @lowers("embedding")
 def _embedding(g: Context, table: Tensor, indices: Tensor, *_: object) -> Tensor:
-    return _index_select(g, table, 0, indices)
+    return select_rows(g, table, 0, indices)
 
 
 @lowers("index_select")
-def _index_select(g: Context, x: Tensor, dim: int, indices: Tensor) -> Tensor:
+def select_rows(g: Context, x: Tensor, dim: int, indices: Tensor) -> Tensor:
     x = g.reshape(x, x.shape or (1,))
     return g.gather(x, _refuse_negative(g, indices, x.shape[dim]), x.axis(dim))
 
@@ -74,6 +75,35 @@ def _gather(g: Context, x: Tensor, dim: int, indices: Tensor) -> Tensor:
     if indices.count == 0:
         return g.full(g.result.shape, 0, x.dtype)
     return take_along(g, *_along(g, x, dim, indices))
+
+
+def _combine(
+    g: Context,
+    x: Tensor,
+    axis: int,
+    positions: Tensor,
+    updates: Tensor,
+    how: str | None,
+    include_self: bool,
+) -> Tensor:
+    """A scatter with any of PyTorch's reductions."""
+    require(how is None or how in _COMBINERS, f"there is no reduction {how!r}")
+    if how == "mean":
+        require(x.dtype != torch.bool, "the mean of booleans is not supported")
+        x, updates = (t.to(compute_dtype(x.dtype)) for t in (x, updates))
+    if not include_self:
+        # Any of an element's own updates is neutral for `amax` and `amin`.
+        neutral = {"sum": 0, "mean": 0, "prod": 1}.get(how or "", updates)
+        x = g.scatter(x, positions, g.scalar(neutral, x.dtype), axis)
+    result = g.scatter(x, positions, updates, axis, how and _COMBINERS[how])
+    if how != "mean":
+        return result
+    counts = g.full(replace([1] * x.rank, axis, x.shape[axis]), include_self, x.dtype)
+    counts = g.scatter(counts, positions, g.scalar(1, x.dtype), axis, "sum")
+    counts = g.select(g.compare("eq", counts, 0), 1, counts)
+    if x.is_float:
+        return result / counts
+    return result / counts - (g.binary("rem", result, counts) < 0).to(x.dtype)
 
 
 def _scatter(
@@ -89,22 +119,10 @@ def _scatter(
         return x
     x, axis, indices = _along(g, x, dim, indices)
     updates = g.scalar(checked(g, source), x.dtype)
-    if how == "mean":
-        x, updates = (t.to(compute_dtype(x.dtype)) for t in (x, updates))
     for other in range(updates.rank):
         updates = g.slice(updates, other, 0, indices.shape[other])
     flat, positions = g.reshape(x, [x.count]), _flat_positions(g, x.shape, axis, indices)
-    if not include_self:
-        # Any of an element's own updates is neutral for `amax` and `amin`.
-        neutral = {"sum": 0, "mean": 0, "prod": 1}.get(how or "", updates)
-        flat = g.scatter(flat, positions, g.scalar(neutral, x.dtype), 0)
-    result = g.scatter(flat, positions, updates, 0, how and _COMBINERS[how])
-    if how != "mean":
-        return result
-    if not x.is_float:
-        raise UnsupportedError("the mean of integers is not supported")
-    counts = g.full(flat.shape, include_self, x.dtype)
-    return result / g.binary("max", g.scatter(counts, positions, g.scalar(1, x.dtype), 0, "sum"), 1)
+    return _combine(g, flat, 0, positions, updates, how, include_self)
 
 
 lowers("scatter.src", "scatter.value")(partial(_scatter, None))
@@ -125,22 +143,82 @@ def _scatter_reduce(
     return _scatter(how, g, x, dim, indices, source, include_self)
 
 
-def _coordinates(g: Context, mask: Tensor) -> list[Tensor]:
-    """For each dimension, where the true elements are."""
+@lowers("index_reduce")
+def _index_reduce(
+    g: Context,
+    x: Tensor,
+    dim: int,
+    indices: Tensor,
+    source: Tensor,
+    how: str,
+    *,
+    include_self: bool,
+) -> Tensor:
+    require(how != "sum", "there is no reduction 'sum'; use index_add")
+    require(indices.rank <= 1, "the indices must be a list")
+    x, source = (g.reshape(t, t.shape or (1,)) for t in (x, source))
+    require((source.rank, source.dtype) == (x.rank, x.dtype), "the source differs in rank or type")
+    axis, indices = x.axis(dim), g.reshape(indices, [indices.count])
+    for size, wanted in zip(source.shape, replace(x.shape, axis, indices.count), strict=True):
+        require_equal(g, size, wanted, "a dimension of the source has size {0}, not {1}")
+    indices = _refuse_negative(g, indices, x.shape[axis])
+    return _combine(g, x, axis, indices, source, how, include_self)
+
+
+@lowers("put")
+def _put(g: Context, x: Tensor, indices: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    require(indices.dtype == torch.int64, "the indices must be int64")
+    require(source.dtype == x.dtype, "the source must have the tensor's type")
+    require_equal(g, source.count, indices.count, "the source has {0} elements for {1} indices")
+    flat, source = g.reshape(x, [x.count]), g.reshape(source, indices.shape)
+    return g.scatter(flat, indices, source, 0, "sum" if accumulate else None)
+
+
+def _unravel(g: Context, positions: Tensor, shape: Shape) -> list[Tensor]:
+    return [
+        g.binary("rem", positions / product(shape[axis + 1 :]), size)
+        for axis, size in enumerate(shape)
+    ]
+
+
+def _find_true(g: Context, mask: Tensor) -> Tensor:
     flat = g.reshape(mask.to(torch.bool), [mask.count])
     count = g.sizes.read(g.reduce("sum", flat.to(torch.int64), [0]))
-    positions = g.argsort(flat, 0, count, descending=True)
-    return [
-        g.binary("rem", positions / product(mask.shape[axis + 1 :]), size)
-        for axis, size in enumerate(mask.shape)
-    ]
+    return g.argsort(flat, 0, count, descending=True)
+
+
+def _coordinates(g: Context, mask: Tensor) -> list[Tensor]:
+    """For each dimension, where the true elements are."""
+    return _unravel(g, _find_true(g, mask), mask.shape)
+
+
+def _as_rows(g: Context, positions: Tensor, shape: Shape) -> Tensor:
+    """A row of coordinates for each row-major position in `shape`."""
+    columns = _unravel(g, g.reshape(positions, (positions.count, 1)), shape)
+    return g.concat(columns, 1) if columns else g.full((positions.count, 0), 0, torch.int64)
 
 
 @lowers("nonzero")
 def _nonzero(g: Context, x: Tensor) -> Tensor:
-    if not x.rank:
-        raise UnsupportedError("a tensor of rank 0 is not supported")
-    return g.concat([g.reshape(c, (*c.shape, 1)) for c in _coordinates(g, x)], 1)
+    return _as_rows(g, _find_true(g, x), x.shape)
+
+
+@lowers("nonzero_static")
+def _first_nonzero(g: Context, x: Tensor, *, size: Size, fill_value: Size) -> Tensor:
+    flat = g.pad(g.reshape(x.to(torch.bool), [x.count]), [0], [size], False)
+    rows = _as_rows(g, g.argsort(flat, 0, size, descending=True), x.shape)
+    return g.select(g.iota(size, 1) < g.reduce("sum", flat.to(torch.int64), [0]), rows, fill_value)
+
+
+@lowers("masked_scatter")
+def _masked_scatter(g: Context, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = (g.reshape(g.broadcast(t, g.result.shape), [g.result.count]) for t in (x, mask))
+    needed = g.sizes.read(g.reduce("sum", mask.to(torch.int64), [0]))
+    message = "the mask selects {0} elements, but the source has only {1}"
+    g.sizes.require(needed <= source.count, message, needed, source.count)
+    # The elements before the first that is selected read the padding.
+    padded = g.pad(g.reshape(source, [source.count]), [1], [0], 0)
+    return g.select(mask, g.gather(padded, g.unary("scan sum", mask.to(torch.int64), axis=0), 0), x)
 
 
 @lowers("masked_select")

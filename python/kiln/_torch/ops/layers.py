@@ -46,13 +46,21 @@ def _linear(g: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     return y + bias if bias else y
 
 
-@lowers("addmm", "baddbmm")
+@lowers("addmm", "addmv", "baddbmm")
 def _addmm(g: Context, c: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: Scalar) -> Tensor:
     y = _matmul(g, a, b)
     if alpha != 1 or beta != 1:
         y, c = _widen(y), _widen(c)
     y = y if alpha == 1 else y * checked(g, alpha)
     return y if beta == 0 else y + (c if beta == 1 else c * checked(g, beta))
+
+
+@lowers("addbmm")
+def _addbmm(g: Context, c: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: Scalar) -> Tensor:
+    """The sum over the batch is part of one longer product."""
+    depth = a.shape[0] * a.shape[2]
+    a = g.reshape(g.transpose(a, [1, 0, 2]), (a.shape[1], depth))
+    return _addmm(g, c, a, g.reshape(b, (depth, b.shape[2])), beta=beta, alpha=alpha)
 
 
 # Norms

@@ -121,6 +121,23 @@ lowers("cumsum")(partial(_scan, "sum"))
 lowers("cumprod")(partial(_scan, "prod"))
 
 
+def _running_extreme(kind: str, g: Context, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Also gives the last position of each. NaN beats every number."""
+    x = g.reshape(x.to(torch.uint8) if x.dtype == torch.bool else x, x.shape or (1,))
+    best = g.unary(f"scan {kind}", x, axis=(axis := x.axis(dim)))
+    records = g.select(g.compare("eq", x, best) | is_nan(g, x), g.positions(x.shape, axis), 0)
+    return best, g.unary("scan max", records, axis=axis)
+
+
+lowers("cummax")(partial(_running_extreme, "max"))
+lowers("cummin")(partial(_running_extreme, "min"))
+
+
+@lowers("logcumsumexp", "_logcumsumexp")
+def _log_cum_sum_exp(g: Context, x: Tensor, dim: int) -> Tensor:
+    return g.op("composite.log_cum_sum_exp", [x], [x], axis=x.axis(dim))[0] if x.rank else x
+
+
 @lowers("topk")
 def _top(
     g: Context, x: Tensor, count: Size, dim: int, largest: bool, *_: object
