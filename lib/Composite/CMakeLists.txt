@@ -14,10 +14,12 @@ kiln_library(KilnComposite
   FourierTables.cpp
   Ops.cpp
   Recurrent.cpp
+  Regions.cpp
   Scans.cpp
   Searches.cpp
   Signals.cpp
   Sizes.cpp
+  Suppression.cpp
   Tensor.cpp
   LINK KilnDialect
 )

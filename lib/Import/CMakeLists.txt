@@ -30,6 +30,7 @@ kiln_library(KilnImport
   Operators/Attention.cpp
   Operators/Containers.cpp
   Operators/ControlFlow.cpp
+  Operators/Detection.cpp
   Operators/Elementwise.cpp
   Operators/Indexing.cpp
   Operators/Matrix.cpp

@@ -38,6 +38,7 @@ Family getControlFlowOperators();
 Family getContainerOperators();
 Family getRecurrentOperators();
 Family getMicrosoftOperators();
+Family getDetectionOperators();
 
 inline SmallVector<Family> getFamilies() {
   return {getElementwiseOperators(),   getShapeOperators(),
@@ -47,7 +48,8 @@ inline SmallVector<Family> getFamilies() {
           getAttentionOperators(),     getQuantizationOperators(),
           getSequentialOperators(),    getControlFlowOperators(),
           getContainerOperators(),     getRecurrentOperators(),
-          getMicrosoftOperators(),     getSignalOperators()};
+          getMicrosoftOperators(),     getSignalOperators(),
+          getDetectionOperators()};
 }
 
 // Decompositions that more than one family uses.

@@ -19,9 +19,9 @@ import kiln.backend
 
 REFUSED_OPERATORS = {
     "attention variants": "LinearAttention FlexAttention",
-    "scans and searches": "LogCumSumExp NonMaxSuppression",
+    "scans and searches": "LogCumSumExp",
     "random": "Bernoulli RandomUniformLike",
-    "regions of images": "DeformConv RoiAlign ImageDecoder",
+    "image files": "ImageDecoder",
     "training": "Adagrad Adam Momentum",
     "classical models": "ArrayFeatureExtractor Binarizer LabelEncoder TfIdfVectorizer TreeEnsemble",
     "others": "Det DequantizePacked GroupedMatMul Pack Unpack",

@@ -1,5 +1,6 @@
 // Every op of the composite dialect.
 
+include "kiln/Composite/Detection.td"
 include "kiln/Composite/Recurrent.td"
 include "kiln/Composite/Scans.td"
 include "kiln/Composite/Searches.td"
