@@ -128,9 +128,9 @@ def test_a_missing_operator_runs_in_eager_with_one_warning(dynamic):
     assert_same(results, [function(x)] * 2)
 
 
-def test_complex_numbers_run_in_eager():
+def test_complex_tensors_cross_to_eager_and_back():
     def function(x):
-        return torch.fft.rfft(x * 2).abs() + 1
+        return torch.fft.rfft(x * 2).T.atanh().abs() + 1
 
     x = torch.randn(3, 8)
     with pytest.warns(UserWarning, match="runs in eager"):

@@ -13,9 +13,10 @@ from torch.utils._sympy.functions import FloorDiv
 
 from kiln._errors import Error
 from kiln._options import Source
-from kiln._torch import nodes
+from kiln._torch import complexes, nodes
 from kiln._torch.builder import Tensor
-from kiln._torch.lowering import Context, Lowering
+from kiln._torch.complexes import Complex
+from kiln._torch.lowering import COMPLEX_LOWERINGS, Context, Lowering
 from kiln._torch.ops import LOWERINGS
 from kiln._torch.types import (
     SYMBOLIC,
@@ -67,7 +68,8 @@ class Importer:
         order = order or range(type.rank)
         shape = tuple(type.shape[axis] for axis in order)
         dims = dims or [str(size) if isinstance(size, sympy.Symbol) else "" for size in shape]
-        argument = g.argument(name, TensorType(shape, type.dtype), dims)
+        stored = complexes.stored_type(TensorType(shape, type.dtype))
+        argument = g.argument(name, stored, [*dims, ""][: stored.rank])
         if isinstance(example, SYMBOLIC):
             g.sizes.bind_value(expression(example), argument)
         for axis, size in enumerate(shape):
@@ -75,12 +77,11 @@ class Importer:
                 g.sizes.bind_dimension(size, argument, axis)
             elif not is_static(size):
                 self._derived_sizes.append((name, argument, axis))
-        self._values[node] = g.transpose(argument, map(order.index, range(type.rank)))
+        self._values[node] = complexes.load(g, argument, type, map(order.index, range(type.rank)))
 
     def add_weight(self, node: Node, tensor: torch.Tensor) -> None:
         try:
-            type_of(tensor)
-            self._values[node] = self._g.weight(tensor)
+            self._values[node] = complexes.load_weight(self._g, tensor)
         except UnsupportedError as error:
             self._refuse(node, str(error))
 
@@ -120,9 +121,9 @@ class Importer:
     def output(self, node: Node, order: Sequence[int] = ()) -> Tensor:
         """The value of `node`, with its axes in `order`. A number becomes a tensor of rank 0."""
         value = self._argument(node)
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor | Complex):
             return self._g.scalar(value, type_of(nodes.example(node)).dtype)
-        return self._g.transpose(value, order)
+        return complexes.store(self._g, value, order)
 
     def zero(self) -> Tensor:
         return self._g.scalar(0, torch.int64)
@@ -133,12 +134,13 @@ class Importer:
     def _lower(self, node: Node) -> Any:
         if node.target is operator.getitem:
             return self._values[node.args[0]][node.args[1]]
-        if node.target not in LOWERINGS:
+        table = COMPLEX_LOWERINGS if complexes.is_involved(node) else LOWERINGS
+        if node.target not in table:
             raise UnsupportedError(_why_missing(node.target))
         for value in torch.utils._pytree.tree_leaves(nodes.example(node)):
             if isinstance(value, torch.Tensor):
                 type_of(value)
-        lowering = LOWERINGS[node.target]
+        lowering = table[node.target]
         positional, named = [], {}
         for position, formal in enumerate(node.target._schema.arguments):
             is_positional = position < len(node.args)
@@ -166,9 +168,12 @@ class Importer:
         """Gives `value` the type that PyTorch traced, and learns any new sizes from it."""
         if isinstance(example, tuple | list):
             return [self._conform(*pair) for pair in zip(value, example, strict=True)]
-        if not isinstance(value, Tensor):
-            return value
-        g, type = self._g, type_of(example)
+        if isinstance(value, Complex):
+            return complexes.conform(value, type_of(example), self._fit)
+        return self._fit(value, type_of(example)) if isinstance(value, Tensor) else value
+
+    def _fit(self, value: Tensor, type: TensorType) -> Tensor:
+        g = self._g
         value = g.cast(value, type.dtype)
         if value.static_shape != type.static_shape:
             return g.reshape(value, type.shape)
@@ -191,7 +196,9 @@ class Importer:
         if not isinstance(example, torch.Tensor):
             return None
         try:
-            (value,) = self._g.op("builtin.unrealized_conversion_cast", [], [type_of(example)])
+            type = TensorType(type_of(example).shape, example.dtype.to_real())
+            (part,) = self._g.op("builtin.unrealized_conversion_cast", [], [type])
+            value = Complex(part, part) if example.is_complex() else part
         except UnsupportedError:
             value = None  # Whatever reads it is refused for its type.
         for size in map(expression, example.shape):
@@ -219,4 +226,6 @@ def _operator_name(node: Node) -> str:
 def _why_missing(target: Any) -> str:
     if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
         return "random numbers are not supported; for dropout, call .eval() on the module"
+    if target in LOWERINGS:
+        return "complex tensors are not supported here; work on their .real and .imag"
     return "this operator is not supported"

@@ -8,6 +8,7 @@ PyTorch traced, so a lowering need not handle `dtype` or `keepdim`.
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +20,8 @@ Lowering = Callable[..., Any]
 F = TypeVar("F", bound=Lowering)
 
 LOWERINGS: dict[Any, Lowering] = {}
+COMPLEX_LOWERINGS: dict[Any, Lowering] = {}
+"""For the nodes that read or make a complex tensor, which is a `Complex` to them."""
 
 
 class Context(Builder):
@@ -32,9 +35,10 @@ class Context(Builder):
 
     @property
     def result(self) -> TensorType:
-        """The traced type of the node's result, or of its first."""
+        """The traced type of the node's result, or of its first; of a complex one's parts."""
         example = self.node.meta["val"]
-        return type_of(example[0] if isinstance(example, tuple | list) else example)
+        type = type_of(example[0] if isinstance(example, tuple | list) else example)
+        return TensorType(type.shape, type.dtype.to_real())
 
     def is_used(self, result: int) -> bool:
         return any(
@@ -43,7 +47,7 @@ class Context(Builder):
         )
 
 
-def lowers(*names: str) -> Callable[[F], F]:
+def lowers(*names: str, table: dict[Any, Lowering] = LOWERINGS) -> Callable[[F], F]:
     """Registers a lowering for operators such as `relu`, `add.Tensor` and `prims::iota`."""
 
     def register(lowering: F) -> F:
@@ -51,7 +55,10 @@ def lowers(*names: str) -> Callable[[F], F]:
             namespace, _, qualified = name.rpartition("::")
             packet, _, overload = qualified.partition(".")
             overloads = getattr(getattr(torch.ops, namespace or "aten"), packet)
-            LOWERINGS[getattr(overloads, overload or "default")] = lowering
+            table[getattr(overloads, overload or "default")] = lowering
         return lowering
 
     return register
+
+
+lowers_complex = partial(lowers, table=COMPLEX_LOWERINGS)

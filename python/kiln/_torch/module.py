@@ -16,6 +16,7 @@ from kiln._errors import Error
 from kiln._model import Layer, Model, StrPath, TensorInfo
 from kiln._options import Options, Shapes, Source
 from kiln._torch import nodes, tensors
+from kiln._torch.complexes import ComplexEdges
 from kiln._torch.export import Trace, trace_module, trace_program
 from kiln._torch.fake_quantize import frozen_quantizers
 from kiln._torch.importer import Importer, refuse
@@ -91,11 +92,12 @@ class TorchModel(Model):
         results = outputs | {f"{name}'": value for name, value in changed.items()}
         if not results:
             raise Error(f"{trace.name}: error: it returns no tensor and changes none")
+        self._edges = ComplexEdges(inputs | views | changed, results.values())
         report: list[Layer] = []
         with options.compile(_import(trace, state, views, results), report=report) as fd:
             super().__init__(fd, trace.name, options.device, options.threads, None)
         self.quantization = tuple(report)
-        self._is_pure = not (self._changed or self._carried or self._layouts)
+        self._is_pure = not (self._changed or self._carried or self._layouts or self._edges)
         if not self._is_pure:
             self._direct = None
 
@@ -173,7 +175,7 @@ class TorchModel(Model):
             inputs[name] = _replay(steps, inputs.get(owner), self._read_sizes(inputs))
             if inputs[name] is None:
                 raise Error(f"as_strided reads beyond the storage of input '{owner}'")
-        results = tensors.run(self, inputs)
+        results = self._edges.run(self, inputs)
         outputs = results[: len(self._numbers)]
         for name, value in zip(self._changed, results[len(outputs) :], strict=True):
             inputs[name].copy_(value)

@@ -17,7 +17,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from kiln._model import Model
 from kiln._options import Options
-from kiln._torch import nodes, tensors
+from kiln._torch import nodes
+from kiln._torch.complexes import ComplexEdges
 from kiln._torch.fingerprints import get_fingerprint
 from kiln._torch.importer import Importer, Refusal
 from kiln._torch.types import SYMBOLIC, expression
@@ -103,10 +104,12 @@ class _Segment:
             for node, order in orders.items()
         ]
 
+        edges = ComplexEdges({n.name: n for n in self.inputs if n not in weights}, self.outputs)
+
         def run_kiln(*values: Any) -> list[Any]:
             dense = map(operator.call, entering, values)
             with torch.no_grad():
-                outputs = tensors.run(model, dict(zip(inputs, dense, strict=True)))
+                outputs = edges.run(model, dict(zip(inputs, dense, strict=True)))
             return list(map(operator.call, leaving, outputs))
 
         return run_kiln
@@ -233,7 +236,7 @@ def _find_providers(graph: Graph) -> dict[sympy.Symbol, Node]:
     tensor_inputs = [
         node
         for node in graph.find_nodes(op="placeholder")
-        if isinstance(nodes.example(node), torch.Tensor) and not nodes.example(node).is_complex()
+        if isinstance(nodes.example(node), torch.Tensor)
     ]
     for node in (*tensor_inputs, *graph.nodes):
         for size in _sizes(node):

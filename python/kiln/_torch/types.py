@@ -72,7 +72,7 @@ def type_of(example: Any) -> TensorType:
     is_dense = example.layout == torch.strided and not example.is_nested
     if example.device.type not in ("cpu", "cuda") or not is_dense:
         raise UnsupportedError("only dense tensors on the CPU or a CUDA device are supported")
-    element(example.dtype)
+    element(example.dtype.to_real())
     return TensorType(tuple(map(expression, example.shape)), example.dtype)
 
 
@@ -134,7 +134,7 @@ def replace(shape: Iterable[Size], axis: int, *sizes: Size) -> Shape:
 def literal(value: Scalar, dtype: torch.dtype) -> Scalar:
     """`value` as the kind of Python number that `dtype` holds."""
     if isinstance(value, complex):
-        raise UnsupportedError("complex numbers are not supported")
+        raise UnsupportedError("it does not take a complex number")
     if dtype == torch.bool:
         return bool(value)
     return float(value) if dtype.is_floating_point else int(value)

@@ -65,9 +65,9 @@ def draw(name, seed, count=None, dtypes=(), routes=ROUTES, errors=None):
     """At most `count` samples of one operator and `errors` that eager refuses. None means all."""
     op, rng = OPERATORS[name], random.Random(f"{seed} {name}")
     supported = sorted(op.supported_dtypes("cpu"), key=str)
-    dtypes = [dtype for dtype in supported if not dtypes or dtype in dtypes]
-    # Complex numbers are always refused, so a draw would be wasted on them.
-    dtypes = [dtype for dtype in dtypes if count is None or not dtype.is_complex]
+    # Many operators refuse complex numbers, so a few samples include those only on request.
+    dtypes = dtypes or [dtype for dtype in supported if count is None or not dtype.is_complex]
+    dtypes = [dtype for dtype in supported if dtype in dtypes]
     calls = [
         (dtype, index, call)
         for dtype in _choose(rng, dtypes, count)

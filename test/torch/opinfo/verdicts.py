@@ -139,6 +139,8 @@ def _compare(actual, expected, exact):
 
 
 def _is_close(a, b):
+    if a.is_complex():
+        return _is_close(a.real, b.real) & _is_close(a.imag, b.imag)
     if not a.is_floating_point():
         return a == b
     tolerance = _TOLERANCES.get(a.dtype, 0)

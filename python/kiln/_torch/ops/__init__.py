@@ -2,6 +2,8 @@
 
 from kiln._torch.lowering import LOWERINGS
 from kiln._torch.ops import (
+    complex_arithmetic,
+    complex_views,
     distances,
     elementwise,
     floats,
@@ -16,12 +18,15 @@ from kiln._torch.ops import (
     searches,
     segments,
     shapes,
+    signals,
     special,
     windows,
 )
 
 __all__ = [
     "LOWERINGS",
+    "complex_arithmetic",
+    "complex_views",
     "distances",
     "elementwise",
     "floats",
@@ -36,6 +41,7 @@ __all__ = [
     "searches",
     "segments",
     "shapes",
+    "signals",
     "special",
     "windows",
 ]

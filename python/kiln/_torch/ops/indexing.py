@@ -303,7 +303,7 @@ def _index_put(g: Context, x: Tensor, listed: Indices, values: Tensor, accumulat
 
 
 def _to_memory(g: Context, x: Tensor, example: torch.Tensor) -> Tensor:
-    if not nodes.is_dense(example) or x.dtype != g.result.dtype:
+    if not nodes.is_dense(example) or example.dtype != g.result.dtype:
         raise UnsupportedError("the memory that it reads is not one dense tensor")
     return g.reshape(g.transpose(x, nodes.memory_order(example)), [x.count])
 
@@ -325,6 +325,7 @@ def _strided_positions(g: Context, shape: Shape, strides: Sequence[Size], offset
 def _as_strided(g: Context, view: Tensor, *_: object) -> Tensor:
     base, result = nodes.view_base(g.node), nodes.example(g.node)
     memory = _to_memory(g, g.values[base], nodes.example(base))
+    memory = memory if result.is_neg() == nodes.example(base).is_neg() else -memory
     if nodes.is_dense(result) and g.result.count == memory.count:
         return _from_memory(g, memory, result)
     positions = _strided_positions(g, g.result.shape, result.stride(), result.storage_offset())

@@ -13,6 +13,7 @@ from kiln._torch.ops.elementwise import checked, convert
 from kiln._torch.types import (
     Scalar,
     Size,
+    TensorType,
     UnsupportedError,
     expression,
     replace,
@@ -139,6 +140,10 @@ def _split(g: Context, x: Tensor, sizes: Sequence[Size], dim: int) -> list[Tenso
 def _unfold(g: Context, x: Tensor, dim: int, size: Size, step: Size) -> Tensor:
     x = g.reshape(x, x.shape or (1,))
     axis = x.axis(dim)
+    if x.is_float and axis == g.result.rank - 2 == x.rank - 1 and isinstance(size, int) and size:
+        return g.op(
+            "composite.frames", [size, step, x, None], [TensorType(g.result.shape, x.dtype)]
+        )[0]
     windows = g.gather(x, g.iota(g.result.shape[axis], 1) * step + g.iota(1, size), axis)
     return g.transpose(windows, [*replace(range(windows.rank), axis + 1), axis + 1])
 
