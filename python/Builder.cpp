@@ -145,12 +145,7 @@ public:
   }
 
   /// A block that is in no op until `create` is given it.
-  BlockRef addBlock(const std::vector<Type> &types) {
-    Block &block = drafts.emplaceBlock();
-    for (Type type : types)
-      block.addArgument(type, ops.getUnknownLoc());
-    return {&block};
-  }
+  BlockRef addBlock() { return {&drafts.emplaceBlock()}; }
 
   BlockRef getBlock() { return {ops.getInsertionBlock()}; }
   void setBlock(BlockRef to) { ops.setInsertionPointToEnd(to.block); }
@@ -285,9 +280,9 @@ void defineBuilder(nb::module_ &module) {
   defineHandle<Attribute>(module, "Attribute");
   defineHandle<Value>(module, "Value");
   nb::class_<BlockRef>(module, "Block")
-      .def_prop_ro("arguments", [](BlockRef self) {
-        return std::vector<Value>(self.block->args_begin(),
-                                  self.block->args_end());
+      .def("add_argument", [](BlockRef self, Type type) -> Value {
+        return self.block->addArgument(type,
+                                       UnknownLoc::get(type.getContext()));
       });
   nb::class_<FunctionBuilder>(module, "Builder")
       .def(nb::init<>())

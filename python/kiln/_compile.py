@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from numbers import Integral
 from pathlib import Path
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def compile(
-    source: "StrPath | onnx.ModelProto | torch.nn.Module | torch.export.ExportedProgram",
+    source: "StrPath | onnx.ModelProto | Callable[..., Any] | torch.export.ExportedProgram",
     example_inputs: object = None,
     *,
     target: str | Sequence[str] = "native",
@@ -42,7 +42,8 @@ def compile(
 
     With several targets, as in `target="avx2,avx512"` or a list, each load picks the best.
 
-    A module needs `example_inputs`: a tuple or dict of the arguments of its `forward`.
+    A function of PyTorch's tensors serves as a module. Either needs `example_inputs`: a tuple or
+    dict of its arguments.
 
     `precision="f16"` or "bf16" runs the contractions of an f32 model in that type, and "tf32" lets
     a GPU use TF32 for them. Inputs and outputs keep their types.
@@ -80,7 +81,9 @@ def compile(
         return compile_module(source, example_inputs, shapes, options)
     contents = _read_source(source)
     if example_inputs is not None:
-        raise Error(f"{contents.name}: error: only a PyTorch module takes example_inputs")
+        raise Error(
+            f"{contents.name}: error: only a PyTorch module or function takes example_inputs"
+        )
 
     def build(contents: Source) -> Model:
         report: list[Layer] = []
@@ -105,7 +108,8 @@ def compile(
 
 def _is_from_torch(source: object) -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
+    is_function = callable(source) and not isinstance(source, type | Model)
+    return torch is not None and (is_function or isinstance(source, torch.export.ExportedProgram))
 
 
 def _read_source(source: object) -> Source:
@@ -116,7 +120,8 @@ def _read_source(source: object) -> Source:
         return Source("model.onnx", onnx=serialise(source))
     raise Error(
         f"cannot compile a {type(source).__name__}; "
-        "give a path, an onnx.ModelProto, a torch.nn.Module or an ExportedProgram"
+        "give a path, an onnx.ModelProto, a torch.nn.Module, an ExportedProgram "
+        "or a function of PyTorch's tensors"
     )
 
 

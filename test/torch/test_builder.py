@@ -8,7 +8,7 @@ import torch
 
 from kiln._model import Model
 from kiln._options import Options
-from kiln._torch.builder import Builder
+from kiln._torch.regions import RegionBuilder
 from kiln._torch.types import TensorType, UnsupportedError
 
 ROWS = sympy.Symbol("rows", integer=True, nonnegative=True)
@@ -16,7 +16,7 @@ ROWS = sympy.Symbol("rows", integer=True, nonnegative=True)
 
 @pytest.fixture
 def g():
-    return Builder()
+    return RegionBuilder()
 
 
 @pytest.fixture
@@ -43,6 +43,25 @@ def test_operands_are_grouped_as_the_op_declares(g, x):
     data = torch.randn(5, 3)
     expected = torch.nn.functional.pad(data[-2:], (1, 0, 0, 5), value=-math.inf)
     torch.testing.assert_close(build(g, y)(data), expected)
+
+
+def test_what_a_block_computes_is_computed_again_after_it(g, x):
+    (y,) = g.branch(ROWS > 2, lambda: [g.slice(x, 0, 1, ROWS - 1)], lambda: [x + 1])
+    model = build(g, y, g.slice(x + 1, 0, 1, ROWS - 1))
+    long, short = torch.randn(4, 3), torch.randn(2, 3)
+    torch.testing.assert_close(model(long), (long[1:], long[1:] + 1))
+    torch.testing.assert_close(model(short), (short + 1, short[1:] + 1))
+
+
+@pytest.mark.parametrize("rows", [0, 1, 5])
+def test_a_loop_collects_its_items(g, x, rows):
+    def step(number, total):
+        total = total + g.reshape(g.slice(x, 0, number, 1), [3])
+        return [total, total]
+
+    data = torch.randn(rows, 3)
+    model = build(g, *g.repeat(ROWS, [g.full((3,), 0, x.dtype)], step))
+    torch.testing.assert_close(model(data), (data.sum(0), data.cumsum(0)))
 
 
 def test_numbers_keep_their_bits(g):

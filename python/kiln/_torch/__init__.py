@@ -1,8 +1,9 @@
 """The PyTorch front end. None of its modules is imported until PyTorch is used.
 
-`importer` turns an FX graph into the kiln dialect, with `ops` for the operators and `builder` for
-the IR. `module` serves `kiln.compile`, for which `export` traces the function that `call` makes
-of a module and its state. `backend` serves `torch.compile`.
+`importer` turns an FX graph into the kiln dialect, with `ops` for the operators. These build with
+`builder` and `regions`, on the compiler's own builder, which `ir` wraps. `module` serves
+`kiln.compile`, for which `export` traces the function that `call` makes of a module and its state.
+`backend` serves `torch.compile`.
 """
 
 import sys

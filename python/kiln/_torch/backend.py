@@ -19,12 +19,17 @@ from torch.fx import GraphModule
 
 from kiln._errors import Error
 from kiln._options import Options
-from kiln._torch import nodes
 from kiln._torch.decompositions import decompositions
 from kiln._torch.importer import refuse
-from kiln._torch.layouts import find_strided_inputs, reads_input_storage
+from kiln._torch.layouts import (
+    NESTED_STRIDES,
+    find_strided_inputs,
+    has_nested_strides,
+    reads_input_storage,
+)
 from kiln._torch.overrides import overriding
 from kiln._torch.partition import find_refusals, partition
+from kiln._torch.subgraphs import varying_carries
 
 Compiled = Callable[..., Any]
 
@@ -53,6 +58,8 @@ def compile_graph(
         return partial(_raise, str(error))
     if _needs_gradients(graph):
         return _run_in_eager(graph, strict, *_GRADIENTS)
+    if has_nested_strides(graph.graph):
+        return _run_in_eager(graph, strict, *NESTED_STRIDES)
     reads_storage = reads_input_storage(graph.graph)
     changes_inputs = False
 
@@ -70,7 +77,7 @@ def compile_graph(
         inference_compiler=compile_inference,
         decompositions=decompositions(),
     )
-    with overriding():
+    with overriding(), varying_carries():
         compiled: Compiled = compiler(graph, examples)
     if reads_storage and changes_inputs:
         return _run_in_eager(graph, strict, *_STORAGE)
@@ -84,7 +91,7 @@ def _trace_with_recurrences(tracer: InstructionTranslator) -> None:
     """Dynamo leaves recurrent layers to eager, as it would unroll them. For Kiln it need not."""
     if getattr(tracer.output.compiler_fn, "_compiler_name", None) != "kiln":
         return _trace_frame(tracer)
-    with overriding(), config.patch(allow_rnn=True):
+    with overriding(), varying_carries(), config.patch(allow_rnn=True):
         return _trace_frame(tracer)
 
 
@@ -138,12 +145,12 @@ def _compile_inference(
     views = find_strided_inputs(graph.graph) if reads_storage else []
     refusals = find_refusals(graph, views)
     if refusals and strict:
-        raise refuse(_NAME, refusals, sum(node.op == "call_function" for node in graph.graph.nodes))
+        raise refuse(_NAME, refusals, graph.graph)
     places: dict[str, str] = {}
-    for node, reason in refusals:
-        places.setdefault(reason, nodes.describe(node))
+    for _, place, reason in refusals:
+        places.setdefault(reason, place)
     for reason, place in places.items():
         warnings.warn(f"kiln: {place}: {reason}, so it runs in eager", stacklevel=1)
-    eager = {*views, *(node for node, _ in refusals)}
+    eager = {*views, *(refusal.node for refusal in refusals)}
     forward: Compiled = partition(graph, eager, _NAME, options).forward
     return forward

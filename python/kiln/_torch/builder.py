@@ -226,8 +226,8 @@ class Builder:
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         if len(parts) == 1:
             return parts[0]
-        others = broadcast_shapes(*(replace(part.shape, axis, 1) for part in parts))
-        terms = replace(([size] for size in others), axis, [part.shape[axis] for part in parts])
+        sizes = list(zip(*(part.shape for part in parts), strict=True))
+        terms = replace(([next(filter(is_static, n), n[0])] for n in sizes), axis, sizes[axis])
         return self._apply_with_sums("concat", parts, terms, axis=axis)
 
     def gather(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:

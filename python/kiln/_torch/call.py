@@ -20,6 +20,7 @@ from kiln._torch import nodes
 from kiln._torch.hidden_state import GLOBAL_GENERATORS, refuse_change
 from kiln._torch.snapshot import Path, Snapshot, describe
 from kiln._torch.structure import LEAVES, Kinds, Structure
+from kiln._torch.subgraphs import decompose
 from kiln._torch.tensors import overlap
 from kiln._torch.types import UnsupportedError, have_one_type
 
@@ -138,7 +139,7 @@ class FlatCall:
             ]
 
         program = _export(self.module, call_twice, [x.clone() for x in (*tensors, *tensors)])
-        return is_steady and _halves_agree(program.run_decompositions({}))
+        return is_steady and _halves_agree(decompose(program, {}))
 
 
 def flatten_results(value: Any, kinds: Kinds = LEAVES) -> tuple[Structure, dict[str, Any]]:

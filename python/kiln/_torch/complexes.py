@@ -97,6 +97,15 @@ def store(g: Builder, value: Tensor | Complex, order: Iterable[int] = ()) -> Ten
     return to_pairs(g, value) if isinstance(value, Complex) else value
 
 
+def pack(g: Builder, values: list[Any]) -> list[Any]:
+    """Nested values as they enter or leave a branch or loop, which carries pairs."""
+    return list(torch.utils._pytree.tree_map_only(Complex, lambda z: to_pairs(g, z), values))
+
+
+def unpack(g: Builder, value: Any, example: Any) -> Any:
+    return from_pairs(g, value) if is_complex(example) else value
+
+
 def permute(g: Builder, value: Any, order: Iterable[int]) -> Any:
     if (order := list(order)) == sorted(order):
         return value

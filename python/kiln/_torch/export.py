@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch.export import Dim, ExportedProgram
@@ -26,6 +27,7 @@ from kiln._torch.ops.recurrent import refuse_packing
 from kiln._torch.overrides import OVERRIDES, overriding
 from kiln._torch.snapshot import describe
 from kiln._torch.structure import Structure
+from kiln._torch.subgraphs import bounded_loops, decompose, varying_carries
 from kiln._torch.types import SYMBOLIC, Scalar, UnsupportedError, equals, expression
 
 
@@ -76,6 +78,8 @@ def trace_module(
     inputs: dict[str, torch.Tensor] = {}
     named = _name_arguments(name, module, args, kwargs)
     arguments = {key: Structure(value, inputs, key) for key, value in named.items()}
+    if not inputs and any(isinstance(x, np.ndarray) for x in pytree.tree_leaves(named)):
+        raise Error(f"{name}: error: example_inputs must be tensors; use torch.from_numpy")
     _check_shapes(name, shapes, inputs)
     call = FlatCall(module, arguments, len(args))
     dynamic = [
@@ -105,9 +109,10 @@ def trace_module(
         if has_state or imitations:
             tensors |= imitations
             trace = export()
-        trace.program = trace.program.run_decompositions(decompositions())
+        trace.program = decompose(trace.program, decompositions())
         symbols = _symbol_names(trace)
-        guards = _admit_small_sizes(trace, call, inputs, symbols)
+        with bounded_loops():
+            guards = _admit_small_sizes(trace, call, inputs, symbols)
     trace.guards = [(wider, _guard_message(guard, symbols)) for guard, wider in guards.items()]
     return trace
 
@@ -115,7 +120,7 @@ def trace_module(
 def trace_program(program: ExportedProgram) -> Trace:
     name, original = "ExportedProgram", program
     with _tracing(name):
-        program = program.run_decompositions(decompositions())
+        program = decompose(program, decompositions())
     signature = program.graph_signature
     placeholders = zip(
         program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True
@@ -136,7 +141,8 @@ def trace_program(program: ExportedProgram) -> Trace:
     ]
     results, outputs = flatten_results(pytree.tree_unflatten(returned, program.call_spec.out_spec))
     trace = Trace(name, program, arguments, list(inputs), results, list(outputs))
-    trace.layouts = find_layouts(original.graph, replace(trace, program=original).inputs())
+    with _tracing(name):
+        trace.layouts = find_layouts(original.graph, replace(trace, program=original).inputs())
     symbols = _symbol_names(trace)
     for guard in _guards(trace, symbols):
         # By PyTorch's convention, a program traced for sizes from 2 also serves 0 and 1.
@@ -155,6 +161,7 @@ def _tracing(name: str) -> Iterator[None]:
             torch.no_grad(),
             overriding(OVERRIDES | {torch.ops.aten._pack_padded_sequence.default: refuse_packing}),
             traceable_encoders(),
+            varying_carries(),
             shape_config.patch(backed_size_oblivious=True),
             warnings.catch_warnings(action="ignore", category=FutureWarning),
         ):
@@ -206,7 +213,7 @@ def _split_examples(name: str, examples: object) -> tuple[tuple[Any, ...], dict[
         return tuple(examples), {}
     if isinstance(examples, torch.Tensor):
         return (examples,), {}
-    raise Error(f"{name}: error: a module needs example_inputs, as a tuple or a dict of tensors")
+    raise Error(f"{name}: error: it needs example_inputs, as a tuple or a dict of tensors")
 
 
 def _name_arguments(
@@ -217,7 +224,8 @@ def _name_arguments(
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise Error(f"{name}: error: example_inputs do not fit forward: {error}") from None
+        callee = getattr(module.forward, "__name__", name)
+        raise Error(f"{name}: error: example_inputs do not fit {callee}: {error}") from None
     named: dict[str, Any] = {}
     for key, value in bound.arguments.items():
         kind = signature.parameters[key].kind

@@ -3,12 +3,12 @@
 import inspect
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._sympy.functions import FloorDiv
 
 from kiln._errors import Error
@@ -32,13 +32,15 @@ from kiln._torch.types import (
 
 class Refusal(NamedTuple):
     node: Node
+    """Of the outermost graph, so it may be a branch or loop that holds the culprit."""
+    place: str
     reason: str
 
 
-def refuse(name: str, refusals: Sequence[Refusal], total: int) -> Error:
-    places = [nodes.describe(refusal.node) for refusal in refusals]
-    width = max(map(len, places))
-    lines = (f"  {place:{width}}  {r.reason}" for place, r in zip(places, refusals, strict=True))
+def refuse(name: str, refusals: Sequence[Refusal], graph: Graph) -> Error:
+    width = max(len(refusal.place) for refusal in refusals)
+    lines = (f"  {place:{width}}  {reason}" for _, place, reason in refusals)
+    total = sum(node.op == "call_function" for node in nodes.walk(graph))
     heading = f"{name}: error: {len(refusals)} of {total} nodes cannot be compiled"
     return Error("\n".join([heading, *lines]))
 
@@ -53,6 +55,7 @@ class Importer:
         self.refusals: list[Refusal] = []
         self._g = Context()
         self._values = self._g.values
+        self._enclosing: list[Node] = []
         self._derived_sizes: list[tuple[str, Tensor, int]] = []
 
     def add_input(
@@ -107,7 +110,7 @@ class Importer:
             if node in self._values:
                 continue  # The caller computes it, and passes it as an input.
             if node.op == "get_attr":
-                value = operator.attrgetter(node.target)(node.graph.owning_module)
+                value = nodes.attribute(node)
                 if isinstance(value, torch.Tensor):
                     self.add_weight(node, value)
             elif node.op == "call_function" and not nodes.is_size_arithmetic(node):
@@ -134,13 +137,19 @@ class Importer:
     def _lower(self, node: Node) -> Any:
         if node.target is operator.getitem:
             return self._values[node.args[0]][node.args[1]]
-        table = COMPLEX_LOWERINGS if complexes.is_involved(node) else LOWERINGS
+        has_subgraphs = isinstance(node.target, torch._ops.HigherOrderOperator)
+        table = (
+            COMPLEX_LOWERINGS if complexes.is_involved(node) and not has_subgraphs else LOWERINGS
+        )
         if node.target not in table:
             raise UnsupportedError(_why_missing(node.target))
         for value in torch.utils._pytree.tree_leaves(nodes.example(node)):
             if isinstance(value, torch.Tensor):
                 type_of(value)
         lowering = table[node.target]
+        if has_subgraphs:
+            results = lowering(self._g, *complexes.pack(self._g, self._argument(node.args)))
+            return list(map(partial(complexes.unpack, self._g), results, nodes.example(node)))
         positional, named = [], {}
         for position, formal in enumerate(node.target._schema.arguments):
             is_positional = position < len(node.args)
@@ -152,11 +161,31 @@ class Importer:
                 named[formal.name] = value
         return lowering(self._g, *positional, **named)
 
+    def _inline(self, graph: Graph, *arguments: Any) -> list[Any]:
+        """Builds a subgraph of the current node, and returns those results that are not None."""
+        g, outer, location = self._g, self._g.node, self._g.ir.location
+        self._enclosing.append(outer)
+        try:
+            for node, value in zip(graph.find_nodes(op="placeholder"), arguments, strict=True):
+                example = nodes.example(node)
+                self._values[node] = self._conform(complexes.unpack(g, value, example), example)
+                if isinstance(example, torch.SymInt):
+                    g.sizes.define(expression(example), value)
+            self.add_nodes(graph.nodes)
+            results = torch.utils._pytree.tree_leaves(graph.output_node().args)
+            return complexes.pack(g, [self._argument(x) for x in results if x is not None])
+        finally:
+            g.node, g.ir.location = self._enclosing.pop(), location
+            for node in graph.nodes:
+                self._values.pop(node, None)
+
     def _argument(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [self._argument(item) for item in value]
         if not isinstance(value, Node):
             return expression(value)
+        if value.op == "get_attr" and isinstance(held := nodes.attribute(value), GraphModule):
+            return partial(self._inline, held.graph)
         example = nodes.example(value)
         if isinstance(example, (*SYMBOLIC, int, float)):
             return expression(example)
@@ -183,7 +212,8 @@ class Importer:
         return Tensor(type.shape, type.dtype, value.value, g)
 
     def _refuse(self, node: Node, reason: str) -> None:
-        self.refusals.append(Refusal(node, reason))
+        outermost = self._enclosing[0] if self._enclosing else node
+        self.refusals.append(Refusal(outermost, nodes.describe(node), reason))
         self._values[node] = self._stand_in(nodes.example(node))
 
     def _stand_in(self, example: Any) -> Any:

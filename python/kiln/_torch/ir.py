@@ -65,13 +65,17 @@ class Function:
             self._made[key,] = [self._ops.weight(key, self.type(type), self.location)]
         return self._made[key,][0]
 
+    def add_block(self) -> Block:
+        """A block for `op` to take as a region."""
+        return self._ops.add_block()
+
     @contextmanager
-    def block(self, types: Sequence[Type] = ()) -> Iterator[Block]:
-        """Builds in a new block with arguments of these types, for `op` to take as a region."""
+    def inside(self, block: Block) -> Iterator[None]:
+        """Builds at the end of `block`."""
         outer, made = self._ops.block, dict(self._made)
-        self._ops.block = self._ops.add_block(types)
+        self._ops.block = block
         try:
-            yield self._ops.block
+            yield
         finally:
             self._ops.block, self._made = outer, made
 

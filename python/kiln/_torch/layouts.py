@@ -9,9 +9,12 @@ from torch.fx import Graph, Node
 
 from kiln._errors import Error
 from kiln._torch import nodes
-from kiln._torch.types import expression, is_static
+from kiln._torch.types import UnsupportedError, expression, is_static
 
 _AS_STRIDED = torch.ops.aten.as_strided.default
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")
+NESTED_STRIDES = ("as_strided inside a branch or loop is not supported", "call it outside")
+"""The reason and the way out."""
 
 
 @dataclass
@@ -51,6 +54,8 @@ class Layout:
 
 def find_layouts(graph: Graph, inputs: Mapping[str, Node]) -> dict[str, Layout]:
     """`graph` is not decomposed yet, as decompositions use `as_strided` whatever the layout."""
+    if has_nested_strides(graph):
+        raise UnsupportedError("; ".join(NESTED_STRIDES))
     names = {node: name for name, node in inputs.items()}
     layouts: dict[str, Layout] = {}
     calls = [node for node in graph.nodes if _is_strided_call(node)]
@@ -67,6 +72,13 @@ def find_layouts(graph: Graph, inputs: Mapping[str, Node]) -> dict[str, Layout]:
             if given.get("storage_offset") is not None:
                 layout.offset = nodes.hint(example.storage_offset())
     return layouts
+
+
+def has_nested_strides(graph: Graph) -> bool:
+    """A subgraph is traced with copies, whose storage is not that of eager's tensors."""
+    control_flow = (node for node in nodes.walk(graph) if str(node.target) in _CONTROL_FLOW)
+    operands = (operand for node in control_flow for operand in node.all_input_nodes)
+    return any(_is_strided_call(node) for operand in operands for node in nodes.walk_into(operand))
 
 
 def find_strided_inputs(graph: Graph) -> list[Node]:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from kiln._torch.builder import Builder
+from kiln._torch.regions import RegionBuilder
 from kiln._torch.types import TensorType, type_of
 
 Lowering = Callable[..., Any]
@@ -24,7 +24,7 @@ COMPLEX_LOWERINGS: dict[Any, Lowering] = {}
 """For the nodes that read or make a complex tensor, which is a `Complex` to them."""
 
 
-class Context(Builder):
+class Context(RegionBuilder):
     """A builder that knows the node being lowered, and the values of those before it."""
 
     node: torch.fx.Node
@@ -55,7 +55,9 @@ def lowers(*names: str, table: dict[Any, Lowering] = LOWERINGS) -> Callable[[F],
             namespace, _, qualified = name.rpartition("::")
             packet, _, overload = qualified.partition(".")
             overloads = getattr(getattr(torch.ops, namespace or "aten"), packet)
-            table[getattr(overloads, overload or "default")] = lowering
+            has_overloads = namespace != "higher_order"
+            op = getattr(overloads, overload or "default") if has_overloads else overloads
+            table[op] = lowering
         return lowering
 
     return register

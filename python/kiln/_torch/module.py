@@ -1,4 +1,4 @@
-"""`kiln.compile` for a PyTorch module or `ExportedProgram`, and the model that it returns."""
+"""`kiln.compile` for a PyTorch module, function or program, and the model that it returns."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -19,6 +19,7 @@ from kiln._torch import nodes, tensors
 from kiln._torch.complexes import ComplexEdges
 from kiln._torch.export import Trace, trace_module, trace_program
 from kiln._torch.fake_quantize import frozen_quantizers
+from kiln._torch.function import FunctionModule, get_name
 from kiln._torch.importer import Importer, refuse
 from kiln._torch.layouts import find_strided_inputs, is_plain, needs_storage
 from kiln._torch.types import SYMBOLIC, UnsupportedError, expression, is_static
@@ -28,8 +29,10 @@ _STATE_CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 def compile_module(source: Any, examples: object, shapes: Shapes, options: Options) -> Model:
     if not isinstance(source, ExportedProgram):
+        name = get_name(source)
+        source = source if isinstance(source, torch.nn.Module) else FunctionModule(source)
         with frozen_quantizers(source):
-            trace = trace_module(source, examples, shapes)
+            trace = trace_module(source, examples, shapes, name)
         return TorchModel(trace, options)
     if shapes:
         raise Error(
@@ -254,8 +257,7 @@ def _import(
                 importer.require(guard, message)
         importer.add_nodes(graph.nodes)
         if importer.refusals:
-            total = sum(node.op == "call_function" for node in graph.nodes)
-            raise refuse(trace.name, importer.refusals, total)
+            raise refuse(trace.name, importer.refusals, graph)
         outputs = {name: importer.output(node) for name, node in results.items()}
         return importer.finish(trace.name, outputs, **properties)
     except UnsupportedError as error:

@@ -2,15 +2,17 @@
 
 import operator
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 
 from kiln._torch.types import SYMBOLIC
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_TORCH = str(Path(torch.__file__).parent)
+_MACHINERY = (str(Path(__file__).parent), "<eval_with_key>")
 
 ROOT = "kiln_root"
 """The attribute under which `kiln.compile` holds the user's module while it is traced."""
@@ -18,6 +20,24 @@ ROOT = "kiln_root"
 
 def example(node: Node) -> Any:
     return node.meta.get("val")
+
+
+def attribute(node: Node) -> Any:
+    """What a `get_attr` node reads: a tensor, or the subgraph of a branch or loop."""
+    return operator.attrgetter(node.target)(node.graph.owning_module)
+
+
+def walk(graph: Graph) -> Iterator[Node]:
+    """The nodes of a graph and of its subgraphs."""
+    for node in graph.nodes:
+        yield node
+        yield from walk_into(node)
+
+
+def walk_into(node: Node) -> Iterator[Node]:
+    """The nodes of the subgraph that `node` reads, if it reads one."""
+    if node.op == "get_attr" and isinstance(subgraph := attribute(node), GraphModule):
+        yield from walk(subgraph.graph)
 
 
 def is_size_arithmetic(node: Node) -> bool:
@@ -68,7 +88,8 @@ def is_dense(tensor: torch.Tensor, anywhere: bool = False) -> bool:
 def describe(node: Node) -> str:
     """The module that ran the node and its line, as in `encoder.fc (model.py:12)`."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    frames = [frame for frame in frames if not frame[0].startswith(_MACHINERY)]
+    frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
     line = f"{Path(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     # Dynamo starts a path with a variable, as in L['self'].encoder.fc.

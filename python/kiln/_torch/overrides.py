@@ -26,13 +26,13 @@ def overriding(rules: dict[Any, Rule | None] = OVERRIDES) -> Iterator[None]:
         try:
             for op, rule in rules.items():
                 others = {key: kernel for key, kernel in saved[op].items() if key not in _KEYS}
-                _set_kernels(op, others | (dict.fromkeys(_KEYS, rule) if rule else {}))
+                set_kernels(op, others | (dict.fromkeys(_KEYS, rule) if rule else {}))
             yield
         finally:
             for op, kernels in saved.items():
-                _set_kernels(op, kernels)
+                set_kernels(op, kernels)
 
 
-def _set_kernels(op: Any, kernels: dict[Any, Any]) -> None:
+def set_kernels(op: Any, kernels: dict[Any, Any]) -> None:
     op.py_kernels = kernels
     op._dispatch_cache.clear()

@@ -4,7 +4,8 @@ Integer arithmetic becomes `arith` on index values, which the compiler can reaso
 else, such as a square root of a size, is computed on tensors of rank 0.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
@@ -60,6 +61,24 @@ class Sizes:
 
     def knows(self, size: Size) -> bool:
         return size in self._dimensions or size in self._tensors or size in self._indices
+
+    def can_compute(self, size: Size) -> bool:
+        return all(map(self.knows, sympy.sympify(size).free_symbols))
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Afterwards forgets what it has learned, as the values of a block end with it."""
+        known = dict(self._dimensions), dict(self._tensors), dict(self._indices)
+        try:
+            yield
+        finally:
+            self._dimensions, self._tensors, self._indices = known
+
+    def name(self, index: Value) -> Size:
+        """A new symbol for an index value."""
+        symbol = sympy.Dummy(integer=True)
+        self._indices[symbol] = index
+        return symbol
 
     def define(self, symbol: Size, size: Size) -> None:
         if not self.knows(symbol):

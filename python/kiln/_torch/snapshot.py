@@ -155,6 +155,12 @@ def _read_function(function: FunctionType) -> dict[str, Any]:
     }
 
 
+def read_variables(function: FunctionType) -> dict[str, Any]:
+    """What a function reads from its closure and its globals."""
+    variables: _Variables = _read_function(function)[_CELLS]
+    return variables.read()
+
+
 def _find_slots(kind: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member

@@ -4,6 +4,7 @@ from kiln._torch.lowering import LOWERINGS
 from kiln._torch.ops import (
     complex_arithmetic,
     complex_views,
+    control_flow,
     distances,
     elementwise,
     floats,
@@ -27,6 +28,7 @@ __all__ = [
     "LOWERINGS",
     "complex_arithmetic",
     "complex_views",
+    "control_flow",
     "distances",
     "elementwise",
     "floats",
