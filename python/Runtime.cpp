@@ -6,6 +6,7 @@
 #include "Generator.h"
 #include "Signals.h"
 
+#include "kiln/Runtime/Saving.h"
 #include "kiln/Runtime/kiln.h"
 
 #include <nanobind/nanobind.h>
@@ -33,6 +34,7 @@
 namespace nb = nanobind;
 using kiln::python::check;
 using kiln::python::raiseError;
+using kiln::runtime::StateValues;
 
 namespace {
 
@@ -99,6 +101,11 @@ struct Model {
   }
 
   bool hasState() const { return info->state_count != 0; }
+  bool isRandom() const { return info->is_random; }
+  uint64_t getSeed() const { return kiln_model_get_seed(handle.get()); }
+  void setSeed(uint64_t seed) const {
+    check(kiln_model_set_seed(handle.get(), seed));
+  }
 
   nb::list getKernels() const {
     nb::list kernels;
@@ -116,14 +123,6 @@ struct Model {
   nb::object getProperty(const char *name) const {
     const char *value = kiln_model_get_property(handle.get(), name);
     return value ? text(value) : nb::none();
-  }
-
-  /// A view of the artifact that must not outlive this model.
-  nb::object getFile() const {
-    const kiln_model_info *file = kiln_model_get_info(handle.get());
-    auto *data = static_cast<char *>(const_cast<void *>(file->file_data));
-    return nb::steal(
-        PyMemoryView_FromMemory(data, file->file_bytes, PyBUF_READ));
   }
 
   std::unique_ptr<kiln_model, void (*)(kiln_model *)> handle{
@@ -216,6 +215,8 @@ public:
     if (openMP)
       check(kiln_context_set_parallel_loop(created, OpenMP::loop, openMP));
   }
+
+  kiln_context &get() const { return *handle; }
 
   nb::list run(std::span<const kiln_tensor> inputs) {
     return run(inputs, [&](size_t index) { return makeOutput(index); });
@@ -360,6 +361,21 @@ public:
     return borrowContext()->runOnDevice(tensors, stream, allocate);
   }
 
+  // A model with state has one context, as Python lets its callers take turns.
+
+  StateValues readStates() {
+    StateValues values;
+    check(kiln::runtime::readStates(borrowContext()->get(), values));
+    return values;
+  }
+  void takeStates(Runner &other) {
+    check(
+        kiln::runtime::writeStates(borrowContext()->get(), other.readStates()));
+  }
+  void resetStates() {
+    check(kiln_context_reset_state(&borrowContext()->get(), /*rows=*/0));
+  }
+
   /// The outputs by name, or None if the call is not a plain one.
   nb::object tryRun(nb::handle inputs) {
     if (!PyDict_CheckExact(inputs.ptr()))
@@ -423,6 +439,17 @@ private:
   std::vector<std::unique_ptr<Context>> idle;
 };
 
+/// The two parts of the model's file, with the state that `runner` has. The
+/// second is a view that must not outlive the model.
+nb::tuple save(const Model &model, Runner *runner) {
+  auto [start, rest] = kiln::runtime::save(
+      *model.handle, runner ? runner->readStates() : StateValues());
+  return nb::make_tuple(
+      nb::bytes(start.data(), start.size()),
+      nb::steal(PyMemoryView_FromMemory(const_cast<char *>(rest.data()),
+                                        std::ssize(rest), PyBUF_READ)));
+}
+
 } // namespace
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the macro declares it.
@@ -456,9 +483,11 @@ NB_MODULE(_runtime, module) {
       .def("outputs", &Model::getOutputs)
       .def("kernels", &Model::getKernels)
       .def("has_state", &Model::hasState)
+      .def("is_random", &Model::isRandom)
+      .def_prop_rw("seed", &Model::getSeed, &Model::setSeed)
       .def("property", &Model::getProperty)
       .def("handle", [](Model &self) { return nb::capsule(self.handle.get()); })
-      .def("file", &Model::getFile);
+      .def("save", save, nb::arg().none());
   kiln::python::defineDLPack(module);
   kiln::python::defineGenerator(module);
   nb::class_<OpenMP>(module, "OpenMP").def(nb::init<const std::string &>());
@@ -467,6 +496,8 @@ NB_MODULE(_runtime, module) {
            nb::arg("threads"), nb::arg("openmp").none(),
            nb::arg("on_device") = false, nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 4>())
+      .def("take_state", &Runner::takeStates)
+      .def("reset_state", &Runner::resetStates)
       .def("run", &Runner::run)
       .def("run_on_device", &Runner::runOnDevice, nb::arg(), nb::arg().none(),
            nb::arg())

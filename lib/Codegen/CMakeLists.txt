@@ -20,5 +20,5 @@ kiln_library(KilnCodegen
   Recompile/Recompile.cpp
   SearchSpace.cpp
   ToLinalg.cpp
-  LINK KilnDialect KilnTarget ${KILN_LLD_LIBRARIES}
+  LINK KilnComposite KilnTarget ${KILN_LLD_LIBRARIES}
 )

@@ -2,6 +2,7 @@
 // `linalg.generic` ops, and reports whatever in it Kiln cannot compile.
 
 #include "kiln/Codegen/Passes.h"
+#include "kiln/Composite/Ops.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Dialect/LongSums.h"
 #include "kiln/Dialect/Program.h"
@@ -98,7 +99,7 @@ static StringRef findObstacle(Operation *op) {
   if (isa<scf::ForOp>(op))
     return "is not supported; use scf.while";
   if (isa<ShapedOpInterface, ConstantOp, AssertOp, tensor::EmptyOp,
-          linalg::FillOp, linalg::GenericOp>(op))
+          linalg::FillOp, linalg::GenericOp, composite::RandomKeyOp>(op))
     return {};
   return "is not supported; use kiln ops or linalg.generic";
 }

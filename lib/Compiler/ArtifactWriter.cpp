@@ -136,7 +136,8 @@ describe(const CompiledCode &code, WeightPool &weights,
     auto found = std::ranges::find(states, state.name, &runtime::State::name);
     if (found == states.end())
       found = states.insert(found, state);
-    if (found->bytes != state.bytes || found->hasRows != state.hasRows)
+    if (found->bytes != state.bytes || found->hasRows != state.hasRows ||
+        found->initial != state.initial)
       clash = state.name;
     return found - states.begin();
   };
@@ -150,7 +151,7 @@ describe(const CompiledCode &code, WeightPool &weights,
   }
   if (!clash.empty())
     return llvm::createStringError("entry points give state '" + clash +
-                                   "' different sizes");
+                                   "' different sizes or initial values");
   if (variant.entries.empty())
     return llvm::createStringError("the model has no entry point");
   if (code.gpu)
@@ -182,6 +183,9 @@ layOutArtifact(ArrayRef<CompiledCode> variants) {
   metadata.compilerVersion = KILN_VERSION;
   if (llvm::Error error = addProperties(variants.front().planned, metadata))
     return error;
+  if (auto seed =
+          variants.front().planned->getAttrOfType<IntegerAttr>(kSeedAttr))
+    metadata.seed = seed.getValue().zextOrTrunc(64).getZExtValue();
   WeightPool weights;
   std::string code;
   for (const CompiledCode &compiled : variants) {

@@ -5,6 +5,7 @@
 
 #include "Bytecode.h"
 #include "kiln/Compiler/Dtypes.h"
+#include "kiln/Composite/Random.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
 
@@ -249,12 +250,30 @@ LogicalResult Translator::addOutput(Op op, Register address) {
   return success();
 }
 
+static std::string getBytes(ElementsAttr value) {
+  ConstantData data = getConstantData(value);
+  if (llvm::all_of(data.bytes, [](char byte) { return byte == 0; }))
+    return "";
+  std::string bytes;
+  for (int64_t i = 0; i < (data.isSplat ? value.getNumElements() : 1); ++i)
+    bytes.append(data.bytes.begin(), data.bytes.end());
+  return bytes;
+}
+
 void Translator::translate(StateOp op) {
   runtime::State state{op.getTensorName().str(),
                        static_cast<uint64_t>(getByteWidth(op.getTensorType())),
                        /*hasRows=*/op.getRows() != nullptr};
   for (int64_t size : op.getTensorType().getShape())
     state.bytes *= ShapedType::isStatic(size) ? size : 1;
+  if (state.name == composite::kRandomState && !state.hasRows &&
+      state.bytes == sizeof(runtime::Draw)) {
+    entry.isRandom = true;
+    entry.drawAddress = defineNew(op.getBuffer());
+    return;
+  }
+  if (ElementsAttr initial = op.getInitialAttr())
+    state.initial = getBytes(initial);
   entry.states.push_back({linkage.getState(state), defineNew(op.getBuffer()),
                           state.hasRows ? defineNew(op.getRows()) : 0});
 }

@@ -172,6 +172,9 @@ LogicalResult Compilation::load(Stage last) {
   auto done = (*module)->getAttrOfType<StringAttr>(kStageAttr);
   if (done && failed(resumeAfter(done, last)))
     return failure();
+  if (options.seed)
+    (*module)->setAttr(kSeedAttr,
+                       Builder(&context).getI64IntegerAttr(*options.seed));
   isLoaded = true;
   return probe();
 }

@@ -53,6 +53,7 @@ static void buildOptimizedStage(OpPassManager &manager, Stage stage) {
   case Stage::Import:
     manager.addPass(composite::createDecomposePass());
     manager.addPass(createNormalizePass());
+    manager.addPass(composite::createDeriveKeysPass());
     break;
   case Stage::Graph:
     buildGraphPipeline(manager);
@@ -96,6 +97,7 @@ static void buildPlainStage(OpPassManager &manager, Stage stage) {
   case Stage::Import:
     manager.addPass(composite::createDecomposePass());
     manager.addPass(createNormalizePass());
+    manager.addPass(composite::createDeriveKeysPass());
     break;
   case Stage::Graph:
     manager.addNestedPass<func::FuncOp>(createCheckShapesPass());

@@ -118,25 +118,39 @@ static llvm::Error setShapes(ModuleOp module,
   return llvm::Error::success();
 }
 
-/// Fills in the constants that name one of `weights`. One of the wrong size is
-/// left for the verifier to report.
+/// The one of `weights` that `value` names, or else `value`. One of the wrong
+/// size is left for the verifier to report.
+static Attribute findWeight(Attribute value, const Snapshot::Arrays &weights) {
+  auto resource = dyn_cast_if_present<DenseResourceElementsAttr>(value);
+  if (!resource)
+    return value;
+  auto found = weights.find(resource.getRawHandle().getKey().str());
+  auto type = dyn_cast<RankedTensorType>(resource.getType());
+  if (found == weights.end() || !type || !type.hasStaticShape())
+    return value;
+  ArrayRef bytes(found->second->getBufferStart(),
+                 found->second->getBufferEnd());
+  if (std::ssize(bytes) != type.getNumElements() * getByteWidth(type))
+    return value;
+  auto release = [owner = found->second](void *, size_t, size_t) {};
+  return getConstantAttr(type, AsmResourceBlob(bytes, /*dataAlignment=*/1,
+                                               std::move(release),
+                                               /*dataIsMutable=*/false));
+}
+
+/// Fills in the constants and initial states that name one of `weights`.
 static void attachWeights(ModuleOp module, const Snapshot::Arrays &weights) {
   module.walk([&](ConstantOp constant) {
-    auto resource =
-        dyn_cast_if_present<DenseResourceElementsAttr>(constant.getValueAttr());
-    if (!resource)
-      return;
-    auto found = weights.find(resource.getRawHandle().getKey().str());
-    auto type = dyn_cast<RankedTensorType>(resource.getType());
-    if (found == weights.end() || !type || !type.hasStaticShape())
-      return;
-    ArrayRef bytes(found->second->getBufferStart(),
-                   found->second->getBufferEnd());
-    auto release = [owner = found->second](void *, size_t, size_t) {};
-    if (std::ssize(bytes) == type.getNumElements() * getByteWidth(type))
-      constant.setValueAttr(getConstantAttr(
-          type, AsmResourceBlob(bytes, /*dataAlignment=*/1, std::move(release),
-                                /*dataIsMutable=*/false)));
+    constant.setValueAttr(cast_if_present<ElementsAttr>(
+        findWeight(constant.getValueAttr(), weights)));
+  });
+  AttrTypeReplacer replacer;
+  replacer.addReplacement([&](DenseResourceElementsAttr resource) {
+    return findWeight(resource, weights);
+  });
+  module.walk([&](func::FuncOp function) {
+    if (ArrayAttr attributes = function.getArgAttrsAttr())
+      function.setArgAttrsAttr(cast<ArrayAttr>(replacer.replace(attributes)));
   });
 }
 

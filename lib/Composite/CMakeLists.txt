@@ -13,6 +13,8 @@ kiln_library(KilnComposite
   Fourier.cpp
   FourierTables.cpp
   Ops.cpp
+  Random.cpp
+  RandomKeys.cpp
   Recurrent.cpp
   Regions.cpp
   Scans.cpp
@@ -21,5 +23,6 @@ kiln_library(KilnComposite
   Sizes.cpp
   Suppression.cpp
   Tensor.cpp
+  Threefry.cpp
   LINK KilnDialect
 )

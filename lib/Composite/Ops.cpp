@@ -3,6 +3,7 @@
 #include "kiln/Composite/Ops.h"
 #include "kiln/Composite/Detection.h"
 #include "kiln/Composite/Passes.h"
+#include "kiln/Composite/Random.h"
 #include "kiln/Composite/Recurrent.h"
 #include "kiln/Composite/Scans.h"
 #include "kiln/Composite/Searches.h"

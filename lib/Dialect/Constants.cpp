@@ -121,10 +121,9 @@ Value createScalar(OpBuilder &builder, Location loc, Type elementType,
 void releaseDeadBlobs(ModuleOp module) {
   DenseSet<StringRef> live;
   module.walk([&](Operation *op) {
-    for (NamedAttribute attribute : op->getAttrDictionary())
-      if (auto resource =
-              dyn_cast<DenseResourceElementsAttr>(attribute.getValue()))
-        live.insert(resource.getRawHandle().getKey());
+    op->getAttrDictionary().walk([&](DenseResourceElementsAttr resource) {
+      live.insert(resource.getRawHandle().getKey());
+    });
   });
   auto &blobs =
       DenseResourceElementsHandle::getManagerInterface(module.getContext());

@@ -43,9 +43,44 @@ static LogicalResult verifyName(Operation *op, NamedAttribute attribute) {
   return success();
 }
 
+static LogicalResult verifyElements(ElementsAttr value,
+                                    function_ref<InFlightDiagnostic()> fail) {
+  if (isa<DenseIntOrFPElementsAttr>(value))
+    return success();
+  auto resource = dyn_cast<DenseResourceElementsAttr>(value);
+  if (!resource)
+    return fail() << "value must be dense or dense_resource";
+  const AsmResourceBlob *blob = resource.getRawHandle().getBlob();
+  int64_t bytes = value.getNumElements() * getByteWidth(value.getType());
+  if (!blob || std::ssize(blob->getData()) != bytes)
+    return fail() << "resource '" << resource.getRawHandle().getKey()
+                  << "' must hold " << bytes << " bytes, but holds "
+                  << (blob ? blob->getData().size() : 0);
+  return success();
+}
+
+static LogicalResult verifyInitialValue(FunctionOpInterface function,
+                                        unsigned argument, Attribute given) {
+  auto fail = [&] {
+    return emitError(function.getLoc())
+           << kStateAttr << " of argument " << argument << ": ";
+  };
+  auto value = dyn_cast<ElementsAttr>(given);
+  if (!value || value.getType() != function.getArgumentTypes()[argument] ||
+      !value.getShapedType().hasStaticShape() ||
+      !value.getElementType().isIntOrFloat())
+    return fail() << "an initial value must have the argument's type, with no "
+                     "dynamic size";
+  return verifyElements(value, fail);
+}
+
 LogicalResult KilnDialect::verifyRegionArgAttribute(Operation *op, unsigned,
                                                     unsigned argument,
                                                     NamedAttribute attribute) {
+  if (attribute.getName() == kStateAttr &&
+      !isa<UnitAttr, BoolAttr>(attribute.getValue()))
+    return verifyInitialValue(cast<FunctionOpInterface>(op), argument,
+                              attribute.getValue());
   if (attribute.getName() != kDimsAttr)
     return verifyName(op, attribute);
   auto type = dyn_cast<ShapedType>(
@@ -138,18 +173,7 @@ TypedAttr QuantizedConvOp::getBorderValue() {
 OpFoldResult ConstantOp::fold(FoldAdaptor) { return getValue(); }
 
 LogicalResult ConstantOp::verify() {
-  if (isa<DenseIntOrFPElementsAttr>(getValue()))
-    return success();
-  auto resource = dyn_cast<DenseResourceElementsAttr>(getValue());
-  if (!resource)
-    return emitOpError("value must be dense or dense_resource");
-  const AsmResourceBlob *blob = resource.getRawHandle().getBlob();
-  int64_t bytes = getType().getNumElements() * getByteWidth(getType());
-  if (!blob || std::ssize(blob->getData()) != bytes)
-    return emitOpError("resource '")
-           << resource.getRawHandle().getKey() << "' must hold " << bytes
-           << " bytes, but holds " << (blob ? blob->getData().size() : 0);
-  return success();
+  return verifyElements(getValue(), [&] { return emitOpError(); });
 }
 
 LogicalResult AssertOp::canonicalize(AssertOp op, PatternRewriter &rewriter) {

@@ -37,6 +37,7 @@ kiln_library(KilnImport
   Operators/Microsoft.cpp
   Operators/Normalization.cpp
   Operators/Quantization.cpp
+  Operators/Random.cpp
   Operators/Recurrent.cpp
   Operators/Reduction.cpp
   Operators/Resampling.cpp

@@ -2,6 +2,7 @@
 
 #include "kiln/Import/Onnx.h"
 #include "Graph.h"
+#include "kiln/Composite/Random.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Import/SharedDims.h"
 #include "kiln/Import/onnx.pb.h"
@@ -242,6 +243,7 @@ static Error importModel(ModelFile &file, const ImportOptions &options,
     return error;
   if (options.exposesTensors)
     exposeTensors(main, graph, scope);
+  deriveKeys(module);
   removeLeftovers(main);
   return Error::success();
 }

@@ -37,6 +37,7 @@ Family getSequentialOperators();
 Family getControlFlowOperators();
 Family getContainerOperators();
 Family getRecurrentOperators();
+Family getRandomOperators();
 Family getMicrosoftOperators();
 Family getDetectionOperators();
 
@@ -49,7 +50,7 @@ inline SmallVector<Family> getFamilies() {
           getSequentialOperators(),    getControlFlowOperators(),
           getContainerOperators(),     getRecurrentOperators(),
           getMicrosoftOperators(),     getSignalOperators(),
-          getDetectionOperators()};
+          getDetectionOperators(),     getRandomOperators()};
 }
 
 // Decompositions that more than one family uses.

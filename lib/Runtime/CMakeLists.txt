@@ -16,6 +16,7 @@ add_library(KilnRuntime STATIC
   Model.cpp
   Parallel.cpp
   Sampler.cpp
+  Saving.cpp
   Support.cpp
   ThreadPool.cpp)
 set_target_properties(KilnRuntime PROPERTIES

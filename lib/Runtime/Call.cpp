@@ -259,6 +259,9 @@ kiln_status Call::timeSeries(const Timing &timing) {
 }
 
 kiln_status Call::execute(const Timing *timing) {
+  if (frame.entry.isRandom)
+    if (kiln_status status = interpreter.beginDraw(frame))
+      return status;
   if (isStaged)
     for (const Binding &input : inputs)
       if (kiln_status status =

@@ -4,6 +4,7 @@
 #include "Interpreter.h"
 #include "Model.h"
 #include "kiln/Runtime/Device.h"
+#include "kiln/Runtime/Saving.h"
 #include "kiln/Runtime/Support.h"
 #include "kiln/Runtime/kiln.h"
 
@@ -30,7 +31,9 @@ struct kiln_context {
   /// Memory must not be freed under the device's hands.
   ~kiln_context() { interpreter.getQueue().synchronize(); }
 
-  kiln_status allocateState(const State &state, size_t rows, Region &region) {
+  /// `value` has all of the state's bytes, or none for zeros.
+  kiln_status allocateState(const State &state, size_t rows,
+                            const std::string &value, Region &region) {
     const char *name = state.name.c_str();
     size_t bytes = 0;
     if (__builtin_mul_overflow(state.bytes, state.hasRows ? rows : 1, &bytes))
@@ -39,26 +42,32 @@ struct kiln_context {
       return status;
     // The CPU's new pages are zero already. Huge ones would make the first row
     // of every layer's cache cost megabytes.
-    if (model->getDevice().getKind() == Device::Kind::Cpu) {
+    if (value.empty() && model->getDevice().getKind() == Device::Kind::Cpu) {
       madvise(region.data(), region.capacity, MADV_NOHUGEPAGE);
       return KILN_OK;
     }
     Memory zeros;
-    if (kiln_status status = zeros.reserve(bytes, name))
+    if (kiln_status status = zeros.reserve(value.empty() ? bytes : 0, name))
       return status;
     if (kiln_status status = interpreter.copy(
-            Direction::ToDevice, region.data(), zeros.data(), bytes))
+            Direction::ToDevice, region.data(),
+            value.empty() ? zeros.data() : value.data(), bytes))
       return status;
     return interpreter.getQueue().synchronize();
   }
 
-  /// A failure leaves the state as it was.
-  kiln_status resetState(size_t rows) {
+  /// Gives state `i` the value `values[i]`, or its initial one if that is empty
+  /// or missing. A failure leaves the state as it was.
+  kiln_status setStates(size_t rows, const StateValues &values = {}) {
     std::span<const State> declared = model->getStates();
     std::vector<Region> fresh(declared.size());
-    for (size_t i = 0; i < declared.size(); ++i)
-      if (kiln_status status = allocateState(declared[i], rows, fresh[i]))
+    for (size_t i = 0; i < declared.size(); ++i) {
+      bool isGiven = i < values.size() && !values[i].empty();
+      if (kiln_status status = allocateState(
+              declared[i], rows, isGiven ? values[i] : declared[i].initial,
+              fresh[i]))
         return status;
+    }
     // The device may still be working on the old state.
     if (!states.empty())
       if (kiln_status status = interpreter.getQueue().synchronize())
@@ -81,7 +90,10 @@ struct kiln_context {
       for (const Weight &weight : entry.weights)
         call.setAddress(weight.address, model->getAddress(weight));
     }
-    return resetState(/*rows=*/0);
+    StateValues saved;
+    for (const State &state : model->getStates())
+      saved.push_back(state.saved);
+    return setStates(/*rows=*/0, saved);
   }
 
   std::shared_ptr<const Model> model;
@@ -108,6 +120,25 @@ kiln_status kiln::runtime::allocateOutput(const kiln_model &model, size_t bytes,
       model.model->getDevice().allocate(bytes, "an output", owners->second);
   memory = Allocation(owners, owners->second.get());
   return status;
+}
+
+kiln_status kiln::runtime::readStates(kiln_context &context,
+                                      StateValues &values) {
+  std::span<const State> declared = context.model->getStates();
+  values.resize(declared.size());
+  for (size_t i = 0; i < declared.size(); ++i) {
+    values[i].resize(declared[i].hasRows ? 0 : declared[i].bytes);
+    if (kiln_status status =
+            kiln_context_read(&context, values[i].data(),
+                              context.states[i].data(), values[i].size()))
+      return status;
+  }
+  return KILN_OK;
+}
+
+kiln_status kiln::runtime::writeStates(kiln_context &context,
+                                       const StateValues &values) {
+  return context.setStates(/*rows=*/0, values);
 }
 
 static kiln_status readOptions(const kiln_context_options *given,
@@ -152,7 +183,7 @@ kiln_status kiln_context_create(const kiln_model *model,
 void kiln_context_destroy(kiln_context *context) { delete context; }
 
 kiln_status kiln_context_reset_state(kiln_context *context, size_t rows) {
-  return context ? context->resetState(rows) : refuse("the context is null");
+  return context ? context->setStates(rows) : refuse("the context is null");
 }
 
 kiln_status kiln_context_set_inputs(kiln_context *context, size_t entry,

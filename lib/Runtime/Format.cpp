@@ -83,6 +83,18 @@ void visitFields(Record &r, Visitor &visit) {
           r.weightChecksum);
 }
 
+/// The same for the fields that version 5 put at the end of a record.
+template <typename Record, typename Visitor>
+void visitNewFields(Record &r, Visitor &visit) {
+  using T = std::remove_const_t<Record>;
+  if constexpr (std::same_as<T, Entry>)
+    visit(r.isRandom, r.drawAddress);
+  else if constexpr (std::same_as<T, State>)
+    visit(r.initial, r.saved);
+  else if constexpr (std::same_as<T, Metadata>)
+    visit(r.seed);
+}
+
 template <typename T>
 concept Number = std::integral<T> || std::is_enum_v<T>;
 
@@ -111,6 +123,7 @@ struct Encoder {
         write(element);
     } else {
       visitFields(field, *this);
+      visitNewFields(field, *this);
     }
   }
 
@@ -158,10 +171,13 @@ struct Decoder {
         read(element);
     } else {
       visitFields(field, *this);
+      if (version >= 5)
+        visitNewFields(field, *this);
     }
   }
 
   std::string_view rest;
+  uint64_t version;
   bool valid = true;
 };
 
@@ -288,7 +304,7 @@ struct EntryValidator {
            isValid(entry.weights) && isValid(entry.states) &&
            isValid(entry.checks) && isValid(entry.launches) &&
            isValid(entry.arenaBytes) && isValid(entry.arenaAddress) &&
-           entry.slotCount <= entry.run.size() &&
+           isValid(entry.drawAddress) && entry.slotCount <= entry.run.size() &&
            isValidSection(entry.prepare, /*mayTouchData=*/false) &&
            isValidSection(entry.run, /*mayTouchData=*/true);
   }
@@ -308,6 +324,10 @@ static kiln_status failDamaged(const Parts &...parts) {
 static kiln_status validate(const Artifact &artifact) {
   if (artifact.metadata.variants.empty())
     return failDamaged("it holds no code");
+  for (const State &state : artifact.metadata.states)
+    for (size_t bytes : {state.initial.size(), state.saved.size()})
+      if (bytes != 0 && (state.hasRows || bytes != state.bytes))
+        return failDamaged("the value of state '", state.name, "' is invalid");
   for (const Variant &variant : artifact.metadata.variants) {
     if (!isInside(variant.codeOffset, variant.codeBytes,
                   artifact.code.size()) ||
@@ -403,10 +423,10 @@ static kiln_status readHeader(std::span<const char> file, uint64_t actualBytes,
     return fail(KILN_BAD_ARTIFACT, "the file is truncated inside its header");
   std::memcpy(&header, file.data(), sizeof(header));
 
-  if (header.version != formatVersion)
+  if (header.version < firstFormatVersion || header.version > formatVersion)
     return fail(KILN_UNSUPPORTED, "the file has format version ",
-                header.version, " but this runtime reads version ",
-                formatVersion, "; ",
+                header.version, " but this runtime reads versions ",
+                firstFormatVersion, " to ", formatVersion, "; ",
                 header.version > formatVersion ? "update Kiln or " : "",
                 "compile the model again");
 
@@ -461,13 +481,15 @@ kiln_status kiln::runtime::decodeArtifact(std::span<const char> file,
   if (computeChecksum(prefix) != header.checksum)
     return failDamaged("its checksum does not match");
 
-  Decoder decoder{{file.data() + sizeof(Header), header.metadataBytes}};
+  Decoder decoder{{file.data() + sizeof(Header), header.metadataBytes},
+                  header.version};
   decoder(artifact.metadata);
   size_t codeOffset = sizeof(Header) + header.metadataBytes;
   if (!decoder.valid || !decoder.rest.empty() ||
       !readCheckpoints(prefix.subspan(codeOffset + header.codeBytes),
                        header.weightBytes, artifact.metadata.weightCheckpoints))
     return failDamaged("its metadata cannot be read");
+  artifact.version = header.version;
   artifact.code = file.subspan(codeOffset, header.codeBytes);
   artifact.weights = file.subspan(header.weightOffset);
   return validate(artifact);

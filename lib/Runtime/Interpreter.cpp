@@ -205,6 +205,23 @@ kiln_status Interpreter::extend(Region &region, size_t bytes,
   return status;
 }
 
+/// As an argument of kernels, a draw would keep CUDA graphs from being
+/// replayed. So it is copied, from memory that lasts until the queue is idle.
+kiln_status Interpreter::beginDraw(Frame &frame) {
+  constexpr size_t runsInFlight = 1024;
+  if (sentDraws.size() == sentDraws.capacity()) {
+    if (kiln_status status = sentDraws.empty() ? KILN_OK : queue->synchronize())
+      return status;
+    sentDraws.clear();
+    sentDraws.reserve(runsInFlight);
+  }
+  if (kiln_status status = reserve(draw, sizeof(Draw), "the seed"))
+    return status;
+  frame.registers[frame.entry.drawAddress] = toRegister(draw.data());
+  return copy(Direction::ToDevice, draw.data(),
+              &sentDraws.emplace_back(model.getDraws().take()), sizeof(Draw));
+}
+
 //===----------------------------------------------------------------------===//
 // Launches
 //===----------------------------------------------------------------------===//

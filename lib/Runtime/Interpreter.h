@@ -61,6 +61,9 @@ public:
     return bytes == 0 ? KILN_OK : queue->copy(direction, to, from, bytes);
   }
 
+  /// Takes the model's next draw, and tells the frame's program where it is.
+  kiln_status beginDraw(Frame &frame);
+
   const Device &getDevice() const { return device; }
   Queue &getQueue() const { return *queue; }
   Cancellation &getCancellation() { return cancellation; }
@@ -87,6 +90,9 @@ private:
   Device &device;
   /// A GPU's. The CPU's queue keeps scratch for each of its threads.
   Region scratch;
+  /// The latest draw on the device, and those that it may not have copied yet.
+  Region draw;
+  std::vector<Draw> sentDraws;
   std::unique_ptr<Queue> queue;
   /// The arguments of the current launch, with room for any launch's.
   std::vector<void *> buffers;

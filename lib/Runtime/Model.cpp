@@ -91,6 +91,7 @@ kiln_status Model::load(std::span<const char> bytes) {
     if (kiln_status status = placeWeights())
       return status;
   }
+  draws.restart(artifact.metadata.seed);
   describe(bytes);
   return KILN_OK;
 }
@@ -222,8 +223,9 @@ void Model::describe(std::span<const char> bytes) {
     entryInfos.push_back({entry.name.c_str(), describe(entry.inputs),
                           entry.inputs.size(), describe(entry.outputs),
                           entry.outputs.size(), describe(entry.launches),
-                          entry.launches.size(), entry.states.size()});
-  info = {.format_version = formatVersion,
+                          entry.launches.size(), entry.states.size(),
+                          entry.isRandom});
+  info = {.format_version = artifact.version,
           .compiler_version = artifact.metadata.compilerVersion.c_str(),
           .variants = variantInfos.data(),
           .variant_count = variantInfos.size(),
@@ -358,6 +360,17 @@ const char *kiln_model_get_property(const kiln_model *model, const char *name) {
   std::span<const Property> properties = model->model->getProperties();
   auto found = std::ranges::find(properties, name, &Property::name);
   return found == properties.end() ? nullptr : found->value.c_str();
+}
+
+kiln_status kiln_model_set_seed(kiln_model *model, uint64_t seed) {
+  if (!model)
+    return fail(KILN_INVALID_ARGUMENT, "the model is null");
+  model->model->getDraws().restart(seed);
+  return KILN_OK;
+}
+
+uint64_t kiln_model_get_seed(const kiln_model *model) {
+  return model ? model->model->getDraws().getSeed() : 0;
 }
 
 kiln_status kiln_model_find_entry(const kiln_model *model, const char *name,

@@ -9,13 +9,35 @@
 
 #include <deque>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
 
 namespace kiln::runtime {
 
-/// Immutable once it has loaded.
+/// Gives each run that draws random numbers a number of its own, on any thread.
+class DrawSequence {
+public:
+  void restart(uint64_t seed) {
+    std::lock_guard lock(mutex);
+    next = {seed};
+  }
+  uint64_t getSeed() {
+    std::lock_guard lock(mutex);
+    return next.seed;
+  }
+  Draw take() {
+    std::lock_guard lock(mutex);
+    return {next.seed, next.run++};
+  }
+
+private:
+  std::mutex mutex;
+  Draw next;
+};
+
+/// Immutable once it has loaded, but for its sequence of draws.
 class Model {
 public:
   /// All but `Run` leave the weights in their file, unread and unchecked.
@@ -39,6 +61,8 @@ public:
   std::span<const Property> getProperties() const {
     return artifact.metadata.properties;
   }
+  const Artifact &getArtifact() const { return artifact; }
+  DrawSequence &getDraws() const { return draws; }
   const Variant &getVariant() const { return *variant; }
   Device &getDevice() const { return *device; }
   /// The address of `weight` on the device.
@@ -68,6 +92,7 @@ private:
   /// The part of the pool that `variant` uses.
   Allocation weights;
   uint64_t firstWeightOffset = 0;
+  mutable DrawSequence draws;
 
   // The C API's view of the artifact, and the arrays that it points to.
   kiln_model_info info = {};

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kiln._errors import Error
 from kiln._files import SourceFiles
-from kiln._model import Layer, Model, StrPath, check_path, check_run_options
+from kiln._model import Layer, Model, StrPath, check_path, check_run_options, check_seed
 from kiln._options import Options, Shapes, Source
 from kiln._protobuf import serialise
 from kiln._specialise import SpecialisingModel, find_deciding_inputs
@@ -37,6 +37,7 @@ def compile(
     winograd: bool = True,
     tuning: StrPath | None = None,
     entry: str | None = None,
+    seed: int | None = None,
 ) -> Model:
     """Compiles an ONNX or MLIR file, an `onnx.ModelProto`, or a PyTorch module or program.
 
@@ -53,6 +54,8 @@ def compile(
     ranges by "mse", "percentile" or "minmax". With `max_error`, the least accurate layers stay at
     a higher precision until the outputs' relative error is no greater.
 
+    `seed` is that of the model's random numbers, and by default 0.
+
     `shapes` overrides the dimensions of inputs, as in `{"input_ids": ("batch", 128)}`: a name is a
     dynamic size, and equal names are equal sizes. Other inputs follow where the model gives their
     dimensions the same names. `opt_level=0` takes the plain path, and
@@ -61,6 +64,8 @@ def compile(
     `kiln.load`.
     """
     check_run_options(device, threads, entry)
+    if seed is not None:
+        check_seed(seed)
     options = Options(
         target,
         device,
@@ -75,6 +80,15 @@ def compile(
         max_error,
     )
     _check_shapes(shapes := shapes or {})
+    model = _compile(source, example_inputs, shapes, options, entry)
+    if seed is not None:
+        model.reseed(seed)
+    return model
+
+
+def _compile(
+    source: Any, example_inputs: object, shapes: Shapes, options: Options, entry: str | None
+) -> Model:
     if _is_from_torch(source):
         from kiln._torch.module import compile_module
 
@@ -88,7 +102,7 @@ def compile(
     def build(contents: Source) -> Model:
         report: list[Layer] = []
         with options.compile(contents, shapes, report) as fd:
-            model = Model(fd, contents.name, device, threads, entry)
+            model = Model(fd, contents.name, options.device, options.threads, entry)
         model.quantization = tuple(report)
         if isinstance(source, str | os.PathLike):
             model._sources = SourceFiles(_list_source_files(Path(source).absolute()))

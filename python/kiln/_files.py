@@ -50,13 +50,14 @@ def _identify(path: Path) -> tuple[int, int, int] | None:
     return None
 
 
-def write_atomically(path: Path, contents: memoryview) -> None:
+def write_atomically(path: Path, *parts: memoryview) -> None:
     with _replacing(path) as file:
         with suppress(FileNotFoundError):
             os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
         # The page cache takes a huge page for a write that covers one and causes no page fault.
-        for start in range(0, len(contents), _HUGE_PAGE):
-            file.write(contents[start : start + _HUGE_PAGE].tobytes())
+        for part in parts:
+            for start in range(0, len(part), _HUGE_PAGE):
+                file.write(part[start : start + _HUGE_PAGE].tobytes())
         file.flush()
 
 

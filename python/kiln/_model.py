@@ -61,6 +61,8 @@ class Model:
     _direct: _runtime.Runner | None = None
     """Takes calls on plain arrays without `_run`, where that would add nothing."""
     _device_runner: _runtime.Runner | None = None
+    _keeper: _runtime.Runner | None = None
+    """The runner whose context holds the state."""
     _sources = SourceFiles()
 
     def __init__(
@@ -83,7 +85,7 @@ class Model:
         self._runners: dict[Team | None, _runtime.Runner] = {}
         self._input_names = [name for name, _, _ in self._model.inputs()]
         self._output_types = [type for _, type, _ in self._model.outputs()]
-        # A runner's context holds the state, so all calls take turns on one.
+        # There is one copy of the state, so all calls take turns.
         self._has_state = self._model.has_state()
         self._turn: AbstractContextManager[Any] = (
             threading.Lock() if self._has_state else nullcontext()
@@ -109,6 +111,22 @@ class Model:
         """The launches of one run, in order."""
         return [Kernel(*launch) for launch in self._model.kernels()]
 
+    @property
+    def seed(self) -> int:
+        """Of the model's random numbers."""
+        return self._model.seed
+
+    def reseed(self, seed: int) -> None:
+        """Starts the random numbers afresh: the same seed gives the same sequence of runs."""
+        self._model.seed = check_seed(seed)
+
+    def reset_state(self) -> None:
+        """Gives the state the value that it had when compiling. Random numbers go on."""
+        if self._has_state:
+            with self._turn:
+                self._keeper = self._keeper or self._get_runner(None)
+                self._keeper.reset_state()
+
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Returns new arrays, in the order of `outputs`. Arrays keep their element types."""
         if self._direct and (outputs := self._direct.try_run(inputs)) is not None:
@@ -126,13 +144,15 @@ class Model:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def save(self, path: StrPath) -> None:
-        """Writes the artifact. On failure, an existing file stays as it was."""
+        """Writes the artifact, its seed and its present state. A failure harms no existing file."""
         check_path("save", path)
         if Path(path).exists() and not Path(path).is_file():
             raise Error(f"{os.fspath(path)}: error: not a regular file, so it is not replaced")
         try:
             self._sources.check_is_none(Path(path))
-            write_atomically(Path(path), self._model.file())
+            with self._turn:
+                start, rest = self._model.save(self._keeper)
+            write_atomically(Path(path), memoryview(start), rest)
         except OSError as error:
             raise Error(f"{os.fspath(path)}: error: {error.strerror}") from None
 
@@ -167,7 +187,7 @@ class Model:
         return converted
 
     def _run(self, inputs: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
-        if self.device.startswith("cuda") and any(map(_dlpack.is_on_gpu, inputs.values())):
+        if any(map(_dlpack.is_on_gpu, inputs.values())) and self.device.startswith("cuda"):
             return _dlpack.run_on_gpu(self._model, self._execute_on_device, inputs)
         arrays = self._execute([as_input(name, value) for name, value in inputs.items()])
         return [
@@ -178,22 +198,25 @@ class Model:
     def _execute(self, inputs: list[Input], team: Team | None = None) -> list[NDArray[Any]]:
         """Runs on the threads of `team`, unless the model was given a number of its own."""
         with self._turn:
-            self._check_state_is_at_hand(not self._device_runner)
-            return self._get_runner(None if self._threads or self._has_state else team).run(inputs)
+            return self._hand_state_to(self._get_runner(None if self._threads else team)).run(
+                inputs
+            )
 
     def _execute_on_device(self, inputs: list[Any], stream: int | None, allocate: Any) -> list[Any]:
         """Takes tensors that are in the GPU's memory."""
         with self._turn:
-            self._check_state_is_at_hand(not self._runners)
             if self._device_runner is None:
                 self._device_runner = _runtime.Runner(
                     self._model, self._threads, None, on_device=True
                 )
-            return self._device_runner.run_on_device(inputs, stream, allocate)
+            return self._hand_state_to(self._device_runner).run_on_device(inputs, stream, allocate)
 
-    def _check_state_is_at_hand(self, is_same_kind: bool) -> None:
-        if self._has_state and not is_same_kind:
-            raise Error("a model with state takes CUDA tensors in every call, or in none")
+    def _hand_state_to(self, runner: _runtime.Runner) -> _runtime.Runner:
+        if self._has_state and runner is not self._keeper:
+            if self._keeper:
+                runner.take_state(self._keeper)
+            self._keeper = runner
+        return runner
 
     def _get_runner(self, team: Team | None) -> _runtime.Runner:
         if team not in self._runners:
@@ -210,12 +233,13 @@ def load(
     entry: str | None = None,
     mmap: bool = False,
     verify: bool = False,
+    seed: int | None = None,
 ) -> Model:
     """Loads a .kiln file, which is native code: load only those you trust.
 
     `device` is "cpu", "cuda", "cuda:N" or "emulator", and by default follows the model's target.
     `threads` defaults to the CPUs that the process may use. `entry` picks an entry point in a model
-    that has several and no `main`.
+    that has several and no `main`. `seed` replaces the file's seed of random numbers.
 
     The model checks the weights and keeps its own copy. With `mmap` they stay in the file, which
     processes then share and nobody may write to, and they are checked only with `verify`.
@@ -224,9 +248,18 @@ def load(
     check_path("load", path)
     try:
         with Path(path).open("rb") as file:
-            return Model(file.fileno(), os.fspath(path), device, threads, entry, mmap, verify)
+            model = Model(file.fileno(), os.fspath(path), device, threads, entry, mmap, verify)
     except OSError as error:
         raise Error(f"{os.fspath(path)}: error: {error.strerror}") from None
+    if seed is not None:
+        model.reseed(seed)
+    return model
+
+
+def check_seed(seed: object) -> int:
+    if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**64):
+        raise Error(f"seed must be an integer from 0 to 2**64 - 1, not {seed!r}")
+    return int(seed)
 
 
 def check_path(taker: str, path: object) -> None:

@@ -1,16 +1,18 @@
 """ONNX models in which the value of an input decides a rank or an axis."""
 
 import functools
+import itertools
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kiln._errors import Error
 from kiln._inputs import Input
-from kiln._model import Kernel, Model, StrPath, Team, TensorInfo
+from kiln._model import Kernel, Model, StrPath, Team, TensorInfo, check_seed
 from kiln._protobuf import serialise
 
 if TYPE_CHECKING:
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 _NEEDS_VALUE = re.compile(r"must be known when compiling, but depends on input '(.*)';")
 _BUILDS_KEPT = 8
+_SEED_STEP = 0x9E3779B97F4A7C15
+"""Between the seeds of builds, which must not repeat each other's random numbers."""
 
 
 def find_deciding_inputs(error: Error) -> list[str]:
@@ -41,6 +45,19 @@ class SpecialisingModel(Model):
         # Protobuf merges messages that are joined, so a build needs no copy of the parsed model.
         contents = serialise(source)
         self._build = functools.lru_cache(_BUILDS_KEPT)(lambda extra: compile(contents + extra))
+        self.reseed(0)
+
+    @property
+    def seed(self) -> int:
+        return self._seed
+
+    def reseed(self, seed: int) -> None:
+        self._seed = check_seed(seed)
+        self._seeds = itertools.count(self._seed, _SEED_STEP)
+        self._seeded: WeakSet[Model] = WeakSet()
+
+    def reset_state(self) -> None:
+        """An ONNX model has none."""
 
     @property
     def outputs(self) -> list[TensorInfo]:
@@ -84,6 +101,9 @@ class SpecialisingModel(Model):
                 if not more:
                     raise
                 deciding = self._deciding = [*deciding, *more]
+        if model not in self._seeded:
+            model.reseed(next(self._seeds) % 2**64)
+            self._seeded.add(model)
         self._latest, self._output_types = model, model._output_types
         return model._execute([given for given in inputs if given[0] not in deciding], team)
 

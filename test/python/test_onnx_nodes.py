@@ -20,7 +20,6 @@ import kiln.backend
 REFUSED_OPERATORS = {
     "attention variants": "LinearAttention FlexAttention",
     "scans and searches": "LogCumSumExp",
-    "random": "Bernoulli RandomUniformLike",
     "image files": "ImageDecoder",
     "training": "Adagrad Adam Momentum",
     "classical models": "ArrayFeatureExtractor Binarizer LabelEncoder TfIdfVectorizer TreeEnsemble",
@@ -28,8 +27,6 @@ REFUSED_OPERATORS = {
 }
 REFUSED_TESTS = {
     "opset 1": "not_2d not_3d not_4d",
-    "random": "training_dropout training_dropout_mask training_dropout_default "
-    "training_dropout_default_mask",
 }
 # The outputs stored with these tests are not what their graphs compute, so another implementation
 # supplies them.
@@ -65,6 +62,15 @@ def to_array(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
+def recompute_draws(case, feed, results):
+    """Random tests store one draw of NumPy's. This gives what the draw in `results` implies."""
+    is_kept = results[0] != 0
+    if "bernoulli" in case.name:
+        return [is_kept.astype(to_array(case.data_sets[0][1][0]).dtype)]
+    x, ratio, _ = feed.values()
+    return [x * (is_kept | (ratio == 0)) / (1 - ratio), is_kept][: len(results)]
+
+
 def check(case, opt_level):
     prepared = kiln.backend.prepare(case.model, opt_level=opt_level, threads=1)
     for inputs, outputs in case.data_sets:
@@ -73,6 +79,8 @@ def check(case, opt_level):
             if fnmatch(case.name, pattern):
                 outputs = run(case.model, feed)
         results = prepared.run(feed)
+        if case.name.startswith(("test_bernoulli", "test_training_dropout")):
+            outputs = recompute_draws(case, feed, results)
         for actual, expected in zip(results, map(to_array, outputs), strict=True):
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
             if actual.dtype.kind in "biu":

@@ -293,6 +293,7 @@ void printVariants(const kiln_model_info &info) {
 
 void inspect(const Session &session, const Options &options) {
   const kiln_model_info &info = *kiln_model_get_info(&session.getModel());
+  uint64_t seed = kiln_model_get_seed(&session.getModel());
   SmallVector<const kiln_entry_info *> entries;
   for (size_t index = 0; index < info.entry_count; ++index)
     if (options.entry.empty() || index == session.getEntry())
@@ -306,6 +307,7 @@ void inspect(const Session &session, const Options &options) {
         {"variants",
          jsonArray(info.variants, info.variant_count, variantToJson)},
         {"weight_bytes", info.weight_bytes},
+        {"seed", seed},
         {"entries", json::Array(map_range(entries, entryToJson))}});
     return;
   }
@@ -313,6 +315,8 @@ void inspect(const Session &session, const Options &options) {
                     info.format_version);
   printVariants(info);
   outs() << formatv("weights   {0:N} bytes\n", info.weight_bytes);
+  if (any_of(entries, std::mem_fn(&kiln_entry_info::is_random)))
+    outs() << "seed      " << seed << "\n";
   for_each(entries, printEntry);
 }
 

@@ -163,6 +163,11 @@ constexpr Flag flags[] = {
        double &budget = options.compile.quantization.maxError.emplace();
        return to_float(value, budget) && std::isfinite(budget) && budget >= 0;
      }},
+    {"--seed", "N", running | bit(Command::Compile),
+     "Of the model's random numbers (default: a .kiln file's, or 0)",
+     [](Options &options, StringRef value) {
+       return to_integer(value, options.compile.seed.emplace(), 10);
+     }},
     {"--no-winograd", "", compiling, "Compute every 3x3 convolution directly",
      [](Options &options, StringRef) {
        options.compile.winograd = false;

@@ -245,11 +245,19 @@ Error Session::allocateOutputs() {
   return Error::success();
 }
 
+/// Every run draws the same random numbers, so that any two can be compared.
+void Session::restartDraws() {
+  kiln_model_set_seed(model.get(), options.compile.seed.value_or(
+                                       kiln_model_get_seed(model.get())));
+}
+
 Error Session::run() {
+  restartDraws();
   return check(kiln_context_run(context.get(), buffers.data(), buffers.size()));
 }
 
 Error Session::time(int runs, function_ref<bool(double)> take) {
+  restartDraws();
   return check(runtime::runTimed(*context, buffers, {runs, take}));
 }
 

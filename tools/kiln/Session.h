@@ -83,6 +83,7 @@ private:
   llvm::Error readInputs();
   llvm::Error makeRandomInputs();
   llvm::Error allocateOutputs();
+  void restartDraws();
   llvm::Error check(kiln_status status) const;
 
   const Options &options;

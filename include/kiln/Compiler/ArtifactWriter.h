@@ -16,6 +16,9 @@
 
 namespace kiln {
 
+/// On the outermost module: the seed with which the artifact is loaded.
+constexpr llvm::StringLiteral kSeedAttr = "kiln.seed";
+
 /// The kernels of a model, compiled for one GPU.
 struct GpuCode {
   /// "sm_" and a compute capability, as in "sm_80" or "sm_90a".

@@ -79,6 +79,8 @@ struct CompileOptions {
   /// "f16", "bf16" or "tf32" for the contractions of an f32 model, or empty.
   std::string precision;
   QuantizationOptions quantization;
+  /// Of the artifact's random numbers. Otherwise it is the module's, or 0.
+  std::optional<uint64_t> seed;
   /// New shapes for inputs, by name. Each dimension is a size or a symbol, and
   /// equal symbols are equal sizes.
   std::map<std::string, std::vector<std::string>> shapes;

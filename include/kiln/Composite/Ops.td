@@ -1,6 +1,7 @@
 // Every op of the composite dialect.
 
 include "kiln/Composite/Detection.td"
+include "kiln/Composite/Random.td"
 include "kiln/Composite/Recurrent.td"
 include "kiln/Composite/Scans.td"
 include "kiln/Composite/Searches.td"

@@ -1,4 +1,4 @@
-// The pass that decomposes composite ops.
+// The passes that replace composite ops.
 
 include "mlir/Pass/PassBase.td"
 
@@ -10,5 +10,17 @@ def DecomposePass : Pass<"kiln-decompose", "::mlir::ModuleOp"> {
     error. The ONNX importer calls the same decompositions as it reads a node,
     since it needs the sizes of their results at once.
   }];
-  let dependentDialects = ["KilnDialect", "::mlir::scf::SCFDialect"];
+  let dependentDialects = ["KilnDialect", "::mlir::linalg::LinalgDialect",
+                           "::mlir::scf::SCFDialect"];
+}
+
+def DeriveKeysPass : Pass<"kiln-derive-keys", "::mlir::ModuleOp"> {
+  let summary = "Computes the key of each random draw";
+  let description = [{
+    An entry point that holds a `composite.random_key` gets the state
+    `kiln.random`, in which the runtime gives each run the seed and the run's
+    number. Each key becomes a hash of those two, of its position in the module
+    and of the iteration of each loop around it. Calls must have been inlined.
+  }];
+  let dependentDialects = ["KilnDialect", "::mlir::linalg::LinalgDialect"];
 }

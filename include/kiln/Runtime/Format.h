@@ -13,7 +13,8 @@
 
 namespace kiln::runtime {
 
-constexpr uint32_t formatVersion = 4;
+/// The version that is written, and the first that is read.
+constexpr uint32_t formatVersion = 5, firstFormatVersion = 4;
 
 /// The alignment of weights, arena offsets and scratch.
 constexpr uint64_t bufferAlignment = 64;
@@ -115,6 +116,13 @@ struct StateUse {
   Register rows = 0;
 };
 
+/// What the random numbers of one run depend on.
+struct Draw {
+  uint64_t seed = 0;
+  /// The runs that have drawn since the seed was set.
+  uint64_t run = 0;
+};
+
 struct Entry {
   std::string name;
   std::vector<Tensor> inputs;
@@ -134,6 +142,10 @@ struct Entry {
   std::vector<Instruction> prepare;
   /// Must leave the registers that `prepare` reads or writes as they are.
   std::vector<Instruction> run;
+  /// Whether it draws random numbers. `drawAddress` then receives the address
+  /// of a `Draw`.
+  bool isRandom = false;
+  Register drawAddress = 0;
 };
 
 /// A constant times some of a launch's sizes.
@@ -200,12 +212,16 @@ struct Variant {
   bool isForGpu() const { return computeCapability != 0; }
 };
 
-/// Memory that each context owns, starts at zero and keeps between runs.
+/// Memory that each context owns and keeps between runs.
 struct State {
   std::string name;
   uint64_t bytes = 0;
   /// Whether `bytes` is for one row, of as many as the caller asks for.
   bool hasRows = false;
+  /// What a reset gives it: all of its bytes, or none for zeros.
+  std::string initial = {};
+  /// If not empty, what a new context starts with instead.
+  std::string saved = {};
 };
 
 /// Something that the model's source says about it, such as its tokenizer.
@@ -221,6 +237,7 @@ struct Metadata {
   std::vector<Variant> variants;
   std::vector<Property> properties = {};
   uint64_t weightChecksum = 0;
+  uint64_t seed = 0;
   /// All those of that checksum, or none. They are stored after the code.
   std::vector<uint64_t> weightCheckpoints = {};
 };
@@ -231,6 +248,7 @@ std::string encodeArtifactPrefix(const Metadata &metadata,
 
 /// A decoded file. The spans point into it.
 struct Artifact {
+  uint32_t version = formatVersion;
   Metadata metadata;
   std::span<const char> code;
   std::span<const char> weights;

@@ -1,7 +1,7 @@
 // The C API of the Kiln runtime: load a compiled model and run it.
 //
-// A model is immutable and may be shared by any number of threads. A context
-// holds what a run changes, and serves one thread at a time:
+// A model may be shared by any number of threads. A context holds what a run
+// changes, and serves one thread at a time:
 //
 //   kiln_model_load_file("net.kiln", &model);
 //   kiln_context_create(model, NULL, &context);
@@ -63,6 +63,20 @@ typedef enum kiln_dtype {
   KILN_U16 = 10,
   KILN_U32 = 11,
   KILN_U64 = 12,
+  /// Each of the rest takes one byte. Those of fewer bits lie in its lowest;
+  /// the other bits are ignored in an input, and are 0 in an output.
+  KILN_F8E4M3FN = 13,
+  KILN_F8E4M3FNUZ = 14,
+  KILN_F8E5M2 = 15,
+  KILN_F8E5M2FNUZ = 16,
+  KILN_F8E8M0 = 17,
+  KILN_F6E2M3 = 18,
+  KILN_F6E3M2 = 19,
+  KILN_F4E2M1 = 20,
+  KILN_I4 = 21,
+  KILN_I2 = 22,
+  KILN_U4 = 23,
+  KILN_U2 = 24,
 } kiln_dtype;
 
 /// "f32", "bool", "u8" and so on; null for a value that is no element type.
@@ -201,6 +215,8 @@ typedef struct kiln_entry_info {
   size_t launch_count;
   /// The states that a context keeps for it between runs.
   size_t state_count;
+  /// Nonzero if it draws random numbers.
+  int is_random;
 } kiln_entry_info;
 
 /// Null if `model` is null.
@@ -214,6 +230,14 @@ KILN_API const kiln_entry_info *kiln_model_get_entry(const kiln_model *model,
 /// none. It lives as long as the model.
 KILN_API const char *kiln_model_get_property(const kiln_model *model,
                                              const char *name);
+
+/// Starts the model's random numbers afresh. They depend on the seed, which is
+/// at first the file's, and on how many runs have drawn since it was set, in
+/// all contexts together. Any thread may call these two at any time.
+KILN_API kiln_status kiln_model_set_seed(kiln_model *model, uint64_t seed);
+
+/// 0 if `model` is null.
+KILN_API uint64_t kiln_model_get_seed(const kiln_model *model);
 
 /// Finds an entry point by name. A null `name` asks for the default one: the
 /// only entry point, or else "main".
@@ -257,9 +281,10 @@ KILN_API kiln_status kiln_context_create(const kiln_model *model,
 /// Waits for the context's work. Accepts null.
 KILN_API void kiln_context_destroy(kiln_context *context);
 
-/// Sets the model's state, which the context keeps between runs, to zero. Each
-/// tensor of it whose first dimension is dynamic gets `rows` there; it had 0.
-/// Inputs must be set again. On the CPU, pages take memory only once used.
+/// Sets the model's state, which the context keeps between runs, to its initial
+/// value. Each tensor of it whose first dimension is dynamic gets `rows` of
+/// zeros; it had none. Inputs must be set again. On the CPU, pages of zeros
+/// take memory only once used.
 KILN_API kiln_status kiln_context_reset_state(kiln_context *context,
                                               size_t rows);
 

@@ -14,10 +14,13 @@ LogicalResult Planner::addState(BlockArgument argument, StringRef name) {
       ShapedType::isDynamicShape(type.getShape().drop_front()))
     return emitError(function.getLoc(), "only the first dimension of state '")
            << name << "' may be dynamic";
+  auto initial = function.getArgAttrOfType<ElementsAttr>(
+      argument.getArgNumber(), kStateAttr);
   OpBuilder builder = program.atPrepare();
-  auto state = StateOp::create(
-      builder, argument.getLoc(), builder.getType<BufferType>(),
-      type.hasStaticShape() ? Type() : builder.getIndexType(), name, type);
+  auto state =
+      StateOp::create(builder, argument.getLoc(), builder.getType<BufferType>(),
+                      type.hasStaticShape() ? Type() : builder.getIndexType(),
+                      name, type, initial);
   buffers[argument] = {state.getBuffer(),
                        getAllSizes(argument, state->getResults().drop_front())};
   states[name] = argument;
@@ -42,7 +45,7 @@ bool Planner::canUpdateInPlace(kiln::LaunchOp op) const {
          llvm::all_of(old.getUses(), isDoneByThen);
 }
 
-LogicalResult Planner::storeState(OpOperand &returned) {
+FailureOr<Planner::StateCopy> Planner::prepareStore(OpOperand &returned) {
   Value tensor = returned.get();
   auto name = function.getResultAttrOfType<StringAttr>(
       returned.getOperandNumber(), kNameAttr);
@@ -58,31 +61,36 @@ LogicalResult Planner::storeState(OpOperand &returned) {
   for (auto [size, kept] : llvm::zip_equal(next.sizes, state.sizes))
     require(tensor.getLoc(), arith::CmpIPredicate::eq, size, kept,
             "a state would get the size {0} in place of {1}");
-  if (next.address == state.address)
-    return success();
-  // The other might already have its own next value.
-  if (next.address.getDefiningOp<StateOp>())
-    return emitError(function.getLoc(), "state '")
-           << name.getValue() << "' cannot take the value of another state";
-  Value bytes = getBytes(argument);
-  OpBuilder builder = program.atRun();
-  CopyOp::create(builder, tensor.getLoc(), next.address, state.address, bytes);
-  return success();
+  StateCopy copy{tensor.getLoc(), next.address, state.address,
+                 getBytes(argument)};
+  // Another state might have its own next value by the time of this copy.
+  if (copy.from != copy.to && copy.from.getDefiningOp<StateOp>()) {
+    copy.from = reserve(copy.loc, addAllocation(), copy.bytes);
+    OpBuilder builder = program.atRun();
+    CopyOp::create(builder, copy.loc, next.address, copy.from, copy.bytes);
+  }
+  return copy;
 }
 
-/// Outputs come first, since one may be the old value of a state.
+/// States change last of all, once nothing can fail or need their old values.
 LogicalResult Planner::convert(func::ReturnOp op) {
-  SmallVector<OpOperand *> kept;
+  SmallVector<StateCopy> copies;
   unsigned outputs = 0;
   for (OpOperand &returned : op->getOpOperands()) {
-    if (function.getResultAttr(returned.getOperandNumber(), kStateAttr))
-      kept.push_back(&returned);
-    else
+    if (!function.getResultAttr(returned.getOperandNumber(), kStateAttr)) {
       addOutput(returned, outputs++);
+      continue;
+    }
+    FailureOr<StateCopy> copy = prepareStore(returned);
+    if (failed(copy))
+      return failure();
+    copies.push_back(*copy);
   }
-  return success(llvm::all_of(kept, [&](OpOperand *returned) {
-    return succeeded(storeState(*returned));
-  }));
+  OpBuilder builder = program.atRun();
+  for (auto [loc, from, to, bytes] : copies)
+    if (from != to)
+      CopyOp::create(builder, loc, from, to, bytes);
+  return success();
 }
 
 } // namespace kiln::host

@@ -65,7 +65,12 @@ private:
   LogicalResult addState(BlockArgument argument, StringRef name);
   /// Whether nothing will miss the first operand of a launch that updates it.
   bool canUpdateInPlace(kiln::LaunchOp op) const;
-  LogicalResult storeState(OpOperand &returned);
+  struct StateCopy {
+    Location loc;
+    Value from, to, bytes;
+  };
+  /// Checks a state's next value, and says how to store it.
+  FailureOr<StateCopy> prepareStore(OpOperand &returned);
   LogicalResult convert(func::ReturnOp op);
 
   // Control flow, in PlanControlFlow.cpp.

@@ -194,19 +194,6 @@ static void importIdentity(Node &node, GraphBuilder &) {
   node.setOutput(input ? input : node.getInput(0));
 }
 
-static void importDropout(Node &node, GraphBuilder &b) {
-  node.ignore({"ratio", "seed"});
-  Tensor x = node.getInput(0), ratio = node.getOptional(1);
-  if (Tensor training = node.getOptional(2)) {
-    Tensor isRandom = ratio ? training & isLess(0, ratio) : training;
-    b.require(b.readInt(isRandom, "training_mode") == 0,
-              "training is not supported; export the model for inference");
-  }
-  node.setOutput(x);
-  Type maskType = node.getOpset() < 10 ? x.getElementType() : b.ops.getI1Type();
-  node.setOutput(b.getScalar(maskType, 1).broadcast(x.getShape()), 1);
-}
-
 //===----------------------------------------------------------------------===//
 // Activations
 //===----------------------------------------------------------------------===//
@@ -320,7 +307,6 @@ Family getElementwiseOperators() {
       {"Cos", 7, importMath<MathKind::Cos>},
       {"Cosh", 9, importMath<MathKind::Cosh>},
       {"Div", 7, importDiv},
-      {"Dropout", 7, importDropout, "No training mode."},
       {"Elu", 7, importActivation<elu>},
       {"Equal", 7, importCompare<CompareKind::Eq>},
       {"Erf", 9, importErf},

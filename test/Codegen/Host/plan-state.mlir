@@ -45,6 +45,13 @@ func.func @input(%old: !pair) -> !pair {
 
 // -----
 
+// expected-error @+1 {{an initial value must have the argument's type}}
+func.func @rows(%s: tensor<?xf32> {kiln.name = "s", kiln.state = dense<1.0> : tensor<2xf32>}) -> tensor<?xf32> {
+  return %s : tensor<?xf32>
+}
+
+// -----
+
 // expected-error @+1 {{only the first dimension of state 's' may be dynamic}}
 func.func @columns(%s: tensor<2x?xf32> {kiln.name = "s", kiln.state}) -> tensor<2x?xf32> {
   return %s : tensor<2x?xf32>
@@ -59,8 +66,16 @@ func.func @unknown(%x: tensor<2xf32>) -> (tensor<2xf32> {kiln.name = "s", kiln.s
 
 // -----
 
-// expected-error @+1 {{state 'a' cannot take the value of another state}}
-func.func @swap(%a: tensor<f32> {kiln.name = "a", kiln.state}, %b: tensor<f32> {kiln.name = "b", kiln.state})
+// Both old values are put aside before either state changes.
+// CHECK-LABEL: host.entry @swap
+// CHECK:       %[[A:.*]] = host.state "a" {initial = dense<2.000000e+00> : tensor<f32>}
+// CHECK:       %[[B:.*]] = host.state "b" :
+// CHECK:       host.copy %[[B]] to %[[OLD_B:.*]] bytes
+// CHECK:       host.copy %[[A]] to %[[OLD_A:.*]] bytes
+// CHECK-NEXT:  host.copy %[[OLD_B]] to %[[A]]
+// CHECK-NEXT:  host.copy %[[OLD_A]] to %[[B]]
+func.func @swap(%a: tensor<f32> {kiln.name = "a", kiln.state = dense<2.0> : tensor<f32>},
+                %b: tensor<f32> {kiln.name = "b", kiln.state})
     -> (tensor<f32> {kiln.name = "a", kiln.state}, tensor<f32> {kiln.name = "b", kiln.state}) {
   return %b, %a : tensor<f32>, tensor<f32>
 }

@@ -75,13 +75,15 @@ def Host_StateOp : Host_Op<"state", [HasParent<"EntryOp">]> {
   let summary = "A tensor that the context keeps between runs";
   let description = [{
     Its first dimension may be dynamic, and is then what the caller gave to
-    `kiln_context_reset_state`.
+    `kiln_context_reset_state`. It starts as `initial`, or else as zeros. The
+    runtime itself fills the state `kiln.random`, before each run.
 
     ```mlir
     %cache, %blocks = host.state "cache" : tensor<?x3x128x32xf16> -> index
     ```
   }];
-  let arguments = (ins StrAttr:$tensor_name, Host_TensorType:$tensor_type);
+  let arguments = (ins StrAttr:$tensor_name, Host_TensorType:$tensor_type,
+                       OptionalAttr<ElementsAttr>:$initial);
   let results = (outs Host_Buffer:$buffer, Optional<Index>:$rows);
   let assemblyFormat = "$tensor_name attr-dict `:` $tensor_type (`->` type($rows)^)?";
 }
