@@ -9,14 +9,19 @@ kiln_passes(kiln/Composite Composite)
 
 kiln_library(KilnComposite
   ControlFlow.cpp
+  Convolution.cpp
   Decompose.cpp
   Fourier.cpp
   FourierTables.cpp
+  Grids.cpp
   Ops.cpp
   Random.cpp
   RandomKeys.cpp
+  Pooling.cpp
   Recurrent.cpp
   Regions.cpp
+  Resize.cpp
+  Sampling.cpp
   Scans.cpp
   Searches.cpp
   Signals.cpp

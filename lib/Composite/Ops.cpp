@@ -5,9 +5,11 @@
 #include "kiln/Composite/Passes.h"
 #include "kiln/Composite/Random.h"
 #include "kiln/Composite/Recurrent.h"
+#include "kiln/Composite/Sampling.h"
 #include "kiln/Composite/Scans.h"
 #include "kiln/Composite/Searches.h"
 #include "kiln/Composite/Signals.h"
+#include "kiln/Composite/Windows.h"
 
 #include "kiln/Composite/Dialect.cpp.inc"
 #include "kiln/Composite/Interfaces.cpp.inc"

@@ -62,12 +62,6 @@ Tensor getElementOffsets(Tensor x, Tensor indices, int64_t axis);
 /// `x` with the axes that tuples of `indices` address merged into its first,
 /// and the position of each tuple's slice along that axis.
 std::pair<Tensor, Tensor> locateSlices(Tensor x, Tensor indices, int64_t batch);
-/// Mirrors `positions` at both ends of a dimension until they lie within it.
-Tensor reflect(Tensor positions, const Dim &size, bool repeatsEdge);
-/// The first of `positions` at which `x` equals `extreme` along `axes`, or the
-/// last. A NaN in `x` counts as the extreme.
-Tensor findExtreme(Tensor x, Tensor extreme, Tensor positions,
-                   ArrayRef<int64_t> axes, bool takesLast = false);
 /// Convolves by the geometry in the node's attributes, and adds any `bias`.
 Tensor convolve(Node &node, Tensor x, Tensor weight, Tensor bias);
 

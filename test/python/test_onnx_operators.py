@@ -84,6 +84,8 @@ INDEXING = [
     case("Range", Fed(i32(9)), Fed(i32(-3)), Fed(i32(-4))),
     case("Range", Fed(f32(0.5)), f32(2), f32(0.4)),
     case("ArgMin", Fed(integers(0, 2, 4, 9, dtype=i32)), axis=1, select_last_index=1),
+    case("AffineGrid", Fed(floats(2, 2, 3)), i64([2, 1, 1, 3]), align_corners=1),
+    case("ConvTranspose", CUBE, floats(4, 2, 5), strides=[4], dilations=[6]),
     case("Resize", IMAGE, None, f32([1, 1, 2, 0.5]), mode="linear"),
     case("Resize", IMAGE, None, None, i64([10, 4]), mode="cubic", axes=[2, 3], antialias=1),
     case("Resize", IMAGE, None, f32([1, 1, 0.7, 1.3]), nearest_mode="floor"),

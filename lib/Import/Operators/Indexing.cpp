@@ -1,6 +1,7 @@
 // Imports the operators that pick elements by position: slices, look-ups, pads.
 
 #include "Operators.h"
+#include "kiln/Composite/Sampling.h"
 #include "kiln/Dialect/Constants.h"
 
 #include "mlir/IR/Matchers.h"
@@ -198,12 +199,6 @@ static void importReverseSequence(Node &node, GraphBuilder &b) {
 //===----------------------------------------------------------------------===//
 // Padding
 //===----------------------------------------------------------------------===//
-
-Tensor reflect(Tensor positions, const Dim &size, bool repeatsEdge) {
-  Dim period = repeatsEdge ? 2 * size : Dim::max(2 * size - 2, 1);
-  Tensor phase = (positions % period + period) % period;
-  return minimum(phase, period - (repeatsEdge ? 1 : 0) - phase);
-}
 
 /// Pads one axis with elements of `x` itself, by looking each one up.
 static Tensor padFromInside(Tensor x, int64_t axis, const Dim &low,

@@ -72,8 +72,10 @@ static void importReduce(Node &node, GraphBuilder &b) {
                                                 : result.squeeze(axes));
 }
 
-Tensor findExtreme(Tensor x, Tensor extreme, Tensor positions, Axes axes,
-                   bool takesLast) {
+/// The first of `positions` at which `x` equals `extreme` along `axes`, or the
+/// last. A NaN in `x` counts as the extreme.
+static Tensor findExtreme(Tensor x, Tensor extreme, Tensor positions, Axes axes,
+                          bool takesLast = false) {
   Tensor isFound = isEqual(x, extreme);
   if (x.isFloat())
     isFound = isFound | compare(CompareKind::Ne, x, x);

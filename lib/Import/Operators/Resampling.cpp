@@ -1,14 +1,12 @@
-// Imports the operators that sample an image between its pixels. Each computes
-// small tables of positions and weights, and looks the pixels up with them.
+// Imports the operators that sample an image between its pixels.
 
 #include "Operators.h"
+#include "kiln/Composite/Sampling.h"
 #include "kiln/Dialect/Constants.h"
 
 #include <cmath>
 
 namespace kiln::onnx {
-
-static Tensor floor(Tensor x) { return math(MathKind::Floor, x); }
 
 static Tensor toIndex(Tensor x) {
   return x.cast(x.getBuilder().ops.getI64Type());
@@ -19,24 +17,6 @@ static Tensor toFloat(GraphBuilder &b, const Dim &size) {
 }
 
 namespace {
-/// A linear or cubic interpolation filter.
-struct Filter {
-  bool isCubic;
-  double sharpness = -0.75;
-
-  int64_t getRadius() const { return isCubic ? 2 : 1; }
-
-  /// The weight of a pixel at `offset` from the point that is sampled.
-  Tensor weigh(Tensor offset) const {
-    Tensor d = offset.apply<AbsOp>();
-    if (!isCubic)
-      return maximum(1 - d, 0);
-    Tensor near = ((sharpness + 2) * d - (sharpness + 3)) * d * d + 1;
-    Tensor far = (((d - 5) * d + 8) * d - 4) * sharpness;
-    return where(isAtMost(d, 1), near, where(isLess(d, 2), far, 0));
-  }
-};
-
 /// How one axis is resized. `from` and `to` bound the region of interest.
 struct AxisPlan {
   int64_t axis;
@@ -46,7 +26,7 @@ struct AxisPlan {
 
 struct ResizeOptions {
   StringRef mode, coordinates = "asymmetric", rounding = "legacy";
-  Filter filter = {mode == "cubic"};
+  Filter filter = Filter::parse(mode);
   bool isAntialiased = false, excludesOutside = false;
   double extrapolation = 0;
 
@@ -83,7 +63,7 @@ static Tensor getCoordinates(const AxisPlan &plan, StringRef mode) {
 }
 
 static Tensor roundCoordinates(Tensor x, Tensor scale, StringRef rounding) {
-  Tensor down = floor(x), up = math(MathKind::Ceil, x);
+  Tensor down = math(MathKind::Floor, x), up = math(MathKind::Ceil, x);
   if (rounding == "floor" || rounding == "ceil")
     return rounding == "floor" ? down : up;
   if (rounding == "legacy")
@@ -91,43 +71,6 @@ static Tensor roundCoordinates(Tensor x, Tensor scale, StringRef rounding) {
   auto goesDown =
       rounding == "round_prefer_floor" ? CompareKind::Le : CompareKind::Lt;
   return where(compare(goesDown, x - down, 0.5), down, up);
-}
-
-static Tensor interpolate(Tensor x, const AxisPlan &plan, Tensor coordinates,
-                          const ResizeOptions &options) {
-  GraphBuilder &b = x.getBuilder();
-  int64_t axis = plan.axis, rank = x.getRank();
-  // Against aliasing, the filter widens as the image shrinks.
-  Tensor zoom = options.isAntialiased ? minimum(plan.scale, 1)
-                                      : b.getScalar(b.ops.getF32Type(), 1);
-  Dim radius = b.readSize(
-      toIndex(math(MathKind::Ceil, options.filter.getRadius() / zoom)),
-      "the scale");
-  Tensor centres = coordinates.unsqueeze(1);
-  Tensor taps = floor(centres) +
-                (b.getIota(2 * radius) - (radius - 1)).cast(b.ops.getF32Type());
-  Tensor weights = options.filter.weigh((taps - centres) * zoom);
-  Tensor sources = clamp(toIndex(taps), 0, plan.input - 1);
-  if (options.excludesOutside)
-    weights = where(isEqual(sources, toIndex(taps)), weights, 0);
-  if (options.excludesOutside || options.isAntialiased) {
-    Tensor total = weights.reduce(ReduceKind::Sum, 1);
-    weights = weights / where(isEqual(total, 0), 1, total);
-  }
-  weights = weights.cast(x.getElementType());
-  if (options.isAntialiased)
-    return (x.gather(sources, axis) * weights.alignTo(axis, rank + 1))
-        .reduce(ReduceKind::Sum, axis + 1)
-        .squeeze(axis + 1);
-  // A few taps are cheaper as one elementwise sum than as a reduction.
-  auto term = [&](int64_t tap) {
-    return x.gather(sources.at(1, tap), axis) *
-           weights.at(1, tap).alignTo(axis, rank);
-  };
-  Tensor sum = term(0);
-  for (int64_t tap : llvm::seq<int64_t>(1, 2 * options.filter.getRadius()))
-    sum = sum + term(tap);
-  return sum;
 }
 
 static Tensor resizeAxis(Tensor x, const AxisPlan &plan,
@@ -147,7 +90,11 @@ static Tensor resizeAxis(Tensor x, const AxisPlan &plan,
         roundCoordinates(coordinates, plan.scale, options.rounding);
     x = x.gather(clamp(toIndex(nearest), 0, plan.input - 1), plan.axis);
   } else {
-    x = interpolate(x, plan, coordinates, options);
+    Tensor zoom =
+        options.isAntialiased ? minimum(plan.scale, 1) : Tensor(x.getBuilder());
+    x = Blend::around(coordinates, plan.input, options.filter, zoom,
+                      options.excludesOutside)
+            .apply(x, plan.axis);
   }
   if (!options.crops())
     return x;
@@ -268,84 +215,25 @@ static void importResize(Node &node, GraphBuilder &b) {
 // Grids
 //===----------------------------------------------------------------------===//
 
-namespace {
-/// One of the pixels that each point of a grid blends.
-struct Tap {
-  Tensor row, weight, isInside;
-};
-} // namespace
-
-static void importGridSample(Node &node, GraphBuilder &b) {
-  Tensor x = node.getFloatInput(0), grid = node.getFloatInput(1).widen();
-  StringRef mode = node.getChoice(
-      "mode", {"linear", "nearest", "cubic", "bilinear", "bicubic"});
-  StringRef padding =
-      node.getChoice("padding_mode", {"zeros", "border", "reflection"});
-  bool alignsCorners = node.getFlag("align_corners");
-  int64_t rank = x.getRank() - 2;
-  b.check(grid.getDim(-1), ShapeConstraint::Equal, rank,
-          "the grid has {0} coordinates for {1} spatial dimensions");
-  if (!b.require(rank >= 1 && rank <= 3 && grid.getRank() == x.getRank(),
-                 "the input and the grid need 1 to 3 spatial dimensions"))
-    return;
-  Filter filter{mode.ends_with("cubic")};
-  int64_t count = mode == "nearest" ? 1 : 2 * filter.getRadius();
-
-  SmallVector<Tap> taps{{b.getIota(x.getDim(0)).alignTo(0, rank + 1),
-                         b.getScalar(grid.getElementType(), 1),
-                         b.getScalar(b.ops.getI1Type(), 1)}};
-  for (int64_t i : llvm::seq(rank)) {
-    Dim size = x.getDim(i + 2);
-    Tensor unit = grid.at(rank + 1, rank - 1 - i) + 1;
-    Tensor point =
-        alignsCorners ? unit / 2 * (size - 1) : (unit * size - 1) / 2;
-    Tensor first = count == 1 ? math(MathKind::Round, point)
-                              : floor(point) - (filter.getRadius() - 1);
-    SmallVector<Tap> refined;
-    for (int64_t step : llvm::seq(count)) {
-      Tensor position = first + step, index = toIndex(position);
-      Tensor source = padding == "reflection"
-                          ? reflect(index, size, !alignsCorners)
-                          : clamp(index, 0, size - 1);
-      for (const Tap &tap : taps)
-        refined.push_back({tap.row * size + source,
-                           count == 1
-                               ? tap.weight
-                               : tap.weight * filter.weigh(position - point),
-                           tap.isInside & isEqual(index, source)});
-    }
-    taps = refined;
-  }
-  Tensor pixels = x.widen().moveAxis(1, rank + 1).merge(0, rank + 1), sum(b);
-  for (const Tap &tap : taps) {
-    Tensor term = pixels.gather(tap.row, 0) *
-                  tap.weight.cast(pixels.getElementType()).alignTo(0, rank + 2);
-    if (padding == "zeros")
-      term = where(tap.isInside.alignTo(0, rank + 2), term, 0);
-    sum = sum ? sum + term : term;
-  }
-  node.setOutput(sum.moveAxis(rank + 1, 1).cast(x.getElementType()));
+static void importGridSample(Node &node, GraphBuilder &) {
+  GridSampling sampling{
+      Filter::parse(node.getChoice(
+          "mode", {"linear", "nearest", "cubic", "bilinear", "bicubic"})),
+      node.getChoice("padding_mode", {"zeros", "border", "reflection"}),
+      node.getFlag("align_corners")};
+  Tensor x = node.getFloatInput(0);
+  node.setOutput(sampling.apply(x, node.getFloatInput(1)));
 }
 
 static void importAffineGrid(Node &node, GraphBuilder &b) {
-  Tensor input = node.getFloatInput(0), theta = input.widen();
+  Tensor theta = node.getFloatInput(0);
   Shape size = b.readSizes(node.getInput(1), "size");
-  int64_t rank = std::ssize(size) - 2;
-  bool alignsCorners = node.getFlag("align_corners");
-  if (!b.require(rank == 2 || rank == 3, "size must have 4 or 5 entries"))
+  if (!b.require(size.size() == 4 || size.size() == 5,
+                 "size must have 4 or 5 entries"))
     return;
-  theta =
-      theta.reshape({size[0], rank, rank + 1}).reshape(1, 0, Shape(rank, 1));
-  Tensor grid = theta.at(rank + 2, rank);
-  for (int64_t i : llvm::seq(rank)) {
-    const Dim &extent = size[i + 2];
-    Tensor steps = 2 * b.getIota(extent).cast(theta.getElementType());
-    Tensor points =
-        alignsCorners ? steps / Dim::max(extent - 1, 1) : (steps + 1) / extent;
-    grid = grid +
-           theta.at(rank + 2, rank - 1 - i) * (points - 1).alignTo(i, rank + 1);
-  }
-  node.setOutput(grid.cast(input.getElementType()));
+  node.setOutput(makeAffineGrid(theta.reshape(0, 1, size[0]),
+                                ArrayRef(size).drop_front(2),
+                                node.getFlag("align_corners"), /*lone=*/1));
 }
 
 Family getResamplingOperators() {

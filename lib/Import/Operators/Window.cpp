@@ -1,6 +1,7 @@
 // Imports the operators that slide a window: convolutions and pooling.
 
 #include "Operators.h"
+#include "kiln/Composite/Windows.h"
 
 #include "llvm/Support/FormatVariadic.h"
 
@@ -9,34 +10,17 @@
 namespace kiln::onnx {
 
 namespace {
-/// A window's geometry, with one entry for each spatial dimension.
-struct Window {
-  Ints sizes, strides, dilations;
-  Shape low, high;
+/// A window as a node's attributes state it.
+struct NodeWindow : Window {
   StringRef autoPad;
 
-  int64_t getRank() const { return std::ssize(sizes); }
-  int64_t getSpan(int64_t i) const { return (sizes[i] - 1) * dilations[i] + 1; }
   bool isSame() const { return autoPad.starts_with("SAME"); }
-  bool isPadded() const {
-    return low != Shape(low.size()) || high != Shape(high.size());
-  }
 
   /// Divides padding between the two ends; the odd element decides the mode.
   void spread(int64_t i, const Dim &total, bool oddGoesLast) {
     Dim half = Dim::floorDiv(total, 2);
     low[i] = oddGoesLast ? half : total - half;
     high[i] = total - low[i];
-  }
-
-  /// The `pads` of an op on `x`. Dynamic amounts are applied to `x` instead.
-  Ints applyPadding(Tensor &x, TypedAttr fill = {}) const {
-    Ints pads = getStaticShape(low);
-    pads.append(getStaticShape(high));
-    if (ShapedType::isStaticShape(pads))
-      return pads;
-    x = x.pad(low, high, fill);
-    return Ints(pads.size(), 0);
   }
 };
 } // namespace
@@ -57,11 +41,11 @@ static Ints readGeometry(Node &node, GraphBuilder &b, StringRef name,
 }
 
 /// Reads the attributes; `sizes` is null if they hold the window's size too.
-static Window readWindow(Node &node, GraphBuilder &b, int64_t rank,
-                         std::optional<Ints> sizes = std::nullopt) {
+static NodeWindow readWindow(Node &node, GraphBuilder &b, int64_t rank,
+                             std::optional<Ints> sizes = std::nullopt) {
   b.require(rank > 0, "the input needs batch, channel and spatial dimensions");
   rank = std::max<int64_t>(rank, 0);
-  Window window;
+  NodeWindow window;
   window.sizes = readGeometry(node, b, "kernel_shape", rank, 1);
   if (!sizes)
     b.require(node.has("kernel_shape"), "attribute 'kernel_shape' is missing");
@@ -88,10 +72,10 @@ static Window readWindow(Node &node, GraphBuilder &b, int64_t rank,
 }
 
 /// Reads a window that slides over `x`, and settles automatic padding.
-static Window slideOver(Node &node, Tensor x,
-                        std::optional<Ints> sizes = std::nullopt) {
+static NodeWindow slideOver(Node &node, Tensor x,
+                            std::optional<Ints> sizes = std::nullopt) {
   GraphBuilder &b = x.getBuilder();
-  Window window = readWindow(node, b, x.getRank() - 2, std::move(sizes));
+  NodeWindow window = readWindow(node, b, x.getRank() - 2, std::move(sizes));
   if (b.failed() || !window.isSame())
     return window;
   for (int64_t i : llvm::seq(window.getRank())) {
@@ -100,15 +84,6 @@ static Window slideOver(Node &node, Tensor x,
     window.spread(i, Dim::max(reach - size, 0), window.autoPad == "SAME_UPPER");
   }
   return window;
-}
-
-/// Puts `step - 1` zeros between the elements along `axis`.
-static Tensor spreadOut(Tensor x, int64_t axis, int64_t step) {
-  Shape low(std::max<int64_t>(x.getRank() - axis, 1)), high = low;
-  high.front() = step - 1;
-  Dim size = (x.getDim(axis) - 1) * step + 1;
-  return x.unsqueeze(axis + 1).pad(low, high).merge(axis, 2).slice(axis, 0,
-                                                                   size);
 }
 
 //===----------------------------------------------------------------------===//
@@ -124,64 +99,9 @@ static Tensor addBias(Tensor x, Tensor bias) {
   return bias ? x + bias.reshape(x.getDim(1)).alignTo(1, x.getRank()) : x;
 }
 
-/// [N, C, spatial...] becomes [N, C, window..., positions...].
-static Tensor gatherWindows(Tensor x, ArrayRef<Dim> window,
-                            ArrayRef<int64_t> strides,
-                            ArrayRef<int64_t> dilations) {
-  GraphBuilder &b = x.getBuilder();
-  int64_t rank = std::ssize(window);
-  for (int64_t i : llvm::seq(rank)) {
-    // The taps of the earlier dimensions already stand after C.
-    int64_t axis = 2 * i + 2;
-    Dim size = x.getDim(axis), span = (window[i] - 1) * dilations[i] + 1;
-    b.check(1, ShapeConstraint::AtMost, window[i], "the window is empty");
-    b.check(span, ShapeConstraint::AtMost, size,
-            "the window spans {0} but the padded input only {1}");
-    Tensor taps = b.getIota(window[i]) * Dim(dilations[i]);
-    Tensor starts =
-        b.getIota(Dim::floorDiv(size - span, strides[i]) + 1) * Dim(strides[i]);
-    x = x.gather(taps.unsqueeze(1) + starts, axis).moveAxis(axis, i + 2);
-  }
-  return x;
-}
-
-/// `ConvOp` needs the size of a group when compiling. Without that, each
-/// group's filters multiply a matrix of its windows.
-static Tensor applyConv(Tensor x, Tensor weight, const Ints &strides,
-                        const Ints &dilations, const Ints &pads,
-                        int64_t groups) {
-  GraphBuilder &b = x.getBuilder();
-  Shape shape = weight.getShape();
-  if (b.failed() || groups <= 1 ||
-      ShapedType::isStaticShape(getStaticShape(shape)))
-    return x.apply<ConvOp>(weight, strides, dilations, pads, groups, false);
-
-  int64_t rank = std::ssize(strides);
-  Dim filters = Dim::floorDiv(shape[0], groups);
-  b.check(shape[0], ShapeConstraint::Equal, filters * groups,
-          "{0} filters do not divide into " + Twine(groups) + " groups");
-  b.check(x.getDim(1), ShapeConstraint::Equal, shape[1] * groups,
-          "the input has {0} channels but the weight expects {1}");
-  Shape low(pads.begin(), pads.begin() + rank);
-  Shape high(pads.begin() + rank, pads.end());
-  Tensor windows = gatherWindows(
-      x.pad(low, high), ArrayRef(shape).drop_front(2), strides, dilations);
-  Shape result{x.getDim(0), shape[0]};
-  for (int64_t i : llvm::seq(rank))
-    result.push_back(windows.getDim(2 + rank + i));
-  Dim depth = Dim::product(ArrayRef(shape).drop_front());
-  return matmul(weight.reshape({groups, filters, depth}),
-                windows.merge(2 + rank, rank)
-                    .reshape(1, 1 + rank, {groups, depth}))
-      .reshape(result);
-}
-
 Tensor convolve(Node &node, Tensor x, Tensor weight, Tensor bias) {
   Window window = slideOver(node, x, getWindowSizes(weight));
-  Ints pads = window.applyPadding(x);
-  return addBias(applyConv(x, weight, window.strides, window.dilations, pads,
-                           node.getInt("group", 1)),
-                 bias);
+  return addBias(convolve(x, weight, window, node.getInt("group", 1)), bias);
 }
 
 static void importConv(Node &node, GraphBuilder &) {
@@ -189,54 +109,10 @@ static void importConv(Node &node, GraphBuilder &) {
       convolve(node, node.getInput(0), node.getInput(1), node.getOptional(2)));
 }
 
-/// A transposed convolution without padding, whose result may end in extra
-/// zeros. Each position modulo the stride sees its own few taps of the window,
-/// so one plain convolution computes them all, as channels, and does no work on
-/// the zeros that a stride implies.
-static Tensor convolveTransposed(Tensor x, Tensor weight, Window window,
-                                 int64_t groups) {
-  int64_t rank = window.getRank();
-  Dim filters = weight.getDim(1) * groups;
-  // [C, F / groups, window...] becomes [F, C / groups, window...].
-  weight =
-      weight.reshape(0, 1, {groups, Dim::floorDiv(weight.getDim(0), groups)})
-          .moveAxis(2, 1)
-          .merge(0, 2);
-  Ints pads(2 * rank);
-  for (int64_t i : llvm::seq(rank)) {
-    // The phases of the earlier dimensions already stand after F.
-    int64_t axis = 2 * i + 2, stride = window.strides[i],
-            size = window.sizes[i];
-    if (stride > 1 && window.dilations[i] > 1) {
-      size = window.getSpan(i);
-      weight = spreadOut(weight, axis, std::exchange(window.dilations[i], 1));
-    }
-    int64_t taps = llvm::divideCeilSigned(size, stride);
-    Shape low(rank - i), high(rank - i);
-    high.front() = taps * stride - size;
-    weight = weight.pad(low, high)
-                 .reshape(axis, 1, {taps, stride})
-                 .slice(axis, taps - 1, taps, -1)
-                 .moveAxis(axis + 1, i + 1);
-    pads[i] = pads[rank + i] = (taps - 1) * window.dilations[i];
-  }
-  Shape phases{filters};
-  llvm::append_range(phases, window.strides);
-  Tensor result = applyConv(x, weight.merge(0, rank + 1), Ints(rank, 1),
-                            window.dilations, pads, groups)
-                      .reshape(1, 1, phases);
-  Ints interleaved{0, 1};
-  for (int64_t i : llvm::seq(rank))
-    interleaved.append({2 + rank + i, 2 + i});
-  result = result.transpose(interleaved);
-  for (int64_t i : llvm::seq(rank))
-    result = result.merge(2 + i, 2);
-  return result;
-}
-
 static void importConvTranspose(Node &node, GraphBuilder &b) {
   Tensor x = node.getInput(0), weight = node.getInput(1);
-  Window window = readWindow(node, b, x.getRank() - 2, getWindowSizes(weight));
+  NodeWindow window =
+      readWindow(node, b, x.getRank() - 2, getWindowSizes(weight));
   int64_t rank = window.getRank(), groups = node.getInt("group", 1);
   Ints extra = readGeometry(node, b, "output_padding", rank, 0);
   Ints given = node.getInts("output_shape");
@@ -244,23 +120,19 @@ static void importConvTranspose(Node &node, GraphBuilder &b) {
             "output_shape has too few entries");
   if (!b.require(groups > 0, "group must be positive"))
     return;
-  Tensor result = convolveTransposed(x, weight, window, groups);
 
-  Shape low, high;
-  for (int64_t i : llvm::seq(rank)) {
+  for (int64_t i : llvm::seq(given.empty() && !window.isSame() ? 0 : rank)) {
     Dim size = x.getDim(i + 2), stride = window.strides[i];
     Dim full = (size - 1) * stride + window.getSpan(i) + extra[i];
-    Dim wanted = full - window.low[i] - window.high[i];
-    if (!given.empty() || window.isSame()) {
-      wanted =
-          given.empty() ? Dim::min(size * stride, full) : given.end()[i - rank];
-      window.spread(i, Dim::max(full - wanted, 0),
-                    window.autoPad == "SAME_UPPER");
-    }
-    low.push_back(-window.low[i]);
-    high.push_back(wanted + window.low[i] - result.getDim(i + 2));
+    Dim wanted =
+        given.empty() ? Dim::min(size * stride, full) : given.end()[i - rank];
+    window.spread(i, Dim::max(full - wanted, 0),
+                  window.autoPad == "SAME_UPPER");
+    window.high[i] = full - wanted - window.low[i];
   }
-  node.setOutput(addBias(result.pad(low, high), node.getOptional(2)));
+  weight = weight.reshape(2, rank, llvm::to_vector_of<Dim>(window.sizes));
+  node.setOutput(addBias(convolveTransposed(x, weight, window, extra, groups),
+                         node.getOptional(2)));
 }
 
 static void importCausalConv(Node &node, GraphBuilder &b) {
@@ -328,102 +200,48 @@ static void importCol2Im(Node &node, GraphBuilder &b) {
 // Pooling
 //===----------------------------------------------------------------------===//
 
-/// With `ceil_mode`, pads the end for a last window that overhangs it, unless
-/// that window would start beyond the input.
-static Window allowOverhang(Node &node, Tensor x, Window window) {
-  if (!node.getFlag("ceil_mode") || x.getBuilder().failed() || window.isSame())
-    return window;
-  for (int64_t i : llvm::seq(window.getRank())) {
-    Dim &high = window.high[i], stride = window.strides[i];
-    high = Dim::min(high + stride - 1, window.getSpan(i) - 1);
-    Dim room = x.getDim(i + 2) + window.low[i] + high - window.getSpan(i);
-    if (room.isConstant() && Dim(0).isAtMost(room))
-      high = Dim::max(high - room + Dim::floorDiv(room, stride) * stride, 0);
-  }
-  return window;
+static bool allowsOverhang(Node &node, const NodeWindow &window) {
+  return node.getFlag("ceil_mode") && !window.isSame();
 }
 
-static Tensor pool(ReduceKind kind, Tensor x, const Window &window) {
-  Ints pads = window.applyPadding(x, getIdentity(kind, x.getElementType()));
-  return x.getBuilder().create<PoolOp>(kind, x, window.sizes, window.strides,
-                                       window.dilations, pads, false);
+static Window readPoolWindow(Node &node, Tensor x) {
+  NodeWindow window = slideOver(node, x);
+  return allowsOverhang(node, window) ? allowOverhang(x, window) : window;
 }
 
-/// The offset in `x` of each window's maximum, which `maxima` holds.
-static Tensor findMaxima(Tensor x, Tensor maxima, const Window &window,
-                         bool isColumnMajor) {
+/// Turns positions in the planes of `x` into offsets in all of it.
+static Tensor toOffsets(Tensor x, Tensor positions, bool isColumnMajor) {
   GraphBuilder &b = x.getBuilder();
-  int64_t rank = window.getRank();
-  // Each spatial dimension is unfolded into windows and their taps. A tap in
-  // the padding reads the nearest element, but has a position that never wins.
-  Tensor taps = x, positions = b.getScalar(b.ops.getI64Type(), 0);
-  Tensor isInside = b.getScalar(b.ops.getI1Type(), 1);
-  Ints tapAxes;
-  for (int64_t i : llvm::seq(rank)) {
-    Dim size = x.getDim(i + 2);
-    Tensor source =
-        b.getIota(maxima.getDim(2 * i + 2)).unsqueeze(1) * window.strides[i] +
-        b.getIota(window.sizes[i]) * window.dilations[i] - window.low[i];
-    Tensor nearest = clamp(source, 0, size - 1);
-    taps = taps.gather(nearest, 2 * i + 2);
-    positions = positions * size + nearest.alignTo(2 * i, 2 * rank);
-    isInside = isInside & isEqual(source, nearest).alignTo(2 * i, 2 * rank);
-    maxima = maxima.unsqueeze(2 * i + 3);
-    tapAxes.push_back(2 * i + 3);
-  }
-  Tensor found =
-      findExtreme(taps, maxima, where(isInside, positions, Dim(INT64_MAX)),
-                  tapAxes)
-          .squeeze(tapAxes);
-  Dim plane = x.merge(2, rank).getDim(2);
+  int64_t rank = x.getRank();
   if (isColumnMajor) {
-    Tensor rest = found;
-    found = b.getScalar(b.ops.getI64Type(), 0);
-    for (int64_t i : llvm::reverse(llvm::seq(rank))) {
-      found = found * x.getDim(i + 2) + rest % x.getDim(i + 2);
-      rest = rest / x.getDim(i + 2);
+    Tensor rest = positions;
+    positions = b.getScalar(b.ops.getI64Type(), 0);
+    for (int64_t axis : llvm::reverse(getRange(2, rank))) {
+      positions = positions * x.getDim(axis) + rest % x.getDim(axis);
+      rest = rest / x.getDim(axis);
     }
   }
   Tensor planes =
       b.getIota(x.getDim(0) * x.getDim(1)).reshape({x.getDim(0), x.getDim(1)});
-  return found + planes.alignTo(0, rank + 2) * plane;
+  return positions + planes.alignTo(0, rank) * x.merge(2, rank - 2).getDim(2);
 }
 
 static void importMaxPool(Node &node, GraphBuilder &b) {
   Tensor x = node.getInput(0);
-  Window window = allowOverhang(node, x, slideOver(node, x));
+  Window window = readPoolWindow(node, x);
   bool isColumnMajor = node.getFlag("storage_order");
   Tensor maxima = pool(ReduceKind::Max, x, window);
   node.setOutput(maxima);
   if (node.hasOutput(1) && !b.failed())
-    node.setOutput(findMaxima(x, maxima, window, isColumnMajor), 1);
+    node.setOutput(toOffsets(x, findMaxima(x, maxima, window), isColumnMajor),
+                   1);
 }
 
 Tensor poolAverage(Node &node, Tensor x) {
-  GraphBuilder &b = x.getBuilder();
-  Window declared = slideOver(node, x),
-         window = allowOverhang(node, x, declared);
-  bool countsPads = node.getFlag("count_include_pad");
-  if (b.failed())
-    return x;
-  // Pooling ones gives each window's divisor, in which an overhang never
-  // counts.
-  Shape counted = x.getShape();
-  counted[0] = counted[1] = 1;
-  Window uncounted = window;
-  for (int64_t i : llvm::seq(countsPads ? window.getRank() : 0)) {
-    Dim high = window.isSame() ? window.high[i]
-                               : Dim::min(declared.high[i], window.high[i]);
-    counted[i + 2] = counted[i + 2] + window.low[i] + high;
-    uncounted.low[i] = 0;
-    uncounted.high[i] = window.high[i] - high;
-  }
-  if (!uncounted.isPadded())
-    return pool(ReduceKind::Mean, x, window);
-  Tensor sums = pool(ReduceKind::Sum, x.widen(), window);
-  Tensor ones = b.getScalar(sums.getElementType(), 1).broadcast(counted);
-  return (sums / pool(ReduceKind::Sum, ones, uncounted))
-      .cast(x.getElementType());
+  NodeWindow window = slideOver(node, x);
+  return poolAverage(
+      x, window,
+      {allowsOverhang(node, window), node.getFlag("count_include_pad")});
 }
 
 static void importAveragePool(Node &node, GraphBuilder &) {
@@ -443,7 +261,7 @@ static Tensor takeNorm(Node &node, Tensor x, function_ref<Tensor(Tensor)> sum) {
 
 static void importLpPool(Node &node, GraphBuilder &) {
   Tensor x = node.getFloatInput(0);
-  Window window = allowOverhang(node, x, slideOver(node, x));
+  Window window = readPoolWindow(node, x);
   node.setOutput(takeNorm(node, x, [&](Tensor powers) {
     return pool(ReduceKind::Sum, powers, window);
   }));

@@ -1,5 +1,6 @@
 """Chooses which of PyTorch's decompositions to apply: all that lead to operators Kiln lowers."""
 
+import math
 from functools import partial
 from string import ascii_lowercase
 from typing import Any
@@ -10,7 +11,6 @@ from torch.fx.experimental.symbolic_shapes import sym_eq
 
 from kiln._torch import traceable
 from kiln._torch.encoders import FUSED_LAYERS
-from kiln._torch.grid_sampling import sample_grid
 from kiln._torch.ops import LOWERINGS
 from kiln._torch.overrides import OVERRIDES, Rule
 from kiln._torch.types import replace
@@ -21,7 +21,7 @@ _EXTRA = """
     _native_batch_norm_legit_functional as_strided_copy dist elu linalg_vector_norm
     log_sigmoid_forward narrow_copy native_batch_norm native_dropout permute_copy reflection_pad1d
     reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
-    tril_indices triu_indices unbind_copy upsample_bicubic2d view_copy
+    tril_indices triu_indices unbind_copy view_copy
 """
 
 
@@ -32,8 +32,9 @@ def decompositions() -> dict[Any, Rule]:
     table = torch.export.default_decompositions().materialize()
     table |= get_decompositions([getattr(torch.ops.aten, name) for name in _EXTRA.split()])
     table |= FUSED_LAYERS | {op: rule for op, rule in OVERRIDES.items() if rule}
-    table[torch.ops.aten.grid_sampler_2d.default] = sample_grid
     table[torch.ops.aten._trilinear.default] = _multiply_three
+    for op in (torch.ops.aten.max_unpool2d.default, torch.ops.aten.max_unpool3d.default):
+        table[op] = partial(_unpool, table[op])
     for op in (torch.ops.aten.index_add.default, torch.ops.aten.index_copy.default):
         table[op] = partial(_update_rows, table[op])
     return {op: rule for op, rule in table.items() if op not in LOWERINGS}
@@ -60,3 +61,9 @@ def _multiply_three(*arguments: Any) -> torch.Tensor:
         for absent in (*lacking, summed)
     )
     return torch.einsum(f"{','.join(terms)}->{result}", *tensors)
+
+
+def _unpool(unpool: Rule, x: torch.Tensor, indices: torch.Tensor, size: Any, *rest: Any) -> Any:
+    """`unpool` would let an index reach into another plane."""
+    positions = torch.arange(math.prod(size), dtype=indices.dtype, device=x.device)
+    return unpool(x, positions.index_select(0, indices.flatten()).view_as(indices), size, *rest)

@@ -1,13 +1,8 @@
-"""Nearest and linear resizing, one axis at a time.
-
-Which pixel is read depends on the last bit of a product, so positions are computed in the types
-and in the order of eager's kernels for the CPU.
-"""
+"""Resizing and grid sampling."""
 
 from functools import partial
 from typing import Any
 
-import sympy
 import torch
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
@@ -16,88 +11,51 @@ from kiln._torch import nodes
 from kiln._torch.builder import Tensor
 from kiln._torch.lowering import Context, Lowering, lowers
 from kiln._torch.overrides import OVERRIDES
-from kiln._torch.types import Scalar, Shape, Size, compute_dtype, equals, expression, replace
+from kiln._torch.types import Scalar, Shape, UnsupportedError
+
+_MODES = ("linear", "nearest", "cubic")
+_PADDINGS = ("zeros", "border", "reflection")
 
 
-def _step(g: Context, extent: Size, count: Size, scale: Scalar, dtype: torch.dtype) -> Tensor:
-    """The distance between two pixels of the result, in pixels of the input."""
-    if scale is None or (isinstance(scale, float) and scale <= 0):
-        return g.scalar(extent, dtype) / g.scalar(count, dtype)
-    return (1 / g.scalar(scale, torch.float64)).to(dtype)
+def _resize(g: Context, x: Tensor, scales: tuple[Scalar, ...], **attributes: Any) -> Tensor:
+    given = [g.scalar(0 if scale is None else scale, torch.float64) for scale in scales]
+    return g.op("composite.resize", [x, g.result.shape[2:], given], [g.result], **attributes)[0]
 
 
-def _is_channels_last_kernel(g: Context, x: Tensor) -> Scalar:
-    """Whether eager takes that kernel, which ignores a scale that keeps or doubles a size."""
+def _pick(mode: str, g: Context, x: Tensor, _: Shape, *scales: Scalar) -> Tensor:
     is_last = suggest_memory_format(nodes.example(g.node.args[0])) != torch.contiguous_format
-    is_small = x.rank == 4 and sum(g.result.shape[2:]) <= 128
-    return sympy.Or(is_small, is_last and x.shape[1] > 3)
+    return _resize(g, x, scales, mode=mode, channels_last=is_last)
 
 
-def _nearest(offset: float, g: Context, x: Tensor, _: Shape, *scales: Scalar) -> Tensor:
-    is_special = _is_channels_last_kernel(g, x)
-    for axis, scale in enumerate(scales, start=2):
-        extent, count = x.shape[axis], g.result.shape[axis]
-        places = g.iota(count)
-        centres = places.to(torch.float32) + offset
-        sources = centres * _step(g, extent, count, scale, torch.float32)
-        if x.dtype == torch.float64:
-            wide = centres.to(x.dtype) * _step(g, extent, count, scale, x.dtype)
-            sources = _choose(g, is_special, sources, wide.to(torch.float32))
-        indices = g.binary("min", sources.to(torch.int64), extent - 1)
-        if not offset and _is_fraction(scale):
-            for factor in (1, 2):
-                is_multiple = sympy.And(is_special, equals(count - factor * extent, 0))
-                indices = _choose(g, is_multiple, places / factor, indices)
-        x = g.gather(x, indices, axis)
-    return x
+def _blend(
+    mode: str, antialias: bool, g: Context, x: Tensor, _: Shape, corners: bool, *scales: Scalar
+) -> Tensor:
+    if not x.is_float and x.dtype != torch.uint8:
+        raise UnsupportedError("only floats and uint8 can be blended; cast to float first")
+    return _resize(g, x, scales, mode=mode, align_corners=bool(corners), antialias=antialias)
 
 
-def _linear(g: Context, x: Tensor, _: Shape, align_corners: bool, *scales: Scalar) -> Tensor:
-    x = x.to(compute_dtype(x.dtype))
-    dtype = x.dtype if x.is_float else torch.float64
-    for axis, scale in reversed(list(enumerate(scales, start=2))):
-        extent, count = x.shape[axis], g.result.shape[axis]
-        places = g.iota(count).to(dtype)
-        if align_corners:
-            gaps = g.binary("max", g.scalar(count - 1, dtype), 1)
-            sources = places * (g.scalar(extent - 1, dtype) / gaps)
-        else:
-            sources = g.unary("relu", (places + 0.5) * _step(g, extent, count, scale, dtype) - 0.5)
-        # Eager ignores a scale that keeps the size, and then reads no neighbour.
-        is_kept = equals(count - extent, 0)
-        sources = _choose(g, is_kept, places, sources)
-        first = g.binary("min", sources.to(torch.int64), extent - 1)
-        second = _choose(g, is_kept, first, g.binary("min", first + 1, extent - 1))
-        share = g.binary("min", sources - first.to(dtype), 1)
-        share = g.reshape(share, replace([1] * x.rank, axis, count))
-        pair = g.gather(x, first, axis), g.gather(x, second, axis)
-        x = _blend(*pair, share) if x.is_float else _blend_bytes(g, *pair, share)
-    return x
+@lowers("grid_sampler_2d", "grid_sampler_3d")
+def _grid_sample(
+    g: Context, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool
+) -> Tensor:
+    if grid.dtype != x.dtype:
+        raise UnsupportedError("the grid must have the image's element type")
+    return g.op(
+        "composite.grid_sample",
+        [x, grid],
+        [g.result],
+        mode=_MODES[mode],
+        padding=_PADDINGS[padding],
+        align_corners=bool(align_corners),
+        like_pytorch=True,
+    )[0]
 
 
-def _blend(a: Tensor, b: Tensor, share: Tensor) -> Tensor:
-    return a * (-share + 1) + b * share
-
-
-def _blend_bytes(g: Context, a: Tensor, b: Tensor, share: Tensor) -> Tensor:
-    """In fixed point, with as many bits as leave the greatest weight in an int16."""
-    weights = -share + 1, share
-    greatest = g.reduce("max", g.binary("max", *weights), range(share.rank))
-    one = g.select(greatest * 2**15 + 0.5 < 2**15, g.scalar(2**15, torch.int32), 2**14)
-    first, second = ((w * one.to(w.dtype) + 0.5).to(torch.int32) for w in weights)
-    total = a.to(torch.int32) * first + b.to(torch.int32) * second + one / 2
-    return g.binary("min", total / one, 255).to(a.dtype)
-
-
-def _is_fraction(scale: Scalar) -> bool:
-    return scale is not None and not (isinstance(scale, float) and scale.is_integer())
-
-
-def _choose(g: Context, condition: Scalar, on_true: Tensor, on_false: Tensor) -> Tensor:
-    """By a condition on sizes, which is usually known now."""
-    if isinstance(known := expression(condition), bool):
-        return on_true if known else on_false
-    return g.select(g.scalar(condition, torch.bool), on_true, on_false)
+@lowers("affine_grid_generator")
+def _affine_grid(g: Context, theta: Tensor, size: Shape, align_corners: bool) -> Tensor:
+    operands = [theta, size[2:]]
+    return g.op("composite.affine_grid", operands, [g.result], align_corners=bool(align_corners))[0]
 
 
 def _give_size(op: Any, x: torch.Tensor, size: Any, *rest: Any) -> Any:
@@ -114,6 +72,9 @@ def _register(name: str, lowering: Lowering) -> None:
 
 
 for _rank, _prefix in enumerate(("", "bi", "tri"), start=1):
-    _register(f"upsample_nearest{_rank}d", partial(_nearest, 0))
-    _register(f"_upsample_nearest_exact{_rank}d", partial(_nearest, 0.5))
-    _register(f"upsample_{_prefix}linear{_rank}d", _linear)
+    _register(f"upsample_nearest{_rank}d", partial(_pick, "nearest"))
+    _register(f"_upsample_nearest_exact{_rank}d", partial(_pick, "nearest_exact"))
+    _register(f"upsample_{_prefix}linear{_rank}d", partial(_blend, "linear", False))
+_register("upsample_bicubic2d", partial(_blend, "cubic", False))
+for _name in ("bilinear", "bicubic", "lanczos"):
+    _register(f"_upsample_{_name}2d_aa", partial(_blend, _name.removeprefix("bi"), True))
