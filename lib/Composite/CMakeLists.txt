@@ -15,9 +15,9 @@ kiln_library(KilnComposite
   FourierTables.cpp
   Grids.cpp
   Ops.cpp
+  Pooling.cpp
   Random.cpp
   RandomKeys.cpp
-  Pooling.cpp
   Recurrent.cpp
   Regions.cpp
   Resize.cpp
