@@ -5,18 +5,9 @@ import math
 import pytest
 import torch
 from torch.nn import functional as fn
-from torch_support import BUILDS, ROUTES, Function, assert_same, build, check
+from torch_support import BUILDS, ROUTES, Function, assert_same, build, check, check_sizes
 
 import kiln
-
-
-def check_sizes(cases, shapes, make, sizes, **options):
-    """`make` gives the inputs for each of `sizes`, and `shapes` their dimensions."""
-    shapes = {f"x{position}": shape for position, shape in enumerate(shapes)}
-    model = kiln.compile(Function(cases), make(*sizes[0]), shapes=shapes, **options)
-    for size in sizes:
-        inputs = make(*size)
-        assert_same(model(*inputs), cases(*inputs))
 
 
 def ties(*shape, nans=0.1):
@@ -92,7 +83,7 @@ def test_scatters_and_distances():
         ]
         moved = x.put(-ids, y[:, 0], True), x.masked_scatter(x > 0, x * 2), x.nonzero_static(size=9)
         distances = fn.pdist(x), fn.pdist(y, 3), torch.cdist(x, y, 1), torch.cdist(x, y, math.inf)
-        return reduced, moved, distances, torch.cov(x.T)
+        return reduced, moved, distances, torch.cdist(x, y + 9), torch.cov(x.T)
 
     def make(m, n):
         return ties(m, 4, nans=0), torch.randn(n, 4), torch.randint(m, (n,))

@@ -47,3 +47,12 @@ def assert_same(actual, expected, **tolerances):
 def check(module, *inputs, route="kiln.compile", **tolerances):
     with torch.no_grad():
         assert_same(build(route, module, inputs)(*inputs), module(*inputs), **tolerances)
+
+
+def check_sizes(function, shapes, make, sizes, **options):
+    """One compile must serve the inputs that `make` gives for each of `sizes`."""
+    shapes = {f"x{position}": shape for position, shape in enumerate(shapes)}
+    model = kiln.compile(Function(function), make(*sizes[0]), shapes=shapes, **options)
+    for size in sizes:
+        inputs = make(*size)
+        assert_same(model(*inputs), function(*inputs))

@@ -29,6 +29,10 @@ class Sample:
     def __str__(self):
         return f"{self.operator} [{self.label}, {self.route}]"
 
+    @property
+    def is_f32(self):
+        return self.label.startswith("float32")
+
     def describe(self):
         def brief(x):
             return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"

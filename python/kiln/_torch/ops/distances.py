@@ -1,13 +1,16 @@
 """Distances between the rows of matrices, and rows whose length is limited."""
 
 import math
+from typing import Any
 
+import sympy
 import torch
 
 from kiln._torch.builder import Tensor
 from kiln._torch.lowering import Context, lowers
 from kiln._torch.ops.checks import require
 from kiln._torch.ops.segments import count_marks
+from kiln._torch.overrides import OVERRIDES
 from kiln._torch.types import Scalar, compute_dtype
 
 
@@ -27,10 +30,31 @@ def _norm(g: Context, x: Tensor, p: Scalar) -> Tensor:
 @lowers("_cdist_forward")
 def _distances(g: Context, x: Tensor, y: Tensor, p: Scalar, mode: int | None) -> Tensor:
     require(x.dtype == y.dtype, "the two tensors must have one type")
-    batch, dtype = g.result.shape[:-2], compute_dtype(x.dtype)
-    x, y = (g.broadcast(t.to(dtype), (*batch, *t.shape[-2:])) for t in (x, y))
-    rows = g.reshape(x, (*batch, x.shape[-2], 1, x.shape[-1]))
-    return _norm(g, rows - g.reshape(y, (*batch, 1, *y.shape[-2:])), p)
+    *batch, rows, columns = shape = g.result.shape
+    x, y = (g.broadcast(t.to(compute_dtype(t.dtype)), (*batch, *t.shape[-2:])) for t in (x, y))
+
+    def by_differences() -> list[Tensor]:
+        starts = g.reshape(x, (*batch, rows, 1, x.shape[-1]))
+        return [g.reshape(_norm(g, starts - g.reshape(y, (*batch, 1, *y.shape[-2:])), p), shape)]
+
+    def by_products() -> list[Tensor]:
+        last = x.rank - 1
+        others = g.transpose(y, [*range(last - 1), last, last - 1])
+        squares = g.reduce("sum", x * x, [last]) + g.reduce("sum", others * others, [last - 1])
+        return [g.unary("sqrt", g.unary("relu", squares - g.apply("matmul", [x, others], shape) * 2))]
+
+    # Products are faster but cancel, so the choice is the one that eager makes.
+    uses_products = p == 2 and (mode == 1 if mode else sympy.Or(rows > 25, columns > 25))
+    distances: Tensor = g.branch(uses_products, by_products, by_differences)[0]
+    return distances
+
+
+def _trace_distances(x: Any, y: Any, p: float = 2, compute_mode: int | None = None) -> Any:
+    return torch.ops.aten._cdist_forward(x, y, p, compute_mode)
+
+
+# PyTorch would make that choice while it traces, for the sizes of the example.
+OVERRIDES[torch.ops.aten.cdist.default] = _trace_distances
 
 
 @lowers("_pdist_forward")

@@ -9,6 +9,7 @@ import torch
 
 from kiln._torch.builder import Tensor
 from kiln._torch.lowering import Context, lowers
+from kiln._torch.ops.checks import require
 from kiln._torch.types import (
     Scalar,
     UnsupportedError,
@@ -282,6 +283,26 @@ def _integer_power(g: Context, base: Tensor, exponent: Tensor) -> Tensor:
         square = square * square
     vanishes = (exponent < 0) & g.compare("ne", g.unary("abs", base), 1)
     return g.select(vanishes, 0, result)
+
+
+@lowers("gcd")
+def _greatest_divisor(g: Context, x: Tensor, y: Tensor) -> Tensor:
+    """Euclid's algorithm, until every pair has finished."""
+    require(not g.result.is_float and g.result.dtype != torch.bool, "it needs integers")
+    pair = [g.broadcast(g.unary("abs", operand(g, t)), g.result.shape) for t in (x, y)]
+    divisor: Tensor = g.loop(
+        pair,
+        lambda a, b: g.reduce("max", a.to(torch.bool), range(a.rank)),
+        lambda a, b: [g.binary("rem", b, a), g.select(a.to(torch.bool), a, b)],
+    )[1]
+    return divisor
+
+
+@lowers("lcm")
+def _least_multiple(g: Context, x: Tensor, y: Tensor) -> Tensor:
+    wide = torch.promote_types(g.result.dtype, torch.int32)  # C++ takes `abs` before it wraps.
+    share = operand(g, x) / _greatest_divisor(g, x, y)
+    return g.unary("abs", share.to(wide) * operand(g, y).to(wide))
 
 
 @lowers("atan2")
