@@ -50,5 +50,7 @@ def test_a_large_matrix_is_left_to_eager():
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int8], ids=str)
 def test_common_divisors_and_multiples(dtype):
-    x = torch.tensor([0, 1, -1, 12, -18, 89, 55, 7540113804746346429, 4660046610375530309]).to(dtype)
+    x = torch.tensor([0, 1, -1, 12, -18, 89, 55, 7540113804746346429, 4660046610375530309]).to(
+        dtype
+    )
     check(lambda a, b: (a.gcd(b), a.lcm(b)), x[:, None], x)

@@ -41,7 +41,9 @@ def _distances(g: Context, x: Tensor, y: Tensor, p: Scalar, mode: int | None) ->
         last = x.rank - 1
         others = g.transpose(y, [*range(last - 1), last, last - 1])
         squares = g.reduce("sum", x * x, [last]) + g.reduce("sum", others * others, [last - 1])
-        return [g.unary("sqrt", g.unary("relu", squares - g.apply("matmul", [x, others], shape) * 2))]
+        return [
+            g.unary("sqrt", g.unary("relu", squares - g.apply("matmul", [x, others], shape) * 2))
+        ]
 
     # Products are faster but cancel, so the choice is the one that eager makes.
     uses_products = p == 2 and (mode == 1 if mode else sympy.Or(rows > 25, columns > 25))
