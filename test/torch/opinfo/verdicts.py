@@ -139,9 +139,8 @@ def _compare(actual, expected, exact):
 
 
 def _is_close(a, b):
-    if a.is_complex():
-        return _is_close(a.real, b.real) & _is_close(a.imag, b.imag)
-    if not a.is_floating_point():
+    if not (a.is_floating_point() or a.is_complex()):
         return a == b
-    tolerance = _TOLERANCES.get(a.dtype, 0)
-    return torch.isclose(a.double(), b.double(), tolerance, tolerance, equal_nan=True)
+    tolerance = _TOLERANCES.get(a.dtype.to_real(), 0)
+    wide = torch.complex128 if a.is_complex() else torch.float64
+    return torch.isclose(a.to(wide), b.to(wide), tolerance, tolerance, equal_nan=True)
