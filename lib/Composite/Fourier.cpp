@@ -88,6 +88,8 @@ static Complex lookUp(Complex table, Tensor positions) {
 
 /// Whether `length` is a product of `kLoopPrimes`.
 static Dim hasLoopRadices(GraphBuilder &b, const Dim &length) {
+  if (std::optional<int64_t> known = length.getConstant())
+    return isProductOf(*known, kMaxLoopRadix) ? 1 : 0;
   Shape powers, primes;
   for (int64_t prime : kLoopPrimes)
     for (int64_t power = prime; power <= kMaxLength; power *= prime) {

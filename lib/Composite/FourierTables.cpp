@@ -39,14 +39,17 @@ constexpr int64_t kLastRadix = 16;
 // Radices
 //===----------------------------------------------------------------------===//
 
+bool isProductOf(int64_t length, int64_t maxRadix) {
+  for (int64_t factor : getRange(2, maxRadix + 1))
+    while (length % factor == 0)
+      length /= factor;
+  return length == 1;
+}
+
 bool hasTables(const Dim &length) {
-  int64_t rest = length.getConstant().value_or(0);
-  if (rest < 1 || rest > kMaxTabulatedLength)
-    return false;
-  for (int64_t factor : llvm::seq_inclusive<int64_t>(2, kMaxRadix))
-    while (rest % factor == 0)
-      rest /= factor;
-  return rest == 1;
+  int64_t known = length.getConstant().value_or(0);
+  return known >= 1 && known <= kMaxTabulatedLength &&
+         isProductOf(known, kMaxRadix);
 }
 
 /// The radix that divides `length` and is nearest to `wanted`.

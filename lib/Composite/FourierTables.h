@@ -12,6 +12,9 @@ constexpr int64_t kMaxDirectLength = 64;
 /// Tables grow with the length, so a longer transform computes its own.
 constexpr int64_t kMaxTabulatedLength = 1 << 22;
 
+/// Whether the positive `length` has no prime factor above `maxRadix`.
+bool isProductOf(int64_t length, int64_t maxRadix);
+
 /// Whether `length` is static, not too long, and has only small prime factors.
 bool hasTables(const Dim &length);
 

@@ -41,6 +41,19 @@ func.func @large_prime_is_padded(%re: tensor<1009xf64>, %im: tensor<1009xf64>) -
 
 // -----
 
+// CHECK-LABEL: @too_long_for_tables
+// CHECK-NOT: scf.if
+// CHECK: scf.while
+// CHECK-NOT: scf.while
+// CHECK: return
+func.func @too_long_for_tables(%x: tensor<8388608xf32>) -> tensor<8388608x2xf32> {
+  %n = arith.constant 8388608 : index
+  %y = composite.dft %n, %x : (index, tensor<8388608xf32>) -> tensor<8388608x2xf32>
+  return %y : tensor<8388608x2xf32>
+}
+
+// -----
+
 // CHECK-LABEL: @any_length
 // CHECK: kiln.assert {{.*}} must be positive
 // CHECK: scf.if

@@ -183,6 +183,12 @@ def test_inputs_and_results_are_pairs_in_the_artifact(tmp_path):
     assert_same(loaded(torch.view_as_real(z)), torch.view_as_real(z * 1j))
 
 
+def test_a_conjugate_view_as_an_array():
+    z = numbers(3)
+    model = build("kiln.compile", torch.conj, (z,))
+    np.testing.assert_array_equal(model(z.numpy()), z.numpy().conj(), strict=True)
+
+
 def test_complex_state():
     class Oscillator(nn.Module):
         def __init__(self):

@@ -160,7 +160,8 @@ class TorchModel(Model):
             name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
             for name, value in inputs.items()
         }
-        return [np.asarray(result) for result in self._run_tensors(shared)]
+        results = self._run_tensors(shared)
+        return [x.numpy(force=True) if torch.is_tensor(x) else np.asarray(x) for x in results]
 
     def _run_tensors(self, inputs: Mapping[str, Any]) -> list[Any]:
         if not self._state:
