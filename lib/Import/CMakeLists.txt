@@ -21,6 +21,7 @@ add_dependencies(KilnGenerated KilnOnnxSchema)
 kiln_library(KilnImport
   ${generated}/onnx.pb.cc
   Datum.cpp
+  Forks.cpp
   Graph.cpp
   ModelFile.cpp
   Node.cpp

@@ -54,6 +54,13 @@ Scope GraphImporter::createMainScope() const {
   return scope;
 }
 
+static Export toExport(const proto::ValueInfoProto &output) {
+  const proto::TypeProto::Tensor &type = output.type().tensor_type();
+  if (!type.has_shape())
+    return {output.name()};
+  return {output.name(), type.shape().dim_size()};
+}
+
 Data GraphImporter::importGraph(const proto::GraphProto &graph, Scope &scope) {
   // Weights belong to no node.
   llvm::SaveAndRestore<Location> loc(builder.loc, builder.ops.getUnknownLoc());
@@ -73,8 +80,8 @@ Data GraphImporter::importGraph(const proto::GraphProto &graph, Scope &scope) {
     scope.names[sparse.values().name()].problem =
         "sparse tensors are not supported";
 
-  for (const proto::NodeProto &node : graph.node())
-    importNode(node, scope);
+  importNodes({graph.node().data(), size_t(graph.node_size())}, scope,
+              llvm::map_to_vector(graph.output(), toExport));
 
   Data outputs;
   for (const proto::ValueInfoProto &output : graph.output()) {
@@ -160,8 +167,9 @@ void GraphImporter::inlineFunction(const proto::FunctionProto &function,
     body.names[name] = {.value = input, .isOmitted = !input};
   }
   callStack.push_back(&function);
-  for (const proto::NodeProto &node : function.node())
-    importNode(node, body);
+  importNodes({function.node().data(), size_t(function.node_size())}, body,
+              llvm::map_to_vector(function.output(),
+                                  [](StringRef name) { return Export{name}; }));
   callStack.pop_back();
 
   for (auto [output, name] : llvm::zip(call.outputs, function.output())) {

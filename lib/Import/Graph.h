@@ -4,6 +4,7 @@
 #pragma once
 
 #include "Datum.h"
+#include "Forks.h"
 #include "ModelFile.h"
 
 #include "llvm/ADT/SmallBitVector.h"
@@ -65,13 +66,18 @@ public:
   GraphBuilder &builder;
   /// Takes the nodes whose operators the user has defined.
   UserOperators *userOperators = nullptr;
+  Forks forks;
 
 private:
+  friend class ForkingImporter;
   friend class UserOperators;
   struct Failure {
     std::string node, reason;
   };
 
+  /// `exports` are the names that are read afterwards.
+  void importNodes(ArrayRef<const proto::NodeProto *> nodes, Scope &scope,
+                   ArrayRef<Export> exports);
   void importNode(const proto::NodeProto &source, Scope &scope);
   void inlineFunction(const proto::FunctionProto &function, Node &call);
   const Operator *findOperator(const Node &node);
@@ -96,6 +102,7 @@ public:
   StringRef getDomain() const;
   /// The version of the node's domain; 0 if the model does not import it.
   int64_t getOpset() const;
+  Forks &getForks() const { return importer.forks; }
 
   size_t getNumInputs() const { return inputs.size(); }
   /// An input that must be there.

@@ -13,7 +13,7 @@ from kiln._files import SourceFiles
 from kiln._model import Layer, Model, StrPath, check_path, check_run_options, check_seed
 from kiln._options import Options, Shapes, Source
 from kiln._protobuf import serialise
-from kiln._specialise import SpecialisingModel, find_deciding_inputs
+from kiln._specialise import SpecialisingModel, find_needs
 
 if TYPE_CHECKING:
     import onnx
@@ -99,7 +99,7 @@ def _compile(
             f"{contents.name}: error: only a PyTorch module or function takes example_inputs"
         )
 
-    def build(contents: Source) -> Model:
+    def build(contents: Source, shapes: Shapes) -> Model:
         report: list[Layer] = []
         with options.compile(contents, shapes, report) as fd:
             model = Model(fd, contents.name, options.device, options.threads, entry)
@@ -109,15 +109,17 @@ def _compile(
         return model
 
     try:
-        return build(contents)
+        return build(contents, shapes)
     except Error as error:
-        deciding = find_deciding_inputs(error)
-        if not deciding or not find_spec("onnx"):
+        needs = find_needs(error)
+        if not needs or not find_spec("onnx"):
             raise
     import onnx
 
     proto: Any = source if contents.onnx else onnx.load(contents.name, format="protobuf")
-    return SpecialisingModel(proto, deciding, lambda data: build(Source(contents.name, data)))
+    return SpecialisingModel(
+        proto, needs, lambda data, fixed: build(Source(contents.name, data), {**shapes, **fixed})
+    )
 
 
 def _is_from_torch(source: object) -> bool:

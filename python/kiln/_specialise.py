@@ -1,10 +1,10 @@
-"""ONNX models in which the value of an input decides a rank or an axis."""
+"""ONNX models in which the value of an input decides a rank or an axis, or its shape a rank."""
 
 import functools
 import itertools
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from weakref import WeakSet
 
 import numpy as np
@@ -13,38 +13,55 @@ from numpy.typing import NDArray
 from kiln._errors import Error
 from kiln._inputs import Input
 from kiln._model import Kernel, Model, StrPath, Team, TensorInfo, check_seed
+from kiln._options import Shapes
 from kiln._protobuf import serialise
 
 if TYPE_CHECKING:
     import onnx
 
 _NEEDS_VALUE = re.compile(r"must be known when compiling, but depends on input '(.*)';")
+_NEEDS_SHAPES = re.compile(r"differ in rank must be known when compiling, but depends on a dynamic")
 _BUILDS_KEPT = 8
 _SEED_STEP = 0x9E3779B97F4A7C15
 """Between the seeds of builds, which must not repeat each other's random numbers."""
 
 
-def find_deciding_inputs(error: Error) -> list[str]:
-    """The inputs whose values the compiler asks for, or none if it has any other complaint."""
+class Needs(NamedTuple):
+    """What the compiler asks to know of the inputs."""
+
+    values: frozenset[str]
+    shapes: bool
+
+    def __str__(self) -> str:
+        return f"value of input '{min(self.values)}'" if self.values else "shape of its inputs"
+
+
+def find_needs(error: Error) -> Needs | None:
+    """None if the compiler has any other complaint."""
     lines = str(error).splitlines()
-    found = [_NEEDS_VALUE.search(line) for line in lines[1:] or lines]
-    return sorted({match[1] for match in found if match}) if all(found) else []
+    found = [_NEEDS_VALUE.search(x) or _NEEDS_SHAPES.search(x) for x in lines[1:] or lines]
+    if not all(found):
+        return None
+    values = [match[1] for match in found if match and match.re is _NEEDS_VALUE]
+    return Needs(frozenset(values), shapes=len(values) < len(found))
 
 
 class SpecialisingModel(Model):
-    """Compiles when it runs, with those inputs as constants, and keeps the latest few builds."""
+    """Compiles when it runs, with what it needs of the inputs fixed, and keeps the latest few builds."""
 
     def __init__(
-        self, source: "onnx.ModelProto", deciding: list[str], compile: Callable[[bytes], Model]
+        self, source: "onnx.ModelProto", needs: Needs, compile: Callable[[bytes, Shapes], Model]
     ) -> None:
         weights = {tensor.name for tensor in source.graph.initializer}
         self.inputs = [_describe(v) for v in source.graph.input if v.name not in weights]
         self._input_names = [info.name for info in self.inputs]
         self._latest: Model | None = None
-        self._deciding = deciding
+        self._needs = needs
         # Protobuf merges messages that are joined, so a build needs no copy of the parsed model.
         contents = serialise(source)
-        self._build = functools.lru_cache(_BUILDS_KEPT)(lambda extra: compile(contents + extra))
+        self._build = functools.lru_cache(_BUILDS_KEPT)(
+            lambda extra, shapes: compile(contents + extra, dict(shapes))
+        )
         self.reseed(0)
 
     @property
@@ -73,41 +90,41 @@ class SpecialisingModel(Model):
 
     def _latest_build(self) -> Model:
         if self._latest is None:
-            raise Error(f"the model depends on the value of '{self._deciding[0]}'; run it first")
+            raise Error(f"the model depends on the {self._needs}; run it first")
         return self._latest
 
     def save(self, path: StrPath) -> None:
-        raise Error(
-            f"cannot save a model that is compiled anew for each value of input "
-            f"'{self._deciding[0]}'; make that input an initializer"
-        )
+        remedy = "make that input an initializer" if self._needs.values else "give fixed shapes"
+        raise Error(f"cannot save a model that is compiled anew for each {self._needs}; {remedy}")
 
     def _execute_on_device(self, inputs: list[Any], stream: int, allocate: Any) -> NoReturn:
         raise Error(
-            f"the model is compiled anew for each value of input '{self._deciding[0]}', "
-            "so its inputs must be on the CPU"
+            f"the model is compiled anew for each {self._needs}, so its inputs must be on the CPU"
         )
 
     def _execute(self, inputs: list[Input], team: Team | None = None) -> list[NDArray[Any]]:
-        deciding = self._deciding
+        needs = self._needs
         # Fixing one input can uncover a later node that needs another.
         while True:
-            constants = self._as_initializers(deciding, inputs)
+            constants = self._as_initializers(needs.values, inputs)
+            others = [given for given in inputs if given[0] not in needs.values]
+            shapes = tuple((name, array.shape) for name, _, array in others if needs.shapes)
             try:
-                model = self._build(constants)
+                model = self._build(constants, shapes)
                 break
             except Error as error:
-                more = [name for name in find_deciding_inputs(error) if name not in deciding]
-                if not more:
+                more = find_needs(error) or needs
+                wider = Needs(needs.values | more.values, needs.shapes or more.shapes)
+                if wider == needs:
                     raise
-                deciding = self._deciding = [*deciding, *more]
+                needs = self._needs = wider
         if model not in self._seeded:
             model.reseed(next(self._seeds) % 2**64)
             self._seeded.add(model)
         self._latest, self._output_types = model, model._output_types
-        return model._execute([given for given in inputs if given[0] not in deciding], team)
+        return model._execute(others, team)
 
-    def _as_initializers(self, names: list[str], inputs: list[Input]) -> bytes:
+    def _as_initializers(self, names: frozenset[str], inputs: list[Input]) -> bytes:
         import onnx
 
         arrays = {name: array for name, _, array in inputs}

@@ -58,23 +58,6 @@ def test_checks_stay_in_their_branch(opt_level):
             compiled.run(feeds("c x i", (True, floats(size), index))[0])
 
 
-SQUEEZE_IF_ONE = """g (float[{}, 3] x) => (float[] y)
-    <int64[1] first = {{0}}, int64[1] one = {{1}}> {{
-    rows = Shape<end = 1>(x)
-    c = Equal(rows, one)
-    y = If(c) <then_branch = a () => (float[] p) {{ p = Squeeze(x, first) }},
-               else_branch = b () => (float[] p) {{ p = Identity(x) }}>
-}}"""
-
-
-def test_only_a_known_condition_may_decide_a_rank(opt_level):
-    for x in (floats(1, 3), floats(2, 3)):
-        compiled = kiln.compile(parse(SQUEEZE_IF_ONE.format(len(x))), opt_level=opt_level)
-        np.testing.assert_array_equal(compiled(x), x.squeeze(), strict=True)
-    with pytest.raises(kiln.Error, match="branches that differ in rank must be known"):
-        kiln.compile(parse(SQUEEZE_IF_ONE.format("n")), opt_level=opt_level)
-
-
 def test_only_the_node_at_fault_is_blamed(opt_level):
     model = parse("""g (bool c, float[3, 3] x) => (float[] y) {
         y = If(c) <then_branch = a () => (float[] p) { p = Neg(x) },

@@ -25,16 +25,22 @@ static Dim readCondition(Tensor condition) {
 static void importIf(Node &node, GraphBuilder &b) {
   const StringRef names[] = {"then_branch", "else_branch"};
   node.ignore(names);
-  Dim condition = readCondition(node.getInput(0));
+  Tensor condition = node.getInput(0);
+  Fork fork{condition.getValue(), readCondition(condition), b.loc};
+  Operation *draft = nullptr;
   auto branch = [&](bool holds) {
+    draft = b.ops.getInsertionBlock()->getParentOp();
     return node.importSubgraph(names[!holds], {});
   };
-  // This fails, and names the input whose value would settle the rank.
+  // This fails, and names what would settle the rank if later nodes do not.
+  Forks &forks = node.getForks();
   auto refuseRanks = [&] {
-    b.readInt(node.getInput(0),
-              "the condition of branches that differ in rank");
+    forks.found = fork;
+    b.readInt(condition, "the condition of branches that differ in rank");
   };
-  node.setOutputs(buildIfOfData(b, condition, branch, refuseRanks));
+  node.setOutputs(buildIfOfData(b, forks.resolve(fork), branch, refuseRanks));
+  if (forks.found)
+    b.discard(draft);
 }
 
 //===----------------------------------------------------------------------===//
@@ -157,7 +163,8 @@ static void importScan(Node &node, GraphBuilder &b) {
 Family getControlFlowOperators() {
   static constexpr Operator operators[] = {
       {"If", 7, importIf,
-       "branches that differ in rank need a condition known when compiling"},
+       "the rank of a model's output [cannot "
+       "vary](onnx.md#branches-that-differ-in-rank)"},
       {"Loop", 7, importLoop, "a state may change its sizes, but not its rank"},
       {"Scan", 8, importScan, "no `sequence_lens`"},
   };
