@@ -17,94 +17,28 @@ namespace kiln::composite {
 
 constexpr int64_t kBlock = 256;
 
+static Tensor getInteger(GraphBuilder &b, const Dim &size) {
+  return b.getSizes(size).reshape({});
+}
+
+static Dim countTrue(Tensor mask) {
+  GraphBuilder &b = mask.getBuilder();
+  return b.readSize(mask.cast(b.ops.getI64Type()).reduce(ReduceKind::Sum),
+                    "the count");
+}
+
 namespace {
-/// Entries of the list: a group, and the number of a box in that group's image.
-struct Entries {
-  Tensor groups, boxes;
-
-  Entries take(Tensor places) const {
-    return {groups.gather(places, 0), boxes.gather(places, 0)};
-  }
-};
-
-class Suppressor {
+/// Takes the sorted list a block at a time. Once a group has `limit` boxes, it
+/// skips to the next, so a group may go over by part of a block.
+class BlockWalk {
 public:
-  Suppressor(Tensor boxes, Tensor scores, Tensor iouThreshold,
-             Tensor scoreThreshold, std::optional<Dim> limit)
-      : b(boxes.getBuilder()), boxes(boxes), classes(scores.getDim(1)),
-        scores(scores.merge(0, 2)), iouThreshold(iouThreshold),
-        counts(getInteger(boxes.getDim(1)).broadcast(this->scores.getDim(0))),
-        limit(std::move(limit)) {
-    if (!scoreThreshold)
-      return;
-    Tensor passes = isLess(scoreThreshold, this->scores);
-    counts = passes.cast(i64).reduce(ReduceKind::Sum, 1).squeeze(1);
-    this->scores = where(passes, this->scores, -INFINITY);
-  }
-
-  /// A limit is mostly reached early, so only the best few of each group are
-  /// sorted. If those run out, the next attempt takes four times as many.
-  Entries run() {
-    Dim most =
-        Dim::max(b.readSize(counts.reduce(ReduceKind::Max), "the count"), 0);
-    if (!limit)
-      return suppress(most);
-    auto attempt = [&](const Dim &, ArrayRef<Tensor> states) -> Iteration {
-      Dim depth = Dim::min(b.readSize(states[0], "the depth"), most);
-      Entries kept = suppress(depth);
-      Tensor found = countEach(kept.groups);
-      return {.states = {states[0] * 4, kept.groups, kept.boxes},
-              .goesOn =
-                  countTrue(isLess(found, *limit) & isLess(depth, counts))};
-    };
-    Tensor none = b.getIota(0), depth = getInteger(*limit * 2 + kBlock);
-    SmallVector<Tensor> states =
-        buildLoop(b, INT64_MAX, {depth, none, none}, attempt);
-    if (states.empty())
-      return {b, b};
-    return applyLimit({states[1], states[2].reshape(states[1].getShape())});
-  }
-
-private:
-  Tensor getInteger(const Dim &size) { return b.getSizes(size).reshape({}); }
-
-  Dim countTrue(Tensor mask) {
-    return b.readSize(mask.cast(i64).reduce(ReduceKind::Sum), "the count");
-  }
-
-  /// How often each group is listed.
-  Tensor countEach(Tensor groups) {
-    return getInteger(0)
-        .broadcast(counts.getShape())
-        .apply<ScatterOp>(
-            groups, getInteger(1).broadcast(groups.getShape()), /*axis=*/0,
-            ReduceKindAttr::get(b.ops.getContext(), ReduceKind::Sum));
-  }
-
-  /// An entry is over the limit if the one that many before it shares its
-  /// group.
-  Entries applyLimit(Entries kept) {
-    Tensor before =
-        kept.groups.pad(*limit, -*limit, b.ops.getI64IntegerAttr(-1));
-    return kept.take(findTrue(isLess(before, kept.groups)));
-  }
-
-  /// The entries that stay, of the best `depth` in each group. A group may go
-  /// over the limit by part of a block.
-  Entries suppress(const Dim &depth) {
-    Tensor places =
-        findTrue(isLess(b.getIota(depth), counts.unsqueeze(1)).flatten());
-    Tensor best = argsort(scores, 1, depth, /*isDescending=*/true);
-    Entries list{places / depth, best.flatten().gather(places, 0)};
-    Tensor rows = list.groups / classes * boxes.getDim(1) + list.boxes;
-    Tensor corners = boxes.merge(0, 2).gather(rows, 0).transpose({1, 0});
-    Tensor ends = b.create<ScanOp>(ReduceKind::Sum, minimum(counts, depth), 0);
-    return list.take(walkBlocks(corners, list.groups, ends));
-  }
+  BlockWalk(Tensor iouThreshold, std::optional<Dim> limit)
+      : b(iouThreshold.getBuilder()), iouThreshold(iouThreshold),
+        limit(std::move(limit)) {}
 
   /// The places in the list that stay. `corners` is [4, entries], and `ends`
-  /// says where each group ends.
-  Tensor walkBlocks(Tensor corners, Tensor groups, Tensor ends) {
+  /// says where each group ends, if there is a limit.
+  Tensor run(Tensor corners, Tensor groups, Tensor ends) {
     Dim total = groups.getDim(0);
     corners = corners.pad({0}, {kBlock});
     groups = groups.pad({0}, {kBlock}, b.ops.getI64IntegerAttr(-1));
@@ -130,18 +64,19 @@ private:
         next = b.ifLess(count, *limit, next, end);
         rivals = rivals.slice(1, 0, b.ifLess(count, *limit, count, 0));
       }
-      return {.states = {getInteger(next), rivals},
+      return {.states = {getInteger(b, next), rivals},
               .items = {where(stays, b.getIota(kBlock) + start, -1)},
               .goesOn = b.ifLess(next, total, 1, 0)};
     };
     SmallVector<Tensor> results =
-        buildLoop(b, total, {getInteger(0), corners.slice(1, 0, 0)}, step);
+        buildLoop(b, total, {getInteger(b, 0), corners.slice(1, 0, 0)}, step);
     if (results.empty())
       return {b};
     Tensor places = results.back().flatten();
     return places.gather(findTrue(isAtMost(0, places)), 0);
   }
 
+private:
   /// Which of a block's `candidates` stay: those that no earlier one that stays
   /// overlaps. Repeating that rule fixes at least one more box each time, and
   /// mostly all of them within a few.
@@ -192,7 +127,93 @@ private:
   }
 
   GraphBuilder &b;
-  Type i32 = b.ops.getI32Type(), i64 = b.ops.getI64Type();
+  Type i32 = b.ops.getI32Type();
+  Tensor iouThreshold;
+  std::optional<Dim> limit;
+};
+
+/// Entries of the list: a group, and the number of a box in that group's image.
+struct Entries {
+  Tensor groups, boxes;
+
+  Entries take(Tensor places) const {
+    return {groups.gather(places, 0), boxes.gather(places, 0)};
+  }
+};
+
+/// Lists the candidates of scores for every box in every group.
+class Suppressor {
+public:
+  Suppressor(Tensor boxes, Tensor scores, Tensor iouThreshold,
+             Tensor scoreThreshold, std::optional<Dim> limit)
+      : b(boxes.getBuilder()), boxes(boxes), classes(scores.getDim(1)),
+        scores(scores.merge(0, 2)), iouThreshold(iouThreshold),
+        counts(
+            getInteger(b, boxes.getDim(1)).broadcast(this->scores.getDim(0))),
+        limit(std::move(limit)) {
+    if (!scoreThreshold)
+      return;
+    Tensor passes = isLess(scoreThreshold, this->scores);
+    counts = passes.cast(i64).reduce(ReduceKind::Sum, 1).squeeze(1);
+    this->scores = where(passes, this->scores, -INFINITY);
+  }
+
+  /// A limit is mostly reached early, so only the best few of each group are
+  /// sorted. If those run out, the next attempt takes four times as many.
+  Entries run() {
+    Dim most =
+        Dim::max(b.readSize(counts.reduce(ReduceKind::Max), "the count"), 0);
+    if (!limit)
+      return suppress(most);
+    auto attempt = [&](const Dim &, ArrayRef<Tensor> states) -> Iteration {
+      Dim depth = Dim::min(b.readSize(states[0], "the depth"), most);
+      Entries kept = suppress(depth);
+      Tensor found = countEach(kept.groups);
+      return {.states = {states[0] * 4, kept.groups, kept.boxes},
+              .goesOn =
+                  countTrue(isLess(found, *limit) & isLess(depth, counts))};
+    };
+    Tensor none = b.getIota(0), depth = getInteger(b, *limit * 2 + kBlock);
+    SmallVector<Tensor> states =
+        buildLoop(b, INT64_MAX, {depth, none, none}, attempt);
+    if (states.empty())
+      return {b, b};
+    return applyLimit({states[1], states[2].reshape(states[1].getShape())});
+  }
+
+private:
+  /// How often each group is listed.
+  Tensor countEach(Tensor groups) {
+    return getInteger(b, 0)
+        .broadcast(counts.getShape())
+        .apply<ScatterOp>(
+            groups, getInteger(b, 1).broadcast(groups.getShape()), /*axis=*/0,
+            ReduceKindAttr::get(b.ops.getContext(), ReduceKind::Sum));
+  }
+
+  /// An entry is over the limit if the one that many before it shares its
+  /// group.
+  Entries applyLimit(Entries kept) {
+    Tensor before =
+        kept.groups.pad(*limit, -*limit, b.ops.getI64IntegerAttr(-1));
+    return kept.take(findTrue(isLess(before, kept.groups)));
+  }
+
+  /// The entries that stay, of the best `depth` in each group.
+  Entries suppress(const Dim &depth) {
+    Tensor places =
+        findTrue(isLess(b.getIota(depth), counts.unsqueeze(1)).flatten());
+    Tensor best = argsort(scores, 1, depth, /*isDescending=*/true);
+    Entries list{places / depth, best.flatten().gather(places, 0)};
+    Tensor rows = list.groups / classes * boxes.getDim(1) + list.boxes;
+    Tensor corners = boxes.merge(0, 2).gather(rows, 0).transpose({1, 0});
+    Tensor ends = b.create<ScanOp>(ReduceKind::Sum, minimum(counts, depth), 0);
+    return list.take(
+        BlockWalk(iouThreshold, limit).run(corners, list.groups, ends));
+  }
+
+  GraphBuilder &b;
+  Type i64 = b.ops.getI64Type();
   Tensor boxes;
   Dim classes;
   /// [groups, boxes], and -inf for a box that is no candidate.
@@ -214,6 +235,10 @@ static std::optional<Dim> readLimit(Tensor limit, const Dim &count) {
   return Dim::max(Dim::min(most, count), 0);
 }
 
+static Tensor toScalar(Tensor x, Tensor model) {
+  return x ? x.reshape({}).cast(model.getElementType()) : x;
+}
+
 Tensor suppressOverlaps(Tensor boxes, Tensor scores, Tensor iouThreshold,
                         Tensor scoreThreshold, Tensor limit) {
   GraphBuilder &b = boxes.getBuilder();
@@ -222,9 +247,6 @@ Tensor suppressOverlaps(Tensor boxes, Tensor scores, Tensor iouThreshold,
   Dim classes = scores.getDim(1), count = scores.getDim(2);
   boxes = expectShape(boxes, {scores.getDim(0), count, 4}, "the boxes").widen();
   scores = scores.widen();
-  auto toScalar = [](Tensor x, Tensor model) {
-    return x ? x.reshape({}).cast(model.getElementType()) : x;
-  };
   Entries kept =
       Suppressor(boxes, scores, toScalar(iouThreshold, boxes),
                  toScalar(scoreThreshold, scores), readLimit(limit, count))
@@ -232,6 +254,26 @@ Tensor suppressOverlaps(Tensor boxes, Tensor scores, Tensor iouThreshold,
   Tensor groups = kept.groups.unsqueeze(1);
   return concat({groups / classes, groups % classes, kept.boxes.unsqueeze(1)},
                 1);
+}
+
+Tensor suppressByLabel(Tensor boxes, Tensor scores, Tensor labels,
+                       Tensor iouThreshold) {
+  GraphBuilder &b = boxes.getBuilder();
+  if (!expectRank(scores, 1, "the scores"))
+    return {b};
+  Dim count = scores.getDim(0);
+  boxes = expectShape(boxes, {count, 4}, "the boxes").widen();
+  Tensor byScore = argsort(scores, 0, count, /*isDescending=*/true);
+  labels = expectShape(labels, count, "the labels").gather(byScore, 0);
+  Tensor ranks = argsort(labels, 0, count);
+  labels = labels.gather(ranks, 0);
+  Tensor isNew = compare(CompareKind::Ne, labels, labels.pad({1}, {-1}));
+  Tensor groups =
+      b.create<ScanOp>(ReduceKind::Sum, isNew.cast(b.ops.getI64Type()), 0);
+  Tensor corners = boxes.gather(byScore.gather(ranks, 0), 0).transpose({1, 0});
+  BlockWalk walk(toScalar(iouThreshold, boxes), /*limit=*/std::nullopt);
+  Tensor kept = ranks.gather(walk.run(corners, groups, /*ends=*/b), 0);
+  return byScore.gather(kept.gather(argsort(kept, 0, kept.getDim(0)), 0), 0);
 }
 
 } // namespace kiln::composite

@@ -27,6 +27,16 @@ func.func @sorts_only_what_a_limit_needs(%boxes: tensor<?x?x4xf16>, %scores: ten
 
 // -----
 
+// CHECK-LABEL: @by_label
+// CHECK: kiln.scan sum
+// CHECK-COUNT-2: scf.while
+func.func @by_label(%boxes: tensor<?x4xf32>, %scores: tensor<?xf32>, %labels: tensor<?xi32>, %iou: tensor<f32>) -> tensor<?xi64> {
+  %kept = composite.labelled_nms %boxes, %scores, %labels, %iou : (tensor<?x4xf32>, tensor<?xf32>, tensor<?xi32>, tensor<f32>) -> tensor<?xi64>
+  return %kept : tensor<?xi64>
+}
+
+// -----
+
 // CHECK-LABEL: @fixed_samples
 // CHECK-NOT: scf.while
 // CHECK: kiln.gather {{.*}} -> tensor<?x7x5x16x8xf32>

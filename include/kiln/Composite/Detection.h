@@ -13,6 +13,11 @@ namespace kiln::composite {
 Tensor suppressOverlaps(Tensor boxes, Tensor scores, Tensor iouThreshold,
                         Tensor scoreThreshold, Tensor limit);
 
+/// The same for [count, 4] boxes that each have one score and one label. Gives
+/// the numbers of those that stay, by falling score.
+Tensor suppressByLabel(Tensor boxes, Tensor scores, Tensor labels,
+                       Tensor iouThreshold);
+
 /// Rectangles of the images [N, C, H, W], each to be cut into bins.
 struct Regions {
   /// [R, 4], as x1, y1, x2, y2.

@@ -33,6 +33,21 @@ def Composite_NmsOp : Composite_Op<"nms", [AttrSizedOperandSegments]> {
   }];
 }
 
+def Composite_LabelledNmsOp : Composite_Op<"labelled_nms"> {
+  let summary = "Non-maximum suppression among boxes with the same label";
+  let description = [{
+    As `composite.nms`, for `[count, 4]` boxes that each have one score and one
+    label. The result lists the boxes that are kept, by falling score.
+  }];
+  let arguments = (ins
+    Kiln_FloatTensor:$boxes, Kiln_FloatTensor:$scores, Kiln_Tensor:$labels,
+    Kiln_FloatTensor:$iou_threshold);
+  let decomposition = [{
+    return {suppressByLabel({b, getBoxes()}, {b, getScores()}, {b, getLabels()},
+                            {b, getIouThreshold()})};
+  }];
+}
+
 // An op that cuts rectangles of images into `rows` by `columns` bins.
 class Composite_RegionsOp<string mnemonic> : Composite_Op<mnemonic> {
   dag regionList = (ins

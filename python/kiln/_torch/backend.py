@@ -30,6 +30,7 @@ from kiln._torch.layouts import (
 from kiln._torch.overrides import overriding
 from kiln._torch.partition import find_refusals, partition
 from kiln._torch.subgraphs import varying_carries
+from kiln._torch.vision import traceable_vision
 
 Compiled = Callable[..., Any]
 
@@ -77,7 +78,7 @@ def compile_graph(
         inference_compiler=compile_inference,
         decompositions=decompositions(),
     )
-    with overriding(), varying_carries():
+    with overriding(), varying_carries(), traceable_vision():
         compiled: Compiled = compiler(graph, examples)
     if reads_storage and changes_inputs:
         return _run_in_eager(graph, strict, *_STORAGE)
@@ -91,7 +92,7 @@ def _trace_with_recurrences(tracer: InstructionTranslator) -> None:
     """Dynamo leaves recurrent layers to eager, as it would unroll them. For Kiln it need not."""
     if getattr(tracer.output.compiler_fn, "_compiler_name", None) != "kiln":
         return _trace_frame(tracer)
-    with overriding(), varying_carries(), config.patch(allow_rnn=True):
+    with overriding(), varying_carries(), traceable_vision(), config.patch(allow_rnn=True):
         return _trace_frame(tracer)
 
 

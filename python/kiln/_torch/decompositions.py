@@ -14,6 +14,7 @@ from kiln._torch.encoders import FUSED_LAYERS
 from kiln._torch.ops import LOWERINGS
 from kiln._torch.overrides import OVERRIDES, Rule
 from kiln._torch.types import replace
+from kiln._torch.vision import vision_decompositions
 
 # These are outside PyTorch's default set, which keeps every "core" operator.
 _EXTRA = """
@@ -32,6 +33,7 @@ def decompositions() -> dict[Any, Rule]:
     table = torch.export.default_decompositions().materialize()
     table |= get_decompositions([getattr(torch.ops.aten, name) for name in _EXTRA.split()])
     table |= FUSED_LAYERS | {op: rule for op, rule in OVERRIDES.items() if rule}
+    table |= vision_decompositions()
     table[torch.ops.aten._trilinear.default] = _multiply_three
     for op in (torch.ops.aten.max_unpool2d.default, torch.ops.aten.max_unpool3d.default):
         table[op] = partial(_unpool, table[op])

@@ -29,6 +29,7 @@ from kiln._torch.snapshot import describe
 from kiln._torch.structure import Structure
 from kiln._torch.subgraphs import bounded_loops, decompose, varying_carries
 from kiln._torch.types import SYMBOLIC, Scalar, UnsupportedError, equals, expression
+from kiln._torch.vision import traceable_vision
 
 
 @dataclass
@@ -162,6 +163,7 @@ def _tracing(name: str) -> Iterator[None]:
             overriding(OVERRIDES | {torch.ops.aten._pack_padded_sequence.default: refuse_packing}),
             traceable_encoders(),
             varying_carries(),
+            traceable_vision(),
             shape_config.patch(backed_size_oblivious=True),
             warnings.catch_warnings(action="ignore", category=FutureWarning),
         ):

@@ -141,12 +141,12 @@ class Importer:
         table = (
             COMPLEX_LOWERINGS if complexes.is_involved(node) and not has_subgraphs else LOWERINGS
         )
-        if node.target not in table:
+        lowering = table.get(node.target) or table.get(str(node.target))
+        if lowering is None:
             raise UnsupportedError(_why_missing(node.target))
         for value in torch.utils._pytree.tree_leaves(nodes.example(node)):
             if isinstance(value, torch.Tensor):
                 type_of(value)
-        lowering = table[node.target]
         if has_subgraphs:
             results = lowering(self._g, *complexes.pack(self._g, self._argument(node.args)))
             return list(map(partial(complexes.unpack, self._g), results, nodes.example(node)))

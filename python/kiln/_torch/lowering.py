@@ -63,4 +63,14 @@ def lowers(*names: str, table: dict[Any, Lowering] = LOWERINGS) -> Callable[[F],
     return register
 
 
+def lowers_by_name(name: str) -> Callable[[F], F]:
+    """The same for an operator whose library may never be loaded, named as `str` gives it."""
+
+    def register(lowering: F) -> F:
+        LOWERINGS[name] = lowering
+        return lowering
+
+    return register
+
+
 lowers_complex = partial(lowers, table=COMPLEX_LOWERINGS)
