@@ -211,3 +211,24 @@ def test_windows_and_filters(op, operands, attributes, options):
 def test_bad_operands(op, operands, attributes, message):
     with pytest.raises(kiln.Error, match=message):
         run(*single_node(op, operands, **attributes))
+
+
+@pytest.mark.parametrize("length", [6, 7])
+def test_an_exported_phase_is_that_of_numpy_in_the_real_bins(length):
+    model = parse(
+        f"""
+        g (float[3, {length}, 1] x) => (float[3, 4] y0)
+        <int64 re = {{0}}, int64 im = {{1}}, float zero = {{0}}, float pi = {{3.1415927}}> {{
+          z = DFT<onesided = 1>(x)
+          real = Gather<axis = 2>(z, re)  imaginary = Gather<axis = 2>(z, im)
+          slope = Div(imaginary, real)  angle = Atan(slope)
+          up = Add(angle, pi)  down = Sub(angle, pi)
+          isAbove = Greater(imaginary, zero)  isLeft = Less(real, zero)
+          turned = Where(isAbove, up, down)  y0 = Where(isLeft, turned, angle)
+        }}""",
+        opset=20,
+    )
+    x = np.float32([[-3, 1, 0, 2, -5, 1, 1], [4, 1, 0, 2, 5, 1, 1], [1, 2, -3, 0, 0, 0, 0]])
+    phases = run(model, {"x": x[:, :length, None].copy()})
+    np.testing.assert_allclose(phases[:2], np.angle(np.fft.rfft(x[:2, :length])), atol=1e-6)
+    assert np.isfinite(phases[2]).all()

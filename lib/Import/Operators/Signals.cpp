@@ -4,6 +4,8 @@
 #include "Operators.h"
 #include "kiln/Composite/ControlFlow.h"
 
+#include <cfloat>
+
 namespace kiln::onnx {
 
 using enum ShapeConstraint::Relation;
@@ -48,6 +50,25 @@ static Tensor buildForParts(Tensor x, ArrayRef<int64_t> kinds,
   return b.failed() ? Tensor(b) : buildSwitch(b, parts, kinds, build);
 }
 
+/// The forward transform, in which the bins that a real signal makes real have
+/// a positive imaginary part far below any rounding error. ONNX has no atan2,
+/// and exporters spell a phase with `y / x` and `y > 0`, so an exact zero would
+/// give -π in place of π, or NaN. Other runtimes leave noise there.
+static Tensor analyze(Complex signals, const Dim &length, bool isOneSided) {
+  GraphBuilder &b = signals.real.getBuilder();
+  Tensor pairs = dft(signals, length, Direction::Forward, isOneSided, 0);
+  if (signals.imaginary || b.failed())
+    return pairs;
+  bool isDouble = pairs.getElementType().isF64();
+  Tensor real = pairs.slice(pairs.getRank() - 1, 0, 1);
+  Tensor trace = maximum(real.apply<AbsOp>() * (isDouble ? 0x1p-106 : 0x1p-48),
+                         isDouble ? DBL_MIN : FLT_MIN);
+  Tensor slots = b.getIota(2 * pairs.getDim(-2)).reshape({pairs.getDim(-2), 2});
+  Tensor isEdge =
+      isEqual(slots, 1) | (isEqual(slots, length + 1) & isEqual(slots & 1, 1));
+  return where(isEdge, trace, pairs);
+}
+
 static void importDft(Node &node, GraphBuilder &b) {
   Tensor x = node.getFloatInput(0);
   int64_t last = x.getRank() - 2;
@@ -78,10 +99,9 @@ static void importDft(Node &node, GraphBuilder &b) {
       return inverseRealDft(signals, size, 1)
           .moveAxis(last, along)
           .unsqueeze(last + 1);
-    return dft(signals, size,
-               isInverse ? Direction::Inverse : Direction::Forward, isOneSided,
-               isInverse ? 1 : 0)
-        .moveAxis(last, along);
+    Tensor pairs = isInverse ? dft(signals, size, Direction::Inverse, false, 1)
+                             : analyze(signals, size, isOneSided);
+    return pairs.moveAxis(last, along);
   };
   Ints kinds = isOneSided && !isInverse ? Ints{1} : Ints{1, 2};
   node.setOutput(buildForParts(x, kinds, [&](int64_t parts) {
@@ -112,8 +132,7 @@ static void importStft(Node &node, GraphBuilder &b) {
     Complex frames = getSignals(x, 1, parts).map([&](Tensor part) {
       return cutFrames(part.widen(), length, step, window.widen());
     });
-    return dft(frames, length, Direction::Forward, isOneSided, 0)
-        .cast(x.getElementType());
+    return analyze(frames, length, isOneSided).cast(x.getElementType());
   }));
 }
 
