@@ -289,10 +289,6 @@ void defineBuilder(nb::module_ &module) {
       .def("scalar_type", &FunctionBuilder::getScalarType)
       .def_static("tensor_type",
                   [](const std::vector<int64_t> &shape, Type element) -> Type {
-                    if (llvm::any_of(shape, [](int64_t size) {
-                          return size < 0 && ShapedType::isStatic(size);
-                        }))
-                      throw nb::value_error("a size is negative");
                     return RankedTensorType::get(shape, element);
                   })
       .def("number", &FunctionBuilder::getNumber)

@@ -52,8 +52,9 @@ def is_complex(example: Any) -> bool:
 
 def is_involved(node: Node) -> bool:
     """Whether a node reads or makes a complex tensor."""
-    examples = [*map(nodes.example, (node, *node.all_input_nodes))]
-    return any(map(is_complex, torch.utils._pytree.tree_leaves(examples)))
+    return any(
+        x.is_complex() for each in (node, *node.all_input_nodes) for x in nodes.tensors(each)
+    )
 
 
 def stored_type(type: TensorType) -> TensorType:

@@ -144,9 +144,8 @@ class Importer:
         lowering = table.get(node.target) or table.get(str(node.target))
         if lowering is None:
             raise UnsupportedError(_why_missing(node.target))
-        for value in torch.utils._pytree.tree_leaves(nodes.example(node)):
-            if isinstance(value, torch.Tensor):
-                type_of(value)
+        for value in nodes.tensors(node):
+            type_of(value)
         if has_subgraphs:
             results = lowering(self._g, *complexes.pack(self._g, self._argument(node.args)))
             return list(map(partial(complexes.unpack, self._g), results, nodes.example(node)))
@@ -189,8 +188,8 @@ class Importer:
         example = nodes.example(value)
         if isinstance(example, (*SYMBOLIC, int, float)):
             return expression(example)
-        if isinstance(example, torch.Tensor):
-            type_of(example)
+        if isinstance(example, torch.Tensor) and self._values.get(value) is None:
+            type_of(example)  # Says why it has no stand-in.
         return self._values[value]
 
     def _conform(self, value: Any, example: Any) -> Any:
@@ -209,7 +208,9 @@ class Importer:
         for axis, size in enumerate(type.shape):
             if _is_opaque(size):
                 g.sizes.bind_dimension(size, value, axis)
-        return Tensor(type.shape, type.dtype, value.value, g)
+        return (
+            value if value.shape == type.shape else Tensor(type.shape, type.dtype, value.value, g)
+        )
 
     def _refuse(self, node: Node, reason: str) -> None:
         outermost = self._enclosing[0] if self._enclosing else node

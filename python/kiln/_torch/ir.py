@@ -22,17 +22,14 @@ class Function:
         self.location = ""
         self._ops = _compiler.Builder()
         self._made: dict[tuple[object, ...], list[Value]] = {}
-        self._elements: dict[torch.dtype, Type] = {}
+        self._types: dict[object, Type] = {}
         self.index = self._ops.scalar_type("index")
 
     def type(self, type: TensorType | torch.dtype) -> Type:
-        if isinstance(type, TensorType):
-            shape = [DYNAMIC if size is None else size for size in type.static_shape]
-            with _refusing():
-                return self._ops.tensor_type(shape, self.type(type.dtype))
-        if type not in self._elements:
-            self._elements[type] = self._ops.scalar_type(element(type))
-        return self._elements[type]
+        key = (type.static_shape, type.dtype) if isinstance(type, TensorType) else type
+        if key not in self._types:
+            self._types[key] = self._make_type(type)
+        return self._types[key]
 
     def number(self, value: Scalar, type: Type) -> Attribute:
         """Rounds or wraps `value` to fit `type`, or each element if that is a tensor's."""
@@ -50,14 +47,17 @@ class Function:
         """An op with results and no regions is made only once."""
         groups = tuple((x,) if isinstance(x, Value) else tuple(x) for x in operands)
         given = {k: self._attribute(k, v) for k, v in attributes.items() if v is not None}
-        with _refusing():
+        try:
             chosen = self._ops.attributes(name, given)
             key = (name, groups, *types, chosen)
-            if regions or not types or key not in self._made:
-                self._made[key] = self._ops.create(
-                    name, groups, types, chosen, regions, self.location
-                )
-        return self._made[key]
+            results = None if regions else self._made.get(key)
+            results = results or self._ops.create(
+                name, groups, types, chosen, regions, self.location
+            )
+        except ValueError as error:
+            raise UnsupportedError(str(error)) from None
+        self._made[key] = results
+        return results
 
     def weight(self, key: str, type: TensorType) -> Value:
         """A constant whose elements the compiler is given under `key`."""
@@ -88,19 +88,21 @@ class Function:
         """The module as MLIR prints it. Each result comes with its attributes."""
         return self._ops.finish([x for x, _ in results], [a for _, a in results], dict(module))
 
+    def _make_type(self, type: TensorType | torch.dtype) -> Type:
+        if not isinstance(type, TensorType):
+            return self._ops.scalar_type(element(type))
+        if any(size is not None and size < 0 for size in type.static_shape):
+            raise UnsupportedError(f"the shape {list(type.shape)} has a negative size")
+        shape = [DYNAMIC if size is None else size for size in type.static_shape]
+        return self._ops.tensor_type(shape, self.type(type.dtype))
+
     def _attribute(self, name: str, value: Any) -> Any:
-        if isinstance(value, list | tuple | range):
+        if isinstance(value, (int, float, str)):
+            return value
+        if isinstance(value, (list, tuple, range)):
             return [self._attribute(name, item) for item in value]
         if isinstance(value, torch.dtype):
             return self.type(value)
         if isinstance(value := expression(value), sympy.Basic | TensorType):
             raise UnsupportedError(f"{name} must be a constant")
         return value
-
-
-@contextmanager
-def _refusing() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise UnsupportedError(str(error)) from None

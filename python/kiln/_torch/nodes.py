@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,17 @@ ROOT = "kiln_root"
 
 def example(node: Node) -> Any:
     return node.meta.get("val")
+
+
+def tensors(node: Node) -> list[torch.Tensor]:
+    """The traced tensors among the node's results."""
+    pending, found = [example(node)], []
+    for value in pending:
+        if isinstance(value, (tuple, list)):
+            pending += value
+        elif isinstance(value, torch.Tensor):
+            found.append(value)
+    return found
 
 
 def attribute(node: Node) -> Any:
@@ -87,14 +99,20 @@ def is_dense(tensor: torch.Tensor, anywhere: bool = False) -> bool:
 
 def describe(node: Node) -> str:
     """The module that ran the node and its line, as in `encoder.fc (model.py:12)`."""
-    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not frame[0].startswith(_MACHINERY)]
-    frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
-    line = f"{Path(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
+    line = _find_line(node.meta.get("stack_trace") or "")
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     # Dynamo starts a path with a variable, as in L['self'].encoder.fc.
     path = re.sub(rf"^([LG]\['\w+'\]|{ROOT})\.?", "", paths[-1]) if paths else ""
     return f"{path} ({line})" if path and line else path or line or str(node.name)
+
+
+@lru_cache(1024)
+def _find_line(stack: str) -> str:
+    """The innermost line that is the user's, or else PyTorch's. Layers repeat their stacks."""
+    frames = re.findall(r'File "(.*)", line (\d+)', stack)
+    frames = [frame for frame in frames if not frame[0].startswith(_MACHINERY)]
+    frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    return f"{Path(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
 
 
 def hint(size: Any) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import sympy
@@ -59,10 +60,10 @@ class TensorType:
     def is_float(self) -> bool:
         return bool(self.dtype.is_floating_point)
 
-    @property
+    @cached_property
     def static_shape(self) -> tuple[int | None, ...]:
         """The sizes that the type has in the IR, with None for a dynamic one."""
-        return tuple(size if is_static(size) else None for size in self.shape)
+        return tuple([size if isinstance(size, int) else None for size in self.shape])
 
 
 def type_of(example: Any) -> TensorType:
@@ -96,6 +97,8 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def expression(value: Any) -> Scalar:
     """A Python number if `value` is constant, and otherwise its SymPy expression."""
+    if type(value) in (int, sympy.Symbol):
+        return value  # Nearly every size is one of these.
     if isinstance(value, SYMBOLIC):
         value = value.node.expr
     if isinstance(value, sympy.Integer):
