@@ -88,7 +88,7 @@ def compile_graph(
 _trace_frame = InstructionTranslator.run
 
 
-def _trace_with_recurrences(tracer: InstructionTranslator) -> None:
+def _trace_with_recurrences(tracer: InstructionTranslator) -> Any:
     """Dynamo leaves recurrent layers to eager, as it would unroll them. For Kiln it need not."""
     if getattr(tracer.output.compiler_fn, "_compiler_name", None) != "kiln":
         return _trace_frame(tracer)

@@ -105,7 +105,7 @@ def _encode(
     has_only_padding = src.dim() == 3 and mask is None and src_key_padding_mask is not None
     if not (is_fast and can_nest and has_only_padding):
         return _forward(self, src, mask, src_key_padding_mask, is_causal)
-    padding = src_key_padding_mask != 0
+    padding: Tensor = src_key_padding_mask != 0
     lengths = (~padding).sum(1, keepdim=True)
     left_out = torch.arange(src.shape[1], device=src.device) >= lengths
     if self.mask_check:

@@ -16,8 +16,7 @@ from kiln._torch.types import UnsupportedError, type_of
 _LAYERS = {"tanh": "rnn_tanh", "relu": "rnn_relu", "gru": "gru", "lstm": "lstm"}
 
 
-@torch.library.custom_op("kiln::recurrence", mutates_args=())
-def _recur(
+def _run_in_eager(
     cell: str,
     x: torch.Tensor,
     states: Sequence[torch.Tensor],
@@ -35,11 +34,14 @@ def _recur(
     return [y.flip(0) if reverse else y, *(state[0].clone() for state in last)]
 
 
-@_recur.register_fake
 def _describe(_: str, x: torch.Tensor, states: Sequence[torch.Tensor], *rest: Any) -> list[Any]:
     torch._check(x.shape[0] > 0, lambda: "the sequence must have at least one step")
     shapes = [(*x.shape[:2], states[0].shape[1]), *(state.shape for state in states)]
     return [x.new_empty(shape) for shape in shapes]
+
+
+_recur = torch.library.custom_op("kiln::recurrence", _run_in_eager, mutates_args=())
+_recur.register_fake(_describe)
 
 
 @lowers("kiln::recurrence")
@@ -91,7 +93,8 @@ def _stack_layers(
 
 def refuse_packing(*_: Any) -> NoReturn:
     raise UnsupportedError(
-        "PyTorch cannot trace a PackedSequence; pass the padded batch, or export the model to ONNX"
+        "PyTorch cannot trace a PackedSequence; pass the padded batch, "
+        "or compile the file of torch.onnx.export(..., dynamo=False)"
     )
 
 
