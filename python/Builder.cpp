@@ -135,13 +135,17 @@ public:
     return {op->result_begin(), op->result_end()};
   }
 
-  /// A constant whose elements the compiler is given under `key`.
-  Value createWeight(std::string_view key, Type type, std::string_view place) {
+  /// Elements that the compiler is given under `key`.
+  Attribute getResource(std::string_view key, Type type) {
     auto &resources =
         DenseResourceElementsHandle::getManagerInterface(&context);
-    auto elements = DenseResourceElementsAttr::get(cast<ShapedType>(type),
-                                                   resources.insert(key));
-    return ConstantOp::create(ops, locate(place), elements);
+    return DenseResourceElementsAttr::get(cast<ShapedType>(type),
+                                          resources.insert(key));
+  }
+
+  /// A constant of a resource, which `create` would find empty and refuse.
+  Value createWeight(Attribute resource, std::string_view place) {
+    return ConstantOp::create(ops, locate(place), cast<ElementsAttr>(resource));
   }
 
   /// A block that is in no op until `create` is given it.
@@ -294,6 +298,7 @@ void defineBuilder(nb::module_ &module) {
       .def("number", &FunctionBuilder::getNumber)
       .def("attributes", &FunctionBuilder::getAttributes)
       .def("create", &FunctionBuilder::create)
+      .def("resource", &FunctionBuilder::getResource)
       .def("weight", &FunctionBuilder::createWeight)
       .def("add_block", &FunctionBuilder::addBlock)
       .def_prop_rw("block", &FunctionBuilder::getBlock,

@@ -92,10 +92,10 @@ def test_every_refusal_is_listed_with_its_line(route):
     class Unsupported(nn.Module):
         def forward(self, x):
             y = torch.special.bessel_j0(x)
-            return nn.functional.dropout(torch.matrix_exp(y) + 1)
+            return torch.poisson(torch.matrix_exp(y) + 1)
 
     with pytest.raises(kiln.Error, match=r"3 of \d+ nodes cannot be compiled") as error:
         build(route, Unsupported(), (torch.rand(3, 3),))(torch.rand(3, 3))
     rows = str(error.value).splitlines()[1:]
-    assert "aten.special_bessel_j0" in rows[0] and "matrix_exp" in rows[1] and ".eval()" in rows[2]
+    assert "aten.special_bessel_j0" in rows[0] and "matrix_exp" in rows[1] and "poisson" in rows[2]
     assert f"test_behaviour.py:{Unsupported.forward.__code__.co_firstlineno + 1}" in rows[0]

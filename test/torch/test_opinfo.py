@@ -35,3 +35,11 @@ def test_a_faulty_lowering_is_caught(monkeypatch, lowering, limit, outcome):
     monkeypatch.setitem(LOWERINGS, torch.ops.aten.clamp.default, lowering)
     arguments = (torch.arange(5, dtype=torch.int8), 0, limit), {}
     assert judge(Sample("clamp", "", "kiln.compile", arguments)).outcome is outcome
+
+
+def test_a_wrong_distribution_is_caught(monkeypatch):
+    sample = Sample("randn_like", "", "kiln.compile", ((torch.ones(20),), {}))
+    assert judge(sample).outcome is Outcome.AGREES
+    right = LOWERINGS[op := torch.ops.aten.randn_like.default]
+    monkeypatch.setitem(LOWERINGS, op, lambda g, x: right(g, x) * 1.3)
+    assert judge(sample).outcome is Outcome.WRONG

@@ -3,6 +3,8 @@
 import copy
 import itertools
 import random
+import subprocess
+import sys
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch_support import ROUTES, Function, assert_same, build
+from torch_support import BUILDS, ROUTES, Function, assert_same, build
 
 import kiln
 
@@ -99,13 +101,103 @@ def test_the_backend_assigns_too(kind):
     check_calls("torch.compile", CARRIED[kind]())
 
 
-def test_the_state_is_the_models_own(tmp_path):
+def test_the_state_is_the_models_own():
     module = CARRIED["attribute"]()
     model = check_calls("kiln.compile", module)
     assert_same(module.total, zeros())
     assert ([x.name for x in model.inputs], [x.name for x in model.outputs]) == (["x"], ["output"])
-    with pytest.raises(kiln.Error, match=r"assigns to 'self\.total'"):
-        model.save(tmp_path / "model.kiln")
+
+
+class Mixed(nn.Module):
+    """Has state of several types, none of it zero, and updates it in each way."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("steps", torch.tensor(5))
+        self.register_buffer("flags", torch.tensor([True, False, True]))
+        self.register_buffer("table", torch.randn(40, 4).t())
+        self.register_buffer("nothing", torch.ones(0))
+        self.scale = nn.Parameter(torch.ones(4), requires_grad=False)
+        self.phase, self.coarse = torch.tensor([1 + 2j]), torch.ones(4, dtype=torch.bfloat16)
+
+    def forward(self, x):
+        self.steps += 1
+        self.flags.logical_not_()
+        self.nothing.add_(1)
+        self.scale.mul_(0.5)
+        self.table[:, 0] += x.sum(0)
+        self.phase, self.coarse = self.phase * 1j, self.coarse * 2
+        return (
+            self.table[:, :2].sum(1) * self.scale + self.coarse,
+            self.flags * self.steps,
+            self.phase.real * 1,
+        )
+
+
+@pytest.mark.parametrize("options", BUILDS.values(), ids=BUILDS)
+def test_state_is_saved_and_reset(options, tmp_path):
+    module, inputs = Mixed(), [torch.randn(n, 4) for n in (2, 1, 0, 3)]
+    model = kiln.compile(module, (inputs[0],), shapes={"x": ("n", 4)}, **options)
+    expected = [module(x) for x in inputs]
+    assert_same([model(x) for x in inputs[:2]], expected[:2])
+    model.save(tmp_path / "model.kiln")
+    for same in (model, kiln.load(tmp_path / "model.kiln", model.device)):
+        # Arrays and tensors run on different threads, and the state follows them.
+        assert_same(tuple(map(torch.from_numpy, same(inputs[2].numpy()))), expected[2])
+        assert_same(same(inputs[3]), expected[3])
+        same.reset_state()
+        assert_same([same(x) for x in inputs], expected)
+
+
+class Stream(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.head = nn.GRU(16, 32, 2, batch_first=True), nn.Linear(32, 4)
+        self.register_buffer("hidden", torch.randn(2, 1, 32))
+
+    def forward(self, chunk):
+        output, hidden = self.gru(chunk, self.hidden)
+        self.hidden.copy_(hidden)
+        return self.head(output)
+
+
+STREAM = """
+import sys
+import numpy as np
+import kiln
+model, chunks = kiln.load("stream.kiln"), np.load("chunks.npz")
+np.save("outputs.npy", np.concatenate([model(chunk) for chunk in chunks.values()], 1))
+assert "torch" not in sys.modules
+"""
+
+
+@torch.no_grad()
+def test_a_saved_gru_streams_without_torch(tmp_path):
+    module, chunks = Stream().eval(), [torch.randn(1, 1 + n % 8, 16) for n in range(1000)]
+    model = kiln.compile(module, (chunks[3],), shapes={"chunk": (1, "time", 16)})
+    model.save(tmp_path / "stream.kiln")
+    np.savez(tmp_path / "chunks.npz", *chunks)
+    subprocess.run([sys.executable, "-c", STREAM], cwd=tmp_path, check=True)
+    expected = torch.cat([module(chunk) for chunk in chunks], 1)
+    assert_same(torch.from_numpy(np.load(tmp_path / "outputs.npy")), expected)
+
+
+def test_a_call_that_fails_changes_no_state():
+    def look_up(self, x):
+        self.total += 1
+        return self.total[x]
+
+    model = kiln.compile(Stateful(look_up, ["total"], total=zeros()), (torch.tensor([0]),))
+    with pytest.raises(kiln.Error, match="out of range"):
+        model(torch.tensor([4]))
+    assert model(torch.tensor([3])) == 1
+
+
+def test_a_module_may_only_change_its_state():
+    def add(self, x):
+        self.total += x
+
+    assert kiln.compile(Stateful(add, ["total"], total=zeros()), (zeros(),))(zeros()) is None
 
 
 def test_a_variable_of_a_closure_carries_over():

@@ -57,6 +57,15 @@ class Builder:
         """A tensor that the context keeps between runs. `next_state` says what it becomes."""
         return self.argument(name, type, dims, **_STATE)
 
+    def state_from(self, name: str, initial: torch.Tensor) -> Tensor:
+        """The same, if it starts as `initial` and not as zeros."""
+        type = TensorType(tuple(initial.shape), initial.dtype)
+        if not (elements := as_bytes(initial)).any():
+            return self.state(name, type, [""] * type.rank)
+        self._weights[key := f"state{len(self._weights)}"] = elements
+        value = {"kiln.state": self.ir.resource(key, type)}
+        return self.argument(name, type, [""] * type.rank, **value)
+
     def finish(self, name: str, results: Mapping[str, Tensor], **properties: str) -> Source:
         returned = [
             (x.value, {"kiln.name": key, **more})

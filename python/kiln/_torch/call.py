@@ -46,9 +46,10 @@ class FlatCall:
 
     def run(self, tensors: Tensors, kinds: Kinds) -> dict[str, Any]:
         """The results and the next state, by name. The module's own state stays as it was."""
-        with self._isolated(tensors):
+        copies = self._copy_written()
+        with self._isolated(tensors, copies):
             _, outputs, after = self._call(tensors, kinds)
-        return outputs | {describe(path): after.leaves[path] for path in self.carried}
+        return outputs | {describe(path): after.leaves[path] for path in (*copies, *self.carried)}
 
     def choose_state(self, tensors: Tensors) -> bool:
         """Looks at what the last export changed. Returns whether anything is now carried."""
@@ -82,13 +83,17 @@ class FlatCall:
         self.output_names = list(outputs)
         return [*outputs.values(), *(after.leaves[path] for path in self.carried)]
 
+    def _copy_written(self) -> dict[Path, torch.Tensor]:
+        values = _get_tensors(self._take_snapshot())
+        return {path: values[path].detach().clone() for path in self._written if path in values}
+
     def _take_snapshot(self, substitutes: Mapping[Path, Any] | None = None) -> Snapshot:
         return Snapshot({"self": self.module, **GLOBAL_GENERATORS}, substitutes)
 
     @contextmanager
-    def _isolated(self, tensors: Tensors) -> Iterator[Snapshot]:
+    def _isolated(self, tensors: Tensors, copies: Mapping[Path, Any] = {}) -> Iterator[Snapshot]:
         state = tensors[len(tensors) - len(self.carried) :]
-        snapshot = self._take_snapshot(dict(zip(self.carried, state, strict=True)))
+        snapshot = self._take_snapshot(dict(zip(self.carried, state, strict=True)) | dict(copies))
         try:
             yield snapshot
         finally:
@@ -115,14 +120,17 @@ class FlatCall:
         Then every call does. So it is with a table that is filled on demand, a weight that a hook
         derives, or an activation that is kept only for inspection.
         """
-        count, is_steady = len(tensors), False
+        # What is only changed in place is state already, so each call gets a copy as an input.
+        written = {p: x for p, x in self._copy_written().items() if p not in self._changes}
+        tensors, is_steady = [*written.values(), *tensors], False
 
         def call_twice(both: Tensors) -> list[Any]:
             nonlocal is_steady
-            with self._isolated(both[:count]) as start:
-                structure, first, once = self._call(both[:count])
-                with self._isolated(both[count:]):
-                    again, second, twice = self._call(both[count:])
+            a, b = both[: len(tensors)], both[len(tensors) :]
+            with self._isolated(a, dict(zip(written, a, strict=False))) as start:
+                structure, first, once = self._call(a[len(written) :])
+                with self._isolated(b, dict(zip(written, b, strict=False))):
+                    again, second, twice = self._call(b[len(written) :])
             changed = {*start.find_changes(once), *once.find_changes(twice)}
             held = [p for p in changed if have_one_type(once.leaves.get(p), twice.leaves.get(p))]
             # A library may draw a number that only training uses, so only the results can tell.
@@ -265,7 +273,19 @@ def _halves_agree(program: ExportedProgram) -> bool:
         return torch.fx.map_arg(values, forms.__getitem__)
 
     middle, half = len(inputs) // 2, len(outputs) // 2
+    if set(_find_draws(outputs[:half])) & set(_find_draws(outputs[half:])):
+        return False  # The first call has kept random numbers for the second.
     return bool(number(inputs[:middle], outputs[:half]) == number(inputs[middle:], outputs[half:]))
+
+
+def _find_draws(values: Sequence[Any]) -> list[Node]:
+    """The nodes that draw the random numbers on which `values` depend."""
+    pending, seen = [value for value in values if isinstance(value, Node)], set()
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += node.all_input_nodes
+    return sorted(n for n in seen if any(map(nodes.is_random, (n, *nodes.walk_into(n)))))
 
 
 def _spell(node: Node, forms: Mapping[Node, str]) -> Any:

@@ -93,6 +93,13 @@ def load_weight(g: Builder, tensor: torch.Tensor) -> Any:
     return load(g, g.weight(_as_pairs(tensor.cpu()) if tensor.is_complex() else tensor), type)
 
 
+def load_state(g: Builder, name: str, initial: torch.Tensor) -> Any:
+    type = type_of(initial)
+    return load(
+        g, g.state_from(name, _as_pairs(initial) if initial.is_complex() else initial), type
+    )
+
+
 def store(g: Builder, value: Tensor | Complex, order: Iterable[int] = ()) -> Tensor:
     value = permute(g, value, order)
     return to_pairs(g, value) if isinstance(value, Complex) else value

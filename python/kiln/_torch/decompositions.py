@@ -20,7 +20,7 @@ from kiln._torch.vision import vision_decompositions
 _EXTRA = """
     _batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit
     _native_batch_norm_legit_functional as_strided_copy dist elu linalg_vector_norm
-    log_sigmoid_forward narrow_copy native_batch_norm native_dropout permute_copy reflection_pad1d
+    log_sigmoid_forward narrow_copy native_batch_norm permute_copy reflection_pad1d
     reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
     tril_indices triu_indices unbind_copy view_copy
 """
@@ -39,7 +39,26 @@ def decompositions() -> dict[Any, Rule]:
         table[op] = partial(_unpool, table[op])
     for op in (torch.ops.aten.index_add.default, torch.ops.aten.index_copy.default):
         table[op] = partial(_update_rows, table[op])
-    return {op: rule for op, rule in table.items() if op not in LOWERINGS}
+    table = {op: rule for op, rule in table.items() if op not in LOWERINGS}
+    return table | {torch.ops.aten.scaled_dot_product_attention.default: _attend_with_dropout}
+
+
+def _attend_with_dropout(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    **named: Any,
+) -> Any:
+    """Dropout needs the probabilities in memory. Without it, attention stays whole."""
+    if not dropout_p:
+        return NotImplemented
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0, -torch.inf).to(query.dtype)
+    attend = torch.ops.aten._scaled_dot_product_attention_math
+    return attend(query, key, value, attn_mask, dropout_p, is_causal, **named)[0]
 
 
 def _update_rows(

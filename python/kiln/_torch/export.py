@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy
@@ -30,6 +30,14 @@ from kiln._torch.structure import Structure
 from kiln._torch.subgraphs import bounded_loops, decompose, varying_carries
 from kiln._torch.types import SYMBOLIC, Scalar, UnsupportedError, equals, expression
 from kiln._torch.vision import traceable_vision
+
+
+class State(NamedTuple):
+    """A tensor that each call updates."""
+
+    initial: torch.Tensor
+    old: torch.fx.Node
+    new: torch.fx.Node
 
 
 @dataclass
@@ -69,6 +77,21 @@ class Trace:
     def state(self, target: str) -> Any:
         """A parameter, buffer or other constant."""
         return self.program.state_dict.get(target, self.program.constants.get(target))
+
+    def states(self) -> dict[str, State]:
+        """The buffers and parameters that a call changes in place, and the tensors it replaces."""
+        specs = self.program.graph_signature.input_specs
+        placeholders = self.program.graph.find_nodes(op="placeholder")
+        old = {spec.target: node for node, spec in zip(placeholders, specs, strict=True)}
+        changed = self.results_of_kind(OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+        states = {
+            f"self.{key.removeprefix(nodes.ROOT + '.')}": State(self.state(key), old[key], new)
+            for key, new in changed
+        }
+        inputs, last = self.inputs(), reversed(_results(self.program))
+        for name, new in zip(reversed(list(self.carried)), last, strict=False):
+            states[name] = State(self.carried[name], inputs[name], new)
+        return states
 
 
 def trace_module(
@@ -379,16 +402,20 @@ def _holds(guard: Scalar, values: Mapping[Any, int]) -> bool:
 
 
 def _agrees(trace: Trace, call: FlatCall, tensors: list[torch.Tensor]) -> bool:
-    signature = trace.program.graph_signature
-    if any(spec.kind != OutputKind.USER_OUTPUT for spec in signature.output_specs):
-        return False  # Running it would change the module or its inputs.
-    state = [trace.state(s.target) for s in signature.input_specs if s.kind != InputKind.USER_INPUT]
+    if trace.results_of_kind(OutputKind.USER_INPUT_MUTATION):
+        return False  # Running it would change its inputs.
+    specs = trace.program.graph_signature.input_specs
+    weights = [trace.state(spec.target) for spec in specs if spec.kind != InputKind.USER_INPUT]
+    changed = [name for name in trace.states() if name not in trace.carried]
     try:
         tensors = [*tensors, *trace.carried.values()]
-        values = trace.program.graph_module(*state, *tensors)
-        traced = dict(zip([*trace.output_names, *trace.carried], values, strict=True))
-        # A size that the graph returns, such as the length of a cache, is a plain number in eager.
-        returned = call.run(tensors, (torch.Tensor, int, float))
+        # Both sides draw the same random numbers, and the user's generator stays where it was.
+        with torch.random.fork_rng(devices=[]):
+            values = trace.program.graph_module(*weights, *tensors)
+        traced = dict(zip([*changed, *trace.output_names, *trace.carried], values, strict=True))
+        with torch.random.fork_rng(devices=[]):
+            # A size that the graph returns, such as a cache's length, is a plain number in eager.
+            returned = call.run(tensors, (torch.Tensor, int, float))
         eager = {k: v for k, v in returned.items() if k in traced or isinstance(v, torch.Tensor)}
         torch.testing.assert_close(traced, eager, rtol=1e-4, atol=1e-4, equal_nan=True)
     except Exception:

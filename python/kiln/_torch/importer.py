@@ -88,6 +88,15 @@ class Importer:
         except UnsupportedError as error:
             self._refuse(node, str(error))
 
+    def add_state(self, node: Node, name: str, initial: torch.Tensor) -> None:
+        try:
+            self._values[node] = complexes.load_state(self._g, name, initial)
+        except UnsupportedError as error:
+            self._refuse(node, f"'{name}': {error}")
+
+    def store_state(self, name: str, node: Node) -> None:
+        self._g.next_state[name] = self.output(node)
+
     def check_inputs(self) -> None:
         """Checks the sizes that follow from others, such as `2 * half`."""
         sizes = self._g.sizes
@@ -149,6 +158,10 @@ class Importer:
         if has_subgraphs:
             results = lowering(self._g, *complexes.pack(self._g, self._argument(node.args)))
             return list(map(partial(complexes.unpack, self._g), results, nodes.example(node)))
+        if nodes.arguments(node).get("generator") is not None:
+            raise UnsupportedError(
+                "a torch.Generator is not supported; leave it out, and set a seed"
+            )
         positional, named = [], {}
         for position, formal in enumerate(node.target._schema.arguments):
             is_positional = position < len(node.args)
@@ -255,8 +268,6 @@ def _operator_name(node: Node) -> str:
 
 
 def _why_missing(target: Any) -> str:
-    if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
-        return "random numbers are not supported; for dropout, call .eval() on the module"
     if target in LOWERINGS:
         return "complex tensors are not supported here; work on their .real and .imag"
     return "this operator is not supported"

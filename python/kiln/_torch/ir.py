@@ -59,11 +59,22 @@ class Function:
         self._made[key] = results
         return results
 
+    def resource(self, key: str, type: TensorType) -> Attribute:
+        """Elements that the compiler is given under `key`, which must be new."""
+        return self._ops.resource(key, self.type(type))
+
     def weight(self, key: str, type: TensorType) -> Value:
         """A constant whose elements the compiler is given under `key`."""
         if (key,) not in self._made:
-            self._made[key,] = [self._ops.weight(key, self.type(type), self.location)]
+            self._made[key,] = [self._ops.weight(self.resource(key, type), self.location)]
         return self._made[key,][0]
+
+    def random_key(self) -> Value:
+        """Unlike any other op, it is made anew each time."""
+        name, type = "composite.random_key", self.type(TensorType((), torch.uint64))
+        return self._ops.create(
+            name, [], [type], self._ops.attributes(name, {}), [], self.location
+        )[0]
 
     def add_block(self) -> Block:
         """A block for `op` to take as a region."""

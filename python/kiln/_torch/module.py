@@ -1,7 +1,7 @@
 """`kiln.compile` for a PyTorch module, function or program, and the model that it returns."""
 
-import threading
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -24,62 +24,74 @@ from kiln._torch.importer import Importer, refuse
 from kiln._torch.layouts import find_strided_inputs, is_plain, needs_storage
 from kiln._torch.types import SYMBOLIC, UnsupportedError, expression, is_static
 
-_STATE_CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-
 
 def compile_module(source: Any, examples: object, shapes: Shapes, options: Options) -> Model:
     if not isinstance(source, ExportedProgram):
         name = get_name(source)
-        source = source if isinstance(source, torch.nn.Module) else FunctionModule(source)
-        with frozen_quantizers(source):
-            trace = trace_module(source, examples, shapes, name)
+        module = source if isinstance(source, torch.nn.Module) else FunctionModule(source)
+        with frozen_quantizers(module):
+            trace = trace_module(module, examples, shapes, name)
+        if any(root.training for root in ([module] if module is source else module.children())):
+            _warn_of_training(trace, nodes.is_random)
         return TorchModel(trace, options)
     if shapes:
         raise Error(
             "an ExportedProgram has its shapes already; give dynamic_shapes to torch.export"
         )
-    return TorchModel(trace_program(source), options)
+    trace = trace_program(source)
+    _warn_of_training(trace, _is_dropout)
+    return TorchModel(trace, options)
+
+
+def _is_dropout(node: Node) -> bool:
+    return nodes.is_random(node) and "dropout" in str(node.meta.get("torch_fn", node.target))
+
+
+def _warn_of_training(trace: Trace, shows_training: Callable[[Node], bool]) -> None:
+    if node := next(filter(shows_training, nodes.walk(trace.program.graph)), None):
+        warnings.warn(
+            f"kiln: {trace.name} is in training mode, and {nodes.describe(node)} draws random "
+            "numbers on every call; call .eval() on the module, and then .train() on any part "
+            "that should stay so",
+            stacklevel=1,
+        )
 
 
 def import_function(trace: Trace, properties: Mapping[str, str]) -> Source:
     """The source of a module that returns tensors and changes none."""
-    if trace.carried or trace.results_of_kind(OutputKind.USER_INPUT_MUTATION, *_STATE_CHANGES):
+    if trace.states() or trace.results_of_kind(OutputKind.USER_INPUT_MUTATION):
         raise Error(f"{trace.name}: error: each call changes a tensor of its own")
     values = (value for _, value in trace.results_of_kind(OutputKind.USER_OUTPUT))
-    return _import(trace, {}, {}, dict(zip(trace.output_names, values, strict=True)), **properties)
+    return _import(trace, {}, dict(zip(trace.output_names, values, strict=True)), **properties)
 
 
 class TorchModel(Model):
     """Is called as the module is, and does what an artifact alone cannot.
 
-    The artifact is a pure function. A tensor that the module changes or replaces is one more input
-    and output of it, a changed input one more output, and a view of an input's storage one more
-    input.
+    The artifact cannot change its inputs or look around them. So a changed input is one more output
+    of it, and a view of an input's storage one more input.
     """
 
     def __init__(self, trace: Trace, options: Options) -> None:
         self._arguments, self._results = trace.arguments, trace.results
-        self._leaf_names = [name for name in trace.input_names if name not in trace.carried]
-        self._carried, self._layouts = list(trace.carried), trace.layouts
-        inputs = trace.inputs()
+        self._layouts = {k: v for k, v in trace.layouts.items() if k not in trace.carried}
+        inputs = {name: node for name, node in trace.inputs().items() if name not in trace.carried}
+        self._leaf_names = list(inputs)
         returned = trace.results_of_kind(OutputKind.USER_OUTPUT)
         traced = [value for _, value in returned if _is_computed(value)]
-        names = [*trace.output_names, *(f"{name}=" for name in self._carried)]
-        outputs = dict(zip(names, traced, strict=True))
+        outputs = dict(
+            zip(trace.output_names, traced[: len(traced) - len(trace.carried)], strict=True)
+        )
 
         by_placeholder = {node.name: name for name, node in inputs.items()}
         changed = {
             by_placeholder[target]: value
             for target, value in trace.results_of_kind(OutputKind.USER_INPUT_MUTATION)
+            if target in by_placeholder
         }
         for name, value in changed.items():
             if _is_resized(inputs[name], value):
                 raise Error(f"{trace.name}: error: it changes the shape of input '{name}'")
-        state = dict(trace.results_of_kind(*_STATE_CHANGES))
-        self._state = {_state_name(key): trace.state(key).detach().clone() for key in state}
-        self._state |= trace.carried
-        self._state_lock = threading.Lock()
-        changed |= {_state_name(key): value for key, value in state.items()}
         self._changed = list(changed)
         self._numbers = [not isinstance(nodes.example(n), torch.Tensor) for n in outputs.values()]
         views = _find_storage_views(trace, changed)
@@ -93,14 +105,14 @@ class TorchModel(Model):
         }
 
         results = outputs | {f"{name}'": value for name, value in changed.items()}
-        if not results:
+        if not (results or trace.states()):
             raise Error(f"{trace.name}: error: it returns no tensor and changes none")
         self._edges = ComplexEdges(inputs | views | changed, results.values())
         report: list[Layer] = []
-        with options.compile(_import(trace, state, views, results), report=report) as fd:
+        with options.compile(_import(trace, views, results), report=report) as fd:
             super().__init__(fd, trace.name, options.device, options.threads, None)
         self.quantization = tuple(report)
-        self._is_pure = not (self._changed or self._carried or self._layouts or self._edges)
+        self._is_pure = not (self._changed or self._layouts or self._edges)
         if not self._is_pure:
             self._direct = None
 
@@ -110,7 +122,7 @@ class TorchModel(Model):
 
     @cached_property
     def outputs(self) -> list[TensorInfo]:
-        return super().outputs[: len(self._numbers) - len(self._carried)]
+        return super().outputs[: len(self._numbers)]
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Takes tensors or NumPy arrays, and returns the same kind in the module's structure."""
@@ -123,9 +135,6 @@ class TorchModel(Model):
         if self._changed:
             names = ", ".join(f"'{name}'" for name in self._changed)
             raise Error(f"the model changes {names} in place, which a saved model cannot do")
-        if self._carried:
-            names = ", ".join(f"'{name}'" for name in self._carried)
-            raise Error(f"the model assigns to {names}, which a saved model cannot do")
         if self._views:
             name, _ = next(iter(self._views.values()))
             raise Error(
@@ -164,12 +173,7 @@ class TorchModel(Model):
         return [x.numpy(force=True) if torch.is_tensor(x) else np.asarray(x) for x in results]
 
     def _run_tensors(self, inputs: Mapping[str, Any]) -> list[Any]:
-        if not self._state:
-            return self._step(dict(inputs))
-        with self._state_lock:
-            return self._step({**inputs, **self._state})
-
-    def _step(self, inputs: dict[str, Any]) -> list[Any]:
+        inputs = dict(inputs)
         for name in self._changed:
             _check_changeable(name, inputs)
         for name, layout in self._layouts.items():
@@ -187,11 +191,9 @@ class TorchModel(Model):
             tensor = inputs[base] if isinstance(base, str) else outputs[base]
             if isinstance(view := _replay(steps, tensor, self._read_sizes(inputs)), torch.Tensor):
                 outputs[position] = view
-        for name in reversed(self._carried):
-            self._state[name] = outputs.pop()
         return [
             x.item() if is_number else x
-            for x, is_number in zip(outputs, self._numbers, strict=False)
+            for x, is_number in zip(outputs, self._numbers, strict=True)
         ]
 
     def _read_sizes(self, inputs: Mapping[str, Any]) -> dict[Any, int]:
@@ -209,14 +211,14 @@ def _is_resized(old: Node, new: Node) -> bool:
     return len(a) != len(b) or any(is_static(m) and is_static(n) and m != n for m, n in pairs)
 
 
-def _state_name(target: str) -> str:
-    return f"self.{target.removeprefix(nodes.ROOT + '.')}"
-
-
 def _find_storage_views(trace: Trace, changed: Mapping[str, Node]) -> dict[str, Node]:
     """The `as_strided` nodes that only the caller's own tensor can serve."""
     inputs = trace.inputs()
-    read = {inputs[name]: name for name, layout in trace.layouts.items() if layout.is_read}
+    read = {
+        inputs[name]: name
+        for name, layout in trace.layouts.items()
+        if layout.is_read and name not in trace.carried
+    }
     views = {
         f"{read[nodes.view_base(node)]}.{node.name}": node
         for node in find_strided_inputs(trace.program.graph)
@@ -234,22 +236,24 @@ def _find_storage_views(trace: Trace, changed: Mapping[str, Node]) -> dict[str, 
 
 def _import(
     trace: Trace,
-    state: Mapping[str, Node],
     views: Mapping[str, Node],
     results: Mapping[str, Node],
     **properties: str,
 ) -> Source:
     importer, graph = Importer(), trace.program.graph
     for name, node in {**trace.inputs(), **views}.items():
-        dims = [dim if isinstance(dim, str) else "" for dim in trace.dims.get(name, ())]
-        importer.add_input(node, name, dims)
+        if name not in trace.carried:
+            dims = [dim if isinstance(dim, str) else "" for dim in trace.dims.get(name, ())]
+            importer.add_input(node, name, dims)
+    states = trace.states()
+    for name, state in states.items():
+        importer.add_state(state.old, name, state.initial)
+    kept = {state.old for state in states.values()}
     specs = trace.program.graph_signature.input_specs
     for node, spec in zip(graph.find_nodes(op="placeholder"), specs, strict=True):
-        if spec.kind in (InputKind.USER_INPUT, InputKind.TOKEN):
+        if spec.kind in (InputKind.USER_INPUT, InputKind.TOKEN) or node in kept:
             continue
-        if spec.target in state:
-            importer.add_input(node, _state_name(spec.target))
-        elif node.users and isinstance(nodes.example(node), torch.Tensor):
+        if node.users and isinstance(nodes.example(node), torch.Tensor):
             importer.add_weight(node, trace.state(spec.target))
     try:
         if not importer.refusals:
@@ -259,6 +263,8 @@ def _import(
         importer.add_nodes(graph.nodes)
         if importer.refusals:
             raise refuse(trace.name, importer.refusals, graph)
+        for name, state in states.items():
+            importer.store_state(name, state.new)
         outputs = {name: importer.output(node) for name, node in results.items()}
         return importer.finish(trace.name, outputs, **properties)
     except UnsupportedError as error:

@@ -52,6 +52,20 @@ def walk_into(node: Node) -> Iterator[Node]:
         yield from walk(subgraph.graph)
 
 
+def arguments(node: Node) -> dict[str, Any]:
+    """Those of an ATen operator by name, with its defaults."""
+    defaults = {formal.name: formal.default_value for formal in node.target._schema.arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def is_random(node: Node) -> bool:
+    """PyTorch's tag is also on operators that draw only in training."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    given = arguments(node)
+    return all(given.get(name) != 0 for name in ("train", "training", "dropout", "dropout_p"))
+
+
 def is_size_arithmetic(node: Node) -> bool:
     """Such a node needs no lowering, as its SymPy expression says all."""
     if node.op != "call_function" or not isinstance(example(node), (*SYMBOLIC, int, float)):

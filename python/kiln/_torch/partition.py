@@ -106,8 +106,12 @@ class _Segment:
 
         edges = ComplexEdges({n.name: n for n in self.inputs if n not in weights}, self.outputs)
 
+        is_random = model._model.is_random()
+
         def run_kiln(*values: Any) -> list[Any]:
             dense = map(operator.call, entering, values)
+            if is_random:
+                model.reseed(int(torch.randint(2**63 - 1, (), device="cpu")))
             with torch.no_grad():
                 outputs = edges.run(model, dict(zip(inputs, dense, strict=True)))
             return list(map(operator.call, leaving, outputs))

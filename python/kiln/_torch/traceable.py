@@ -16,6 +16,8 @@ aten = torch.ops.aten
 def register() -> None:
     torch.library.register_fake(aten.histogram.bin_ct, _histogram_of_equal_bins)
     torch.library.register_fake(aten.histogram.bins_tensor, _histogram)
+    for draw in (aten._standard_gamma.default, aten._sample_dirichlet.default):
+        torch.library.register_fake(draw, lambda alpha, generator=None: torch.empty_like(alpha))
     aten.cov.default.py_impl(DispatchKey.CompositeImplicitAutograd)(_covariance)
 
 

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 from torch_support import Function
 
 import kiln
+from opinfo.draws import CALLS, compare_draws
 from opinfo.known import KERNEL_LIMITS, find_excuse, is_traced_wrongly
 
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -40,8 +41,10 @@ class Verdict(NamedTuple):
 def judge(sample):
     with warnings.catch_warnings(action="ignore"):
         function = sample.as_function()
+        generator = torch.get_rng_state()
         expected = _attempt(function, sample.copy_tensors())
-        actual = _attempt(_through(sample, function), sample.copy_tensors())
+        is_random = not torch.equal(torch.get_rng_state(), generator)
+        actual = _attempt(compiled := _through(sample, function), sample.copy_tensors())
         if isinstance(expected, Exception):
             if isinstance(actual, Exception):
                 return Verdict(Outcome.BOTH_RAISE)
@@ -53,6 +56,14 @@ def judge(sample):
             if is_traced_wrongly(sample, actual):
                 return Verdict(Outcome.REFUSED, "PyTorch cannot trace it")
             return _judge_error(actual)
+        if is_random:
+            difference = compare_draws(
+                *(
+                    [_attempt(f, sample.copy_tensors()) for _ in range(CALLS)]
+                    for f in (compiled, function)
+                )
+            )
+            return Verdict(Outcome.WRONG, difference) if difference else Verdict(Outcome.AGREES)
         widened = [x.double() if x.is_floating_point() else x for x in sample.copy_tensors()]
         exact = _attempt(function, widened)
     if not (difference := _compare(actual, expected, exact)):
@@ -68,9 +79,13 @@ def _through(sample, function):
         options = {"fullgraph": True, "dynamic": sample.is_dynamic, "options": {"strict": True}}
         return torch.compile(function, backend="kiln", **options)
 
+    models = []
+
     def call(*tensors):
-        shapes = _name_sizes(tensors) if sample.is_dynamic else None
-        return kiln.compile(Function(function), tensors, shapes=shapes)(*tensors)
+        if not models:
+            shapes = _name_sizes(tensors) if sample.is_dynamic else None
+            models.append(kiln.compile(Function(function), tensors, shapes=shapes))
+        return models[0](*tensors)
 
     return call
 

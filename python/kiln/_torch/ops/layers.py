@@ -177,7 +177,7 @@ def _attention(
     scale: Scalar,
 ) -> Tensor:
     if dropout != 0:
-        raise UnsupportedError("dropout is random; call .eval() on the module")
+        raise UnsupportedError("this kernel's dropout is not supported; call .eval() on the module")
     features = query.shape[-1]
     if scale is None and is_static(features):
         scale = 1 / math.sqrt(max(features, 1))
