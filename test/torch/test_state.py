@@ -56,6 +56,11 @@ def recur(self, x):
     return self.pair[0]
 
 
+def scan(self, x):
+    output, self.pair = self.layer(x[None], self.pair)
+    return output
+
+
 def slide(self, x):
     self.held.window.append(x + 1)
     return self.held.window[0] - x
@@ -78,6 +83,7 @@ CARRIED = {
     "submodule": lambda: nn.Sequential(nn.ReLU(), Stateful(assign, ["total"], total=zeros())),
     "delay": lambda: Stateful(delay, old=zeros(), new=zeros()),
     "tuple": lambda: Stateful(recur, cell=nn.LSTMCell(4, 2), pair=tuple(torch.zeros(2, 1, 2))),
+    "layer": lambda: Stateful(scan, layer=nn.LSTM(4, 2), pair=tuple(torch.ones(2, 1, 2))),
     "object": lambda: Stateful(slide, held=SimpleNamespace(window=deque([zeros(), zeros()], 2))),
 }
 

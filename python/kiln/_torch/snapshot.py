@@ -36,6 +36,8 @@ _MAX_DEPTH = 100
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PLAIN = (int, float, complex, str, bytes, tuple, Enum, np.generic, torch.dtype, torch.device)
 _UNNAMED = ("_modules", "_buffers", "_parameters", "__class__", "__dict__")
+_MIRRORS = ("_flat_weights", "_flat_weight_refs")
+"""Where a recurrent layer lists its parameters, and so their stand-ins while it is traced."""
 _CELLS, _IMPORTS = "__closure__", "__imports__"
 _CONTAINERS = ("argparse", "collections", "functools", "queue")
 """The standard library's modules whose objects hold the user's values."""
@@ -62,6 +64,7 @@ class Snapshot:
             path
             for path in self.leaves | later.leaves
             if not _is_same(self.leaves.get(path, self), later.leaves.get(path, self))
+            and not any(key in path for key in _MIRRORS)
         ]
 
     def restore(self) -> None:
