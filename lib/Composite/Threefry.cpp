@@ -65,17 +65,17 @@ static Words encrypt(ImplicitLocOpBuilder &b, Words key, Words x) {
 
 Tensor randomBits(Tensor key, ArrayRef<Dim> shape, const Operand &first) {
   GraphBuilder &b = key.getBuilder();
-  Type i64 = b.ops.getI64Type();
+  Type i64 = b.ops.getI64Type(), ui64 = key.getElementType();
   // This is built only to check the sizes.
   b.getScalar(i64, 0).broadcast(shape);
-  Tensor start = Operand::unify(first, key).first.bitcast(i64);
-  Value inputs[] = {key.bitcast(i64).getValue(), start.getValue()};
+  Value inputs[] = {key.getValue(),
+                    Operand::unify(first, key).first.getValue()};
   if (b.failed())
     return {b};
 
   SizeList count = b.split(Dim::product(shape));
-  Value empty =
-      tensor::EmptyOp::create(b.ops, b.loc, count.constants, i64, count.values);
+  Value empty = tensor::EmptyOp::create(b.ops, b.loc, count.constants, ui64,
+                                        count.values);
   AffineMap scalar = AffineMap::get(/*dimCount=*/1, 0, b.ops.getContext());
   auto bits = linalg::GenericOp::create(
       b.ops, b.loc, empty.getType(), inputs, empty,
@@ -83,16 +83,20 @@ Tensor randomBits(Tensor key, ArrayRef<Dim> shape, const Operand &first) {
       utils::IteratorType::parallel,
       [&](OpBuilder &builder, Location loc, ValueRange elements) {
         ImplicitLocOpBuilder body(loc, builder);
+        // Arithmetic takes signless integers.
+        auto as = [&](Type type, Value value) {
+          return UnrealizedConversionCastOp::create(body, type, value)
+              .getResult(0);
+        };
         Value position = arith::IndexCastOp::create(
             body, i64, linalg::IndexOp::create(body, 0));
-        Words counter =
-            split(body, arith::AddIOp::create(body, position, elements[1]));
-        Words result = encrypt(body, split(body, elements[0]), counter);
-        linalg::YieldOp::create(body, join(body, result));
+        Words counter = split(
+            body, arith::AddIOp::create(body, position, as(i64, elements[1])));
+        Words result =
+            encrypt(body, split(body, as(i64, elements[0])), counter);
+        linalg::YieldOp::create(body, as(ui64, join(body, result)));
       });
-  return Tensor(b, bits.getResult(0))
-      .reshape(shape)
-      .bitcast(key.getElementType());
+  return Tensor(b, bits.getResult(0)).reshape(shape);
 }
 
 } // namespace kiln::composite

@@ -267,6 +267,35 @@ def test_device_tensors_are_neither_copied_nor_waited_for(callers, has_own_strea
     toys.assert_dense_outputs({"y": y, "sum": total}, inputs)
 
 
+def test_queued_runs_each_draw_their_own_numbers(callers):
+    source = parse("g (float[4] x) => (y) { u = RandomUniformLike(x) y = Add(x, u) }")
+    caller, model, x = callers[0], kiln.compile(source, target="sm_80"), floats(4)
+    given = caller.upload({"x": x}, stream := caller.create_stream())
+    with counting("cuEventSynchronize") as counts:
+        outputs = [caller.run(model, given, stream)[0] for _ in range(5)]
+    assert counts == [0]
+    on_cpu = kiln.compile(source)
+    np.testing.assert_array_equal(caller.download(outputs, stream), [on_cpu(x) for _ in range(5)])
+
+
+def test_state_follows_tensors_between_the_host_and_the_device(callers):
+    text = """
+    !t = tensor<2xf32>
+    func.func @main(%x: !t {kiln.name = "x"},
+                    %old: !t {kiln.name = "s", kiln.state = dense<5.0> : !t})
+        -> (!t, !t {kiln.name = "s", kiln.state}) {
+      %new = kiln.add %old, %x : (!t, !t) -> !t
+      return %new, %new : !t, !t
+    }"""
+    caller, model, x = callers[0], compile_text(text, target="sm_80"), np.ones(2, np.float32)
+    given = caller.upload({"x": x}, stream := caller.create_stream())
+    assert model(x)[0] == 6
+    assert caller.download(caller.run(model, given, stream), stream)[0][0] == 7
+    assert model(x)[0] == 8
+    model.reset_state()
+    assert model(x)[0] == 6
+
+
 def test_a_new_stream_waits_for_the_arena(callers):
     source = parse(
         "g (float[4, 8] x) => (float[4, 8] y) { s = Softmax(x) y = Softmax<axis = 0>(s) }"

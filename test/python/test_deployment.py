@@ -11,6 +11,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from toys import kiln_cli
 
+import kiln
+
 ROOT = Path(__file__).parents[2]
 LLVM = Path("/usr/lib/llvm-22/bin")
 DIGITS = ROOT / "examples/digits/digits.onnx"
@@ -79,6 +81,48 @@ def test_two_libraries_link_into_one_program(language):
     flags = ["-Wall", "-Werror", "-trigraphs", "-L.", "-ltwice", "-lother", "-Wl,-rpath,$ORIGIN"]
     run(LLVM / "clang", "-x", language, "both.c", "-o", "both", *flags)
     assert run("./both").split() == ["14", "21"]
+
+
+WALK = """
+!t = tensor<f32>
+func.func @main(%old: !t {kiln.name = "place", kiln.state = dense<10.0> : !t})
+    -> (!t, !t {kiln.name = "place", kiln.state}) {
+  %key = composite.random_key : () -> tensor<ui64>
+  %step = composite.random_uniform %key : (tensor<ui64>) -> !t
+  %new = kiln.add %old, %step : (!t, !t) -> !t
+  return %new, %new : !t, !t
+}"""
+
+WALKER = r"""
+#include "walk.h"
+#include <stdio.h>
+
+static int step(walk_context *context) {
+  float place;
+  walk_buffer output = {&place, sizeof place};
+  return walk_context_set_inputs(context, 0, NULL, 0) || walk_context_run(context, &output, 1) ||
+         printf("%.9g\n", place) < 0;
+}
+
+int main(void) {
+  walk_model *model;
+  walk_context *context;
+  return walk_load(NULL, &model) || walk_model_get_seed(model) != 3 ||
+         walk_context_create(model, NULL, &context) || step(context) || step(context) ||
+         walk_context_reset_state(context, 0) || walk_model_set_seed(model, 4) || step(context);
+}
+"""
+
+
+def test_a_library_has_its_state_and_seed():
+    Path("walk.mlir").write_text(WALK)
+    Path("walker.c").write_text(WALKER)
+    kiln_cli("compile", "walk.mlir", "--seed=3", "--emit", "shared", "-o", "libwalk.so")
+    run(LLVM / "clang", "walker.c", "-o", "walker", "-L.", "-lwalk", "-Wl,-rpath,$ORIGIN")
+    first, second = (kiln.compile("walk.mlir", seed=seed) for seed in (3, 4))
+    places = np.float32(run("./walker").split())
+    np.testing.assert_array_equal(places, [first(), first(), second()])
+    assert 10 < places[0] < places[1] < 12
 
 
 def test_a_library_needs_only_the_system_and_exports_only_its_own_names():

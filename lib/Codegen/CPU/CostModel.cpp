@@ -295,6 +295,16 @@ static ScheduleAttr chooseSchedule(const Attention &attention,
   return choice.get(op.getContext());
 }
 
+/// Whether one op takes about a hundred steps, as the rounds of a random
+/// generator do. Running vectors side by side then outweighs a masked
+/// remainder.
+static bool hasLongBody(func::FuncOp kernel) {
+  constexpr unsigned kLongBody = 96;
+  return llvm::any_of(kernel.getOps<linalg::GenericOp>(), [](auto op) {
+    return llvm::hasNItemsOrMore(*op.getBody(), kLongBody);
+  });
+}
+
 static Choice chooseSchedule(const MapNest &nest, KernelAnalysis &analysis,
                              const CpuTarget &target) {
   // Narrow types are mostly computed in 32 bits.
@@ -308,9 +318,10 @@ static Choice chooseSchedule(const MapNest &nest, KernelAnalysis &analysis,
   // A dynamic remainder is masked, and would cost as much as a whole tile.
   constexpr int64_t kLongReduction = 64;
   int64_t chains = 1;
-  if (nest.columns && nest.columns->size.isConstant() &&
-      ((nest.reducesInLanes && nest.work > kLongReduction) ||
-       analysis.hasLongChain()))
+  if (hasLongBody(analysis.kernel) ||
+      (nest.columns && nest.columns->size.isConstant() &&
+       ((nest.reducesInLanes && nest.work > kLongReduction) ||
+        analysis.hasLongChain())))
     chains = std::clamp<int64_t>(columns / width, 1, kChains);
   int64_t vectors = ceilDiv(columns, width);
   int64_t vectorWork = nest.columnsAreInner ? ceilDiv(nest.work, columns) + 8
