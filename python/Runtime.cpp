@@ -131,15 +131,15 @@ struct Model {
   const kiln_entry_info *info = nullptr;
 };
 
-/// NumPy has no bfloat16, so that type travels as its bits.
+/// A type that NumPy lacks, such as bfloat16, travels as its bits.
 nb::dlpack::dtype arrayType(kiln_dtype dtype) {
   using Code = nb::dlpack::dtype_code;
   Code code = Code::UInt;
   if (dtype == KILN_BOOL)
     code = Code::Bool;
-  else if (*kiln_dtype_name(dtype) == 'f')
+  else if (dtype <= KILN_F16)
     code = Code::Float;
-  else if (*kiln_dtype_name(dtype) == 'i')
+  else if (dtype >= KILN_I8 && dtype <= KILN_I64)
     code = Code::Int;
   return {uint8_t(code), uint8_t(8 * kiln_dtype_size(dtype)), /*lanes=*/1};
 }
@@ -313,11 +313,11 @@ public:
       return false;
     }
     // Indexed by kiln_dtype. NumPy adds a prefix if the array is misaligned or
-    // swapped, and has no code for bfloat16.
+    // swapped, and has no code for bfloat16 or the narrow types.
     constexpr std::string_view formats = "dfe ?bhilBHIL";
     tensor = {nullptr, dtype, static_cast<size_t>(view.ndim), view.shape,
               view.buf};
-    return view.format == formats.substr(dtype, 1);
+    return dtype < formats.size() && view.format == formats.substr(dtype, 1);
   }
 
   kiln_tensor tensor = {};
@@ -461,7 +461,7 @@ NB_MODULE(_runtime, module) {
       nb::module_::import_("sys").attr("flags").attr("dev_mode")));
 
   nb::dict dtypes;
-  for (int dtype = KILN_F64; dtype <= KILN_U64; ++dtype)
+  for (int dtype = KILN_F64; dtype <= KILN_U2; ++dtype)
     dtypes[kiln_dtype_name(static_cast<kiln_dtype>(dtype))] = dtype;
   module.attr("DTYPES") = dtypes;
   module.attr("VERSION") = KILN_VERSION;

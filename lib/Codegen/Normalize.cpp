@@ -2,6 +2,7 @@
 // `linalg.generic` ops, and reports whatever in it Kiln cannot compile.
 
 #include "kiln/Codegen/Passes.h"
+#include "kiln/Composite/NarrowTypes.h"
 #include "kiln/Composite/Ops.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Dialect/LongSums.h"
@@ -52,6 +53,20 @@ static LogicalResult checkSignature(func::FuncOp entry) {
              << entry.getName() << " takes or returns " << type
              << "; use ranked tensors of i1, i8 to i64, ui8 to ui64, f16, "
                 "bf16, f32 or f64";
+  auto isHeld = [](Type tensor, Attribute narrow) {
+    auto type = dyn_cast_if_present<TypeAttr>(narrow);
+    return !narrow || (type && composite::getContainer(type.getValue()) ==
+                                   cast<ShapedType>(tensor).getElementType());
+  };
+  bool areHeld = true;
+  for (auto [i, type] : llvm::enumerate(entry.getArgumentTypes()))
+    areHeld &= isHeld(type, entry.getArgAttr(i, composite::kNarrowAttr));
+  for (auto [i, type] : llvm::enumerate(entry.getResultTypes()))
+    areHeld &= isHeld(type, entry.getResultAttr(i, composite::kNarrowAttr));
+  if (!areHeld)
+    return emitError(entry.getLoc(), composite::kNarrowAttr)
+           << " must be i4 or i2 on a tensor of i8, or another narrow type on "
+              "one of ui8";
   return success();
 }
 

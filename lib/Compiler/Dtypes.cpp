@@ -2,10 +2,10 @@
 
 #include "kiln/Compiler/Dtypes.h"
 
+#include "mlir/IR/BuiltinTypes.h"
 #include "llvm/ADT/APFloat.h"
-#include "llvm/ADT/STLExtras.h"
 
-#include <array>
+#include <cmath>
 #include <cstring>
 
 namespace kiln {
@@ -13,20 +13,6 @@ namespace kiln {
 using llvm::APFloat;
 
 static_assert(llvm::endianness::native == llvm::endianness::little);
-
-std::optional<kiln_dtype> getDtype(mlir::Type type) {
-  if (type.isF64() || type.isF32())
-    return type.isF64() ? KILN_F64 : KILN_F32;
-  if (type.isF16() || type.isBF16())
-    return type.isF16() ? KILN_F16 : KILN_BF16;
-  if (type.isInteger(1))
-    return KILN_BOOL;
-  for (auto [step, bits] : llvm::enumerate(std::array{8, 16, 32, 64}))
-    if (type.isInteger(bits))
-      return static_cast<kiln_dtype>(
-          (type.isUnsignedInteger() ? KILN_U8 : KILN_I8) + step);
-  return std::nullopt;
-}
 
 /// Null for an integer type.
 static const llvm::fltSemantics *getSemantics(kiln_dtype dtype) {
@@ -39,9 +25,52 @@ static const llvm::fltSemantics *getSemantics(kiln_dtype dtype) {
     return &APFloat::IEEEhalf();
   case KILN_BF16:
     return &APFloat::BFloat();
+  case KILN_F8E4M3FN:
+    return &APFloat::Float8E4M3FN();
+  case KILN_F8E4M3FNUZ:
+    return &APFloat::Float8E4M3FNUZ();
+  case KILN_F8E5M2:
+    return &APFloat::Float8E5M2();
+  case KILN_F8E5M2FNUZ:
+    return &APFloat::Float8E5M2FNUZ();
+  case KILN_F8E8M0:
+    return &APFloat::Float8E8M0FNU();
+  case KILN_F6E2M3:
+    return &APFloat::Float6E2M3FN();
+  case KILN_F6E3M2:
+    return &APFloat::Float6E3M2FN();
+  case KILN_F4E2M1:
+    return &APFloat::Float4E2M1FN();
   default:
     return nullptr;
   }
+}
+
+static bool isSigned(kiln_dtype dtype) {
+  return *kiln_dtype_name(dtype) == 'i';
+}
+
+static unsigned getBitWidth(kiln_dtype dtype) {
+  if (const llvm::fltSemantics *semantics = getSemantics(dtype))
+    return APFloat::getSizeInBits(*semantics);
+  if (dtype == KILN_I4 || dtype == KILN_U4)
+    return 4;
+  return dtype == KILN_I2 || dtype == KILN_U2 ? 2 : 8 * kiln_dtype_size(dtype);
+}
+
+std::optional<kiln_dtype> getDtype(mlir::Type type) {
+  if (type.isInteger(1))
+    return KILN_BOOL;
+  auto real = llvm::dyn_cast<mlir::FloatType>(type);
+  for (int code = KILN_F64; code <= KILN_U2; ++code) {
+    auto dtype = static_cast<kiln_dtype>(code);
+    if (real ? getSemantics(dtype) == &real.getFloatSemantics()
+             : !isFloat(dtype) && dtype != KILN_BOOL &&
+                   type.isInteger(getBitWidth(dtype)) &&
+                   type.isUnsignedInteger() != isSigned(dtype))
+      return dtype;
+  }
+  return std::nullopt;
 }
 
 bool isFloat(kiln_dtype dtype) { return getSemantics(dtype) != nullptr; }
@@ -50,8 +79,8 @@ llvm::APSInt loadBits(kiln_dtype dtype, const void *data, size_t index) {
   size_t width = kiln_dtype_size(dtype);
   uint64_t bits = 0;
   std::memcpy(&bits, static_cast<const char *>(data) + index * width, width);
-  return llvm::APSInt(llvm::APInt(8 * width, bits),
-                      /*isUnsigned=*/dtype < KILN_I8 || dtype > KILN_I64);
+  return llvm::APSInt(llvm::APInt(64, bits).trunc(getBitWidth(dtype)),
+                      /*isUnsigned=*/!isSigned(dtype));
 }
 
 double loadElement(kiln_dtype dtype, const void *data, size_t index) {
@@ -68,7 +97,7 @@ double loadElement(kiln_dtype dtype, const void *data, size_t index) {
 void storeElement(kiln_dtype dtype, void *data, size_t index, double value) {
   uint64_t bits = 0;
   if (const llvm::fltSemantics *semantics = getSemantics(dtype)) {
-    APFloat rounded(value);
+    APFloat rounded(dtype == KILN_F8E8M0 ? std::abs(value) : value);
     bool isInexact = false;
     rounded.convert(*semantics, APFloat::rmNearestTiesToEven, &isInexact);
     bits = rounded.bitcastToAPInt().getZExtValue();

@@ -14,6 +14,7 @@ kiln_library(KilnComposite
   Fourier.cpp
   FourierTables.cpp
   Grids.cpp
+  Narrow.cpp
   Ops.cpp
   Pooling.cpp
   Random.cpp

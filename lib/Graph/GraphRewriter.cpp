@@ -1,6 +1,7 @@
 // Builds and replaces ops for the graph passes, and decides which to fold.
 
 #include "GraphRewriter.h"
+#include "kiln/Composite/NarrowTypes.h"
 #include "kiln/Dialect/Evaluate.h"
 #include "kiln/Dialect/Program.h"
 #include "kiln/Dialect/Rounding.h"
@@ -21,6 +22,8 @@ constexpr int64_t kHugeConstant = 1 << 24;
 constexpr size_t kMaxFusedLocations = 8;
 
 Value GraphRewriter::evaluateToConstant(Operation *op) {
+  if (op->hasAttr(composite::kAtRunTimeAttr))
+    return {};
   if (bytesSinceRelease >= kReleaseInterval) {
     releaseDeadBlobs(module);
     bytesSinceRelease = 0;

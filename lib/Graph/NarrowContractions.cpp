@@ -83,6 +83,7 @@ private:
   Value takeIntegerBias(Value scale);
   Value multiplyLevels(DequantizeOp input);
   Value multiplyGroups(int64_t size);
+  bool widensFloatsInRegisters();
   Value multiplyFloats();
 
   GraphRewriter &rewriter;
@@ -245,7 +246,7 @@ Rounded Narrower::roundInput(Value x) {
   auto axes = llvm::to_vector(llvm::seq(conv ? 1 : rank - 1, rank));
   Type levelType = getElementTypeOrSelf(weight.levels);
   Type i8 = rewriter.getI8Type();
-  if (auto narrow = dyn_cast<FloatType>(levelType))
+  if (auto narrow = dyn_cast<FloatType>(levelType); narrow && allowsRounding())
     return roundRows(
         x, axes, narrow,
         APFloat::getLargest(narrow.getFloatSemantics()).convertToDouble());
@@ -343,6 +344,14 @@ static int64_t chooseGroupSize(const NarrowWeight &weight) {
   return most;
 }
 
+/// A CPU's kernel widens 8-bit floats anew for every few rows. With more rows,
+/// it is faster to dequantise the weight first.
+bool Narrower::widensFloatsInRegisters() {
+  constexpr int64_t kMaxRows = 12;
+  return !gpuFloat && !conv && type.hasStaticShape() &&
+         llvm::product_of(type.getShape().drop_back()) <= kMaxRows;
+}
+
 /// Null where the product is better left to floats.
 Value Narrower::multiplyFloats() {
   if (weight.groupSize) {
@@ -351,7 +360,7 @@ Value Narrower::multiplyFloats() {
   }
   if (filtersOneChannel(product) ||
       (isa<FloatType>(getElementTypeOrSelf(weight.levels)) &&
-       !allowsRounding()))
+       !allowsRounding() && !widensFloatsInRegisters()))
     return {};
   if (allows(kBytesByGroup) && !conv && !gpuFloat &&
       getElementTypeOrSelf(weight.levels).isInteger(8))
@@ -360,6 +369,13 @@ Value Narrower::multiplyFloats() {
   Value sums = convert(contract(input.levels), f32);
   return scaleBy(scaleBy(sums, convert(alongChannels(weight.scale), f32)),
                  input.scale);
+}
+
+static bool multipliesFp8(Operation *op) {
+  if (!targetsGpu(op))
+    return false;
+  FailureOr<GpuTarget> gpu = getGpuTarget(op);
+  return succeeded(gpu) && gpu->hasFP8;
 }
 
 LogicalResult Narrower::run() {
@@ -385,6 +401,7 @@ LogicalResult Narrower::run() {
   if (input && !weight.groupSize && isPerRow(input.getScale()) &&
       input.getInput().getType().getShape() == input.getType().getShape() &&
       getByteWidth(levelType) == 1 && levelType.isInteger() == hasIntegers &&
+      (hasIntegers || multipliesFp8(product)) &&
       (element.isInteger() || centred.gain <= INT32_MAX / UINT8_MAX))
     result = multiplyLevels(input);
   else if (!element.isInteger())

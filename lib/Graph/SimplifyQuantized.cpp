@@ -30,9 +30,9 @@ static std::optional<double> getZero(Value zero) {
 
 static Value emitQuantized(GraphRewriter &rewriter, QuantizeOp op) {
   Location loc = op.getLoc();
-  Value x = rewriter.emit<MathOp>(
-      loc, MathKind::Round,
-      rewriter.emit<DivOp>(loc, op.getInput(), op.getScale()));
+  Value x = rewriter.emit<DivOp>(loc, op.getInput(), op.getScale());
+  if (op.getTo().isInteger())
+    x = rewriter.emit<MathOp>(loc, MathKind::Round, x);
   if (Value zero = op.getZero()) {
     Type wide = rewriter.getF64Type();
     x = rewriter.emit<AddOp>(loc, rewriter.emit<CastOp>(loc, x, wide),
@@ -57,7 +57,8 @@ static Value emitDequantized(GraphRewriter &rewriter, Operation *op) {
   };
   Type to = getElementTypeOrSelf(op->getResult(0));
   Type wide = to.getIntOrFloatBitWidth() < 32 ? rewriter.getF32Type() : to;
-  Value x = read(0, rewriter.getI32Type());
+  bool isWhole = getElementTypeOrSelf(op->getOperand(0)).isInteger();
+  Value x = read(0, isWhole ? rewriter.getI32Type() : wide);
   if (op->getNumOperands() > 2)
     x = rewriter.emit<SubOp>(loc, x, read(2, rewriter.getI32Type()));
   x = rewriter.emit<CastOp>(loc, x, wide);
@@ -65,15 +66,29 @@ static Value emitDequantized(GraphRewriter &rewriter, Operation *op) {
                                to);
 }
 
+static bool isReadAsWeight(Operation *op) {
+  return llvm::any_of(op->getUsers(), [](Operation *user) {
+    return isa<MatmulOp, ConvOp, GatherOp, ReshapeOp, TransposeOp, SliceOp>(
+               user) ||
+           (isa<CastOp>(user) && isReadAsWeight(user));
+  });
+}
+
+/// Whether `op` dequantises what may be a weight or a table.
+static bool mayBeWeight(Operation *op) {
+  return isa<DequantizeOp, DequantizeGroupsOp>(op) &&
+         !isUniform(op->getResult(0)) &&
+         getByteWidth(op->getOperand(0).getType()) == 1 && isReadAsWeight(op);
+}
+
 LogicalResult foldConversion(GraphRewriter &rewriter, Operation *op) {
   if (!isa<QuantizeOp, DequantizeOp, DequantizeGroupsOp>(op) ||
       !llvm::all_of(op->getOperands(), isConstantTensor))
     return rewriter.notifyMatchFailure(op, "not a conversion of constants");
   auto quantize = dyn_cast<QuantizeOp>(op);
-  if (!getElementTypeOrSelf(quantize ? quantize : op->getOperand(0))
-           .isInteger())
-    return rewriter.notifyMatchFailure(op, "8-bit floats are not evaluated");
-  if (quantize &&
+  if (mayBeWeight(op) && !getElementTypeOrSelf(op->getOperand(0)).isInteger())
+    return rewriter.notifyMatchFailure(op, "8-bit float weights stay narrow");
+  if (quantize && quantize.getTo().isInteger() &&
       !std::isfinite(getMagnitude(*getConstantData(quantize.getInput()))))
     return rewriter.notifyMatchFailure(op, "a cast treats NaN differently");
   return rewriter.replace(op, quantize ? emitQuantized(rewriter, quantize)
@@ -83,12 +98,7 @@ LogicalResult foldConversion(GraphRewriter &rewriter, Operation *op) {
 /// Folds the conversions of constants that cannot be weights or tables, so that
 /// the other rewrites see biases and the numbers of formulas.
 static LogicalResult foldUnlessWeight(GraphRewriter &rewriter, Operation *op) {
-  if (isa<DequantizeOp, DequantizeGroupsOp>(op) &&
-      !isUniform(op->getResult(0)) &&
-      getByteWidth(op->getOperand(0).getType()) == 1 &&
-      llvm::any_of(op->getUsers(),
-                   llvm::IsaPred<MatmulOp, ConvOp, GatherOp, CastOp, ReshapeOp,
-                                 TransposeOp, SliceOp>))
+  if (mayBeWeight(op))
     return rewriter.notifyMatchFailure(op, "may be a weight or a table");
   return foldConversion(rewriter, op);
 }

@@ -24,6 +24,7 @@ kiln_library(KilnImport
   Forks.cpp
   Graph.cpp
   ModelFile.cpp
+  NarrowValues.cpp
   Node.cpp
   Onnx.cpp
   Paths.cpp
@@ -33,10 +34,12 @@ kiln_library(KilnImport
   Operators/ControlFlow.cpp
   Operators/Detection.cpp
   Operators/Elementwise.cpp
+  Operators/Gguf.cpp
   Operators/Indexing.cpp
   Operators/Matrix.cpp
   Operators/Microsoft.cpp
   Operators/Normalization.cpp
+  Operators/Packed.cpp
   Operators/Quantization.cpp
   Operators/Random.cpp
   Operators/Recurrent.cpp

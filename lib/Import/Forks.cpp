@@ -95,9 +95,8 @@ static bool mustStayInside(const Scope::Binding &binding) {
   if (!binding.value.tensor)
     return false;
   RankedTensorType type = getTensorType(binding.value.tensor);
-  return binding.holdsNibbles ||
-         (isa<IntegerType>(type.getElementType()) && type.hasStaticShape() &&
-          type.getNumElements() <= kMaxRank);
+  return isa<IntegerType>(type.getElementType()) && type.hasStaticShape() &&
+         type.getNumElements() <= kMaxRank;
 }
 
 class ForkingImporter {
@@ -147,6 +146,8 @@ private:
   struct Side {
     Failures failures;
     bool hasDeclaredRanks = false;
+    /// For each result, the narrow type that it holds, if any.
+    SmallVector<Type> narrow = {};
   };
 
   Failures takeFailures(size_t earlier) {
@@ -206,7 +207,7 @@ private:
       agrees &= data.has_value();
       // Failing any sooner would spoil the other side.
       if (!holds)
-        b.require(agrees, "");
+        b.require(agrees && sides[0].narrow == sides[1].narrow, "");
       return data.value_or(Data());
     };
     Data data = buildIfOfData(b, fork.condition, branch);
@@ -214,8 +215,9 @@ private:
       b.discard(draft);
       return false;
     }
-    for (auto [result, datum] : llvm::zip_equal(results, data))
-      scope.names[result.name] = {datum};
+    for (auto [result, datum, narrow] :
+         llvm::zip_equal(results, data, sides[0].narrow))
+      scope.names[result.name] = {.value = datum, .narrow = narrow};
     return true;
   }
 
@@ -242,6 +244,7 @@ private:
         side.hasDeclaredRanks &=
             getTensorType(binding.value.tensor).getRank() == *rank;
       data.push_back(binding.value);
+      side.narrow.push_back(binding.narrow);
     }
     return canLeave ? std::optional(data) : std::nullopt;
   }

@@ -66,12 +66,9 @@ Data GraphImporter::importGraph(const proto::GraphProto &graph, Scope &scope) {
   llvm::SaveAndRestore<Location> loc(builder.loc, builder.ops.getUnknownLoc());
   for (const proto::TensorProto &initializer : graph.initializer()) {
     Scope::Binding &binding = scope.names[initializer.name()];
-    Type storage =
-        getNibbleStorage(initializer.data_type(), builder.ops.getContext());
-    binding.holdsNibbles = static_cast<bool>(storage);
-    if (llvm::Expected<ElementsAttr> value =
-            storage ? file.readNibbles(initializer, storage)
-                    : file.read(initializer))
+    binding.narrow =
+        getNarrowType(initializer.data_type(), builder.ops.getContext());
+    if (llvm::Expected<ElementsAttr> value = file.read(initializer))
       binding.value = builder.getConstant(*value);
     else
       binding.problem = llvm::toString(value.takeError());
@@ -90,8 +87,6 @@ Data GraphImporter::importGraph(const proto::GraphProto &graph, Scope &scope) {
       failures.push_back({output.name(), binding
                                              ? binding->problem
                                              : "no node produces this output"});
-    else if (binding->holdsNibbles)
-      failures.push_back({output.name(), kNibblesRefused.str()});
     outputs.push_back(binding ? binding->value : Datum());
   }
   return outputs;
@@ -127,7 +122,9 @@ void GraphImporter::importNode(const proto::NodeProto &source, Scope &scope) {
     if (function) {
       inlineFunction(*function, node);
     } else {
+      node.checkNarrowInputs();
       entry->import(node, builder);
+      node.moveNarrowType();
       node.refuseLeftovers();
     }
   }
@@ -140,10 +137,11 @@ void GraphImporter::importNode(const proto::NodeProto &source, Scope &scope) {
     failures.push_back({node.name, entry || function
                                        ? source.op_type() + ": " + *reason
                                        : *reason});
-  for (auto [name, value] : llvm::zip_equal(source.output(), node.outputs))
+  for (auto [index, name, value] :
+       llvm::enumerate(source.output(), node.outputs))
     if (!name.empty())
       scope.names[name] = {.value = reason ? Datum() : value,
-                           .holdsNibbles = node.givesNibbles};
+                           .narrow = node.narrowOutputs.lookup(index)};
 }
 
 void GraphImporter::inlineFunction(const proto::FunctionProto &function,
@@ -164,7 +162,9 @@ void GraphImporter::inlineFunction(const proto::FunctionProto &function,
   addOpsets(body, function.opset_import());
   for (auto [index, name] : llvm::enumerate(function.input())) {
     Datum input = call.getDatum(index);
-    body.names[name] = {.value = input, .isOmitted = !input};
+    body.names[name] = {.value = input,
+                        .isOmitted = !input,
+                        .narrow = call.getNarrowType(index)};
   }
   callStack.push_back(&function);
   importNodes({function.node().data(), size_t(function.node_size())}, body,
@@ -172,11 +172,14 @@ void GraphImporter::inlineFunction(const proto::FunctionProto &function,
                                   [](StringRef name) { return Export{name}; }));
   callStack.pop_back();
 
-  for (auto [output, name] : llvm::zip(call.outputs, function.output())) {
+  for (auto [index, output] : llvm::enumerate(call.outputs)) {
+    const std::string &name = function.output(static_cast<int>(index));
     const Scope::Binding *binding = body.lookup(name);
-    if (builder.require(binding && !binding->isOmitted,
-                        "no node produces its output '" + name + "'"))
-      output = binding->value;
+    if (!builder.require(binding && !binding->isOmitted,
+                         "no node produces its output '" + name + "'"))
+      return;
+    output = binding->value;
+    call.narrowOutputs[index] = binding->narrow;
   }
 }
 

@@ -20,8 +20,6 @@ struct Operator;
 
 constexpr int64_t kOldestOpset = 7;
 constexpr int64_t kNewestOpset = 29;
-constexpr llvm::StringLiteral kNibblesRefused =
-    "int4 and uint4 are supported only between quantisation operators";
 
 /// What the nodes of one graph or function body can see.
 struct Scope {
@@ -32,8 +30,8 @@ struct Scope {
     std::string problem = {};
     /// An optional input that the call of a function leaves out.
     bool isOmitted = false;
-    /// An int4 or uint4, kept in a byte. Few operators may take it.
-    bool holdsNibbles = false;
+    /// The narrow type that the tensor's bytes hold, if any.
+    Type narrow = {};
   };
 
   /// The enclosing graph, whose names a subgraph can use.
@@ -116,15 +114,17 @@ public:
   Datum getDatum(size_t index);
   /// The inputs from `first` on, all of which must be there.
   Data getDataFrom(size_t first);
-  /// Whether an input is an int4 or uint4.
-  bool holdsNibbles(size_t index) const;
+  /// An input's element type in the model, which may be narrow.
+  Type getType(size_t index);
+  /// An input that must be there, decoded if it holds narrow floats.
+  Tensor getNumbers(size_t index);
 
   size_t getNumOutputs() const { return outputs.size(); }
   bool hasOutput(size_t index) const;
   void setOutput(const Datum &datum, size_t index = 0);
   void setOutputs(ArrayRef<Datum> data);
-  /// Sets the only output, and makes it an int4 or uint4.
-  void setNibbleOutput(Tensor tensor);
+  /// Sets the only output, whose elements stand for `type`.
+  void setOutputAs(Tensor tensor, Type type);
 
   bool has(StringRef attribute) const { return attributes.contains(attribute); }
   /// Accepts attributes that cannot change the results.
@@ -142,6 +142,8 @@ public:
   Tensor getTensor(StringRef attribute);
   /// An attribute that holds a `TensorProto.DataType`.
   Type getElementType(StringRef attribute, Type fallback = {});
+  /// The same, where the type may be narrow.
+  Type getAnyType(StringRef attribute, Type fallback = {});
   /// The `axis` attribute, counted from the start.
   int64_t getAxis(std::optional<int64_t> fallback, int64_t rank);
   /// A list that is an attribute before `opset`, and input `index` from then.
@@ -167,6 +169,15 @@ private:
   const proto::AttributeProto *read(StringRef attribute, int type,
                                     bool isRequired);
 
+  /// Null for an input of an ordinary type.
+  Type getNarrowType(size_t index) const;
+  void checkNarrowInputs();
+  /// Gives an operator that only moves elements the type of its inputs.
+  void moveNarrowType();
+  /// Matches a subgraph's last inputs with the node's, and so its outputs.
+  void passNarrowTypes(const proto::GraphProto &graph, Scope &inner) const;
+  void takeNarrowTypes(const proto::GraphProto &graph, const Scope &inner);
+
   const proto::NodeProto &source;
   const Scope &scope;
   GraphImporter &importer;
@@ -175,7 +186,7 @@ private:
   llvm::StringMap<Attribute> attributes;
   Data inputs, outputs;
   llvm::SmallBitVector readInputs;
-  bool givesNibbles = false;
+  llvm::SmallDenseMap<size_t, Type> narrowOutputs;
 };
 
 /// Counts an axis from the start; after a failure it is 0.

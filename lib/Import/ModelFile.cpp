@@ -5,6 +5,7 @@
 // protobuf sees only the small remainder.
 
 #include "ModelFile.h"
+#include "kiln/Composite/NarrowTypes.h"
 #include "kiln/Dialect/Shapes.h"
 #include "kiln/Import/onnx.pb.h"
 
@@ -40,7 +41,19 @@ Expected<Type> getElementType(int64_t dataType, MLIRContext *context) {
       {TensorProto::UINT8, getUnsigned(8)},
       {TensorProto::UINT16, getUnsigned(16)},
       {TensorProto::UINT32, getUnsigned(32)},
-      {TensorProto::UINT64, getUnsigned(64)}};
+      {TensorProto::UINT64, getUnsigned(64)},
+      {TensorProto::FLOAT8E4M3FN, Float8E4M3FNType::get(context)},
+      {TensorProto::FLOAT8E4M3FNUZ, Float8E4M3FNUZType::get(context)},
+      {TensorProto::FLOAT8E5M2, Float8E5M2Type::get(context)},
+      {TensorProto::FLOAT8E5M2FNUZ, Float8E5M2FNUZType::get(context)},
+      {TensorProto::FLOAT8E8M0, Float8E8M0FNUType::get(context)},
+      {TensorProto::FLOAT6E2M3, Float6E2M3FNType::get(context)},
+      {TensorProto::FLOAT6E3M2, Float6E3M2FNType::get(context)},
+      {TensorProto::FLOAT4E2M1, Float4E2M1FNType::get(context)},
+      {TensorProto::INT4, builder.getI4Type()},
+      {TensorProto::INT2, builder.getI2Type()},
+      {TensorProto::UINT4, getUnsigned(4)},
+      {TensorProto::UINT2, getUnsigned(2)}};
   for (auto [code, type] : types)
     if (code == dataType)
       return type;
@@ -51,10 +64,10 @@ Expected<Type> getElementType(int64_t dataType, MLIRContext *context) {
   return createStringError("element type " + name + " is not supported");
 }
 
-Type getNibbleStorage(int64_t dataType, MLIRContext *context) {
-  if (dataType == TensorProto::UINT4)
-    return IntegerType::get(context, 8, IntegerType::Unsigned);
-  return dataType == TensorProto::INT4 ? IntegerType::get(context, 8) : Type();
+Type getNarrowType(int64_t dataType, MLIRContext *context) {
+  std::optional<Type> type =
+      llvm::expectedToOptional(getElementType(dataType, context));
+  return type && composite::isNarrow(*type) ? *type : Type();
 }
 
 ElementsAttr unpackFields(RankedTensorType type, const ConstantData &packed,
@@ -62,7 +75,10 @@ ElementsAttr unpackFields(RankedTensorType type, const ConstantData &packed,
   return getConstantAttr(type, [&](MutableArrayRef<char> bytes) {
     int mask = (1 << bits) - 1;
     for (int64_t i : llvm::seq(std::ssize(bytes))) {
-      int field = packed.load<uint8_t>((i * bits) >> 3) >> ((i * bits) & 7);
+      int64_t first = (i * bits) >> 3, shift = (i * bits) & 7;
+      int field = packed.load<uint8_t>(first) >> shift;
+      if (shift + bits > 8)
+        field |= packed.load<uint8_t>(first + 1) << (8 - shift);
       bytes.data()[i] = static_cast<char>(((field & mask) ^ flipped) - offset);
     }
   });
@@ -184,7 +200,7 @@ Error ModelFile::parse() {
   return Error::success();
 }
 
-Expected<std::pair<std::string, ElementsAttr>> ModelFile::parseTensor() {
+Expected<OnnxTensor> ModelFile::parseTensor() {
   StringRef file = buffer->getBuffer();
   std::optional<std::string> structure = cutRawData(file, file, Part::Tensor);
   TensorProto tensor;
@@ -193,7 +209,9 @@ Expected<std::pair<std::string, ElementsAttr>> ModelFile::parseTensor() {
   Expected<ElementsAttr> value = read(tensor);
   if (!value)
     return value.takeError();
-  return std::pair(tensor.name(), *value);
+  return OnnxTensor{
+      tensor.name(), *value,
+      llvm::cantFail(getElementType(tensor.data_type(), context))};
 }
 
 //===----------------------------------------------------------------------===//
@@ -325,22 +343,32 @@ Expected<ElementsAttr> ModelFile::read(const TensorProto &tensor) {
   auto shape = llvm::to_vector(tensor.dims());
   if (Error error = checkShape(shape))
     return error;
-  return read(tensor, RankedTensorType::get(shape, *elementType));
+  auto type =
+      RankedTensorType::get(shape, composite::getContainer(*elementType));
+  if (composite::isNarrow(*elementType) &&
+      elementType->getIntOrFloatBitWidth() < 8)
+    return readFields(tensor, type, *elementType);
+  return read(tensor, type);
 }
 
-Expected<ElementsAttr> ModelFile::readNibbles(const TensorProto &tensor,
-                                              Type storage) {
-  auto shape = llvm::to_vector(tensor.dims());
-  if (Error error = checkShape(shape))
-    return error;
-  auto type = RankedTensorType::get(shape, storage);
-  Expected<ElementsAttr> packed = read(
-      tensor,
-      type.clone({llvm::divideCeilSigned(type.getNumElements(), 2)}, storage));
+Expected<ElementsAttr> ModelFile::readFields(const TensorProto &tensor,
+                                             RankedTensorType type,
+                                             Type narrow) {
+  int64_t bits = narrow.getIntOrFloatBitWidth();
+  // In a list, a 6-bit float has an entry of its own.
+  bool isSpread = bits == 6 && !tensor.has_raw_data() &&
+                  tensor.data_location() != TensorProto::EXTERNAL;
+  if (isSpread &&
+      llvm::any_of(tensor.int32_data(), std::not_fn(llvm::isUInt<6>)))
+    return createStringError("it holds a value of more than 6 bits");
+  bits = isSpread ? 8 : bits;
+  Expected<ElementsAttr> packed =
+      read(tensor,
+           type.clone(llvm::divideCeilSigned(type.getNumElements() * bits, 8)));
   if (!packed)
     return packed;
-  int sign = storage.isUnsignedInteger() ? 0 : 8;
-  return unpackFields(type, getConstantData(*packed), 4, sign, sign);
+  int sign = narrow.isSignlessInteger() ? 1 << (bits - 1) : 0;
+  return unpackFields(type, getConstantData(*packed), bits, sign, sign);
 }
 
 Expected<ElementsAttr> ModelFile::read(const TensorProto &tensor,

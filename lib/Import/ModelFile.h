@@ -25,11 +25,11 @@ class NodeProto;
 class TensorProto;
 } // namespace proto
 
-/// The element type for a `TensorProto.DataType`.
+/// The element type for a `TensorProto.DataType`, which may be narrow.
 llvm::Expected<Type> getElementType(int64_t dataType, MLIRContext *context);
 
-/// The byte in which Kiln keeps an int4 or uint4; null for any other data type.
-Type getNibbleStorage(int64_t dataType, MLIRContext *context);
+/// The same if it is narrow, and otherwise null.
+Type getNarrowType(int64_t dataType, MLIRContext *context);
 
 /// A byte for each field of `bits` in `packed`, the lowest field first. Each
 /// has the bits in `flipped` inverted, and then `offset` subtracted.
@@ -46,15 +46,12 @@ public:
   ~ModelFile();
 
   llvm::Error parse();
-  /// For a file that holds one tensor and no model: its name and value.
-  llvm::Expected<std::pair<std::string, ElementsAttr>> parseTensor();
+  /// For a file that holds one tensor and no model.
+  llvm::Expected<OnnxTensor> parseTensor();
   const proto::ModelProto &getModel() const { return *model; }
 
-  /// The value of one of this model's tensors.
+  /// The value of one of this model's tensors, in its type's container.
   llvm::Expected<ElementsAttr> read(const proto::TensorProto &tensor);
-  /// The same for an int4 or uint4 tensor, in bytes of `storage`.
-  llvm::Expected<ElementsAttr> readNibbles(const proto::TensorProto &tensor,
-                                           Type storage);
 
 private:
   using Buffer = std::shared_ptr<const llvm::MemoryBuffer>;
@@ -66,6 +63,8 @@ private:
 
   llvm::Expected<ElementsAttr> read(const proto::TensorProto &tensor,
                                     RankedTensorType type);
+  llvm::Expected<ElementsAttr> readFields(const proto::TensorProto &tensor,
+                                          RankedTensorType type, Type narrow);
   llvm::Expected<Bytes> findRawData(const proto::TensorProto &tensor);
   llvm::Expected<Bytes> findExternalData(const proto::TensorProto &tensor,
                                          uint64_t expectedLength);

@@ -1,6 +1,7 @@
 // Gives an operator's importer checked access to its node.
 
 #include "Graph.h"
+#include "kiln/Composite/NarrowTypes.h"
 #include "kiln/Import/onnx.pb.h"
 
 #include "llvm/ADT/StringExtras.h"
@@ -48,12 +49,7 @@ bool Node::bindInputs() {
     if (inputName.empty())
       continue;
     const Scope::Binding *binding = scope.lookup(inputName);
-    if (binding && binding->holdsNibbles &&
-        !llvm::is_contained(
-            {"DequantizeLinear", "GatherBlockQuantized", "QuantizeLinear"},
-            getOpType()))
-      builder.fail("input '" + inputName + "': " + kNibblesRefused);
-    else if (binding && binding->value)
+    if (binding && binding->value)
       input = binding->value;
     else if (binding && binding->isOmitted)
       continue;
@@ -107,11 +103,6 @@ SmallVector<Tensor> Node::getInputs() {
                              [&](size_t index) { return getInput(index); });
 }
 
-bool Node::holdsNibbles(size_t index) const {
-  return index < inputs.size() && inputs[index] &&
-         scope.lookup(source.input(index))->holdsNibbles;
-}
-
 bool Node::hasOutput(size_t index) const {
   return index < outputs.size() && !source.output(index).empty();
 }
@@ -126,11 +117,6 @@ void Node::setOutputs(ArrayRef<Datum> data) {
                   "the node has more outputs than its subgraph");
   for (auto [index, datum] : llvm::enumerate(data))
     setOutput(datum, index);
-}
-
-void Node::setNibbleOutput(Tensor tensor) {
-  setOutput(tensor);
-  givesNibbles = true;
 }
 
 void Node::refuseLeftovers() {
@@ -220,6 +206,12 @@ Tensor Node::getTensor(StringRef attribute) {
   const auto *found = read(attribute, AttributeProto::TENSOR, true);
   if (!found)
     return {builder};
+  if (Type narrow = onnx::getNarrowType(found->t().data_type(),
+                                        builder.ops.getContext())) {
+    builder.require(getOpType().starts_with("Constant"),
+                    formatv("element type {0} is not supported", narrow));
+    narrowOutputs[0] = narrow;
+  }
   llvm::Expected<ElementsAttr> value =
       attributes[attribute].owner->file.read(found->t());
   if (value)
@@ -230,6 +222,14 @@ Tensor Node::getTensor(StringRef attribute) {
 }
 
 Type Node::getElementType(StringRef attribute, Type fallback) {
+  Type type = getAnyType(attribute, fallback);
+  if (!isNarrow(type))
+    return type;
+  builder.fail(formatv("element type {0} is not supported", type));
+  return builder.ops.getF32Type();
+}
+
+Type Node::getAnyType(StringRef attribute, Type fallback) {
   int64_t code = fallback ? getInt(attribute, 0) : getInt(attribute);
   if (fallback && code == proto::TensorProto::UNDEFINED)
     return fallback;
@@ -270,7 +270,9 @@ Data Node::importSubgraph(StringRef attribute, ArrayRef<Datum> arguments) {
   Scope inner{.parent = &scope, .caller = scope.caller, .opsets = scope.opsets};
   for (auto [input, argument] : llvm::zip_equal(graph->input(), arguments))
     inner.names[input.name()] = {argument};
+  passNarrowTypes(*graph, inner);
   Data results = attributes[attribute].owner->importGraph(*graph, inner);
+  takeNarrowTypes(*graph, inner);
   // The node that failed has reported why.
   builder.require(llvm::all_of(results, std::mem_fn(&Datum::operator bool)),
                   "");

@@ -2,6 +2,7 @@
 
 #include "kiln/Import/Onnx.h"
 #include "Graph.h"
+#include "kiln/Composite/Narrow.h"
 #include "kiln/Composite/Random.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Import/SharedDims.h"
@@ -105,17 +106,21 @@ static Error addArgument(func::FuncOp main, const proto::ValueInfoProto &input,
   StringAttr name = builder.getStringAttr(input.name());
   NamedAttrList attributes;
   attributes.set(kNameAttr, name);
+  if (isNarrow(*elementType))
+    attributes.set(kNarrowAttr, TypeAttr::get(*elementType));
   if (ShapedType::isDynamicShape(shape))
     attributes.set(kDimsAttr, builder.getStrArrayAttr(llvm::map_to_vector(
                                   *dims, std::mem_fn(&InputDim::name))));
   (void)main.insertArgument(
-      main.getNumArguments(), RankedTensorType::get(shape, *elementType),
+      main.getNumArguments(),
+      RankedTensorType::get(shape, getContainer(*elementType)),
       attributes.getDictionary(main.getContext()), NameLoc::get(name));
   return Error::success();
 }
 
 static Error addArguments(func::FuncOp main, const proto::GraphProto &graph,
-                          const ImportOptions &options, Scope &scope) {
+                          const ImportOptions &options, Scope &scope,
+                          GraphBuilder &builder) {
   // Older models list their weights among the inputs too.
   llvm::StringSet<> weights;
   for (const proto::TensorProto &initializer : graph.initializer())
@@ -130,7 +135,12 @@ static Error addArguments(func::FuncOp main, const proto::GraphProto &graph,
     if (Error error = addArgument(main, input, options, shared))
       return createStringError("input '" + input.name() +
                                "': " + llvm::toString(std::move(error)));
-    scope.names[input.name()] = {main.getArguments().back()};
+    Tensor argument(builder, main.getArguments().back());
+    Type narrow = getNarrowType(input.type().tensor_type().elem_type(),
+                                main.getContext());
+    scope.names[input.name()] = {
+        .value = (narrow ? fromBits(argument, narrow) : argument).getValue(),
+        .narrow = narrow};
     names.push_back(input.name());
   }
   for (StringRef name : options.shapes.keys())
@@ -142,7 +152,8 @@ static Error addArguments(func::FuncOp main, const proto::GraphProto &graph,
 }
 
 static Error addResults(func::FuncOp main, const proto::GraphProto &graph,
-                        ArrayRef<Datum> outputs, OpBuilder &builder) {
+                        ArrayRef<Datum> outputs, const Scope &scope,
+                        GraphBuilder &builder) {
   llvm::StringSet<> names;
   SmallVector<Value> results;
   for (auto [output, datum] : llvm::zip_equal(graph.output(), outputs)) {
@@ -151,20 +162,25 @@ static Error addResults(func::FuncOp main, const proto::GraphProto &graph,
     if (!datum.isTensor())
       return createStringError("output '" + output.name() +
                                "': " + kOnlyTensors);
-    Type computed = getTensorType(datum.tensor).getElementType();
+    Tensor tensor(builder, datum.tensor);
     std::optional<Type> declared = llvm::expectedToOptional(getElementType(
         output.type().tensor_type().elem_type(), main.getContext()));
+    Type narrow = scope.lookup(output.name())->narrow;
+    Type computed = narrow ? narrow : tensor.getElementType();
     if (declared && *declared != computed)
       return createStringError(
           formatv("output '{0}' is declared as {1} but computed as {2}",
                   output.name(), *declared, computed));
-    results.push_back(datum.tensor);
-    (void)main.insertResult(
-        main.getNumResults(), results.back().getType(),
-        builder.getDictionaryAttr(
-            NamedAttribute(kNameAttr, builder.getStringAttr(output.name()))));
+    NamedAttrList attributes;
+    attributes.set(kNameAttr, builder.ops.getStringAttr(output.name()));
+    if (narrow)
+      attributes.set(kNarrowAttr, TypeAttr::get(narrow));
+    results.push_back(
+        (computed.isInteger() ? toBits(tensor, computed) : tensor).getValue());
+    (void)main.insertResult(main.getNumResults(), results.back().getType(),
+                            attributes.getDictionary(main.getContext()));
   }
-  func::ReturnOp::create(builder, main.getLoc(), results);
+  func::ReturnOp::create(builder.ops, main.getLoc(), results);
   return Error::success();
 }
 
@@ -204,12 +220,13 @@ static void removeLeftovers(func::FuncOp main) {
   eliminateCommonSubExpressions(rewriter, dominance, main);
 }
 
-static Error checkOpset(const Scope &scope) {
+/// An older opset will do for operators that have not changed since.
+static Error checkOpset(const Scope &scope, int64_t oldest) {
   auto standard = scope.opsets.find("");
   if (scope.opsets.empty())
     return createStringError("the model does not name its opset");
   if (standard == scope.opsets.end() ||
-      (standard->second >= kOldestOpset && standard->second <= kNewestOpset))
+      (standard->second >= oldest && standard->second <= kNewestOpset))
     return Error::success();
   return createStringError(
       formatv("the model uses opset {0}, but only {1} to {2} are supported; "
@@ -225,7 +242,7 @@ static Error importModel(ModelFile &file, const ImportOptions &options,
   GraphBuilder builder(module.getContext());
   GraphImporter importer(file, builder);
   Scope scope = importer.createMainScope();
-  if (Error error = checkOpset(scope))
+  if (Error error = checkOpset(scope, /*oldest=*/1))
     return error;
   if (graph.output().empty())
     return createStringError("the model has no outputs");
@@ -234,12 +251,12 @@ static Error importModel(ModelFile &file, const ImportOptions &options,
   auto main = func::FuncOp::create(builder.ops, builder.loc, "main",
                                    builder.ops.getFunctionType({}, {}));
   builder.ops.setInsertionPointToEnd(main.addEntryBlock());
-  if (Error error = addArguments(main, graph, options, scope))
+  if (Error error = addArguments(main, graph, options, scope, builder))
     return error;
   Data outputs = importer.importGraph(graph, scope);
   if (Error error = importer.getFailures())
-    return error;
-  if (Error error = addResults(main, graph, outputs, builder.ops))
+    return llvm::joinErrors(checkOpset(scope, kOldestOpset), std::move(error));
+  if (Error error = addResults(main, graph, outputs, scope, builder))
     return error;
   if (options.exposesTensors)
     exposeTensors(main, graph, scope);
@@ -310,7 +327,7 @@ listExternalFiles(std::unique_ptr<llvm::MemoryBuffer> model) {
   return {finder.locations.begin(), finder.locations.end()};
 }
 
-llvm::Expected<std::pair<std::string, ElementsAttr>>
+llvm::Expected<OnnxTensor>
 readOnnxTensor(std::unique_ptr<llvm::MemoryBuffer> file, MLIRContext *context) {
   return onnx::ModelFile(std::move(file), {}, context).parseTensor();
 }

@@ -33,6 +33,7 @@ Family getResamplingOperators();
 Family getSignalOperators();
 Family getAttentionOperators();
 Family getQuantizationOperators();
+Family getPackedOperators();
 Family getSequentialOperators();
 Family getControlFlowOperators();
 Family getContainerOperators();
@@ -50,7 +51,8 @@ inline SmallVector<Family> getFamilies() {
           getSequentialOperators(),    getControlFlowOperators(),
           getContainerOperators(),     getRecurrentOperators(),
           getMicrosoftOperators(),     getSignalOperators(),
-          getDetectionOperators(),     getRandomOperators()};
+          getDetectionOperators(),     getRandomOperators(),
+          getPackedOperators()};
 }
 
 // Decompositions that more than one family uses.
@@ -78,6 +80,8 @@ struct Quantized {
 };
 /// Any zero point may be null, and both parameters broadcast.
 Tensor dequantize(const Quantized &x);
+/// The same, with parameters for each run of `size` elements along `axis`.
+Tensor dequantizeGroups(const Quantized &x, int64_t axis, int64_t size);
 /// Quantises to 8 unsigned bits that span the values in `x`, and zero.
 Quantized quantizeDynamically(Tensor x);
 

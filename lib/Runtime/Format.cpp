@@ -234,7 +234,7 @@ struct EntryValidator {
   }
 
   bool isValid(const Tensor &tensor) const {
-    return tensor.dtype <= KILN_U64 && isValid(tensor.dims) &&
+    return tensor.dtype <= KILN_U2 && isValid(tensor.dims) &&
            isValid(tensor.address);
   }
 

@@ -22,19 +22,14 @@ struct ElementType {
 } // namespace
 
 /// Indexed by kiln_dtype.
-static constexpr auto elementTypes = std::to_array<ElementType>({{"f64", 8},
-                                                                 {"f32", 4},
-                                                                 {"f16", 2},
-                                                                 {"bf16", 2},
-                                                                 {"bool", 1},
-                                                                 {"i8", 1},
-                                                                 {"i16", 2},
-                                                                 {"i32", 4},
-                                                                 {"i64", 8},
-                                                                 {"u8", 1},
-                                                                 {"u16", 2},
-                                                                 {"u32", 4},
-                                                                 {"u64", 8}});
+static constexpr auto elementTypes = std::to_array<ElementType>(
+    {{"f64", 8},        {"f32", 4},      {"f16", 2},        {"bf16", 2},
+     {"bool", 1},       {"i8", 1},       {"i16", 2},        {"i32", 4},
+     {"i64", 8},        {"u8", 1},       {"u16", 2},        {"u32", 4},
+     {"u64", 8},        {"f8e4m3fn", 1}, {"f8e4m3fnuz", 1}, {"f8e5m2", 1},
+     {"f8e5m2fnuz", 1}, {"f8e8m0", 1},   {"f6e2m3", 1},     {"f6e3m2", 1},
+     {"f4e2m1", 1},     {"i4", 1},       {"i2", 1},         {"u4", 1},
+     {"u2", 1}});
 
 const char *kiln_dtype_name(kiln_dtype dtype) {
   auto index = static_cast<size_t>(dtype);

@@ -11,15 +11,22 @@ from kiln import _runtime
 from kiln._errors import Error
 
 _CPU, _CUDA, _CUDA_HOST = 1, 2, 3
+_FLOAT8_CODES = {"e4m3fn": 10, "e4m3fnuz": 11, "e5m2": 12, "e5m2fnuz": 13}
 _TYPES = {
     "bool": (6, 8),
     "bf16": (4, 16),
+    **{f"f8{layout}": (code, 8) for layout, code in _FLOAT8_CODES.items()},
+    "f8e8m0": (14, 8),
     **{f"f{bits}": (2, bits) for bits in (16, 32, 64)},
     **{f"i{bits}": (0, bits) for bits in (8, 16, 32, 64)},
     **{f"u{bits}": (1, bits) for bits in (8, 16, 32, 64)},
 }
 _TYPE_NAMES = {type: name for name, type in _TYPES.items()}
-_NOT_NUMPYS = {"bfloat16": _TYPES["bf16"]}
+_NOT_NUMPYS = {
+    "bfloat16": _TYPES["bf16"],
+    **{f"float8_{layout}": _TYPES[f"f8{layout}"] for layout in _FLOAT8_CODES},
+    "float8_e8m0fnu": _TYPES["f8e8m0"],
+}
 """The types of `ml_dtypes` that DLPack has."""
 
 DeviceInput = tuple[str, int, tuple[int, ...], int]

@@ -19,6 +19,18 @@ _NUMPY_TYPES: dict[str, np.dtype[Any]] = {
     **{f"u{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 _TYPE_CODES = {dtype: _runtime.DTYPES[name] for name, dtype in _NUMPY_TYPES.items()}
+ML_TYPES = {
+    "bf16": "bfloat16",
+    **{f"f8{layout}": f"float8_{layout}" for layout in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")},
+    "f8e8m0": "float8_e8m0fnu",
+    "f6e2m3": "float6_e2m3fn",
+    "f6e3m2": "float6_e3m2fn",
+    "f4e2m1": "float4_e2m1fn",
+    **{f"i{bits}": f"int{bits}" for bits in (2, 4)},
+    **{f"u{bits}": f"uint{bits}" for bits in (2, 4)},
+}
+"""The types that NumPy lacks, by their names in `ml_dtypes`."""
+_ML_TYPE_CODES = {theirs: _runtime.DTYPES[name] for name, theirs in ML_TYPES.items()}
 
 
 def has_no_type(value: object) -> bool:
@@ -29,7 +41,7 @@ def has_no_type(value: object) -> bool:
 def as_array(name: str, dtype: np.dtype[Any], value: ArrayLike) -> NDArray[Any]:
     """Floats may be rounded, but no value may change in any other way."""
     given = _read_array(name, value)
-    is_whole = dtype.kind in "biu"
+    is_whole = dtype.name.startswith(("bool", "int", "uint"))
     if given.dtype.kind == "b":
         return given.astype(dtype)
     if is_whole and given.dtype.kind == "f":
@@ -45,7 +57,11 @@ def as_array(name: str, dtype: np.dtype[Any], value: ArrayLike) -> NDArray[Any]:
             low, high = _get_range(dtype)
             lost = (given < low) | (given > high)
         else:
-            lost = np.isfinite(given) & ~np.isfinite(given.astype(dtype))
+            lost = np.isfinite(given) != np.isfinite(given.astype(dtype))
+            if dtype.itemsize == 1:
+                # Some of these saturate.
+                largest = float(_import_ml_dtypes(dtype.name).finfo(dtype).max)
+                lost |= np.isfinite(given) & (np.abs(given) > largest)
     if np.any(lost):
         first = given[lost].flat[0]
         raise Error(f"input '{name}' has the type {dtype}, which cannot hold {first}")
@@ -53,18 +69,25 @@ def as_array(name: str, dtype: np.dtype[Any], value: ArrayLike) -> NDArray[Any]:
 
 
 def _get_range(dtype: np.dtype[Any]) -> tuple[int, int]:
-    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if dtype.kind == "b":
+        return 0, 1
+    limits = (_import_ml_dtypes(dtype.name) if dtype.name in _ML_TYPE_CODES else np).iinfo(dtype)
+    return limits.min, limits.max
 
 
 def numpy_type(name: str) -> np.dtype[Any]:
-    if name != "bf16":
+    if name in _NUMPY_TYPES:
         return _NUMPY_TYPES[name]
+    dtype: np.dtype[Any] = np.dtype(getattr(_import_ml_dtypes(ML_TYPES[name]), ML_TYPES[name]))
+    return dtype
+
+
+def _import_ml_dtypes(type: str) -> Any:
     try:
         import ml_dtypes
     except ImportError:
-        raise Error("bfloat16 inputs and outputs need the ml_dtypes package") from None
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return dtype
+        raise Error(f"{type} inputs and outputs need the ml_dtypes package") from None
+    return ml_dtypes
 
 
 def _read_array(name: str, value: ArrayLike) -> NDArray[Any]:
@@ -88,6 +111,6 @@ def as_input(name: str, value: ArrayLike) -> Input:
         array = array.astype(array.dtype.newbyteorder("="))
     if (code := _TYPE_CODES.get(array.dtype)) is not None:
         return str(name), code, array
-    if array.dtype.name == "bfloat16":
-        return str(name), _runtime.DTYPES["bf16"], array.view(np.uint16)
+    if (code := _ML_TYPE_CODES.get(array.dtype.name)) is not None:
+        return str(name), code, array.view(f"u{array.itemsize}")
     raise Error(f"input '{name}' has elements of type {array.dtype}, which Kiln does not support")

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from kiln import _dlpack, _runtime
 from kiln._errors import Error
 from kiln._files import SourceFiles, write_atomically
-from kiln._inputs import Input, as_array, as_input, has_no_type, numpy_type
+from kiln._inputs import ML_TYPES, Input, as_array, as_input, has_no_type, numpy_type
 
 StrPath = str | os.PathLike[str]
 Team = tuple[_runtime.OpenMP, int]
@@ -90,7 +90,7 @@ class Model:
         self._turn: AbstractContextManager[Any] = (
             threading.Lock() if self._has_state else nullcontext()
         )
-        if "bf16" not in self._output_types and not self._has_state:
+        if ML_TYPES.keys().isdisjoint(self._output_types) and not self._has_state:
             self._direct = self._get_runner(None)
 
     @cached_property

@@ -1,11 +1,13 @@
 """Runs the node tests of the onnx package through `kiln.backend`.
 
-Each must pass unless the tables below expect a refusal, and then it must be refused. A run takes
-every few tests; KILN_ALL_NODE_TESTS=1 takes them all.
+Each must pass unless the table in docs/onnx.md gives a reason, and then it must be refused. A run
+takes every few tests; KILN_ALL_NODE_TESTS=1 takes them all.
 """
 
 import os
+import re
 import warnings
+from collections import Counter
 from fnmatch import fnmatch
 
 import numpy as np
@@ -14,20 +16,10 @@ from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
 from onnx_support import OPT_LEVELS, run_reference
+from toys import ROOT
 
 import kiln.backend
 
-REFUSED_OPERATORS = {
-    "attention variants": "LinearAttention FlexAttention",
-    "scans and searches": "LogCumSumExp",
-    "image files": "ImageDecoder",
-    "training": "Adagrad Adam Momentum",
-    "classical models": "ArrayFeatureExtractor Binarizer LabelEncoder TfIdfVectorizer TreeEnsemble",
-    "others": "Det DequantizePacked GroupedMatMul Pack Unpack",
-}
-REFUSED_TESTS = {
-    "opset 1": "not_2d not_3d not_4d",
-}
 # The outputs stored with these tests are not what their graphs compute, so another implementation
 # supplies them.
 RECOMPUTED = {
@@ -44,18 +36,25 @@ RECOMPUTED = {
         lambda model, feed: ReferenceEvaluator(model).run(None, feed)
     ),
 }
-TYPE_NAMES = "DOUBLE FLOAT FLOAT16 BFLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
-TYPES = {getattr(TensorProto, name) for name in TYPE_NAMES.split()}
 
 
-def is_known_refusal(case):
+def read_refusals():
+    """For each row of the manual's table, the operators or kinds of value, and how many tests."""
+    table = (ROOT / "docs/onnx.md").read_text().partition("| Refused | Tests |")[2]
+    rows = re.findall(r"^\| (.*) \| (\d+) \|", table.partition("\n\n")[0], re.MULTILINE)
+    return {frozenset(re.findall(r"`(\w+)`", names)): int(count) for names, count in rows}
+
+
+REFUSALS = read_refusals()
+
+
+def find_refusal(case):
     graph = case.model.graph
-    operators = " ".join(REFUSED_OPERATORS.values()).split()
-    return (
-        case.name.removeprefix("test_") in " ".join(REFUSED_TESTS.values()).split()
-        or any(node.op_type in operators for node in graph.node)
-        or any(x.type.tensor_type.elem_type not in TYPES for x in [*graph.input, *graph.output])
-    )
+    names = {node.op_type for node in graph.node}
+    for value in [*graph.input, *graph.output]:
+        names.add(value.type.WhichOneof("value").removesuffix("_type"))
+        names.add(TensorProto.DataType.Name(value.type.tensor_type.elem_type).lower())
+    return next((row for row in REFUSALS if row & names), None)
 
 
 def to_array(value):
@@ -98,10 +97,10 @@ def find_fault(case, opt_level):
         check(case, opt_level)
     except kiln.Error as error:
         is_clear = "not supported" in str(error) or "are supported" in str(error)
-        return None if is_clear and is_known_refusal(case) else str(error)
+        return None if is_clear and find_refusal(case) else str(error)
     except AssertionError as error:
         return f"wrong result: {error}"
-    return "passes, but a table lists it" if is_known_refusal(case) else None
+    return "passes, but the table lists it" if find_refusal(case) else None
 
 
 def test_nodes():
@@ -110,6 +109,7 @@ def test_nodes():
         warnings.simplefilter("ignore")
         cases = sorted(load_model_tests(kind="node"), key=lambda case: case.name)
     assert len(cases) > 2000
+    assert Counter(filter(None, map(find_refusal, cases))) == REFUSALS
     stride = 1 if os.environ.get("KILN_ALL_NODE_TESTS") else 4
     faults = [
         f"{case.name} at -O{opt_level}: {fault}"

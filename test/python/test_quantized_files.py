@@ -234,13 +234,6 @@ def test_a_convolution_takes_over_a_quantised_pad():
     assert not any("quantize_" in kernel.name for kernel in model.kernels)
 
 
-def test_four_bits_are_refused_elsewhere():
-    source = parse("g (float[2] x) => (float[2] y) { z = Cast <to = 1> (w)  y = Add (x, z) }")
-    source.graph.initializer.append(numpy_helper.from_array(np.ones(2, ml_dtypes.int4), "w"))
-    with pytest.raises(kiln.Error, match="input 'w': int4 and uint4 are supported only"):
-        kiln.compile(source)
-
-
 def levels(*shape, dtype=u8):
     return Fed(full_range(dtype, *shape)), f32(0.03), dtype(100)
 

@@ -299,6 +299,9 @@ Expected<Tensors> Checker::getReference(ArrayRef<Tensor> outputs) const {
     if (!findTensor(*tensors, output.name))
       return errorIn(options.expect,
                      "there is no array for output '" + output.name + "'");
+  for (Tensor &expected : *tensors)
+    if (const Tensor *output = findTensor(outputs, expected.name))
+      expected.adoptType(output->dtype);
   return tensors;
 }
 

@@ -165,6 +165,9 @@ Error Session::readInputs() {
         return errorIn(path, "say which input this is: --input NAME=" + path);
       if (tensor.name.empty() || !name.empty())
         tensor.name = name.empty() ? getInfo().inputs[0].name : name;
+      for (const kiln_tensor_info &input : inputsOf(getInfo()))
+        if (input.name == tensor.name)
+          tensor.adoptType(input.dtype);
       inputs.push_back(std::move(tensor));
     }
   }

@@ -35,10 +35,18 @@ struct Tensor {
     storeElement(dtype, data(), index, value);
   }
 
+  /// Gives opaque bytes the type `wanted`, if that is one of theirs.
+  void adoptType(kiln_dtype wanted) {
+    if (isOpaque && wanted > KILN_U64)
+      dtype = wanted;
+  }
+
   std::string name;
   kiln_dtype dtype;
   llvm::SmallVector<int64_t> dims;
   std::unique_ptr<llvm::WritableMemoryBuffer> storage;
+  /// Whether its file left the type open, as NumPy does for the narrow types.
+  bool isOpaque = false;
 };
 
 /// None if a size is negative, or the product overflows.

@@ -30,15 +30,20 @@ namespace {
 constexpr StringLiteral npyMagic = "\x93NUMPY";
 constexpr size_t headerAlignment = 64;
 
-/// NumPy has no bfloat16, and saves that of ml_dtypes as two opaque bytes.
+/// NumPy saves the types of ml_dtypes as opaque bytes, except for "f1", which
+/// it cannot load again.
+constexpr StringLiteral opaqueByte = "V1";
 constexpr std::pair<kiln_dtype, StringLiteral> numpyTypes[] = {
-    {KILN_F64, "f8"},  {KILN_F32, "f4"}, {KILN_F16, "f2"}, {KILN_BF16, "V2"},
-    {KILN_BOOL, "b1"}, {KILN_I8, "i1"},  {KILN_I16, "i2"}, {KILN_I32, "i4"},
-    {KILN_I64, "i8"},  {KILN_U8, "u1"},  {KILN_U16, "u2"}, {KILN_U32, "u4"},
-    {KILN_U64, "u8"},
+    {KILN_F64, "f8"},  {KILN_F32, "f4"},      {KILN_F16, "f2"},
+    {KILN_BF16, "V2"}, {KILN_BOOL, "b1"},     {KILN_I8, "i1"},
+    {KILN_I16, "i2"},  {KILN_I32, "i4"},      {KILN_I64, "i8"},
+    {KILN_U8, "u1"},   {KILN_U16, "u2"},      {KILN_U32, "u4"},
+    {KILN_U64, "u8"},  {KILN_U8, opaqueByte}, {KILN_F8E5M2, "f1"},
 };
 
 StringRef numpyType(kiln_dtype dtype) {
+  if (dtype > KILN_U64)
+    return opaqueByte;
   return find_if(numpyTypes, [&](auto type) { return type.first == dtype; })
       ->second;
 }
@@ -47,6 +52,7 @@ struct NpyHeader {
   kiln_dtype dtype = KILN_F32;
   bool bigEndian = false;
   bool columnMajor = false;
+  bool isOpaque = false;
   SmallVector<int64_t> dims;
 };
 
@@ -63,7 +69,11 @@ Expected<NpyHeader> parseHeader(StringRef text) {
       find_if(numpyTypes, [&](auto entry) { return entry.second == type[2]; });
   if (known == std::end(numpyTypes))
     return createStringError("NumPy type '" + type[2] + "' is not supported");
-  NpyHeader header{known->first, type[1] == ">", order[1] == "True", {}};
+  NpyHeader header{known->first,
+                   type[1] == ">",
+                   order[1] == "True",
+                   type[2] == opaqueByte,
+                   {}};
   for (StringRef dim : split(shape[1], ','))
     if (!dim.trim().empty() &&
         !to_integer(dim.trim(), header.dims.emplace_back(), 10))
@@ -107,6 +117,7 @@ Expected<Tensor> parseNpy(StringRef name, StringRef file) {
   Expected<Tensor> tensor = Tensor::allocate(name, header->dtype, header->dims);
   if (!tensor)
     return tensor;
+  tensor->isOpaque = header->isOpaque;
   if (header->columnMajor)
     copyFromColumnMajor(values, *tensor);
   else
@@ -184,10 +195,9 @@ parseOnnxFile(std::unique_ptr<MemoryBuffer> file) {
   auto found = readOnnxTensor(std::move(file), &context);
   if (!found)
     return found.takeError();
-  ConstantData data = getConstantData(found->second);
-  Expected<Tensor> tensor =
-      Tensor::allocate(found->first, *getDtype(data.type.getElementType()),
-                       data.type.getShape());
+  ConstantData data = getConstantData(found->value);
+  Expected<Tensor> tensor = Tensor::allocate(
+      found->name, *getDtype(found->elementType), data.type.getShape());
   if (!tensor)
     return tensor.takeError();
   // A splat holds just one element.

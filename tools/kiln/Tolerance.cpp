@@ -37,8 +37,10 @@ constexpr double rarelySmaller = 256;
 constexpr double saturationShare = 0.01;
 
 /// A lone float is more often a setting, such as a loop's bound, than data.
+/// No nudge would move a float of one byte.
 static bool isNudged(const Tensor &input) {
-  return isFloat(input.dtype) && input.size() > 1;
+  return isFloat(input.dtype) && input.size() > 1 &&
+         kiln_dtype_size(input.dtype) > 1;
 }
 
 bool Nudger::hasEffect() const { return any_of(inputs, isNudged); }

@@ -46,8 +46,15 @@ importOnnx(std::unique_ptr<llvm::MemoryBuffer> model,
 std::vector<std::string>
 listExternalFiles(std::unique_ptr<llvm::MemoryBuffer> model);
 
-/// The name and value of a `TensorProto`, as ONNX's test data has them.
-llvm::Expected<std::pair<std::string, mlir::ElementsAttr>>
+struct OnnxTensor {
+  std::string name;
+  mlir::ElementsAttr value;
+  /// What the elements of `value` stand for.
+  mlir::Type elementType;
+};
+
+/// Reads a `TensorProto`, as ONNX's test data has them.
+llvm::Expected<OnnxTensor>
 readOnnxTensor(std::unique_ptr<llvm::MemoryBuffer> file,
                mlir::MLIRContext *context);
 

@@ -4,6 +4,7 @@
 #include "Placement.h"
 #include "Planner.h"
 #include "kiln/Codegen/Host/Passes.h"
+#include "kiln/Composite/NarrowTypes.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Dialect/Ops.h"
@@ -100,6 +101,12 @@ void Planner::require(Location loc, arith::CmpIPredicate predicate, Value lhs,
   host::AssertOp::create(builder, loc, holds, message, ValueRange{lhs, rhs});
 }
 
+/// The type that the caller sees, where bytes stand for a `narrow` type.
+static RankedTensorType getOuterType(Value tensor, Attribute narrow) {
+  RankedTensorType type = getTensorType(tensor);
+  return narrow ? type.clone(cast<TypeAttr>(narrow).getValue()) : type;
+}
+
 LogicalResult Planner::addInputs() {
   llvm::StringSet<> names;
   llvm::StringMap<Value> symbols;
@@ -116,7 +123,8 @@ LogicalResult Planner::addInputs() {
       continue;
     }
 
-    RankedTensorType type = getTensorType(argument);
+    RankedTensorType type = getOuterType(
+        argument, function.getArgAttr(position, composite::kNarrowAttr));
     auto dimNames =
         llvm::map_to_vector(llvm::seq(type.getRank()), [&](int64_t axis) {
           return getDimName(argument, axis);
@@ -285,6 +293,9 @@ void Planner::addOutput(OpOperand &returned, unsigned position) {
   auto given = function.getResultAttrOfType<StringAttr>(
       returned.getOperandNumber(), kNameAttr);
   std::string name = given ? given.str() : "output" + std::to_string(position);
+  RankedTensorType type =
+      getOuterType(tensor, function.getResultAttr(returned.getOperandNumber(),
+                                                  composite::kNarrowAttr));
   Buffer buffer = use(tensor);
   SmallVector<Value> sizes = getDynamicSizes(tensor, buffer);
   bool isInSlot = program.dependsOnData(sizes);
@@ -298,8 +309,7 @@ void Planner::addOutput(OpOperand &returned, unsigned position) {
   OpBuilder prepare = program.atPrepare(), run = program.atRun();
   Value target = buffer.address;
   if (!isInSlot)
-    target = host::OutputOp::create(prepare, loc, position, name, sizes,
-                                    getTensorType(tensor));
+    target = host::OutputOp::create(prepare, loc, position, name, sizes, type);
   else if (!isDirect)
     target = reserve(loc, addAllocation(), getBytes(tensor));
 
@@ -308,8 +318,7 @@ void Planner::addOutput(OpOperand &returned, unsigned position) {
   else if (!isInSlot)
     allocations[*source].callerBuffer = target;
   if (isInSlot)
-    host::PublishOp::create(run, loc, position, name, target, sizes,
-                            getTensorType(tensor));
+    host::PublishOp::create(run, loc, position, name, target, sizes, type);
 }
 
 static LogicalResult checkTensorType(Location loc, Type type) {

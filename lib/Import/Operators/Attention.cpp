@@ -2,6 +2,7 @@
 
 #include "Attention.h"
 #include "Operators.h"
+#include "kiln/Composite/ControlFlow.h"
 #include "kiln/Dialect/Constants.h"
 
 #include <cmath>
@@ -49,17 +50,19 @@ Tensor Attention::isWithin(Tensor lengths) const {
       lengths.cast(b.ops.getI64Type()).reshape(query.getDim(0)).alignTo(0, 4));
 }
 
+/// The product of each head's matrix with that of its group of heads.
+static Tensor multiplyByGroups(Tensor perHead, Tensor perGroup) {
+  Dim groups = perGroup.getDim(1), heads = perHead.getDim(1);
+  Tensor grouped =
+      perHead.reshape(1, 1, {groups, Dim::floorDiv(heads, groups)});
+  return matmul(grouped, perGroup.widen().unsqueeze(2)).merge(1, 2);
+}
+
 /// Attention in separate steps, for what `kiln.attention` cannot express.
 static Tensor computeInSteps(const Attention &attention, Tensor mask,
                              SmallVectorImpl<Tensor> &stages) {
-  Dim groups = attention.key.getDim(1), heads = attention.query.getDim(1);
-  auto multiply = [&](Tensor perHead, Tensor perGroup) {
-    Tensor grouped =
-        perHead.reshape(1, 1, {groups, Dim::floorDiv(heads, groups)});
-    return matmul(grouped, perGroup.widen().unsqueeze(2)).merge(1, 2);
-  };
   Tensor scores =
-      multiply(attention.query.widen(), attention.key.moveAxis(3, 2)) *
+      multiplyByGroups(attention.query.widen(), attention.key.moveAxis(3, 2)) *
       *attention.scale;
   stages.push_back(scores);
   if (attention.softcap > 0)
@@ -75,8 +78,8 @@ static Tensor computeInSteps(const Attention &attention, Tensor mask,
         isEqual(mask.reduce(ReduceKind::Max, mask.getRank() - 1), kHidden), 0,
         weights);
   stages.push_back(weights);
-  return multiply(weights,
-                  attention.value.cast(attention.query.getElementType()))
+  return multiplyByGroups(
+             weights, attention.value.cast(attention.query.getElementType()))
       .cast(attention.query.getElementType());
 }
 
@@ -164,6 +167,123 @@ static void importAttention(Node &node, GraphBuilder &b) {
     node.setOutput(stages[stage].cast(result.getElementType()), 3);
 }
 
+/// `x` over the root of its number of features, which may be dynamic.
+static Tensor scaleByFeatures(Tensor x, const Dim &features) {
+  if (std::optional<int64_t> known = features.getConstant())
+    return x * (1 / std::sqrt(std::max<double>(*known, 1)));
+  return x / x.getBuilder()
+                 .getSizes(features)
+                 .cast(x.getElementType())
+                 .apply<SqrtOp>();
+}
+
+static void importFlexAttention(Node &node, GraphBuilder &b) {
+  Attention attention{node.getFloatInput(0), node.getFloatInput(1),
+                      node.getFloatInput(2)};
+  if (node.has("scale"))
+    attention.scale = node.getFloat("scale");
+  Tensor query = attention.query.widen();
+  Type type = query.getElementType();
+  Type precision = node.getElementType("softmax_precision", type);
+  if (!node.has("score_mod") && !node.has("prob_mod") && precision == type)
+    return node.setOutput(attention.compute());
+
+  b.require(query.getRank() == 4 && attention.key.getRank() == 4 &&
+                attention.value.getRank() == 4,
+            "the inputs must be [batch, heads, length, features]");
+  auto modify = [&](StringRef graph, Tensor x) {
+    if (!node.has(graph) || b.failed())
+      return x;
+    SmallVector<Tensor> results =
+        expectTensors(b, node.importSubgraph(graph, Datum(x)), graph);
+    return b.require(results.size() == 1 &&
+                         results[0].getElementType() == precision,
+                     graph + " must give one tensor like its input")
+               ? results[0].reshape(x.getShape())
+               : Tensor(b);
+  };
+  Tensor scores = multiplyByGroups(query, attention.key.moveAxis(3, 2));
+  scores = attention.scale ? scores * *attention.scale
+                           : scaleByFeatures(scores, query.getDim(3));
+  scores = modify("score_mod", scores.cast(precision));
+  Tensor weights = modify("prob_mod", scores.apply<SoftmaxOp>(3));
+  node.setOutput(multiplyByGroups(weights.cast(type), attention.value)
+                     .cast(attention.query.getElementType()));
+}
+
+/// A loop over the tokens, whose state is [batch, heads, 1, keys, values].
+static void importLinearAttention(Node &node, GraphBuilder &b) {
+  node.ignore({"chunk_size"});
+  int64_t queryHeads = node.getInt("q_num_heads"),
+          keyHeads = node.getInt("kv_num_heads"),
+          valueHeads = node.getInt("v_num_heads", 0);
+  int64_t heads = valueHeads != 0 ? valueHeads : keyHeads;
+  if (!b.require(std::min({queryHeads, keyHeads, heads}) > 0 &&
+                     heads % keyHeads == 0 &&
+                     (valueHeads != 0 ? queryHeads == keyHeads
+                                      : queryHeads % keyHeads == 0),
+                 "the numbers of heads do not fit each other"))
+    return;
+  StringRef rule = node.getChoice("update_rule",
+                                  {"gated_delta", "linear", "gated", "delta"});
+  // Each is [batch, heads, the heads that share a state, length, features].
+  auto read = [&](size_t index, int64_t count) {
+    Tensor x = splitHeads(node.getFloatInput(index).widen(), count);
+    if (count < heads)
+      x = x.gather(b.getIota(heads) / Dim(heads / count), 1);
+    return x.reshape(1, 1, {heads, std::max<int64_t>(count / heads, 1)});
+  };
+  Tensor query = read(0, queryHeads), key = read(1, keyHeads),
+         value = read(2, heads);
+  Tensor decay =
+      rule.contains("gated") ? read(4, heads).apply<ExpOp>() : Tensor(b);
+  Tensor beta =
+      rule.contains("delta")
+          ? node.getFloatInput(5).widen().moveAxis(1, 2).unsqueeze(2).unsqueeze(
+                4)
+          : Tensor(b);
+  Dim length = query.getDim(3);
+  for (Tensor x : {key, value, decay, beta})
+    if (x)
+      b.check(x.getDim(3), Equal, length,
+              "the inputs have lengths {0} and {1}");
+  double scale = node.getFloat("scale", 0);
+  query = scale != 0 ? query * scale : scaleByFeatures(query, query.getDim(4));
+
+  Tensor past = node.getOptional(3);
+  Type type = node.getInput(0).getElementType();
+  Type stateType = past ? past.getElementType() : type;
+  Shape shape{query.getDim(0), heads, 1, key.getDim(4), value.getDim(4)};
+  Tensor initial =
+      past ? past.widen().reshape(shape)
+           : b.getScalar(query.getElementType(), 0).broadcast(shape);
+  auto step = [&](const Dim &token, ArrayRef<Tensor> states) {
+    auto row = [&](Tensor x) { return x.slice(3, token, 1); };
+    auto column = [&](Tensor x) { return x.at(3, token).unsqueeze(4); };
+    Tensor state = decay ? states[0] * column(decay) : states[0];
+    Tensor change = row(value);
+    if (beta)
+      change = row(beta) * (change - matmul(row(key), state));
+    state = (state + column(key) * change).reshape(shape);
+    Iteration next{{state}, {matmul(query.at(3, token), state.squeeze(2))}};
+    if (node.hasOutput(2))
+      next.items.push_back(state.squeeze(2).cast(stateType));
+    return next;
+  };
+  SmallVector<Tensor> results = buildLoop(b, length, initial, step);
+  if (b.failed())
+    return;
+  // Without a token, the stacks' other sizes are unknown.
+  Shape outputShape{length, shape[0], std::max(queryHeads, heads) * shape[4]};
+  node.setOutput(results[1].reshape(outputShape).moveAxis(0, 1).cast(type));
+  node.setOutput(results[0].squeeze(2).cast(stateType), 1);
+  if (node.hasOutput(2))
+    node.setOutput(results[2]
+                       .reshape({length, shape[0], heads, shape[3], shape[4]})
+                       .moveAxis(0, 1),
+                   2);
+}
+
 Tensor rotate(Tensor x, Tensor cosines, Tensor sines, bool isInterleaved) {
   Dim pairs = cosines.getDim(-1), rest = x.getDim(3) - 2 * pairs;
   // Each pair's members lie along one axis, which reversing swaps.
@@ -244,8 +364,12 @@ Family getAttentionOperators() {
   static constexpr Operator operators[] = {
       {"Attention", 23, importAttention,
        "`softcap` and the fourth output keep the scores in memory."},
+      {"LinearAttention", 27, importLinearAttention,
+       "Takes the tokens one at a time."},
       {"RotaryEmbedding", 23, importRotaryEmbedding},
       {"TensorScatter", 24, importTensorScatter, "Copies the cache."},
+      {"ai.onnx.preview.FlexAttention", 1, importFlexAttention,
+       "With a subgraph, the scores may be kept in memory."},
   };
   return {"Attention", operators};
 }

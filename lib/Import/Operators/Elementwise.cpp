@@ -1,6 +1,7 @@
 // Imports the operators that compute each element on its own.
 
 #include "Operators.h"
+#include "kiln/Composite/Narrow.h"
 #include "kiln/Dialect/Constants.h"
 
 #include <limits>
@@ -138,18 +139,29 @@ static void importSign(Node &node, GraphBuilder &) {
   node.setOutput(where(isLess(0, x), 1, where(isLess(x, 0), -1, x)));
 }
 
+static Tensor readAnyFloats(Node &node) {
+  return node.getType(0).isFloat() ? node.getNumbers(0) : node.getFloatInput(0);
+}
+
 static void importIsNaN(Node &node, GraphBuilder &) {
-  Tensor x = node.getFloatInput(0);
+  Tensor x = readAnyFloats(node);
   node.setOutput(compare(CompareKind::Ne, x, x));
 }
 
 static void importIsInf(Node &node, GraphBuilder &) {
   // Nothing equals NaN.
   constexpr double kNever = std::numeric_limits<double>::quiet_NaN();
-  Tensor x = node.getFloatInput(0);
+  Tensor x = readAnyFloats(node);
   double high = node.getFlag("detect_positive", true) ? kInfinity : kNever;
   double low = node.getFlag("detect_negative", true) ? -kInfinity : kNever;
   node.setOutput(isEqual(x, high) | isEqual(x, low));
+}
+
+static void importBinarizer(Node &node, GraphBuilder &b) {
+  Tensor x = node.getInput(0);
+  Tensor real = x.isFloat() ? x.widen() : x.cast(b.ops.getF64Type());
+  node.setOutput(
+      isLess(node.getFloat("threshold", 0), real).cast(x.getElementType()));
 }
 
 static void importWhere(Node &node, GraphBuilder &) {
@@ -171,21 +183,36 @@ static void importClip(Node &node, GraphBuilder &) {
 }
 
 static void importCast(Node &node, GraphBuilder &) {
-  // These concern only 8-bit floats.
-  node.ignore({"saturate", "round_mode"});
-  Type type = node.getOpType() == "CastLike" ? node.getInput(1).getElementType()
-                                             : node.getElementType("to");
+  using enum Encoding::Rounding;
+  StringRef mode = node.getChoice("round_mode", {"up", "down", "nearest"});
+  Encoding encoding{node.getFlag("saturate", true), mode == "up"     ? Up
+                                                    : mode == "down" ? Down
+                                                                     : Nearest};
+  bool isLike = node.getOpType() == "CastLike" && node.getInput(1);
+  Type type = isLike ? node.getType(1) : node.getAnyType("to");
+  Tensor x = node.getNumbers(0);
+  if (isNarrow(type))
+    return node.setOutputAs(encode(x, type, encoding), type);
   // A cast to 16 bits rounds, even what has that type only in name.
-  Tensor x = node.getInput(0);
   node.setOutput(isa<Float16Type, BFloat16Type>(type) ? x.apply<CastOp>(type)
                                                       : x.cast(type));
 }
 
+static unsigned getBitWidth(Type type) {
+  return type.isInteger(1) ? 8 : type.getIntOrFloatBitWidth();
+}
+
 static void importBitCast(Node &node, GraphBuilder &b) {
-  Tensor x = node.getInput(0);
-  Type to = node.getElementType("to");
+  Type from = node.getType(0), to = node.getAnyType("to");
+  if ((isNarrow(from) || isNarrow(to)) &&
+      !b.require(getBitWidth(from) == getBitWidth(to),
+                 "the types differ in width"))
+    return;
+  Tensor x = toBits(node.getInput(0), from);
   // A boolean is a byte that holds 0 or 1.
   x = x.isBool() ? x.cast(b.ops.getI8Type()) : x;
+  if (isNarrow(to))
+    return node.setOutputAs(fromBits(x, to), to);
   node.setOutput(x.bitcast(to.isInteger(1) ? b.ops.getI8Type() : to).cast(to));
 }
 
@@ -334,7 +361,7 @@ Family getElementwiseOperators() {
       {"Mod", 10, importMod},
       {"Mul", 7, importBinary<(operator*)>},
       {"Neg", 7, importUnary<NegOp>},
-      {"Not", 7, importNot},
+      {"Not", 1, importNot},
       {"Or", 7, importBitwise<BitwiseKind::Or>},
       {"PRelu", 7, importPRelu},
       {"Pow", 7, importPow},
@@ -359,6 +386,7 @@ Family getElementwiseOperators() {
       {"ThresholdedRelu", 10, importActivation<thresholdedRelu>},
       {"Where", 9, importWhere},
       {"Xor", 7, importBitwise<BitwiseKind::Xor>},
+      {"ai.onnx.ml.Binarizer", 1, importBinarizer},
   };
   return {"Elementwise", operators};
 }

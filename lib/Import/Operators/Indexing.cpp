@@ -273,6 +273,12 @@ static void importCenterCropPad(Node &node, GraphBuilder &b) {
   node.setOutput(x.pad(low, high));
 }
 
+static void importFeatureExtractor(Node &node, GraphBuilder &) {
+  Tensor x = node.getInput(0);
+  x = x.getRank() == 1 ? x.unsqueeze(0) : x;
+  node.setOutput(x.gather(node.getInput(1).flatten(), x.getRank() - 1));
+}
+
 Family getIndexingOperators() {
   static constexpr Operator operators[] = {
       {"CenterCropPad", 18, importCenterCropPad},
@@ -283,6 +289,7 @@ Family getIndexingOperators() {
       {"Pad", 7, importPad},
       {"ReverseSequence", 10, importReverseSequence},
       {"Slice", 7, importSlice},
+      {"ai.onnx.ml.ArrayFeatureExtractor", 1, importFeatureExtractor},
   };
   return {"Indexing", operators};
 }

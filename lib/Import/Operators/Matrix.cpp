@@ -1,11 +1,14 @@
-// Imports matrix products. Einsum becomes one of them for each pair of
-// operands.
+// Imports matrix products and determinants. Einsum becomes a product for each
+// pair of operands.
 
 #include "Operators.h"
+#include "kiln/Composite/ControlFlow.h"
 
 #include "llvm/ADT/StringExtras.h"
 
 namespace kiln::onnx {
+
+using enum ShapeConstraint::Relation;
 
 static void importMatMul(Node &node, GraphBuilder &) {
   node.setOutput(matmul(node.getInput(0), node.getInput(1)));
@@ -207,10 +210,107 @@ static void importEinsum(Node &node, GraphBuilder &b) {
   node.setOutput(sumOthers(total, result).arrange(result).cast(type));
 }
 
+/// The results of `step` for 0 to `count`, joined along their first axis. Where
+/// each has ops of its own, it can have constants of its own too.
+static Tensor concatEach(const Dim &count, Tensor empty,
+                         function_ref<Tensor(const Dim &)> step) {
+  constexpr int64_t kMaxUnrolled = 1024;
+  GraphBuilder &b = empty.getBuilder();
+  if (int64_t known = count.getConstant().value_or(0);
+      known > 0 && known <= kMaxUnrolled)
+    return concat(llvm::map_to_vector(llvm::seq(known), step), 0);
+  auto body = [&](const Dim &number, ArrayRef<Tensor> done) -> Iteration {
+    return {{concat({done[0], step(number)}, 0)}};
+  };
+  SmallVector<Tensor> states = buildLoop(b, count, empty, body);
+  return states.empty() ? Tensor(b) : states[0];
+}
+
+/// Sorts the choices by group, so that each group's rows are one product.
+static void importGroupedMatMul(Node &node, GraphBuilder &b) {
+  Tensor x = node.getFloatInput(0), weights = node.getFloatInput(1),
+         choices = node.getInput(2), bias = node.getOptional(3);
+  if (!b.require(x.getRank() == 2 && weights.getRank() == 3 &&
+                     choices.getRank() == 2,
+                 "the inputs must have the ranks 2, 3 and 2"))
+    return;
+  if (node.getFlag("transB"))
+    weights = weights.moveAxis(2, 1);
+  b.check(x.getDim(0), Equal, choices.getDim(0),
+          "the input has {0} rows, but group_indices has {1}");
+  Dim count = weights.getDim(0), width = weights.getDim(2);
+  Tensor groups = choices.flatten().cast(b.ops.getI64Type());
+  Dim total = groups.getDim(0);
+  auto argsort = [&](Tensor keys) {
+    SizeList first = b.split(total);
+    return keys.apply<ArgsortOp>(0, first.values, first.constants, false);
+  };
+  Tensor order = argsort(groups);
+  Tensor rows = x.gather(order / Dim::max(choices.getDim(1), 1), 0);
+  Tensor starts = isLess(groups, b.getIota(count + 1).unsqueeze(1))
+                      .cast(groups.getElementType())
+                      .reduce(ReduceKind::Sum, 1);
+  auto getStart = [&](const Dim &group) {
+    return b.readSize(starts.at(0, group), "the start of a group");
+  };
+  b.check(getStart(count) - getStart(0), Equal, total,
+          "only {0} of the {1} group indices are in range");
+
+  Tensor none = b.getScalar(x.getElementType(), 0).broadcast({0, width});
+  Tensor sorted = concatEach(count, none, [&](const Dim &group) {
+    // A look-up, unlike a slice, keeps quantised blocks narrow.
+    Tensor weight = weights && weights.getValue().getDefiningOp()
+                        ? weights.gather(b.getSizes(group).reshape({}), 0)
+                        : weights.at(0, group);
+    Dim start = getStart(group);
+    return matmul(rows.slice(0, start, getStart(group + 1) - start), weight);
+  });
+  Tensor result = sorted.reshape({total, width}).gather(argsort(order), 0);
+  if (bias)
+    result = result + bias.reshape({count, width}).gather(groups, 0);
+  node.setOutput(result.reshape(0, 1, choices.getShape()));
+}
+
+/// Gaussian elimination with row pivoting, in f64.
+static void importDet(Node &node, GraphBuilder &b) {
+  Tensor x = node.getFloatInput(0);
+  if (!b.require(x.getRank() >= 2, "the input must hold matrices"))
+    return;
+  Dim size = x.getDim(-1);
+  b.check(x.getDim(-2), Equal, size, "a matrix of {0} by {1} is not square");
+  Shape batch(ArrayRef(x.getShape()).drop_back(2));
+  Dim count = Dim::product(batch);
+  Type f64 = b.ops.getF64Type();
+
+  auto eliminate = [&](const Dim &k, ArrayRef<Tensor> states) -> Iteration {
+    Tensor rows = b.getIota(size), matrices = states[0];
+    Tensor candidates =
+        where(isLess(rows, k), -1, matrices.at(2, k).apply<AbsOp>());
+    Tensor best = candidates.apply<ArgsortOp>(1, ValueRange(),
+                                              ArrayRef<int64_t>(1), true);
+    Tensor sources =
+        where(isEqual(rows, k), best, where(isEqual(rows, best), k, rows));
+    matrices = matrices.merge(0, 2).gather(
+        sources + (b.getIota(count) * size).unsqueeze(1), 0);
+    Tensor row = matrices.slice(1, k, 1), pivot = row.at(2, k);
+    Tensor factors = where(isLess(k, rows) & compare(CompareKind::Ne, pivot, 0),
+                           matrices.at(2, k) / pivot, 0);
+    return {{matrices - factors.unsqueeze(2) * row,
+             states[1] * where(isEqual(best, k), pivot, -pivot)}};
+  };
+  SmallVector<Tensor> states =
+      buildLoop(b, size,
+                {x.reshape({count, size, size}).cast(f64),
+                 b.getScalar(f64, 1).broadcast({count, 1})},
+                eliminate);
+  if (!states.empty())
+    node.setOutput(states[1].reshape(batch).cast(x.getElementType()));
+}
+
 Family getMatrixOperators() {
   static constexpr Operator operators[] = {
-      {"Einsum", 12, importEinsum},
-      {"Gemm", 7, importGemm},
+      {"Det", 11, importDet},      {"Einsum", 12, importEinsum},
+      {"Gemm", 7, importGemm},     {"GroupedMatMul", 29, importGroupedMatMul},
       {"MatMul", 7, importMatMul},
   };
   return {"Matrix products", operators};

@@ -1,9 +1,10 @@
 // Imports the quantisation operators, and the quantised ones that ONNX
 // Runtime's tools write, as conversions around ordinary ops.
 
-#include "kiln/Dialect/Quantization.h"
 #include "Operators.h"
+#include "kiln/Composite/Narrow.h"
 #include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/Evaluate.h"
 
 namespace kiln::onnx {
 
@@ -40,8 +41,13 @@ static Tensor quantize(Tensor x, Tensor scale, Tensor zeroPoint, Type type) {
   return convert<QuantizeOp>({x, scale, zeroPoint}, type);
 }
 
+static void checkLevels(Tensor levels) {
+  if (!isa<Float8E4M3FNType>(levels.getElementType()))
+    holdsIntegers(levels.getBuilder(), levels.getElementType());
+}
+
 Tensor dequantize(const Quantized &x) {
-  holdsIntegers(x.data.getBuilder(), x.data.getElementType());
+  checkLevels(x.data);
   return convert<DequantizeOp>(x);
 }
 
@@ -51,8 +57,8 @@ static Tensor centre(Tensor x, Tensor zeroPoint) {
   return dequantize({x, b.getScalar(b.ops.getI32Type(), 1), zeroPoint});
 }
 
-static Tensor dequantizeGroups(const Quantized &x, int64_t axis, int64_t size) {
-  holdsIntegers(x.data.getBuilder(), x.data.getElementType());
+Tensor dequantizeGroups(const Quantized &x, int64_t axis, int64_t size) {
+  checkLevels(x.data);
   return x.data.apply<DequantizeGroupsOp>(x.scale, x.zeroPoint.getValue(), axis,
                                           size);
 }
@@ -61,10 +67,9 @@ static Type getUInt8(GraphBuilder &b) {
   return b.ops.getIntegerType(8, /*isSigned=*/false);
 }
 
-/// Input `index`, a scale or zero point of `x`, by the node's axis and blocks.
-static Tensor readParameter(Node &node, size_t index, Tensor x) {
+/// Shapes a scale or zero point of `x` by the node's axis and blocks.
+static Tensor spread(Node &node, Tensor parameter, Tensor x) {
   GraphBuilder &b = x.getBuilder();
-  Tensor parameter = node.getOptional(index);
   int64_t axis = node.getInt("axis", 1), block = node.getInt("block_size", 0);
   if (!parameter || block <= 0 || isSingle(parameter))
     return alongAxis(parameter, axis, x.getRank());
@@ -93,47 +98,117 @@ static Tensor dequantizeNumber(const Quantized &x) {
          x.scale.cast(wide);
 }
 
+/// The zero point in input `index`, or null if it is a float known to be 0.
+static Tensor readZeroPoint(Node &node, size_t index) {
+  Tensor zeroPoint = node.getOptional(index);
+  if (!zeroPoint || !node.getType(index).isFloat())
+    return zeroPoint;
+  std::optional<ConstantData> data = getConstantData(zeroPoint.getValue());
+  return data && getMagnitude(*data) == 0 ? Tensor(zeroPoint.getBuilder())
+                                          : zeroPoint;
+}
+
+static Tensor readScale(Node &node, size_t index) {
+  return node.getType(index).isFloat() ? node.getNumbers(index)
+                                       : node.getFloatInput(index);
+}
+
+static bool isNarrowFloat(Type type) {
+  return isNarrow(type) && type.isFloat();
+}
+
+/// Quantises to any type, narrow or not.
+static Tensor quantizeAs(Type type, const Quantized &real, bool saturates) {
+  auto [x, scale, zeroPoint] = real;
+  if (isa<Float8E4M3FNType>(type) && saturates && !zeroPoint)
+    return convert<QuantizeOp>(real, type);
+  if (isNarrowFloat(type)) {
+    x = x / scale;
+    if (zeroPoint)
+      x = x + decode(zeroPoint, type).cast(x.getElementType());
+    return encode(x, type, {saturates});
+  }
+  auto convert = isKnownNumber({x, scale, zeroPoint}) &&
+                         holdsIntegers(x.getBuilder(), type)
+                     ? quantizeNumber
+                     : quantize;
+  Tensor levels = convert(x, scale, zeroPoint, getContainer(type));
+  if (!isNarrow(type))
+    return levels;
+  double count = 1U << type.getIntOrFloatBitWidth();
+  double least = type.isUnsignedInteger() ? 0 : -count / 2;
+  return clamp(levels, least, least + count - 1);
+}
+
 static void importQuantize(Node &node, GraphBuilder &b) {
-  node.ignore({"saturate"});
-  Tensor x = node.getInput(0), scale = readParameter(node, 1, x),
-         zeroPoint = readParameter(node, 2, x);
-  Type type =
-      getNibbleStorage(node.getInt("output_dtype", 0), b.ops.getContext());
-  bool holdsNibbles = type || node.holdsNibbles(2);
-  if (!type)
-    type = node.getElementType(
-        "output_dtype", zeroPoint ? zeroPoint.getElementType() : getUInt8(b));
+  Tensor x = node.getNumbers(0), scale = spread(node, node.getNumbers(1), x),
+         zeroPoint = spread(node, readZeroPoint(node, 2), x);
+  bool hasZeroPoint = static_cast<bool>(node.getOptional(2));
+  Type type = node.getAnyType("output_dtype",
+                              hasZeroPoint ? node.getType(2) : getUInt8(b));
+  b.require(!hasZeroPoint || node.getType(2) == type,
+            "output_dtype must be the type of the zero point");
   Type precision =
       node.getElementType("precision", scale.isFloat() ? scale.getElementType()
                                                        : b.ops.getF32Type());
-  auto convert = isKnownNumber({x, scale, zeroPoint}) && holdsIntegers(b, type)
-                     ? quantizeNumber
-                     : quantize;
-  Tensor levels =
-      convert(x.cast(precision), scale.cast(precision), zeroPoint, type);
-  double least = type.isUnsignedInteger() ? 0 : -8;
-  if (holdsNibbles)
-    return node.setNibbleOutput(clamp(levels, least, least + 15));
-  node.setOutput(levels);
+  node.setOutputAs(
+      quantizeAs(type, {x.cast(precision), scale.cast(precision), zeroPoint},
+                 node.getFlag("saturate", true)),
+      type);
 }
 
-static void importDequantize(Node &node, GraphBuilder &) {
-  Tensor x = node.getInput(0), scale = node.getFloatInput(1);
-  Type type = node.getElementType("output_dtype", scale.getElementType());
-  auto widen = [&](Tensor parameter) {
-    return parameter.getElementType() == type ? parameter : parameter.widen();
-  };
+/// Where all values of the float `type` are small multiples of its least, turns
+/// the codes into those integers, which the quantised kernels take.
+static bool convertToLevels(Quantized &x, Type type) {
+  const llvm::fltSemantics &semantics =
+      cast<FloatType>(type).getFloatSemantics();
+  double unit = APFloat::getSmallest(semantics).convertToDouble();
+  if (APFloat::getLargest(semantics).convertToDouble() / unit > INT8_MAX)
+    return false;
+  unsigned bits = type.getIntOrFloatBitWidth();
+  auto levels = llvm::map_to_vector(llvm::seq(1U << bits), [&](unsigned code) {
+    return static_cast<int8_t>(
+        APFloat(semantics, APInt(bits, code)).convertToDouble() / unit);
+  });
+  x = {lookUp(levels, x.data), x.scale.widen() * unit,
+       lookUp(levels, x.zeroPoint)};
+  return true;
+}
+
+/// For the floats that no `kiln.dequantize` takes.
+static Tensor dequantizeFloats(const Quantized &x, Type type) {
+  Type i32 = x.data.getBuilder().ops.getI32Type();
+  Tensor real =
+      decode(x.data.isFloat() ? x.data : atRunTime(x.data.cast(i32)), type);
+  if (x.zeroPoint)
+    real = real - decode(x.zeroPoint, type);
+  Tensor scale = x.scale.widen();
+  return real.cast(scale.getElementType()) * scale;
+}
+
+static void importDequantize(Node &node, GraphBuilder &b) {
+  Quantized x{node.getInput(0), readScale(node, 1), readZeroPoint(node, 2)};
+  Type from = node.getType(0);
+  Type type = node.getElementType("output_dtype", x.scale.getElementType());
+  if (!b.require(!x.zeroPoint || node.getType(2) == from,
+                 "the zero point must have the type of the data"))
+    return;
+  if (x.scale.getElementType() != type)
+    x.scale = x.scale.widen();
+  bool isNative = !isNarrowFloat(from) || convertToLevels(x, from) ||
+                  (isa<Float8E4M3FNType>(from) && !x.zeroPoint);
   int64_t block = node.getInt("block_size", 0);
-  if (block > 0 && !isSingle(scale))
+  if (isNative && block > 0 && !isSingle(x.scale))
     return node.setOutput(
-        dequantizeGroups({x, widen(scale), node.getOptional(2)},
-                         node.getAxis(1, x.getRank()), block)
+        dequantizeGroups(x, node.getAxis(1, x.data.getRank()), block)
             .cast(type));
-  Quantized given{x, widen(readParameter(node, 1, x)),
-                  readParameter(node, 2, x)};
+  x.scale = spread(node, x.scale, x.data);
+  x.zeroPoint = spread(node, x.zeroPoint, x.data);
   bool isNumber =
-      !x.isFloat() && isKnownNumber({x, given.scale, given.zeroPoint});
-  Tensor real = isNumber ? dequantizeNumber(given) : dequantize(given);
+      !x.data.isFloat() && isKnownNumber({x.data, x.scale, x.zeroPoint});
+  Tensor real = !isNative  ? dequantizeFloats(x, from)
+                : isNumber ? dequantizeNumber(x)
+                           : dequantize(x);
   node.setOutput(real.cast(type));
 }
 
@@ -185,7 +260,31 @@ static Tensor requantize(Node &node, size_t index, Tensor sums, Tensor scale) {
                   zeroPoint.getElementType());
 }
 
+/// QLinearMatMul where any of the three matrices holds narrow floats.
+static void multiplyNarrowFloats(Node &node) {
+  auto read = [&](size_t index) {
+    auto shape = [&](Tensor parameter) {
+      return index == 0 ? perRow(parameter) : parameter;
+    };
+    Quantized x{node.getInput(index),
+                shape(node.getFloatInput(index + 1).widen()),
+                shape(readZeroPoint(node, index + 2))};
+    Type type = node.getType(index);
+    bool isNative = !isNarrowFloat(type) || (x.data.isFloat() && !x.zeroPoint);
+    return isNative ? dequantize(x) : dequantizeFloats(x, type);
+  };
+  Tensor lhs = read(0), product = matmul(lhs, read(3));
+  Tensor zeroPoint = readZeroPoint(node, 7);
+  Quantized result{product, node.getFloatInput(6).widen().reshape({}),
+                   zeroPoint.reshape({})};
+  node.setOutputAs(quantizeAs(node.getType(7), result, /*saturates=*/true),
+                   node.getType(7));
+}
+
 static void importQLinearMatMul(Node &node, GraphBuilder &) {
+  if (isNarrow(node.getType(0)) || isNarrow(node.getType(3)) ||
+      isNarrow(node.getType(7)))
+    return multiplyNarrowFloats(node);
   Tensor sums = multiplyQuantized(node.getInput(0), node.getInput(2),
                                   node.getInput(3), node.getInput(5));
   Tensor scale = perRow(node.getInput(1).widen()) * node.getInput(4).widen();
@@ -303,89 +402,6 @@ static void importQLinearConcat(Node &node, GraphBuilder &) {
   setLevels(node, concat(parts, node.getAxis({}, parts[0].getRank())), 0, 2);
 }
 
-//===----------------------------------------------------------------------===//
-// Packed weights
-//===----------------------------------------------------------------------===//
-
-/// Splits each byte into its fields along the last axis, the lowest first. With
-/// `centres`, the middle of their range becomes the zero of signed bytes.
-static Tensor unpackBits(Tensor bytes, int64_t bits, bool centres = false) {
-  GraphBuilder &b = bytes.getBuilder();
-  Shape shape = bytes.getShape();
-  if (!b.require(bytes.getElementType().isUnsignedInteger(8) && !shape.empty(),
-                 "packed data must be a tensor of uint8"))
-    return {b};
-  shape.back() = shape.back() * (8 / bits);
-  Type type = centres ? b.ops.getI8Type() : bytes.getElementType();
-  int middle = centres ? 1 << (bits - 1) : 0;
-  if (std::optional<ConstantData> data = getConstantData(bytes.getValue()))
-    return b.getConstant(
-        unpackFields(RankedTensorType::get(getStaticShape(shape), type), *data,
-                     bits, /*flipped=*/0, middle));
-  Tensor shifts = (b.getIota(8 / bits) * bits).cast(bytes.getElementType());
-  Tensor fields =
-      bitwise(BitwiseKind::Shr, bytes.unsqueeze(bytes.getRank()), shifts);
-  return ((fields & ((1 << bits) - 1)) - middle).cast(type).reshape(shape);
-}
-
-static int64_t readBits(Node &node, GraphBuilder &b) {
-  int64_t bits = node.getInt("bits", 4);
-  return b.require(bits == 2 || bits == 4 || bits == 8,
-                   "bits must be 2, 4 or 8")
-             ? bits
-             : 8;
-}
-
-static void importMatMulNBits(Node &node, GraphBuilder &b) {
-  constexpr int64_t kAllowsBytes = 4;
-  int64_t rows = node.getInt("N"), depth = node.getInt("K"),
-          bits = readBits(node, b), block = node.getInt("block_size");
-  if (!b.require(rows > 0 && depth > 0 && block > 0,
-                 "N, K and block_size must be positive"))
-    return;
-  Shape groups{rows, llvm::divideCeilSigned(depth, block)};
-  Tensor x = node.getFloatInput(0), zeros = node.getOptional(3);
-  Tensor scales = node.getInput(2).reshape(groups);
-  auto inRows = [&](Tensor fields, const Dim &length) {
-    return fields
-        .reshape({rows, Dim::floorDiv(Dim::product(fields.getShape()), rows)})
-        .slice(1, 0, length);
-  };
-  Tensor levels = inRows(unpackBits(node.getInput(1), bits, !zeros), depth);
-  bool isInteger = zeros && !zeros.isFloat();
-  Tensor weight = dequantizeGroups(
-      {levels, scales,
-       isInteger ? inRows(unpackBits(zeros, bits), groups[1]) : Tensor(b)},
-      1, block);
-  if (node.getInt("accuracy_level", 0) == kAllowsBytes && weight)
-    weight.getValue().getDefiningOp()->setAttr(
-        kActivationsAttr, b.ops.getStringAttr(kBytesByGroup));
-  if (zeros && !isInteger)
-    weight = weight - (zeros.reshape(groups) * scales)
-                          .gather(b.getIota(depth) / Dim(block), 1);
-  Tensor product = matmul(x, weight.transpose({1, 0}));
-  Tensor bias = node.getOptional(5);
-  node.setOutput(bias ? product + bias : product);
-}
-
-static void importGatherBlockQuantized(Node &node, GraphBuilder &b) {
-  Tensor table = node.getInput(0), scales = node.getFloatInput(2),
-         zeros = node.getOptional(3);
-  int64_t rank = table.getRank(), bits = readBits(node, b);
-  int64_t axis = normalizeAxis(b, node.getInt("quantize_axis", 1), rank);
-  if (!node.holdsNibbles(0)) {
-    b.require(axis == rank - 1, "uint8 is quantised along the last axis");
-    table = unpackBits(table, bits, !zeros);
-    if (zeros)
-      zeros = unpackBits(zeros, bits).slice(axis, 0, scales.getDim(axis));
-  }
-  node.setOutput(
-      dequantizeGroups({table, scales, zeros}, axis,
-                       node.getInt("block_size", 128))
-          .gather(node.getInput(1),
-                  normalizeAxis(b, node.getInt("gather_axis", 0), rank)));
-}
-
 Family getQuantizationOperators() {
   static constexpr Operator operators[] = {
       {"ConvInteger", 10, importConvInteger},
@@ -396,9 +412,6 @@ Family getQuantizationOperators() {
       {"QLinearMatMul", 10, importQLinearMatMul},
       {"QuantizeLinear", 10, importQuantize},
       {"com.microsoft.DequantizeLinear", 1, importDequantize},
-      {"com.microsoft.GatherBlockQuantized", 1, importGatherBlockQuantized},
-      {"com.microsoft.MatMulNBits", 1, importMatMulNBits,
-       "No `g_idx`. With float zero points, the weights are not kept narrow."},
       {"com.microsoft.QGemm", 1, importQGemm},
       {"com.microsoft.QLinearAdd", 1, importQLinearAdd},
       {"com.microsoft.QLinearAveragePool", 1, importQLinearPool<false>},

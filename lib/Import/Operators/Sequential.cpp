@@ -2,6 +2,7 @@
 
 #include "Operators.h"
 #include "kiln/Composite/ControlFlow.h"
+#include "kiln/Composite/Scans.h"
 #include "kiln/Composite/Searches.h"
 
 #include "llvm/ADT/StringSwitch.h"
@@ -222,11 +223,17 @@ static void importUnique(Node &node, GraphBuilder &) {
     node.setOutput(result, position);
 }
 
+static void importLogCumSumExp(Node &node, GraphBuilder &) {
+  Tensor x = node.getFloatInput(0);
+  node.setOutput(logCumSumExp(x, node.getAxis(0, x.getRank())));
+}
+
 Family getSequentialOperators() {
   static constexpr Operator operators[] = {
       {"Compress", 9, importCompress},
       {"CumProd", 26, importCumulative<ReduceKind::Prod>},
       {"CumSum", 11, importCumulative<ReduceKind::Sum>},
+      {"LogCumSumExp", 29, importLogCumSumExp},
       {"MaxUnpool", 9, importMaxUnpool},
       {"NonZero", 9, importNonZero},
       {"Scatter", 9, importScatterElements},

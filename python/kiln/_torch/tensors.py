@@ -13,17 +13,26 @@ from kiln import _runtime
 from kiln._errors import Error
 from kiln._inputs import Input, as_input
 
-_BF16 = _runtime.DTYPES["bf16"]
 _ALIGNMENT = 16
 """Of a tensor on a GPU."""
+_NOT_NUMPYS: dict[str, torch.dtype] = {
+    "bf16": torch.bfloat16,
+    "f8e4m3fn": torch.float8_e4m3fn,
+    "f8e4m3fnuz": torch.float8_e4m3fnuz,
+    "f8e5m2": torch.float8_e5m2,
+    "f8e5m2fnuz": torch.float8_e5m2fnuz,
+    "f8e8m0": torch.float8_e8m0fnu,
+}
+"""These cross NumPy as their bits."""
 _TYPES: dict[str, torch.dtype] = {
     "bool": torch.bool,
-    "bf16": torch.bfloat16,
+    **_NOT_NUMPYS,
     **{f"f{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
     **{f"i{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"u{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 _TYPE_CODES = {dtype: _runtime.DTYPES[name] for name, dtype in _TYPES.items()}
+_TYPE_NAMES = {code: name for name, code in _runtime.DTYPES.items()}
 
 
 class Runnable(Protocol):
@@ -48,9 +57,20 @@ def run(model: Runnable, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
     openmp = _openmp()
     arrays = model._execute(given, (openmp, torch.get_num_threads()) if openmp else None)
     return [
-        torch.from_numpy(array).view(torch.bfloat16) if type == "bf16" else torch.from_numpy(array)
+        _as_type(torch.from_numpy(array), type)
         for array, type in zip(arrays, model._output_types, strict=True)
     ]
+
+
+def _get_type(name: str) -> torch.dtype:
+    if name not in _TYPES:
+        raise Error(f"PyTorch has no tensors of {name}; call this model with NumPy arrays")
+    return _TYPES[name]
+
+
+def _as_type(bits: torch.Tensor, type: str) -> torch.Tensor:
+    dtype = _get_type(type)
+    return bits if bits.dtype == dtype else bits.view(dtype)
 
 
 def as_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
@@ -81,7 +101,7 @@ def _run_on_gpu(
             )
 
     def allocate(type: str, shape: list[int]) -> tuple[torch.Tensor, int]:
-        output = torch.empty(shape, dtype=_TYPES[type], device=gpu)
+        output = torch.empty(shape, dtype=_get_type(type), device=gpu)
         return output, output.data_ptr()
 
     # PyTorch reuses the memory of a copy made here only later on the same stream.
@@ -94,8 +114,7 @@ def _as_dense(name: str, value: Any, gpu: torch.device) -> torch.Tensor:
     """Numbers and tensors on the CPU, which may come beside CUDA tensors, are moved."""
     if not isinstance(value, torch.Tensor):
         _, code, array = as_input(name, value)
-        value = torch.tensor(array)
-        value = value.view(torch.bfloat16) if code == _BF16 else value
+        value = _as_type(torch.tensor(array), _TYPE_NAMES[code])
     _check_needs_no_gradients(name, value)
     if value.dtype not in _TYPE_CODES or value.layout != torch.strided:
         raise Error(f"input '{name}' is a {value.layout} tensor of {value.dtype}: not supported")
@@ -118,12 +137,13 @@ def as_host_input(name: str, value: Any) -> Input:
     if not value.is_cpu:
         raise Error(f"input '{name}' is on the device {value.device}, not on the CPU or a GPU")
     try:
-        if value.dtype != torch.bfloat16:
+        if value.dtype not in _NOT_NUMPYS.values():
             return as_input(name, value.numpy(force=True))
-        _, _, bits = as_input(name, value.detach().resolve_neg().view(torch.uint16).numpy())
+        unsigned = _TYPES[f"u{8 * value.element_size()}"]
+        _, _, bits = as_input(name, value.detach().resolve_neg().view(unsigned).numpy())
     except (TypeError, RuntimeError) as error:
         raise Error(f"input '{name}' cannot be read: {error}") from None
-    return name, _BF16, bits
+    return name, _TYPE_CODES[value.dtype], bits
 
 
 @cache
