@@ -59,7 +59,8 @@ def _uniform(g: Context, _: Tensor, low: Scalar, high: Scalar) -> Tensor:
     if isinstance(low, int | float) and isinstance(high, int | float):
         return _draw(g, "uniform", g.result.dtype, low=float(low), high=float(high))
     g.sizes.require(low <= high, "the lower bound of uniform_ must come first")
-    return _draw(g, "uniform", _wide(g)) * (high - low) + low
+    u = _draw(g, "uniform", _wide(g))
+    return u * g.scalar(high - low, u.dtype) + g.scalar(low, u.dtype)
 
 
 @lowers("randn", "randn.generator", "randn_like", "randn_like.generator")
@@ -95,7 +96,7 @@ def _log_normal(g: Context, _: Tensor, mean: Scalar, std: Scalar) -> Tensor:
 @lowers("exponential")
 def _exponential(g: Context, _: Tensor, rate: Scalar) -> Tensor:
     g.sizes.require(rate > 0, "the rate of exponential_ must be positive")
-    return g.unary("math log1p", -_open_uniform(g)) / -rate
+    return g.binary("div", -g.unary("math log1p", -_open_uniform(g)), rate)
 
 
 @lowers("cauchy")
@@ -143,9 +144,8 @@ def _dirichlet(g: Context, alpha: Tensor, _generator: None) -> Tensor:
 def _between(g: Context, low: Scalar, high: Scalar) -> Tensor:
     g.sizes.require(low < high, "the lower bound of a random integer must be below the upper")
     bits = _draw(g, "bits", torch.uint64)
-    return (bits if high - low == 2**64 else g.binary("rem", bits, high - low)).to(
-        torch.int64
-    ) + low
+    offsets = bits if high - low == 2**64 else g.binary("rem", bits, high - low)
+    return g.binary("add", offsets.to(torch.int64), low)
 
 
 def _get_range(dtype: torch.dtype) -> tuple[int, int]:
