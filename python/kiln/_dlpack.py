@@ -103,6 +103,6 @@ def _borrow_from_gpu(name: str, value: Any, device: str) -> tuple[int, _runtime.
     code, tensor = _borrow(name, value)
     shape = tensor.shape()
     for axis, stride in enumerate(tensor.strides()):
-        if shape[axis] > 1 and prod(shape) and stride != prod(shape[axis + 1 :]):
+        if shape[axis] > 1 and 0 not in shape and stride != prod(shape[axis + 1 :]):
             raise Error(f"input '{name}' is on a GPU, so it must be contiguous and row-major")
     return code, tensor

@@ -102,7 +102,7 @@ def as_input(name: str, value: ArrayLike) -> Input:
     if _dlpack.is_on_host(value):
         try:
             type, bits = _dlpack.view(name, value)
-            return str(name), type, np.require(bits, requirements="CA")
+            return str(name), type, np.require(bits, requirements=["C", "A"])
         except Error:
             if not hasattr(value, "__array__"):
                 raise

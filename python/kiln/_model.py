@@ -63,6 +63,7 @@ class Model:
     _device_runner: _runtime.Runner | None = None
     _keeper: _runtime.Runner | None = None
     """The runner whose context holds the state."""
+    _is_on_cuda = False
     _sources = SourceFiles()
 
     def __init__(
@@ -82,6 +83,7 @@ class Model:
         except Error as error:
             raise Error(f"{name}: error: {error}") from None
         self._threads = int(threads or 0)
+        self._is_on_cuda = self.device.startswith("cuda")
         self._runners: dict[Team | None, _runtime.Runner] = {}
         self._input_names = [name for name, _, _ in self._model.inputs()]
         self._output_types = [type for _, type, _ in self._model.outputs()]
@@ -187,7 +189,7 @@ class Model:
         return converted
 
     def _run(self, inputs: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
-        if any(map(_dlpack.is_on_gpu, inputs.values())) and self.device.startswith("cuda"):
+        if self._is_on_cuda and any(map(_dlpack.is_on_gpu, inputs.values())):
             return _dlpack.run_on_gpu(self._model, self._execute_on_device, inputs)
         arrays = self._execute([as_input(name, value) for name, value in inputs.items()])
         return [

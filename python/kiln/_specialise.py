@@ -47,7 +47,7 @@ def find_needs(error: Error) -> Needs | None:
 
 
 class SpecialisingModel(Model):
-    """Compiles when it runs, with what it needs of the inputs fixed, and keeps the latest few builds."""
+    """Compiles when it runs, with what it needs of the inputs fixed, and keeps a few builds."""
 
     def __init__(
         self, source: "onnx.ModelProto", needs: Needs, compile: Callable[[bytes, Shapes], Model]
@@ -97,7 +97,7 @@ class SpecialisingModel(Model):
         remedy = "make that input an initializer" if self._needs.values else "give fixed shapes"
         raise Error(f"cannot save a model that is compiled anew for each {self._needs}; {remedy}")
 
-    def _execute_on_device(self, inputs: list[Any], stream: int, allocate: Any) -> NoReturn:
+    def _execute_on_device(self, inputs: list[Any], stream: int | None, allocate: Any) -> NoReturn:
         raise Error(
             f"the model is compiled anew for each {self._needs}, so its inputs must be on the CPU"
         )

@@ -90,3 +90,8 @@ def test_a_module_that_it_uses_keeps_its_state_apart(wrap):
 def test_bad_compiles(source, examples, message):
     with pytest.raises(kiln.Error, match=message):
         kiln.compile(source, examples)
+
+
+def test_a_result_of_uint64():
+    x = torch.arange(3)
+    assert torch.equal(kiln.compile(lambda x: x.to(torch.uint64), (x,))(x), x.to(torch.uint64))

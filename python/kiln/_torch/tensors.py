@@ -56,8 +56,9 @@ def run(model: Runnable, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
     given = [as_host_input(name, value) for name, value in inputs.items()]
     openmp = _openmp()
     arrays = model._execute(given, (openmp, torch.get_num_threads()) if openmp else None)
+    # PyTorch knows only one of NumPy's two spellings of uint64.
     return [
-        _as_type(torch.from_numpy(array), type)
+        _as_type(torch.from_numpy(array.view(np.uint64) if type == "u64" else array), type)
         for array, type in zip(arrays, model._output_types, strict=True)
     ]
 

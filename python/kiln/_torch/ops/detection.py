@@ -19,8 +19,8 @@ def _threshold(g: Context, value: float, boxes: Tensor) -> Tensor:
 
 @lowers_by_name("torchvision.nms.default")
 def _nms(g: Context, boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    operands = [g.reshape(boxes, (1, *boxes.shape)), g.reshape(scores, (1, 1, *scores.shape))]
-    operands += [_threshold(g, iou_threshold, boxes), None, None]
+    batched = g.reshape(boxes, (1, *boxes.shape)), g.reshape(scores, (1, 1, *scores.shape))
+    operands = [*batched, _threshold(g, iou_threshold, boxes), None, None]
     (count,) = g.result.shape
     (kept,) = g.op("composite.nms", operands, [TensorType((count, 3), torch.int64)])
     g.sizes.bind_dimension(count, kept, 0)
