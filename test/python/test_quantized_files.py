@@ -4,14 +4,13 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from onnx import helper, numpy_helper
+from onnx import helper
 from onnx_support import (
     OPT_LEVELS,
     Fed,
     case,
     floats,
     integers,
-    parse,
     run_reference,
     single_node,
 )
