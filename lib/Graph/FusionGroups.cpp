@@ -95,6 +95,16 @@ static bool placesRows(Operation *root) {
   return isa<PadOp>(root) && root->hasAttr(kInPlaceAttr);
 }
 
+/// Whether `use` is a table of pixels that a transpose has made channels-last.
+/// Each row is looked up many times, so it pays to store it in one piece.
+static bool isSampledTable(OpOperand &use) {
+  auto gather = dyn_cast<GatherOp>(use.getOwner());
+  auto table = use.get().getDefiningOp<TransposeOp>();
+  return gather && table && use.get() == gather.getInput() &&
+         gather.getAxis() == 0 && table.getType().getRank() == 2 &&
+         gather.getIndices().getType().getRank() > 2;
+}
+
 namespace {
 /// What may stand in for an operand inside a group, from most to least.
 enum class Admits : uint8_t {
@@ -212,7 +222,8 @@ private:
     llvm::SmallMapVector<size_t, Admits, 2> readers;
     for (OpOperand &use : op->getUses()) {
       auto owners = groupsOf.find(use.getOwner());
-      if (owners == groupsOf.end() || use.getOwner()->hasTrait<Sequential>())
+      if (owners == groupsOf.end() || use.getOwner()->hasTrait<Sequential>() ||
+          isSampledTable(use))
         return false;
       for (size_t index : owners->second)
         readers[index] =

@@ -195,3 +195,20 @@ func.func @rotations(%x0: !x) -> !x {
   %x6 = kiln.concat %b5, %a5 axis 0 : (!half, !half) -> !x
   return %x6 : !x
 }
+
+// -----
+
+// A table of pixels is stored channels-last before its rows are sampled. A few rows are read in place.
+// CHECK-LABEL: @sampled_table
+// CHECK:         %[[TABLE:.*]] = kiln.launch @kernels::@transpose(%arg0)
+// CHECK:         kiln.launch @kernels::@gather{{.*}}(%[[TABLE]], %arg1)
+// CHECK:         kiln.launch @kernels::@gather{{.*}}(%arg2, %arg3)
+!image = tensor<16x90xf32>
+!table = tensor<90x16xf32>
+func.func @sampled_table(%x: !image, %taps: tensor<?x7x4xi64>, %y: !image, %rows: tensor<3xi64>) -> (tensor<?x7x4x16xf32>, tensor<3x16xf32>) {
+  %0 = kiln.transpose %x [1, 0] : (!image) -> !table
+  %1 = kiln.gather %0, %taps axis 0 : (!table, tensor<?x7x4xi64>) -> tensor<?x7x4x16xf32>
+  %2 = kiln.transpose %y [1, 0] : (!image) -> !table
+  %3 = kiln.gather %2, %rows axis 0 : (!table, tensor<3xi64>) -> tensor<3x16xf32>
+  return %1, %3 : tensor<?x7x4x16xf32>, tensor<3x16xf32>
+}
