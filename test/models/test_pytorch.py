@@ -5,6 +5,8 @@ import torch
 import transformers
 from transformers_support import ROUTES, largest_error, text
 
+from examples.detect import detr_options
+
 
 def sentences(model):
     return [text(model, *size) for size in [(2, 16), (3, 37), (1, 128), (1, 1)]]
@@ -38,24 +40,6 @@ MODELS = {
     "openai/whisper-tiny": ("WhisperForConditionalGeneration", spectrogram),
     "facebook/wav2vec2-base-960h": ("Wav2Vec2ForCTC", waveform),
 }
-
-
-def detr_options():
-    """Renames the checkpoint's backbone for the ResNet of `transformers`, to do without timm."""
-    names = {
-        r"conv_encoder\.model\.conv1": "model.embedder.embedder.convolution",
-        r"conv_encoder\.model\.bn1": "model.embedder.embedder.normalization",
-        r"downsample\.0": "shortcut.convolution",
-        r"downsample\.1": "shortcut.normalization",
-    }
-    for n in range(4):
-        names[rf"conv_encoder\.model\.layer{n + 1}"] = f"model.encoder.stages.{n}.layers"
-        names |= {
-            f"conv{n + 1}": f"layer.{n}.convolution",
-            f"bn{n + 1}": f"layer.{n}.normalization",
-        }
-    backbone = transformers.ResNetConfig(out_features=["stage4"])
-    return {"key_mapping": names, "backbone_config": backbone}
 
 
 @pytest.fixture(scope="module", params=MODELS)

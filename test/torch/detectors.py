@@ -16,11 +16,16 @@ def photograph(height, width):
 
 
 def settle_norms(detector, image):
-    """With untrained statistics activations explode, and every score is 0 or 1."""
-    for module in detector.modules():
+    """With untrained statistics activations explode, and every score is 0 or 1.
+
+    Residual branches as strong as their input would amplify rounding until close boxes swap.
+    """
+    for name, module in detector.named_modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0
             module.train()
+        if name.endswith(".bn3"):
+            torch.nn.init.constant_(module.weight, 0.1)
     with torch.no_grad():
         detector([image])
     detector.eval()
