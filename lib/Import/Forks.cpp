@@ -110,7 +110,8 @@ public:
 
   /// False if these nodes end before the ranks of a fork agree, and more
   /// follow.
-  bool run(SmallVector<const proto::NodeProto *> list) {
+  bool run(ArrayRef<const proto::NodeProto *> given) {
+    SmallVector<const proto::NodeProto *> list(given);
     llvm::SaveAndRestore restore(forks.taken);
     // Nodes that need not be in the branches go first. Two forks would let each
     // other pass for ever, so each does that once.
@@ -172,7 +173,8 @@ private:
       if (!no.failures.empty() || !yes.failures.empty()) {
         bool holds = yes.failures.size() < no.failures.size();
         const auto &[node, reason] = sides[!holds].failures.front();
-        settle(fork, holds, "node '" + node + "' cannot take (" + reason + ")");
+        settle(fork, holds,
+               "node '" + Twine(node) + "' cannot take (" + reason + ")");
         return true;
       }
       // A caller can give the value of an input when compiling, and keep both.
@@ -231,8 +233,8 @@ private:
     Scope inner{
         .parent = &scope, .caller = scope.caller, .opsets = scope.opsets};
     size_t earlier = importer.failures.size();
-    bool canLeave = ForkingImporter(importer, inner, results, isWhole && isLast)
-                        .run(llvm::to_vector(nodes));
+    bool canLeave =
+        ForkingImporter(importer, inner, results, isWhole && isLast).run(nodes);
     side = {takeFailures(earlier), canLeave};
     if (!canLeave || !side.failures.empty())
       return std::nullopt;
@@ -259,8 +261,7 @@ private:
 
 void GraphImporter::importNodes(ArrayRef<const proto::NodeProto *> nodes,
                                 Scope &scope, ArrayRef<Export> exports) {
-  ForkingImporter(*this, scope, exports, /*isWhole=*/true)
-      .run(llvm::to_vector(nodes));
+  ForkingImporter(*this, scope, exports, /*isWhole=*/true).run(nodes);
 }
 
 } // namespace kiln::onnx

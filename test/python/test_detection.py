@@ -92,6 +92,27 @@ def test_suppression_of_centred_boxes_with_fixed_sizes(given):
     assert_match(model, kiln.compile(model), boxes, scores)
 
 
+@pytest.mark.parametrize("build", ["O0", "gpu"])
+def test_suppression_by_label(build, tmp_path):
+    """PyTorch's `batched_nms` has its own tests for optimised code."""
+    (tmp_path / "labels.mlir").write_text("""
+        !boxes = tensor<?x4xf32>
+        func.func @main(%b: !boxes, %s: tensor<?xf32>, %l: tensor<?xi64>) -> tensor<?xi64> {
+          %iou = kiln.constant dense<0.25> : tensor<f32>
+          %kept = composite.labelled_nms %b, %s, %l, %iou
+              : (!boxes, tensor<?xf32>, tensor<?xi64>, tensor<f32>) -> tensor<?xi64>
+          return %kept : tensor<?xi64>
+        }""")
+    boxes, scores = scene(1, 1, 400, field=20)
+    boxes[..., 2:] = np.maximum(boxes[..., 2:], boxes[..., :2])
+    labels = np.arange(400) % 3
+    by_class = np.where(labels == np.arange(3)[:, None], scores, np.float32(-2))
+    operands = [Fed(boxes), Fed(by_class), *limits(400, 0.25, -1)]
+    kept = run_reference(*single_node("NonMaxSuppression", operands))[0][:, 2]
+    actual = kiln.compile(tmp_path / "labels.mlir", **BUILDS[build])(boxes[0], scores[0, 0], labels)
+    assert actual.tolist() == sorted(kept, key=lambda i: (-scores[0, 0, i], i))
+
+
 def regions(count, images, extent):
     """Some lie outside the image, some are flipped, and one has no area."""
     rng = np.random.default_rng([count, images])

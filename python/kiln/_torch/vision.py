@@ -21,16 +21,17 @@ def most_shifted_boxes(device: torch.device) -> int:
     return 1000 if device.type == "cpu" else 25_000
 
 
-@torch.library.custom_op("kiln::batched_nms", mutates_args=())
 def _batched_nms(boxes: Tensor, scores: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
     shifts = len(boxes) <= most_shifted_boxes(boxes.device)
     method = "_batched_nms_coordinate_trick" if shifts else "_batched_nms_vanilla"
     return getattr(sys.modules[_BOXES], method)(boxes, scores, labels, iou_threshold)
 
 
-@_batched_nms.register_fake
-def _(boxes: Tensor, scores: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
+def _describe(boxes: Tensor, scores: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+torch.library.custom_op("kiln::batched_nms", _batched_nms, mutates_args=()).register_fake(_describe)
 
 
 def _suppress(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
