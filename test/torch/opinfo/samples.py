@@ -42,7 +42,8 @@ class Sample:
     def copy_tensors(self):
         """Each copy keeps its strides, and its place in the storage."""
         leaves = pytree.tree_leaves(self.arguments, _is_size)
-        return [copy.deepcopy(x.detach()) for x in leaves if isinstance(x, torch.Tensor)]
+        tensors = (x.detach() for x in leaves if isinstance(x, torch.Tensor))
+        return [copy.deepcopy(x) if x.layout == torch.strided else x.clone() for x in tensors]
 
     def as_function(self):
         """The call, as a function of its tensors alone."""
