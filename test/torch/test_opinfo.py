@@ -1,26 +1,33 @@
-"""A seeded slice of `./dev opinfo`. A new refusal fails it, and so does one that is gone."""
+"""A seeded slice of `./dev opinfo`. Its refusals must be those in the manual's table."""
 
 import random
-from pathlib import Path
 
 import pytest
 import torch
 from opinfo.samples import OPERATORS, Sample, draw
+from opinfo.table import find_mismatch
 from opinfo.verdicts import Outcome, judge
 
 from kiln._torch.ops import LOWERINGS
 
 SEED = 1
 SLICE = random.Random(SEED).sample(sorted(OPERATORS), 130)
-REFUSED = Path(__file__).with_name("opinfo").joinpath("refused.txt").read_text().split()
 
 
 @pytest.mark.parametrize("name", sorted(SLICE))
 def test_a_sample_and_an_error_input(name):
     verdicts = {str(sample): judge(sample) for sample in draw(name, SEED, count=1, errors=1)}
     assert not {key: verdict for key, verdict in verdicts.items() if verdict.outcome.is_failure}
-    is_refused = any(verdict.outcome is Outcome.REFUSED for verdict in verdicts.values())
-    assert is_refused == (name in REFUSED), verdicts
+    assert not find_mismatch(
+        name, {v.outcome for key, v in verdicts.items() if "error #" not in key}
+    )
+
+
+def test_the_table_of_refusals_is_checked_both_ways():
+    assert "gives no reason" in find_mismatch("add", {Outcome.AGREES, Outcome.REFUSED})
+    assert "works" in find_mismatch("linalg.qr", {Outcome.AGREES})
+    assert "never refused" in find_mismatch("linalg.norm", {Outcome.AGREES}, is_complete=True)
+    assert not find_mismatch("linalg.norm", {Outcome.AGREES})
 
 
 @pytest.mark.parametrize(

@@ -30,8 +30,8 @@ def _are_alike(both):
     """Rows are elements, with Kiln's calls first. Ranks within a row stand in for moments, which a
     Cauchy variable lacks, and their sums over a call show a small bias in all elements."""
     ordered = both.sort(1).values
-    # Values within rounding of each other share a rank.
-    slack = 0.02 * both.abs()
+    # Values within rounding of each other share a rank, as do 0 and the subnormal numbers.
+    slack = 0.02 * both.abs() + 2e-38
     below = torch.searchsorted(ordered, both - slack)
     ranks = (below + torch.searchsorted(ordered, both + slack, right=True)).double()
     spread = (ranks - ranks.mean(1, keepdim=True)).abs()

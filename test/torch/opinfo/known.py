@@ -6,6 +6,7 @@ _UNINITIALISED = "empty empty_like empty_permuted empty_strided new_empty new_em
 
 KERNEL_LIMITS = (
     "Expected X.is_contiguous",
+    "must have a last dimension with stride 1",
     "Expected out tensor to have dtype",
     "doesn't apply to a 'int' object",
 )
