@@ -74,23 +74,38 @@ QuantizationOptions readQuantization(const Quantization &given) {
   return options;
 }
 
-/// Returns the descriptor of an anonymous file that holds the artifact, any
-/// warnings, and the quantiser's report.
-std::tuple<int, nb::list, nb::list>
-compileModel(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
-             const std::optional<std::string_view> &mlir,
-             const std::map<std::string, Bytes> &weights, std::string target,
-             decltype(CompileOptions::shapes) shapes, bool optimize,
-             bool winograd, std::string precision, const nb::bytes &tuning,
-             const Quantization &quantization,
-             const Cancellation &cancellation) {
-  ModelSource source{std::string(name.c_str(), name.size())};
+using Weights = std::map<std::string, Bytes>;
+/// A name, any contents as ONNX or as MLIR, and the weights of the latter.
+using Contents = std::tuple<nb::bytes, std::optional<nb::bytes>,
+                            std::optional<std::string_view>, Weights>;
+
+/// The result points into `given`.
+template <typename Source>
+Source readContents(const nb::bytes &name, const std::optional<nb::bytes> &onnx,
+                    std::optional<std::string_view> mlir,
+                    const Weights &weights) {
+  Source source{std::string(name.c_str(), name.size())};
   if (onnx)
     source.onnxBytes = llvm::StringRef(onnx->c_str(), onnx->size());
   source.mlirText = mlir;
   for (const auto &[key, bytes] : weights)
     source.weights[key] = {reinterpret_cast<const char *>(bytes.data()),
                            bytes.size()};
+  return source;
+}
+
+/// Returns the descriptor of an anonymous file that holds the artifact, any
+/// warnings, and the quantiser's report.
+std::tuple<int, nb::list, nb::list> compileModel(
+    const nb::bytes &name, const std::optional<nb::bytes> &onnx,
+    const std::optional<std::string_view> &mlir, const Weights &weights,
+    const std::map<std::string, Contents> &operators, std::string target,
+    decltype(CompileOptions::shapes) shapes, bool optimize, bool winograd,
+    std::string precision, const nb::bytes &tuning,
+    const Quantization &quantization, const Cancellation &cancellation) {
+  auto source = readContents<ModelSource>(name, onnx, mlir, weights);
+  for (const auto &[key, contents] : operators)
+    source.operators[key] = std::apply(readContents<OperatorSource>, contents);
   CompileOptions options;
   options.target = std::move(target);
   options.shapes = std::move(shapes);
@@ -158,7 +173,8 @@ NB_MODULE(_compiler, module) {
   module.def("list_source_files", listFiles);
   module.def("compile", compileModel, nb::arg("name"), nb::arg("onnx").none(),
              nb::arg("mlir").none(), nb::arg("weights"), nb::kw_only(),
-             nb::arg("target"), nb::arg("shapes"), nb::arg("optimize"),
-             nb::arg("winograd"), nb::arg("precision"), nb::arg("tuning"),
-             nb::arg("quantization"), nb::arg("cancellation"));
+             nb::arg("operators"), nb::arg("target"), nb::arg("shapes"),
+             nb::arg("optimize"), nb::arg("winograd"), nb::arg("precision"),
+             nb::arg("tuning"), nb::arg("quantization"),
+             nb::arg("cancellation"));
 }

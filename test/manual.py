@@ -102,6 +102,9 @@ def write_stand_ins():
     image = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
     for name in ("model.onnx", "net.onnx"):
         onnx.save(model, name)
+    custom = """<ir_version: 8, opset_import: ["": 17, "com.acme": 1]>
+    acme (float[batch, 8] x) => (float[batch, 8] y) { y = com.acme.Mish(x) }"""
+    onnx.save(onnx.parser.parse_model(custom), "acme.onnx")
     for name in ("in.npz", "samples/0.npz"):
         np.savez(name, image=image)
     np.savez("out.npz", scores=np.float32(image.mean(axis=(2, 3), dtype=float) @ weights))

@@ -15,10 +15,12 @@ kiln_library(KilnCompiler
   Calibration.cpp
   Compilation.cpp
   Compiler.cpp
+  Definitions.cpp
   Histogram.cpp
   Library.cpp
   Pipelines.cpp
   Probe.cpp
+  Raising.cpp
   Reproducer.cpp
   RuntimeImage.S
   Source.cpp

@@ -1,6 +1,7 @@
 // Imports ONNX or parses MLIR, and applies the user's weights and shapes.
 
 #include "Source.h"
+#include "Definitions.h"
 #include "kiln/Compiler/Pipelines.h"
 #include "kiln/Compiler/Snapshot.h"
 #include "kiln/Dialect/Constants.h"
@@ -210,7 +211,7 @@ static bool isText(StringRef path, StringRef contents) {
          });
 }
 
-static StringRef getFolder(StringRef path) {
+StringRef getFolder(StringRef path) {
   StringRef folder = llvm::sys::path::parent_path(path);
   return folder.empty() ? "." : folder;
 }
@@ -223,9 +224,12 @@ ModelSource ModelSource::withSnapshot() const {
 }
 
 std::vector<std::string> listSourceFiles(const ModelSource &source) {
+  std::vector<std::string> paths;
+  for (const OperatorSource &given : llvm::make_second_range(source.operators))
+    llvm::append_range(paths, listSourceFiles(getSource(given, source)));
   if (source.onnxBytes || source.mlirText)
-    return {};
-  std::vector<std::string> paths{source.path};
+    return paths;
+  paths.push_back(source.path);
   auto file = llvm::expectedToOptional(
       source.withSnapshot().snapshot->read(source.path));
   if (file && !isText(source.path, (*file)->getBuffer()))
@@ -265,7 +269,11 @@ struct Reader {
   }
 
   LogicalResult readOnnx(Buffer file, StringRef folder) {
+    llvm::Expected<Definitions> definitions = readDefinitions(source, context);
+    if (!definitions)
+      return fail() << llvm::toString(definitions.takeError());
     ImportOptions importOptions;
+    importOptions.definitions = &*definitions;
     importOptions.folder = folder;
     importOptions.readFile = [&](StringRef path, uint64_t at, uint64_t length) {
       return source.snapshot->read(path, at, length);
@@ -301,6 +309,10 @@ struct Reader {
     attachWeights(*module, weights);
     if (failed(verify(*module)))
       return failure();
+    llvm::Expected<Definitions> definitions = readDefinitions(source, context);
+    if (llvm::Error error = definitions ? link(std::move(*definitions), *module)
+                                        : definitions.takeError())
+      return fail() << llvm::toString(std::move(error));
     return options.shapes.empty() ? success() : applyShapes();
   }
 

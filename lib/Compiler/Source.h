@@ -9,6 +9,9 @@
 
 namespace kiln {
 
+/// The folder that holds `path`, and so any external weights.
+llvm::StringRef getFolder(llvm::StringRef path);
+
 /// Reads `source` and gives its inputs the shapes in `options`. The module has
 /// `kStageAttr` unless it has yet to go through the `import` stage. On failure,
 /// emits an error and returns null.

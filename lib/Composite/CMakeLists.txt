@@ -8,6 +8,7 @@ kiln_tablegen(kiln/Composite/Ops.td Ops.md -gen-dialect-doc -dialect=composite)
 kiln_passes(kiln/Composite Composite)
 
 kiln_library(KilnComposite
+  Calls.cpp
   ControlFlow.cpp
   Convolution.cpp
   Decompose.cpp

@@ -1,6 +1,7 @@
 // Defines the composite dialect, whose ops call the decompositions.
 
 #include "kiln/Composite/Ops.h"
+#include "kiln/Composite/Calls.h"
 #include "kiln/Composite/Detection.h"
 #include "kiln/Composite/Passes.h"
 #include "kiln/Composite/Random.h"

@@ -29,6 +29,7 @@ kiln_library(KilnImport
   Onnx.cpp
   Paths.cpp
   Sequence.cpp
+  UserOperators.cpp
   Operators/Attention.cpp
   Operators/Containers.cpp
   Operators/ControlFlow.cpp

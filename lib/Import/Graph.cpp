@@ -3,6 +3,7 @@
 
 #include "Graph.h"
 #include "Operators.h"
+#include "UserOperators.h"
 #include "kiln/Import/onnx.pb.h"
 
 #include "llvm/Support/FormatVariadic.h"
@@ -99,7 +100,8 @@ const Operator *GraphImporter::findOperator(const Node &node) {
   const Operator *entry = operators.lookup(name);
   int64_t opset = node.getOpset();
   if (!entry)
-    builder.fail(name + " is not supported");
+    builder.fail(name +
+                 " is not supported; define it with --operator or operators=");
   else if (opset < entry->since)
     builder.fail(formatv("{0} needs opset {1}, but the model uses {2}", name,
                          entry->since, opset));
@@ -117,9 +119,14 @@ void GraphImporter::importNode(const proto::NodeProto &source, Scope &scope) {
   // A node after a failed one has no inputs, but may be unsupported even so.
   const proto::FunctionProto *function = functions.lookup(
       getQualifiedName(source.domain(), source.op_type(), source.overload()));
-  const Operator *entry = function ? nullptr : findOperator(node);
-  if ((function || entry) && node.bindInputs()) {
-    if (function) {
+  std::string type = getQualifiedName(node.getDomain(), node.getOpType());
+  bool isUsers = userOperators && userOperators->defines(type);
+  const Operator *entry = isUsers || function ? nullptr : findOperator(node);
+  bool isKnown = isUsers || function || entry;
+  if (isKnown && node.bindInputs()) {
+    if (isUsers) {
+      userOperators->import(type, node);
+    } else if (function) {
       inlineFunction(*function, node);
     } else {
       node.checkNarrowInputs();
@@ -134,9 +141,8 @@ void GraphImporter::importNode(const proto::NodeProto &source, Scope &scope) {
 
   std::optional<std::string> reason = builder.takeFailure();
   if (reason && !reason->empty())
-    failures.push_back({node.name, entry || function
-                                       ? source.op_type() + ": " + *reason
-                                       : *reason});
+    failures.push_back(
+        {node.name, isKnown ? source.op_type() + ": " + *reason : *reason});
   for (auto [index, name, value] :
        llvm::enumerate(source.output(), node.outputs))
     if (!name.empty())

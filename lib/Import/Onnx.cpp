@@ -1,7 +1,7 @@
 // Turns an ONNX model's main graph, inputs and outputs into an entry point.
 
 #include "kiln/Import/Onnx.h"
-#include "Graph.h"
+#include "UserOperators.h"
 #include "kiln/Composite/Narrow.h"
 #include "kiln/Composite/Random.h"
 #include "kiln/Dialect/EntryPoint.h"
@@ -246,6 +246,10 @@ static Error importModel(ModelFile &file, const ImportOptions &options,
     return error;
   if (graph.output().empty())
     return createStringError("the model has no outputs");
+  UserOperators userOperators(importer, options);
+  if (Error error = userOperators.prepare())
+    return error;
+  importer.userOperators = &userOperators;
 
   builder.ops.setInsertionPointToEnd(module.getBody());
   auto main = func::FuncOp::create(builder.ops, builder.loc, "main",

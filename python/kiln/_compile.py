@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from kiln._errors import Error
 from kiln._files import SourceFiles
 from kiln._model import Layer, Model, StrPath, check_path, check_run_options, check_seed
+from kiln._node_definitions import NodeDefinitions
 from kiln._options import Options, Shapes, Source
 from kiln._protobuf import serialise
 from kiln._specialise import SpecialisingModel, find_needs
@@ -38,6 +39,7 @@ def compile(
     tuning: StrPath | None = None,
     entry: str | None = None,
     seed: int | None = None,
+    operators: Mapping[Any, Any] | None = None,
 ) -> Model:
     """Compiles an ONNX or MLIR file, an `onnx.ModelProto`, or a PyTorch module or program.
 
@@ -55,6 +57,9 @@ def compile(
     a higher precision until the outputs' relative error is no greater.
 
     `seed` is that of the model's random numbers, and by default 0.
+
+    `operators` defines operators that Kiln lacks, as in `{"com.acme.Mish": "mish.mlir"}`. A
+    definition is an .mlir or .onnx file, an ONNX function or model, or a Python function.
 
     `shapes` overrides the dimensions of inputs, as in `{"input_ids": ("batch", 128)}`: a name is a
     dynamic size, and equal names are equal sizes. Other inputs follow where the model gives their
@@ -78,6 +83,7 @@ def compile(
         calibration,
         calibration_method,
         max_error,
+        operators,
     )
     _check_shapes(shapes := shapes or {})
     model = _compile(source, example_inputs, shapes, options, entry)
@@ -90,16 +96,25 @@ def _compile(
     source: Any, example_inputs: object, shapes: Shapes, options: Options, entry: str | None
 ) -> Model:
     if _is_from_torch(source):
+        from kiln._torch.definitions import Definitions
         from kiln._torch.module import compile_module
 
-        return compile_module(source, example_inputs, shapes, options)
+        with (defined := Definitions(options.operators)).in_force(), defined.inlining():
+            model = compile_module(source, example_inputs, shapes, options)
+        defined.check_all_used()
+        return model
     contents = _read_source(source)
     if example_inputs is not None:
         raise Error(
             f"{contents.name}: error: only a PyTorch module or function takes example_inputs"
         )
 
+    definitions = NodeDefinitions(options.operators or {})
+
     def build(contents: Source, shapes: Shapes) -> Model:
+        return definitions.supply(lambda found: load(contents._replace(operators=found), shapes))
+
+    def load(contents: Source, shapes: Shapes) -> Model:
         report: list[Layer] = []
         with options.compile(contents, shapes, report) as fd:
             model = Model(fd, contents.name, options.device, options.threads, entry)

@@ -60,6 +60,7 @@ def compile(
     mlir: str | None,
     weights: dict[str, NDArray[np.uint8]],
     *,
+    operators: dict[str, tuple[bytes, bytes | None, str | None, dict[str, NDArray[np.uint8]]]],
     target: str,
     shapes: dict[str, list[str]],
     optimize: bool,

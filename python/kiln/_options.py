@@ -29,6 +29,8 @@ class Source(NamedTuple):
     mlir: str | None = None
     weights: Mapping[str, NDArray[np.uint8]] = {}
     """The elements of each `dense_resource` in `mlir`."""
+    operators: Mapping[str, "Source"] = {}
+    """The definitions of the user's own operators."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Options:
     calibration: Iterable[Mapping[str, Any]] | None = None
     calibration_method: str = "mse"
     max_error: float | None = None
+    operators: Mapping[Any, Any] | None = None
 
     def __post_init__(self) -> None:
         check_run_options(self.device, self.threads, None)
@@ -64,6 +67,8 @@ class Options:
             raise Error("calibration and max_error need a scheme, as in quantize='int8'")
         if not isinstance(self.max_error, Real | None):
             raise Error(f"max_error must be a number, not {self.max_error!r}")
+        if not isinstance(self.operators, Mapping | None):
+            raise Error(f"operators must map names to definitions, not {self.operators!r}")
 
     @cached_property
     def _samples(self) -> list[list[Input]] | None:
@@ -87,6 +92,10 @@ class Options:
             source.onnx,
             source.mlir,
             dict(source.weights),
+            operators={
+                name: (os.fsencode(given.name), given.onnx, given.mlir, dict(given.weights))
+                for name, given in source.operators.items()
+            },
             target=self.target if isinstance(self.target, str) else ",".join(self.target),
             shapes={str(name): list(map(str, dims)) for name, dims in (shapes or {}).items()},
             optimize=self.opt_level > 0,

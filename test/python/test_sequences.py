@@ -51,7 +51,8 @@ CASES = {
         "float[n, 6] x",
         """a = Neg(x) b = ReduceSum<keepdims = 0>(x) c = Tanh(x) s = SequenceConstruct(x, b)
         t = SequenceInsert(s, a, last) u = SequenceInsert(t, c, zero) v = SequenceErase(u)
-        w = Identity(v) z = SequenceErase(w, one) y = ConcatFromSequence<axis = -1, new_axis = 1>(z)""",
+        w = Identity(v) z = SequenceErase(w, one)
+        y = ConcatFromSequence<axis = -1, new_axis = 1>(z)""",
         feeds(x=[*X, floats(0, 6)]),
     ),
     "chunks": (
@@ -76,7 +77,8 @@ CASES = {
     "split by a step from the caller": (
         "float[n, 6] x, int64 step",
         """s = SplitToSequence(x, step) a = SequenceAt(s, last) t = SequenceErase(s, zero)
-        u = SequenceInsert(t, a) v = SequenceInsert(u, x, zero) y = ConcatFromSequence<axis = 0>(v)""",
+        u = SequenceInsert(t, a) v = SequenceInsert(u, x, zero)
+        y = ConcatFromSequence<axis = 0>(v)""",
         feeds(x=X, step=[1, 2, 4, 9]),
     ),
     "split by sizes from the caller": (
@@ -85,6 +87,18 @@ CASES = {
         + loop("a = SequenceAt(s0, i) item = Softmax<axis = 0>(a)" + APPEND, "k")
         + " y = ConcatFromSequence<axis = 0>(all)",
         feeds(x=X[2:], sizes=[[6], [1, 0, 3, 2]]),
+    ),
+    "repeat_interleave": (
+        "float[n, 6] x, int64[n] counts",
+        """shape = Shape(counts) ones = ConstantOfShape<value = int64[1] {1}>(shape)
+        rows = SplitToSequence(x, ones) each = SplitToSequence(counts, ones) n = Size(counts) """
+        + loop(
+            """row = SequenceAt(rows, i) k = SequenceAt(each, i) to = Concat<axis = 0>(k, at1)
+            item = Expand(row, to)"""
+            + APPEND
+        )
+        + " y = ConcatFromSequence<axis = 0>(all)",
+        feeds(x=X[1:2], counts=[[2, 0, 1, 3, 1]]),
     ),
     "even parts side by side": (
         "float[n, 6] x",
@@ -232,7 +246,8 @@ def test_matches_onnx_runtime(name, options):
 
 def test_functions_take_and_give_sequences():
     function = """<domain: "local", opset_import: ["": 21]>
-        Repeat (s) => (t) { k = Constant<value_int = 0>() a = SequenceAt(s, k) t = SequenceInsert(s, a) }"""
+        Repeat (s) => (t) { k = Constant<value_int = 0>() a = SequenceAt(s, k)
+            t = SequenceInsert(s, a) }"""
     body = "s = SplitToSequence(x, two) t = local.Repeat(s) y = ConcatFromSequence<axis = 0>(t)"
     x = floats(5, 6)
     y = kiln.compile(graph("float[n, 6] x", body, function)).run({"x": x})["y"]

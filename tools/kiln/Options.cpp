@@ -135,6 +135,13 @@ constexpr Flag flags[] = {
      storeForCompiler<&CompileOptions::target>},
     {"--shape", "NAME=DIM,...", compiling,
      "An input's sizes; a name in place of a size stays dynamic", parseShape},
+    {"--operator", "NAME=FILE[:FUNCTION]", compiling,
+     "An .mlir or .onnx file that defines an operator; may be repeated",
+     [](Options &options, StringRef value) {
+       auto [name, path] = value.split('=');
+       options.operators[name.str()].path = path;
+       return !name.empty() && !path.empty();
+     }},
     {"--precision", "f16|bf16|tf32", compiling,
      "Run an f32 model's contractions in this type",
      [](Options &options, StringRef value) {
@@ -271,7 +278,8 @@ Error finish(Options &options) {
   if (options.modelIsArtifact() &&
       (needsSource(options.command) || !compile.optimize ||
        !compile.tuning.empty() || !compile.winograd ||
-       !compile.precision.empty() || quantizes || compile.target != "native"))
+       !compile.precision.empty() || quantizes || !options.operators.empty() ||
+       compile.target != "native"))
     return createStringError(options.model +
                              " is already compiled; give its source to "
                              "compile it again");

@@ -35,6 +35,7 @@ struct Options {
   bool isArtifact = false;
   /// Set while the command may read the model again.
   std::shared_ptr<Snapshot> snapshot;
+  std::map<std::string, OperatorSource> operators;
   CompileOptions compile;
   /// The folder of `--calibration`.
   std::string calibration;
@@ -62,7 +63,7 @@ struct Options {
 
   bool modelIsArtifact() const { return isArtifact; }
   ModelSource getSource() const {
-    return {.path = model, .snapshot = snapshot};
+    return {.path = model, .operators = operators, .snapshot = snapshot};
   }
 };
 

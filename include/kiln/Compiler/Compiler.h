@@ -23,6 +23,16 @@ namespace kiln {
 
 class Snapshot;
 
+/// Where the user's function for an operator is. The members are those of
+/// `ModelSource`, but `path` may end in ":FUNCTION". With an empty `path`, the
+/// compile asks for a function for each node, as `Definition` describes.
+struct OperatorSource {
+  std::string path;
+  std::optional<llvm::StringRef> onnxBytes = std::nullopt;
+  std::optional<llvm::StringRef> mlirText = std::nullopt;
+  std::map<std::string, llvm::ArrayRef<char>> weights = {};
+};
+
 struct ModelSource {
   /// The path of an ONNX or MLIR file. With `onnxBytes` or `mlirText`,
   /// only what messages call the model.
@@ -33,6 +43,8 @@ struct ModelSource {
   std::optional<llvm::StringRef> mlirText = std::nullopt;
   /// The elements of each `dense_resource<NAME>` that the text leaves out.
   std::map<std::string, llvm::ArrayRef<char>> weights = {};
+  /// The operators that the user defines, by name.
+  std::map<std::string, OperatorSource> operators = {};
   /// A compile works on a copy of the files and `weights`. Compiles that share
   /// a snapshot share that copy, so all of them see the same model.
   std::shared_ptr<Snapshot> snapshot = nullptr;
@@ -41,8 +53,8 @@ struct ModelSource {
   ModelSource withSnapshot() const;
 };
 
-/// The model's own file and those of its external weights. None for a model in
-/// memory.
+/// The model's own file, those of its external weights and those that define
+/// its operators. None for what is in memory.
 std::vector<std::string> listSourceFiles(const ModelSource &source);
 
 /// Replaces the outputs of an entry point with tensors that one of them depends

@@ -1,5 +1,6 @@
 // Every op of the composite dialect.
 
+include "kiln/Composite/Calls.td"
 include "kiln/Composite/Detection.td"
 include "kiln/Composite/Random.td"
 include "kiln/Composite/Recurrent.td"

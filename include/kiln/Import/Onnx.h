@@ -17,6 +17,8 @@ namespace kiln {
 /// On a result that `ImportOptions::exposesTensors` added: its node's name.
 constexpr llvm::StringLiteral kNodeAttr = "onnx.node";
 
+struct Definitions;
+
 struct ImportOptions {
   /// The folder that holds the model's external weight files. If it is empty,
   /// a model that has any is refused.
@@ -31,6 +33,8 @@ struct ImportOptions {
   llvm::StringMap<std::vector<std::string>> shapes;
   /// Adds a result for each output of each node in the main graph.
   bool exposesTensors = false;
+  /// The user's own operators. An import uses them up.
+  Definitions *definitions = nullptr;
 };
 
 /// Builds a module whose one entry point, `@main`, computes the model. Weights

@@ -2,6 +2,7 @@
 
 #include "Operators.h"
 #include "Sequence.h"
+#include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/LongSums.h"
 
 namespace kiln::onnx {
@@ -62,6 +63,13 @@ static Sequence splitBySizes(Tensor x, int64_t axis, Tensor sizes) {
       "the parts add up to {0} but the dimension has size {1}";
   if (!b.require(sizes.getRank() == 1, "split must be a scalar or a list"))
     return {b};
+  // PyTorch writes `repeat_interleave` with a list of ones, and relies on each
+  // part's size being known.
+  if (auto filled = sizes.getValue().getDefiningOp<BroadcastOp>();
+      filled && getSplatValue(filled->getOperand(0)) == 1) {
+    b.check(sizes.getDim(0), Equal, x.getDim(axis), kOtherTotal);
+    return {b, Sequence::Slices{x, axis, b, b}};
+  }
   if (canBeListed(sizes.getDim(0))) {
     Sequence::List parts;
     Dim start;

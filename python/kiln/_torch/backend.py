@@ -20,6 +20,7 @@ from torch.fx import GraphModule
 from kiln._errors import Error
 from kiln._options import Options
 from kiln._torch.decompositions import decompositions
+from kiln._torch.definitions import Definitions
 from kiln._torch.importer import refuse
 from kiln._torch.layouts import (
     NESTED_STRIDES,
@@ -30,6 +31,7 @@ from kiln._torch.layouts import (
 from kiln._torch.overrides import overriding
 from kiln._torch.partition import find_refusals, partition
 from kiln._torch.subgraphs import varying_carries
+from kiln._torch.types import UnsupportedError
 from kiln._torch.vision import traceable_vision
 
 Compiled = Callable[..., Any]
@@ -55,6 +57,7 @@ def compile_graph(
     """Errors wait for the first call, as Dynamo would wrap or suppress them here."""
     try:
         strict, settings = _read_options(dict(options or {}), mode)
+        definitions = Definitions(settings.operators)
     except Error as error:
         return partial(_raise, str(error))
     if _needs_gradients(graph):
@@ -72,14 +75,23 @@ def compile_graph(
         changes_inputs = bool(TracingContext.get().fw_metadata.mutated_inp_runtime_indices)
         return _boxed(lambda: _compile_inference(forward, strict, settings, reads_storage))
 
-    compiler = aot_autograd(
-        fw_compiler=compile_forward,
-        bw_compiler=lambda backward, _: _boxed(lambda: backward),
-        inference_compiler=compile_inference,
-        decompositions=decompositions(),
-    )
-    with overriding(), varying_carries(), traceable_vision():
-        compiled: Compiled = compiler(graph, examples)
+    with (
+        definitions.in_force(),
+        overriding(),
+        varying_carries(),
+        traceable_vision(),
+        definitions.keeping_whole(),
+    ):
+        compiler = aot_autograd(
+            fw_compiler=compile_forward,
+            bw_compiler=lambda backward, _: _boxed(lambda: backward),
+            inference_compiler=compile_inference,
+            decompositions=decompositions(),
+        )
+        try:
+            compiled: Compiled = compiler(graph, examples)
+        except UnsupportedError as error:
+            return partial(_raise, f"{_NAME}: error: {error}")
     if reads_storage and changes_inputs:
         return _run_in_eager(graph, strict, *_STORAGE)
     return compiled
@@ -144,7 +156,8 @@ def _compile_inference(
 ) -> Compiled:
     # Dynamo does not check where an input lies in its storage. Such a view costs eager nothing.
     views = find_strided_inputs(graph.graph) if reads_storage else []
-    refusals = find_refusals(graph, views)
+    with Definitions(options.operators).in_force():
+        refusals = find_refusals(graph, views)
     if refusals and strict:
         raise refuse(_NAME, refusals, graph.graph)
     places: dict[str, str] = {}

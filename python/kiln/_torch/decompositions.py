@@ -10,6 +10,7 @@ from torch._decomp import get_decompositions
 from torch.fx.experimental.symbolic_shapes import sym_eq
 
 from kiln._torch import traceable
+from kiln._torch.definitions import Definitions
 from kiln._torch.encoders import FUSED_LAYERS
 from kiln._torch.ops import LOWERINGS
 from kiln._torch.overrides import OVERRIDES, Rule
@@ -40,7 +41,8 @@ def decompositions() -> dict[Any, Rule]:
     for op in (torch.ops.aten.index_add.default, torch.ops.aten.index_copy.default):
         table[op] = partial(_update_rows, table[op])
     table = {op: rule for op, rule in table.items() if op not in LOWERINGS}
-    return table | {torch.ops.aten.scaled_dot_product_attention.default: _attend_with_dropout}
+    table[torch.ops.aten.scaled_dot_product_attention.default] = _attend_with_dropout
+    return Definitions.current().amend_table(table)
 
 
 def _attend_with_dropout(

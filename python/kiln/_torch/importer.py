@@ -16,6 +16,7 @@ from kiln._options import Source
 from kiln._torch import complexes, nodes
 from kiln._torch.builder import Tensor
 from kiln._torch.complexes import Complex
+from kiln._torch.definitions import Definitions, lower_call
 from kiln._torch.lowering import COMPLEX_LOWERINGS, Context, Lowering
 from kiln._torch.ops import LOWERINGS
 from kiln._torch.types import (
@@ -28,6 +29,8 @@ from kiln._torch.types import (
     is_static,
     type_of,
 )
+
+_UNKNOWN = "this operator is not supported"
 
 
 class Refusal(NamedTuple):
@@ -42,7 +45,9 @@ def refuse(name: str, refusals: Sequence[Refusal], graph: Graph) -> Error:
     lines = (f"  {place:{width}}  {reason}" for _, place, reason in refusals)
     total = sum(node.op == "call_function" for node in nodes.walk(graph))
     heading = f"{name}: error: {len(refusals)} of {total} nodes cannot be compiled"
-    return Error("\n".join([heading, *lines]))
+    is_unknown = any(refusal.reason.endswith(_UNKNOWN) for refusal in refusals)
+    hint = ["Define an operator that Kiln lacks with operators={NAME: function or file}."]
+    return Error("\n".join([heading, *lines, *hint * is_unknown]))
 
 
 class Importer:
@@ -56,6 +61,8 @@ class Importer:
         self._g = Context()
         self._values = self._g.values
         self._enclosing: list[Node] = []
+        self._definitions = Definitions.current()
+        self._operators: dict[str, Source] = {}
         self._derived_sizes: list[tuple[str, Tensor, int]] = []
 
     def add_input(
@@ -141,11 +148,14 @@ class Importer:
         return self._g.scalar(0, torch.int64)
 
     def finish(self, name: str, outputs: Mapping[str, Tensor], **properties: str) -> Source:
-        return self._g.finish(name, outputs, **properties)
+        return self._g.finish(name, outputs, **properties)._replace(operators=self._operators)
 
     def _lower(self, node: Node) -> Any:
         if node.target is operator.getitem:
             return self._values[node.args[0]][node.args[1]]
+        if node.target in self._definitions.sources:
+            self._operators[node.target.name()] = self._definitions.use(node.target)
+            return lower_call(self._g, self._argument)
         has_subgraphs = isinstance(node.target, torch._ops.HigherOrderOperator)
         table = (
             COMPLEX_LOWERINGS if complexes.is_involved(node) and not has_subgraphs else LOWERINGS
@@ -270,4 +280,4 @@ def _operator_name(node: Node) -> str:
 def _why_missing(target: Any) -> str:
     if target in LOWERINGS:
         return "complex tensors are not supported here; work on their .real and .imag"
-    return "this operator is not supported"
+    return _UNKNOWN

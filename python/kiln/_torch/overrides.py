@@ -11,6 +11,8 @@ from typing import Any
 from torch._C import DispatchKey
 from torch._dynamo.convert_frame import compile_lock
 
+from kiln._torch.definitions import Definitions
+
 Rule = Callable[..., Any]
 
 OVERRIDES: dict[Any, Rule | None] = {}
@@ -21,6 +23,7 @@ _KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 
 @contextmanager
 def overriding(rules: dict[Any, Rule | None] = OVERRIDES) -> Iterator[None]:
+    rules = Definitions.current().amend_kernels(rules)
     with compile_lock:
         saved = {op: op.py_kernels for op in rules}
         try:

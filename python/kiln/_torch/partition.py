@@ -19,6 +19,7 @@ from kiln._model import Model
 from kiln._options import Options
 from kiln._torch import nodes
 from kiln._torch.complexes import ComplexEdges
+from kiln._torch.definitions import Definitions
 from kiln._torch.fingerprints import get_fingerprint
 from kiln._torch.importer import Importer, Refusal
 from kiln._torch.types import SYMBOLIC, expression
@@ -80,7 +81,8 @@ class _Segment:
         return run_quantized
 
     def _compile(self, name: str, options: Options, weights: Mapping[Node, torch.Tensor]) -> Run:
-        importer, inputs = Importer(), {}
+        with Definitions(options.operators).in_force():
+            importer, inputs = Importer(), {}
         for node in self.inputs:
             if node in weights:
                 importer.add_weight(node, weights[node])

@@ -24,6 +24,7 @@ _ELEMENTS = {
     **{getattr(torch, f"int{bits}"): f"i{bits}" for bits in (8, 16, 32, 64)},
     **{getattr(torch, f"uint{bits}"): f"ui{bits}" for bits in (8, 16, 32, 64)},
 }
+DTYPES = {name: dtype for dtype, name in _ELEMENTS.items()}
 
 
 class Opaque(sympy.Function):

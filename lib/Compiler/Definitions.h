@@ -1,0 +1,20 @@
+// Reads the functions that a user gives for operators.
+
+#pragma once
+
+#include "kiln/Compiler/Compiler.h"
+#include "kiln/Import/Definitions.h"
+
+namespace kiln {
+
+/// The file or contents of a definition, without the function's name.
+ModelSource getSource(const OperatorSource &given, const ModelSource &model);
+
+/// Reads `model.operators`, with the model's snapshot.
+llvm::Expected<Definitions> readDefinitions(const ModelSource &model,
+                                            mlir::MLIRContext *context);
+
+/// Moves the functions into `module`, for its `composite.call` ops to inline.
+llvm::Error link(Definitions definitions, mlir::ModuleOp module);
+
+} // namespace kiln
