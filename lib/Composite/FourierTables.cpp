@@ -19,8 +19,8 @@
 
 #include "FourierTables.h"
 #include "kiln/Composite/ControlFlow.h"
-#include "kiln/Composite/FullPrecision.h"
 #include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/Rounding.h"
 
 #include <cmath>
 #include <complex>

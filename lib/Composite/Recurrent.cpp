@@ -1,6 +1,7 @@
 // The cells of recurrent layers, and the loop over time that applies them.
 
 #include "kiln/Composite/Recurrent.h"
+#include "Expect.h"
 #include "kiln/Composite/ControlFlow.h"
 
 namespace kiln::composite {
@@ -12,14 +13,7 @@ Function multiplyByRows(Tensor weight) {
 }
 
 Tensor requireShape(Tensor x, ArrayRef<Dim> shape, StringRef name) {
-  GraphBuilder &b = x.getBuilder();
-  if (!x || !b.require(x.getRank() == std::ssize(shape),
-                       name + " must be " + toString(shape)))
-    return {b};
-  for (auto [size, expected] : llvm::zip_equal(x.getShape(), shape))
-    b.check(size, ShapeConstraint::Equal, expected,
-            name + " has size {0} where {1} is needed");
-  return x.widen().reshape(shape);
+  return x ? expectShape(x.widen(), shape, name) : x;
 }
 
 //===----------------------------------------------------------------------===//

@@ -3,10 +3,10 @@
 
 #include "Fusion.h"
 
-#include "kiln/Composite/FullPrecision.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Dialect/Program.h"
+#include "kiln/Dialect/Rounding.h"
 #include "kiln/Dialect/Schedule.h"
 #include "kiln/Graph/Passes.h"
 

@@ -2,8 +2,8 @@
 
 #include "Layers.h"
 #include "Quantized.h"
-#include "kiln/Composite/FullPrecision.h"
 #include "kiln/Dialect/Evaluate.h"
+#include "kiln/Dialect/Rounding.h"
 
 #include "llvm/ADT/MapVector.h"
 

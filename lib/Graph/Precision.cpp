@@ -4,9 +4,9 @@
 // All other arithmetic stays in f32, between casts that fusion puts into the
 // same kernel. So biases, masks, epsilons and statistics are never rounded.
 
-#include "kiln/Composite/FullPrecision.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/Evaluate.h"
+#include "kiln/Dialect/Rounding.h"
 #include "kiln/Graph/Passes.h"
 #include "kiln/Target/GpuTarget.h"
 

@@ -32,7 +32,7 @@ func.func @one_step_with_a_projection(%x: tensor<1x2x8xf16>, %w: tensor<20x8xf16
 // -----
 
 func.func @too_few_gates(%x: tensor<3x4x4xf32>, %m: tensor<4x4xf32>) {
-  // expected-error @+1 {{the recurrence has size 4 where 12 is needed}}
+  // expected-error @+1 {{dimension 0 of the recurrence is 4, but must be 12}}
   %y, %h = composite.recurrence %x, %m, %m from(%m) {cell = "gru"}
       : (tensor<3x4x4xf32>, tensor<4x4xf32>, tensor<4x4xf32>, tensor<4x4xf32>) -> (tensor<3x4x4xf32>, tensor<4x4xf32>)
   return

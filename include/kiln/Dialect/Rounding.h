@@ -9,6 +9,10 @@
 
 namespace kiln {
 
+/// On a matmul, and later on its kernel: it is neither quantised nor rounded to
+/// 16 bits or TF32, whatever the options ask of the model's layers.
+constexpr llvm::StringLiteral kFullPrecisionAttr = "kiln.full_precision";
+
 /// Marks a cast from f32 that the model did not ask for. It only gives the
 /// result of an operator its 16-bit type, so it need not round.
 constexpr llvm::StringLiteral kOptionalAttr = "optional";

@@ -72,9 +72,10 @@ def Kiln_ArgsortOp : Kiln_TensorOp<"argsort", [Kiln_Sequential]> {
 def Kiln_AppendOp : Kiln_TensorOp<"append"> {
   let summary = "A stack of tensors, with one more at its end";
   let description = [{
-    `stack` is `[N, sizes...]` and `item` is `[sizes...]`. An empty stack takes
-    its other sizes from `item`. No kernel is involved: a stack that a loop
-    carries, and uses for nothing else, grows in place.
+    `stack` is `[N, sizes...]` and `item` is `[sizes...]`, or `[M, sizes...]` to
+    add `M` at once. An empty stack takes its other sizes from `item`. No kernel
+    is involved: a stack that a loop carries, and uses for nothing else, grows in
+    place.
 
     ```mlir
     %more = kiln.append %steps, %h : (tensor<?x8x64xf32>, tensor<8x64xf32>) -> tensor<?x8x64xf32>

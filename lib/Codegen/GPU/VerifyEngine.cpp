@@ -5,8 +5,8 @@
 #include "Loops/Launches.h"
 #include "Loops/Packing.h"
 
-#include "kiln/Composite/FullPrecision.h"
 #include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/Rounding.h"
 
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/Support/FormatVariadic.h"
