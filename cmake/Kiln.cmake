@@ -71,6 +71,8 @@ function(kiln_library name)
   add_library(${name} STATIC ${ARG_UNPARSED_ARGUMENTS})
   target_link_libraries(${name} PUBLIC KilnMLIR ${ARG_LINK})
   target_precompile_headers(${name} REUSE_FROM KilnPrecompiled)
+  # Most of a file's time goes to MLIR's templates, which the files of a batch share.
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON)
   add_dependencies(${name} KilnGenerated)
   set_property(GLOBAL APPEND PROPERTY KILN_LIBRARIES ${name})
 endfunction()

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "kiln/Codegen/Host/Ops.h"
+#include "kiln/Dialect/Host/Ops.h"
 #include "kiln/Runtime/Format.h"
 
 #include "llvm/Support/Error.h"

@@ -2,7 +2,7 @@
 // API so that any number of such libraries fit in one program.
 
 #include "kiln/Compiler/Library.h"
-#include "kiln/Codegen/Linker.h"
+#include "kiln/Backends/LLVM/Linker.h"
 #include "kiln/Compiler/Errors.h"
 #include "kiln/Compiler/Files.h"
 #include "kiln/Runtime/CpuFeatures.h"

@@ -1,11 +1,10 @@
 // Lists the passes of each stage, for optimised builds and for the plain path.
 
 #include "kiln/Compiler/Pipelines.h"
-#include "kiln/Codegen/CPU/Passes.h"
-#include "kiln/Codegen/GPU/Passes.h"
-#include "kiln/Codegen/Host/Passes.h"
-#include "kiln/Codegen/ObjectCode.h"
-#include "kiln/Codegen/Passes.h"
+#include "kiln/Backends/CPU/Passes.h"
+#include "kiln/Backends/GPU/Passes.h"
+#include "kiln/Backends/LLVM/ObjectCode.h"
+#include "kiln/Backends/LLVM/Passes.h"
 #include "kiln/Compiler/Compiler.h"
 #include "kiln/Compiler/Errors.h"
 #include "kiln/Compiler/Files.h"
@@ -13,6 +12,8 @@
 #include "kiln/Compiler/Snapshot.h"
 #include "kiln/Composite/Passes.h"
 #include "kiln/Graph/Passes.h"
+#include "kiln/Host/Passes.h"
+#include "kiln/Linalg/Passes.h"
 #include "kiln/Target/CpuTarget.h"
 
 #include "mlir/Dialect/AMX/AMXDialect.h"
@@ -235,9 +236,10 @@ static void registerPipeline(StringRef name, StringRef summary, bool optimize,
 void registerPassesAndPipelines() {
   registerCanonicalizerPass();
   registerCSEPass();
-  registerCodegenPasses();
-  registerCpuCodegenPasses();
-  registerGpuCodegenPasses();
+  registerLinalgPasses();
+  registerLLVMBackendPasses();
+  registerCpuPasses();
+  registerGpuPasses();
   composite::registerCompositePasses();
   registerGraphPasses();
   registerHostPasses();

@@ -5,9 +5,9 @@
 #include "Calibration.h"
 #include "Compilation.h"
 #include "TuningRecords.h"
-#include "kiln/Codegen/SearchSpace.h"
 #include "kiln/Compiler/Dtypes.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Target/SearchSpace.h"
 
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/StringSet.h"

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "Compilation.h"
-#include "kiln/Codegen/SearchSpace.h"
 #include "kiln/Compiler/Compiler.h"
+#include "kiln/Target/SearchSpace.h"
 
 #include "llvm/Support/Error.h"
 

@@ -1,9 +1,7 @@
 // Replaces each composite op by its decomposition.
 
+#include "kiln/Composite/Ops.h"
 #include "kiln/Composite/Passes.h"
-#include "kiln/Composite/Tensor.h"
-
-#include "kiln/Composite/Interfaces.h.inc"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"

@@ -187,8 +187,9 @@ static void apply(Operation *op, Operands<T> &x) {
 }
 
 template <typename T>
-static void compute(Operation *op, ArrayRef<ConstantData> operands,
-                    ArrayRef<int64_t> shape, MutableArrayRef<char> bytes) {
+static void computeElements(Operation *op, ArrayRef<ConstantData> operands,
+                            ArrayRef<int64_t> shape,
+                            MutableArrayRef<char> bytes) {
   SmallVector<View, 4> views;
   for (const ConstantData &operand : operands)
     views.push_back(
@@ -212,9 +213,9 @@ static void compute(Operation *op, ArrayRef<ConstantData> operands,
 ElementsAttr detail::evaluatePointwise(Operation *op,
                                        ArrayRef<ConstantData> operands) {
   Type input = operands.back().type.getElementType();
-  auto *function = isa<FloatType>(input)       ? compute<double>
-                   : input.isUnsignedInteger() ? compute<uint64_t>
-                                               : compute<int64_t>;
+  auto *function = isa<FloatType>(input)       ? computeElements<double>
+                   : input.isUnsignedInteger() ? computeElements<uint64_t>
+                                               : computeElements<int64_t>;
   RankedTensorType type = getTensorType(op->getResult(0));
   if (llvm::all_of(operands, std::mem_fn(&ConstantData::isSplat))) {
     SmallVector<char> element(getByteWidth(type));

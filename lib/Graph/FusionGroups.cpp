@@ -26,13 +26,13 @@ constexpr size_t kMaxComputedOps = 32;
 constexpr size_t kMaxReads = 16;
 
 /// Reads each operand element many times, so its operands must be in memory.
-static bool isContraction(Operation *op) {
+static bool rereadsOperands(Operation *op) {
   return isa<MatmulOp, ConvOp, QuantizedMatmulOp, QuantizedConvOp,
              GroupedMatmulOp, PoolOp, AttentionOp>(op);
 }
 
 bool isAnchor(Operation *op) {
-  return isContraction(op) ||
+  return rereadsOperands(op) ||
          isa<ReduceOp, SoftmaxOp, LayerNormOp, RmsNormOp>(op);
 }
 
@@ -183,7 +183,7 @@ private:
     if (!fuse || !isa<ShapedOpInterface>(user))
       return Admits::Init;
     Admits admits = Admits::Computation;
-    if (isContraction(user))
+    if (rereadsOperands(user))
       admits = Admits::StridedView;
     else if (isRepeated(use))
       admits = Admits::Indexing;

@@ -12,6 +12,11 @@
 
 namespace kiln {
 
+/// Whether `op` only rearranges or repeats its operand's elements.
+inline bool isView(Operation *op) {
+  return isa<ReshapeOp, TransposeOp, BroadcastOp, SliceOp>(op);
+}
+
 class GraphRewriter : public IRRewriter {
 public:
   /// `module` must be the only one in its context, as dead weights are freed.

@@ -4,7 +4,7 @@
 // All other arithmetic stays in f32, between casts that fusion puts into the
 // same kernel. So biases, masks, epsilons and statistics are never rounded.
 
-#include "kiln/Dialect/Constants.h"
+#include "GraphRewriter.h"
 #include "kiln/Dialect/Evaluate.h"
 #include "kiln/Dialect/Rounding.h"
 #include "kiln/Graph/Passes.h"
@@ -33,10 +33,6 @@ static bool isContraction(Operation *op) {
 
 static bool isMask(OpOperand &use) {
   return isa<AttentionOp>(use.getOwner()) && use.getOperandNumber() == 3;
-}
-
-static bool isView(Operation *op) {
-  return isa<ReshapeOp, TransposeOp, BroadcastOp, SliceOp>(op);
 }
 
 /// Only picks elements, so rounding before it and after it are the same.

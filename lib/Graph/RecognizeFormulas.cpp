@@ -14,7 +14,7 @@
 namespace kiln {
 
 /// Deeper than any of the formulas, and it bounds the search.
-constexpr int kMaxDepth = 6;
+constexpr int kMaxFormulaDepth = 6;
 
 /// Whether `actual` is `exact` after so many roundings to the type of `tensor`.
 static bool isRounded(double actual, double exact, int roundings,
@@ -59,7 +59,8 @@ static bool isArithmetic(Operation *op) {
 
 /// `value` as a polynomial in `x` and `t`.
 static std::optional<Polynomial> expand(Value value, Value x, Value t,
-                                        Matched &ops, int depth = kMaxDepth) {
+                                        Matched &ops,
+                                        int depth = kMaxFormulaDepth) {
   if (value == x || value == t)
     return Polynomial{{{value == x, value == t}, 1}};
   if (std::optional<double> constant = getSplatValue(value))
@@ -107,7 +108,7 @@ static bool hasGeluArgument(Operation *function, Value x, Matched &ops) {
 static Value findGeluInput(Operation *function, Matched &ops) {
   Value x = function->getOperand(0);
   // Every term holds `x`, so any path that avoids constants leads to it.
-  for (int depth = 0; depth < kMaxDepth; ++depth) {
+  for (int depth = 0; depth < kMaxFormulaDepth; ++depth) {
     Operation *op = x.getDefiningOp();
     if (!isArithmetic(op))
       break;
@@ -164,9 +165,9 @@ struct Quotient {
 
 /// Appends the factors of `factor`, taking apart products with one use.
 static void factorize(Factor factor, Value whole, SmallVector<Factor> &factors,
-                      Matched &ops, int depth = kMaxDepth) {
+                      Matched &ops, int depth = kMaxFormulaDepth) {
   Operation *op = factor.value.getDefiningOp();
-  bool isTop = depth == kMaxDepth;
+  bool isTop = depth == kMaxFormulaDepth;
   if (depth == 0 || factor.value == whole ||
       !isa_and_present<MulOp, DivOp, PowOp>(op) ||
       (!isTop && !op->hasOneUse()) ||

@@ -20,10 +20,6 @@ namespace kiln {
 /// The most updates that a scatter may combine in f32.
 constexpr int64_t kMaxShortScatter = 256;
 
-static bool isView(Operation *op) {
-  return isa<ReshapeOp, TransposeOp, BroadcastOp, SliceOp>(op);
-}
-
 /// Only picks elements or changes their sign, in whichever type it is given.
 static bool passesOn(Operation *op) {
   if (isa<ReduceOp>(op))

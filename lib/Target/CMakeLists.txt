@@ -1,1 +1,1 @@
-kiln_library(KilnTarget CpuTarget.cpp GpuTarget.cpp LINK KilnRuntime)
+kiln_library(KilnTarget CpuTarget.cpp GpuTarget.cpp SearchSpace.cpp LINK KilnDialect KilnRuntime)

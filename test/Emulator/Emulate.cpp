@@ -2,7 +2,7 @@
 // launches it once on the emulator, with no model around it. Buffers are files,
 // which it changes in place. It prints the counters.
 
-#include "kiln/Codegen/Recompile.h"
+#include "kiln/Backends/GPU/Recompile.h"
 #include "kiln/Emulator/Counters.h"
 #include "kiln/Runtime/Device.h"
 

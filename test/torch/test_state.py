@@ -184,7 +184,9 @@ def test_a_saved_gru_streams_without_torch(tmp_path):
     model = kiln.compile(module, (chunks[3],), shapes={"chunk": (1, "time", 16)})
     model.save(tmp_path / "stream.kiln")
     np.savez(tmp_path / "chunks.npz", *chunks)
-    subprocess.run([sys.executable, "-c", STREAM], cwd=tmp_path, env=shell_environment(), check=True)
+    subprocess.run(
+        [sys.executable, "-c", STREAM], cwd=tmp_path, env=shell_environment(), check=True
+    )
     expected = torch.cat([module(chunk) for chunk in chunks], 1)
     assert_same(torch.from_numpy(np.load(tmp_path / "outputs.npy")), expected)
 

@@ -23,5 +23,7 @@ target_link_libraries(KilnCommands PRIVATE KilnCompiler KilnRuntime KilnTensors)
 target_compile_definitions(KilnCommands PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 target_include_directories(KilnCommands INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 
+set_target_properties(KilnCommands PROPERTIES UNITY_BUILD ON)
+
 add_executable(kiln kiln.cpp)
 target_link_libraries(kiln PRIVATE KilnCommands)

@@ -80,7 +80,7 @@ constexpr int8_t kHalves[] = {0, 1,  2,  3,  4,  6,  8,  12,
                               0, -1, -2, -3, -4, -6, -8, -12};
 
 /// Bytes as signed numbers, in f32.
-static Tensor toReal(Tensor bytes) {
+static Tensor toSignedReal(Tensor bytes) {
   OpBuilder &ops = bytes.getBuilder().ops;
   return bytes.cast(ops.getI8Type()).cast(ops.getF32Type());
 }
@@ -94,21 +94,22 @@ static Tensor getFiveBits(const Blocks &x, int64_t offset) {
 
 static Parts splitQ2K(const Blocks &x) {
   Tensor pairs = x.getBytes(0, 16);
-  return {x.getFields(16, 64, 2, 32), x.getFloat(80) * toReal(pairs & 15),
-          -x.getFloat(82) * toReal(shiftRight(pairs, 4))};
+  return {x.getFields(16, 64, 2, 32), x.getFloat(80) * toSignedReal(pairs & 15),
+          -x.getFloat(82) * toSignedReal(shiftRight(pairs, 4))};
 }
 
 static Parts splitQ3K(const Blocks &x) {
   Tensor scales = join(x.getFields(96, 8, 4, 8), x.getFields(104, 4, 2, 4));
   return {x.getFields(32, 64, 2, 32) + x.getFields(0, 32, 1, 32) * 4 - 4,
-          x.getFloat(108) * toReal(scales - 32)};
+          x.getFloat(108) * toSignedReal(scales - 32)};
 }
 
 /// Q4_K and Q5_K keep eight scales and eight minima of 6 bits in 12 bytes.
 static Parts addSixBitScales(const Blocks &x, Tensor levels) {
   auto read = [&](int64_t offset, Tensor low) {
     Tensor first = x.getBytes(offset, 4);
-    return toReal(concat({first & 63, join(low, shiftRight(first, 6))}, 1));
+    return toSignedReal(
+        concat({first & 63, join(low, shiftRight(first, 6))}, 1));
   };
   Tensor rest = x.getBytes(12, 4);
   return {levels, x.getFloat(0) * read(4, rest & 15),
@@ -122,13 +123,13 @@ static Parts splitQ5K(const Blocks &x) {
 
 static Parts splitQ6K(const Blocks &x) {
   return {join(x.getFields(0, 128, 4, 64), x.getFields(128, 64, 2, 32)) - 32,
-          x.getFloat(208) * toReal(x.getBytes(192, 16))};
+          x.getFloat(208) * toSignedReal(x.getBytes(192, 16))};
 }
 
 static Parts splitIq4Xs(const Blocks &x) {
   Tensor scales = join(x.getFields(4, 4, 4, 1), x.getFields(2, 2, 2, 1));
   return {lookUp(kUneven, x.getFields(8, 128, 4, 16)),
-          x.getFloat(0) * toReal(scales - 32)};
+          x.getFloat(0) * toSignedReal(scales - 32)};
 }
 
 static Parts splitTq1(const Blocks &x) {

@@ -49,7 +49,8 @@ static void importFusedMatMul(Node &node, GraphBuilder &) {
 }
 
 /// Applies the `activation` attribute, which may need two parameters.
-static Tensor activate(Node &node, Tensor x, ArrayRef<float> parameters) {
+static Tensor applyActivation(Node &node, Tensor x,
+                              ArrayRef<float> parameters) {
   if (!node.has("activation"))
     return x;
   StringRef name =
@@ -75,8 +76,8 @@ static void importFusedConv(Node &node, GraphBuilder &) {
   SmallVector<float> parameters;
   if (node.has("activation_params"))
     parameters = node.getFloats("activation_params");
-  node.setOutput(
-      activate(node, addOptional(sums, node.getOptional(3)), parameters));
+  node.setOutput(applyActivation(node, addOptional(sums, node.getOptional(3)),
+                                 parameters));
 }
 
 static void importFusedGemm(Node &node, GraphBuilder &) {
@@ -84,7 +85,7 @@ static void importFusedGemm(Node &node, GraphBuilder &) {
   for (StringRef name : {"activation_alpha", "activation_beta"})
     if (node.has(name))
       parameters.push_back(node.getFloat(name));
-  node.setOutput(activate(node, multiplyMatrices(node), parameters));
+  node.setOutput(applyActivation(node, multiplyMatrices(node), parameters));
 }
 
 static Tensor multiplyToFloat(const Quantized &lhs, const Quantized &rhs,
@@ -325,7 +326,7 @@ static void importGroupQueryAttention(Node &node, GraphBuilder &b) {
   node.setOutput(joinHeads(attention.compute()));
 }
 
-static void importRotaryEmbedding(Node &node, GraphBuilder &b) {
+static void importRotaryByPosition(Node &node, GraphBuilder &b) {
   b.require(node.getFloat("scale", 1) == 1 &&
                 !node.getFlag("is_packed_batching"),
             "scale and is_packed_batching are not supported");
@@ -372,7 +373,7 @@ Family getMicrosoftOperators() {
        "The limits of Attention."},
       {"com.microsoft.QEmbedLayerNormalization", 1, importEmbedLayerNorm<true>},
       {"com.microsoft.QuickGelu", 1, importQuickGelu},
-      {"com.microsoft.RotaryEmbedding", 1, importRotaryEmbedding},
+      {"com.microsoft.RotaryEmbedding", 1, importRotaryByPosition},
       {"com.microsoft.SkipLayerNormalization", 1, importSkipNorm<LayerNormOp>,
        "No outputs of statistics."},
       {"com.microsoft.SkipSimplifiedLayerNormalization", 1,

@@ -105,28 +105,6 @@ static void importScatterND(Node &node, GraphBuilder &b) {
       scatterAndReduce(node, slices, offsets, updates).reshape(x.getShape()));
 }
 
-static void importTensorScatter(Node &node, GraphBuilder &b) {
-  Tensor cache = node.getInput(0), update = node.getInput(1);
-  int64_t axis = node.getAxis(-2, cache.getRank());
-  bool wraps = node.getChoice("mode", {"linear", "circular"}) == "circular";
-  if (!b.require(axis > 0, "axis must not be the batch"))
-    return;
-  Dim length = cache.getDim(axis);
-  Tensor positions = b.getIota(update.getDim(axis));
-  if (Tensor starts = node.getOptional(2))
-    positions =
-        positions + starts.reshape(cache.getDim(0)).alignTo(0, axis + 1);
-  // Looking the positions up checks them.
-  positions = b.getIota(length).gather(
-      wraps ? (positions % length + length) % length : positions, 0);
-  Shape leading(ArrayRef(cache.getShape()).take_front(axis));
-  Tensor rows =
-      b.getIota(Dim::product(leading)).reshape(leading).unsqueeze(axis);
-  node.setOutput(
-      scatter(cache.merge(0, axis + 1), rows * length + positions, update)
-          .reshape(cache.getShape()));
-}
-
 static void importMaxUnpool(Node &node, GraphBuilder &b) {
   Tensor x = node.getInput(0);
   Shape shape = x.getShape();
@@ -239,7 +217,6 @@ Family getSequentialOperators() {
       {"Scatter", 9, importScatterElements},
       {"ScatterElements", 11, importScatterElements},
       {"ScatterND", 11, importScatterND},
-      {"TensorScatter", 24, importTensorScatter},
       {"TopK", 7, importTopK},
       {"Unique", 11, importUnique},
   };

@@ -1,0 +1,19 @@
+// The passes that turn kernels in linalg into tiled vector loops for a CPU.
+
+#pragma once
+
+#include "kiln/Dialect/Ops.h"
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/Pass/Pass.h"
+
+namespace kiln {
+
+/// On the outermost module: no schedule is to use Winograd's algorithm unasked.
+constexpr llvm::StringLiteral kNoWinogradAttr = "kiln.no_winograd";
+
+#define GEN_PASS_DECL
+#define GEN_PASS_REGISTRATION
+#include "kiln/Backends/CPU/Passes.h.inc"
+
+} // namespace kiln

@@ -1,0 +1,19 @@
+// The passes that turn kernels in linalg into the threads of a GPU.
+
+#pragma once
+
+#include "kiln/Dialect/Ops.h"
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/Pass/Pass.h"
+
+namespace kiln {
+
+#define GEN_PASS_DECL
+#define GEN_PASS_REGISTRATION
+#include "kiln/Backends/GPU/Passes.h.inc"
+
+/// Registers the gpu and nvvm dialects, and their way to LLVM IR.
+void registerGpuDialects(DialectRegistry &registry);
+
+} // namespace kiln

@@ -1,0 +1,137 @@
+// What a kernel's linalg ops amount to: which loops it has, and how each loop
+// moves through memory. Schedules are chosen, checked and obeyed in these
+// terms.
+
+#pragma once
+
+#include "kiln/Linalg/Factor.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+
+namespace kiln::codegen {
+
+/// Loop `position` of a nest. It may also stand for the loops just outside it:
+/// where these continue every access, they stay at 0 and it runs on past its
+/// own dimension's end, which reaches the same addresses.
+struct Loop {
+  unsigned position;
+  Dim size;
+};
+using Loops = SmallVector<Loop, 4>;
+
+/// The independent vectors that hide the latency of a chain of operations.
+constexpr int64_t kChains = 4;
+
+Dim getTripCount(ArrayRef<Loop> loops);
+
+/// Whether `factor` provably divides `size`.
+inline bool isMultiple(const Dim &size, int64_t factor) {
+  return Dim::floorDiv(size, factor) * factor == size;
+}
+
+/// A kernel that evaluates each element of its results on its own.
+struct MapNest {
+  unsigned numLoops = 0;
+  SmallVector<Access, 1> results;
+  /// The loops that tasks share out. Every reduction stays the same across the
+  /// `inner` loops, so those are kept within a task.
+  Loops rows, inner;
+  /// The loop that runs along the vector lanes. There is none when the kernel's
+  /// reductions have better use for them.
+  std::optional<Loop> columns;
+  bool columnsAreInner = false;
+  /// Whether each lane works through a reduction of its own.
+  bool reducesInLanes = false;
+  /// Whether some operand is contiguous along a row loop, and not the columns.
+  bool transposes = false;
+  /// What to evaluate before the inner loops, in order.
+  SmallVector<Access> hoisted;
+  /// About how many scalar operations one element of the results costs.
+  int64_t work = 1;
+};
+
+/// result[batch, rows, columns] = epilogue(sum over depth of a * b), where `b`
+/// is the same for every row. Matmuls and all convolutions have this form.
+struct Contraction {
+  linalg::GenericOp op;
+  Access result;
+  Loops batch, rows, depth;
+  Loop columns;
+  /// The loops before any were merged. Only the rows omit those of size 1.
+  Loops wholeRows, wholeDepth;
+  /// `a` has a column stride of 0, or of 1 as in a depthwise convolution. If
+  /// `b` is packed, its column stride only holds from panel to panel.
+  Factor a, b;
+  unsigned operandOfB = 0;
+  /// The columns in each panel of `b`, or 0 if it is not packed.
+  int64_t panelWidth = 0;
+  bool startsAtZero = false;
+  /// Where the result goes, and what else the epilogue reads a row at a time.
+  StridedAccess destination;
+  SmallVector<StridedAccess, 1> residuals;
+
+  Type getAccumulatorType() const;
+  /// What the sums start from.
+  Access getInit() const;
+  /// Whether a factor has a scale or a zero point. Only a product with 8-bit
+  /// integers for `b` may.
+  bool hasParameters() const { return a.scale || a.zero || b.scale || b.zero; }
+  /// Whether `decode` is all there is to each factor.
+  bool hasPlainFactors() const {
+    return !hasParameters() && !a.isSign && !b.isSign;
+  }
+  /// The first loops of the depth, along which those parameters change.
+  ArrayRef<Loop> getGroups() const;
+  bool isDepthwise() const { return a.memory.strides[columns.position] != 0; }
+  /// The row loops that no tile spans: for a depthwise convolution, all but the
+  /// last.
+  ArrayRef<Loop> getLines() const {
+    return ArrayRef(rows).take_front(
+        isDepthwise() && !rows.empty() ? rows.size() - 1 : 0);
+  }
+  /// Whether `a` can be copied in runs of `length` along its last depth loop.
+  bool canStage(int64_t length) const;
+};
+
+/// A `kiln.attention`, over the loops (batch, head, position, feature).
+struct Attention {
+  AttentionOp op;
+  Access result;
+  StridedAccess query, key, value;
+
+  Type getAccumulatorType() const;
+};
+
+class KernelAnalysis : public ShapeAnalysis {
+public:
+  explicit KernelAnalysis(func::FuncOp kernel) : kernel(kernel) {}
+
+  std::optional<Contraction> matchContraction();
+  std::optional<Attention> matchAttention();
+  /// Any kernel without attention is a map; emits an error if this one has an
+  /// op that cannot be evaluated.
+  FailureOr<MapNest> matchMap();
+
+  /// The distance between neighbours along each dimension of a dense tensor.
+  Shape getStrides(Value tensor);
+  Shape getLoopSizes(linalg::GenericOp op);
+  /// None unless the address is linear in the loops.
+  std::optional<StridedAccess> getStrided(const Access &access,
+                                          unsigned numLoops);
+
+  /// The kernel's results, without the `tensor.pad` that may surround one.
+  SmallVector<Value> getComputedResults();
+
+  /// Whether the kernel computes a function such as exp: a chain so long that
+  /// only several vectors side by side keep the CPU busy.
+  bool hasLongChain();
+
+  func::FuncOp kernel;
+
+private:
+  /// The element of the kernel's result that each element of `anchor` becomes,
+  /// if the ops between them keep elements one to one.
+  std::optional<Access> followEpilogue(const Access &anchor);
+};
+
+} // namespace kiln::codegen

@@ -1,0 +1,118 @@
+// Connects a kernel to the places that launch it.
+
+#pragma once
+
+#include "kiln/Linalg/Analysis.h"
+
+#include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Program.h"
+#include "kiln/Dialect/Schedule.h"
+#include "kiln/Linalg/KernelSignature.h"
+
+namespace kiln::codegen {
+
+/// The launches of each kernel, by its name.
+inline DenseMap<StringAttr, SmallVector<LaunchOp>>
+findLaunches(ModuleOp module) {
+  DenseMap<StringAttr, SmallVector<LaunchOp>> launches;
+  module.walk([&](LaunchOp launch) {
+    launches[launch.getKernel().getLeafReference()].push_back(launch);
+  });
+  return launches;
+}
+
+/// Calls `visit` with each kernel that `List` gives, its launches, the target
+/// and `rest`, even after it has failed for one, so that every error is
+/// reported.
+template <auto List = getLinalgKernels, typename Target, typename Visit,
+          typename... Rest>
+LogicalResult forEachKernel(ModuleOp module, const FailureOr<Target> &target,
+                            Visit visit, Rest &...rest) {
+  if (failed(target))
+    return failure();
+  auto launches = findLaunches(module);
+  bool isGood = true;
+  for (func::FuncOp kernel : List(module))
+    isGood &= succeeded(
+        visit(kernel, launches[kernel.getNameAttr()], *target, rest...));
+  return success(isGood);
+}
+
+/// Starts the message that says why the schedule of `kernel` is illegal.
+inline InFlightDiagnostic refuseSchedule(func::FuncOp kernel) {
+  return emitError(kernel.getLoc(), "illegal schedule: ");
+}
+
+/// Null if `kernel` has none.
+inline ScheduleAttr getSchedule(func::FuncOp kernel) {
+  return kernel->getAttrOfType<ScheduleAttr>(ScheduleAttr::kName);
+}
+
+/// Emits an error and returns null if `kernel` has no schedule.
+inline ScheduleAttr requireSchedule(func::FuncOp kernel) {
+  ScheduleAttr schedule = getSchedule(kernel);
+  if (!schedule)
+    refuseSchedule(kernel) << ScheduleAttr::kName
+                           << " must be a #kiln.schedule";
+  return schedule;
+}
+
+inline Value getOperandAt(const Reading &reading, LaunchOp launch) {
+  auto argument = cast<BlockArgument>(reading.memory.buffer);
+  return launch.getArguments()[argument.getArgNumber()];
+}
+
+inline Value getOperandB(const Contraction &contraction, LaunchOp launch) {
+  return getOperandAt(contraction.b, launch);
+}
+
+inline bool hasConstantB(const Contraction &contraction,
+                         ArrayRef<LaunchOp> launches) {
+  return llvm::all_of(launches, [&](LaunchOp launch) {
+    return getOperandB(contraction, launch).getDefiningOp<ConstantOp>();
+  });
+}
+
+/// A size over a kernel's arguments, as one over the caller's symbols.
+inline Dim getSizeAt(LaunchOp launch, const Dim &size, ShapeAnalysis &shapes) {
+  return size.substitute([&](DimSymbol symbol) {
+    Value operand =
+        launch.getArguments()[cast<BlockArgument>(symbol.value).getArgNumber()];
+    return operand.getType().isIndex() ? shapes.getIndex(operand)
+                                       : shapes.getDim(operand, symbol.axis);
+  });
+}
+
+/// Gives `launch` its tasks and scratch, which are sizes of its kernel.
+inline void setTasks(LaunchOp launch, const Dim &tasks, const Dim &scratchBytes,
+                     ShapeAnalysis &shapes) {
+  OpBuilder host(launch);
+  auto getSize = [&](const Dim &size) {
+    return getSizeAt(launch, size, shapes)
+        .materializeValue(host, launch.getLoc());
+  };
+  launch.getTasksMutable().assign(getSize(tasks));
+  if (scratchBytes != 0)
+    launch.getScratchMutable().assign(getSize(scratchBytes));
+}
+
+/// Stops passing what the loops do not read, such as weights that were packed.
+inline void eraseUnusedOperands(const BufferKernel &kernel,
+                                ArrayRef<LaunchOp> launches,
+                                ArrayRef<Value> kept = {}) {
+  func::FuncOp function = kernel.function;
+  eraseDeadOps(function);
+  for (unsigned index : llvm::reverse(llvm::seq(kernel.operands.size()))) {
+    Value operand = kernel.operands[index];
+    bool isUpdated = index == 0 && llvm::any_of(launches, [](LaunchOp launch) {
+                       return launch.getUpdates();
+                     });
+    if (!operand.use_empty() || isUpdated || llvm::is_contained(kept, operand))
+      continue;
+    (void)function.eraseArgument(index);
+    for (LaunchOp launch : launches)
+      launch.getArgumentsMutable().erase(index);
+  }
+}
+
+} // namespace kiln::codegen

@@ -1,0 +1,235 @@
+// The default schedule of a contraction with quantised or sparse weights. It
+// counts the operations of each instruction, step and tile that is legal.
+
+#include "AmxTile.h"
+#include "CostModel.h"
+#include "Encoding.h"
+#include "kiln/Linalg/Launches.h"
+#include "kiln/Linalg/Packing.h"
+
+namespace kiln::cpu {
+
+using enum Instruction;
+
+bool looksSparse(const Contraction &c, LaunchOp launch) {
+  std::optional<ConstantData> data = getConstantData(getOperandB(c, launch));
+  if (!data || data->type.getNumElements() == 0)
+    return false;
+  // A large prime falls into step with no pattern of blocks.
+  constexpr int64_t kSamples = 256, kStride = 2654435761;
+  int64_t zeros = 0, size = data->type.getNumElements();
+  for (int64_t i : llvm::seq(kSamples))
+    zeros += data->getDouble(i * kStride % size) == 0;
+  return 4 * zeros > kSamples;
+}
+
+/// The cycles of one tile in one step.
+static double getStepCycles(const Encoding &e, Tile tile,
+                            const CpuTarget &target) {
+  const Multiplier &multiplier = e.multiplier;
+  double parts = e.getParts(), planes = e.getPlanes();
+  double sums = tile.rows * tile.vectors, vectorsOfB = tile.vectors * parts;
+  double operations =
+      sums * (parts * multiplier.countOperations() + multiplier.isNarrow());
+  // A conversion is three operations, some of which find another unit.
+  constexpr double kOperationsToConvert = 1.5;
+  if (e.convertsWeights())
+    operations += vectorsOfB * kOperationsToConvert;
+  else if (planes > 1)
+    operations += vectorsOfB * (2 - 1 / planes);
+  if (multiplier.instruction == Dot2 && e.bits < 16)
+    operations += vectorsOfB / planes;
+  if (e.isScaled())
+    operations += (4 * sums + 2 * tile.vectors) / e.stepsPerGroup;
+  double loads = tile.rows * parts + vectorsOfB / planes;
+  if (e.convertsWeights())
+    loads += vectorsOfB + 2 * parts;
+  // Wider sums than those of the step are loaded and stored, unless they fit.
+  if (e.countRegisters(2 * tile.rows, tile.vectors) > target.vectorRegisters)
+    loads += 2 * sums *
+             ((multiplier.isNarrow() && parts > 1) +
+              (e.isScaled() && e.stepsPerGroup > 1) / (1.0 * e.stepsPerGroup));
+
+  constexpr double kLoadsPerCycle = 2, kIntegerUnits = 3;
+  // Every instruction takes a slot of the front end, whatever the limit is.
+  constexpr double kSlot = 0.1, kSlotsOfLoop = 2, kSlotsOfList = 4;
+  bool isChained = multiplier.countOperations() == 1;
+  return std::max({operations / (isChained ? target.fmaUnits : kIntegerUnits),
+                   loads / kLoadsPerCycle,
+                   isChained ? parts * target.fmaLatency * 1.1 : 0}) +
+         kSlot * (loads + kSlotsOfLoop + (e.isSparse ? kSlotsOfList : 0));
+}
+
+/// The instructions and steps that are worth weighing.
+static SmallVector<Choice> listForms(const Contraction &c, int64_t bits,
+                                     bool isSparse) {
+  SmallVector<Choice> forms;
+  auto add = [&](Instruction instruction, ArrayRef<int64_t> steps) {
+    for (int64_t step : steps) {
+      Choice form{Strategy::Contraction, {}, {1, 1}};
+      form.instruction = instruction;
+      form.bits = bits < 32 ? bits : 0;
+      form.pack = form.prefetch = true;
+      // Beside floats, a step is one word. Whole elements with no scale need no
+      // encoding there.
+      if (instruction != Fma ||
+          (step * bits == 32 && (bits < 8 || c.hasParameters())))
+        forms.emplace_back(form).depth = step;
+      if (isSparse && instruction != Popcount)
+        forms.emplace_back(form).sparse = step;
+    }
+  };
+  if (c.b.isSign) {
+    add(Popcount, {32, 64, 128});
+  } else if (isa_and_present<FloatType>(c.a.getNumberType())) {
+    add(Fma, {1, 2, 4, 8, 16});
+  } else {
+    add(Dot4, {4, 8, 16, 32, 64});
+    add(Dot2, {2, 4, 8});
+  }
+  return forms;
+}
+
+/// Sets the tasks and loop order, for a tile that takes `cycles` over a panel.
+static void chooseTasks(Choice &choice, const Encoding &e, double cycles,
+                        const CpuTarget &target) {
+  const Contraction &c = *e.c;
+  Dim rowCount = getTripCount(c.rows);
+  int64_t tiles = ceilDiv(estimate(rowCount), choice.tile[0]);
+  int64_t panels = ceilDiv(estimate(c.columns.size), e.columns);
+  int64_t batch = estimate(getTripCount(c.batch));
+  constexpr int64_t kEpilogueWork = 128;
+  auto tileWork = static_cast<int64_t>(2 * cycles) + kEpilogueWork;
+  int64_t panelBytes = e.groupCount * e.stepsPerGroup * e.getStepBytes();
+  int64_t tileBytes =
+      choice.tile[0] * e.groupCount * e.getRowLayout().words * sizeof(int32_t);
+  int64_t tilesInCache = ceilDiv(target.l2Bytes / 2, tileBytes);
+  // Threads can share out a row or two only by their columns.
+  bool mayHaveFewRows = getLeast(rowCount) < 4 * choice.tile[0];
+
+  int64_t tilesPerTask = 0, panelsPerTask = panels;
+  if (panels * panelBytes <= target.l2Bytes / 2 && !mayHaveFewRows) {
+    tilesPerTask = std::min(getItemsPerTask(tiles, tileWork * panels, batch),
+                            tilesInCache);
+  } else {
+    choice.outer = Side::Columns;
+    tilesPerTask = tilesInCache;
+    int64_t runs = ceilDiv(tiles, tilesPerTask);
+    panelsPerTask =
+        getItemsPerTask(panels, tileWork * ceilDiv(tiles, runs), batch * runs);
+    constexpr int64_t kMinStreamBytes = 16 << 10;
+    if (mayHaveFewRows)
+      panelsPerTask = std::max<int64_t>(
+          {panelsPerTask, ceilDiv(kMinStreamBytes, panelBytes), 2});
+  }
+  if (rowCount.isConstant())
+    tilesPerTask = ceilDiv(tiles, ceilDiv(tiles, tilesPerTask));
+  choice.task = {tilesPerTask * choice.tile[0],
+                 std::min(panelsPerTask, panels) * e.columns};
+  constexpr int64_t kPartsInRound = 4;
+  choice.unroll = ceilDiv(kPartsInRound, e.getParts());
+}
+
+/// As chooseEncoding, for AMX.
+static std::pair<ScheduleAttr, double> chooseAmx(const Contraction &c,
+                                                 const CpuTarget &target) {
+  constexpr int64_t kSide = AmxTile::kSide;
+  Dim rowCount = getTripCount(c.rows);
+  int64_t vectors = ceilDiv(estimate(c.columns.size), kSide);
+  AmxTile whole{estimate(rowCount) > kSide ? 2 * kSide : kSide,
+                std::min<int64_t>(vectors, 2)};
+  Choice choice{
+      Strategy::Contraction, {whole.rows, whole.vectors * kSide}, {1, 1}};
+  choice.instruction = Amx;
+  choice.bits = 8;
+  choice.depth = AmxTile::kDepth;
+  choice.pack = choice.prefetch = true;
+  std::optional<Encoding> e = llvm::expectedToOptional(
+      Encoding::get(c, choice.get(c.op->getContext()), target));
+  if (!e)
+    return {};
+
+  // Loads from the second cache set the pace, and not the products.
+  constexpr double kCyclesPerLoad = 32, kCyclesPerSum = 4;
+  auto getCycles = [&](Tile tile) {
+    int64_t height = AmxTile{tile.rows, tile.vectors}.getHeight();
+    return kCyclesPerLoad * e->stepsPerGroup * (height + tile.vectors) +
+           kCyclesPerSum * height * kSide * tile.vectors;
+  };
+  Tile tile{whole.rows, whole.vectors};
+  chooseTasks(choice, *e, getCycles(tile), target);
+  // In this order, all of a task's sums wait for the epilogue.
+  if (choice.outer == Side::Columns) {
+    int64_t tileBytes = tile.rows * choice.task[1] * sizeof(int32_t);
+    choice.task[0] = std::min(
+        choice.task[0], ceilDiv(target.l2Bytes / 8, tileBytes) * tile.rows);
+  }
+  double cycles = cover(tile, rowCount, vectors, getCycles) +
+                  e->getPanelBytes() * ceilDiv(vectors, tile.vectors) /
+                      kMemoryBytesPerCycle;
+  return {choice.get(c.op->getContext()), cycles / e->groupSize};
+}
+
+std::pair<ScheduleAttr, double> chooseEncoding(const Contraction &c,
+                                               ArrayRef<LaunchOp> launches,
+                                               const CpuTarget &target) {
+  int64_t bits = launches.empty() ? 0 : countWeightBits(c, launches);
+  if (bits == 0)
+    return {};
+  bool isSparse = llvm::all_of(
+      launches, [&](LaunchOp launch) { return looksSparse(c, launch); });
+  MLIRContext *context = c.op->getContext();
+  int64_t width = target.vectorBytes / sizeof(int32_t);
+  Dim rowCount = getTripCount(c.rows);
+  int64_t vectors = ceilDiv(estimate(c.columns.size), width);
+  int64_t depth = estimate(getTripCount(c.depth));
+
+  // Low tiles cover most small batches with no row repeated. With scales, the
+  // lower one also leaves registers for them.
+  int64_t maxRows = std::min(estimate(rowCount), kMaxTileRows);
+  if (!rowCount.isConstant() && getLeast(rowCount) < kMaxTileRows)
+    maxRows = c.hasParameters() ? 4 : 5;
+
+  std::pair<ScheduleAttr, double> best = chooseAmx(c, target);
+  constexpr int64_t kMaxVectors = 4;
+  for (Choice choice : listForms(c, bits, isSparse)) {
+    for (int64_t v :
+         llvm::seq_inclusive<int64_t>(1, std::min(vectors, kMaxVectors))) {
+      choice.tile = {1, v * width};
+      std::optional<Encoding> e = llvm::expectedToOptional(
+          Encoding::get(c, choice.get(context), target));
+      if (!e || e->countRegisters(1, v) > target.vectorRegisters)
+        continue;
+      double steps = e->groupCount * e->stepsPerGroup;
+      // Over more of the depth, nearly every step would have leftovers.
+      constexpr int64_t kMaxDepthOfBytes = 16;
+      if (e->hasLeftovers() && e->step > kMaxDepthOfBytes)
+        continue;
+      if (e->hasList())
+        steps *= !e->isSparse + estimateListedSteps(*e, launches);
+      // Even a panel with no step has its epilogue.
+      constexpr double kCyclesPerTile = 16, kCyclesPerRow = 4;
+      auto getCycles = [&](Tile tile) {
+        return steps * getStepCycles(*e, tile, target) + kCyclesPerTile +
+               kCyclesPerRow * tile.rows;
+      };
+      for (int64_t rows = 1; rows <= maxRows && e->countRegisters(rows, v) <=
+                                                    target.vectorRegisters;
+           ++rows) {
+        double cycles = cover({rows, v}, rowCount, vectors, getCycles) / depth;
+        // Unless many rows share them, the weights' own bytes take the time.
+        cycles += steps * e->getStepBytes() * ceilDiv(vectors, v) /
+                  (kMemoryBytesPerCycle * depth);
+        if (best.first && cycles >= best.second)
+          continue;
+        Choice whole = choice;
+        whole.tile[0] = rows;
+        chooseTasks(whole, *e, getCycles({rows, v}), target);
+        best = {whole.get(context), cycles};
+      }
+    }
+  }
+  return best;
+}
+
+} // namespace kiln::cpu

@@ -1,0 +1,414 @@
+// The default schedules. docs/code-generation.md explains the reasoning.
+
+#include "CostModel.h"
+#include "Multiplier.h"
+#include "Winograd.h"
+#include "kiln/Linalg/Launches.h"
+
+#include "kiln/Backends/CPU/Passes.h"
+#include "kiln/Dialect/Constants.h"
+
+namespace kiln::cpu {
+
+/// Stands for a size that is unknown at compile time.
+constexpr int64_t kTypicalSize = 256;
+/// A task should outweigh the cost of handing it out, yet be short enough that
+/// threads finish together. In vector operations: about 3 and 30 microseconds.
+constexpr int64_t kMinTaskWork = 16 << 10;
+constexpr int64_t kMaxTaskWork = 192 << 10;
+/// Enough tasks for a few each on a typical machine.
+constexpr int64_t kWantedTasks = 32;
+
+/// A size with a large known factor is most often a batch of one.
+int64_t estimate(const Dim &size) {
+  constexpr int64_t kLargeFactor = 32;
+  int64_t least = getLeast(size);
+  return size.isConstant() || least >= kLargeFactor
+             ? std::max<int64_t>(least, 1)
+             : kTypicalSize;
+}
+
+int64_t getItemsPerTask(int64_t items, int64_t work, int64_t repeats) {
+  double total = static_cast<double>(items) * work * repeats;
+  auto wanted = static_cast<int64_t>(
+      std::clamp<double>(total / kWantedTasks, kMinTaskWork, kMaxTaskWork));
+  return ceilDiv(wanted, work);
+}
+
+/// The cycles that one step along the depth takes. Loads count a little even
+/// when they are not the limit, since they may miss the cache.
+static double getStepCycles(Tile tile, bool isDepthwise,
+                            const CpuTarget &target) {
+  constexpr double kLoadsPerCycle = 2, kCostOfA = 0.02, kCostOfB = 0.12;
+  double products = tile.rows * tile.vectors;
+  double loadsOfA = isDepthwise ? products : tile.rows;
+  // A tile with just enough accumulators to hide the latency stalls at times.
+  double latency = target.fmaLatency * 1.1;
+  return std::max({products / target.fmaUnits,
+                   (loadsOfA + tile.vectors) / kLoadsPerCycle, latency}) +
+         kCostOfA * loadsOfA + kCostOfB * tile.vectors;
+}
+
+double cover(Tile tile, const Dim &rowCount, int64_t vectors,
+             function_ref<double(Tile)> getCost) {
+  int64_t rows = estimate(rowCount), tiles = ceilDiv(rows, tile.rows);
+  int64_t height = ceilDiv(rows, tiles), tall = rows - tiles * (height - 1);
+  auto getPanelCost = [&](int64_t width) {
+    return tall * getCost({height, width}) +
+           (tiles - tall) * getCost({height - 1, width});
+  };
+  int64_t whole = vectors / tile.vectors, left = vectors % tile.vectors;
+  return whole * getPanelCost(tile.vectors) + (left ? getPanelCost(left) : 0);
+}
+
+double estimateCycles(Tile tile, const Dim &rowCount, int64_t vectors,
+                      bool isDepthwise, const CpuTarget &target) {
+  return cover(tile, rowCount, vectors, [&](Tile part) {
+    return getStepCycles(part, isDepthwise, target);
+  });
+}
+
+/// The tile that covers `rows` by `vectors` in the fewest cycles, where each
+/// panel costs every row `rowCycles` more in a step.
+static Tile chooseTile(const Dim &rowCount, int64_t vectors, bool isDepthwise,
+                       const CpuTarget &target, double rowCycles = 0,
+                       int64_t maxRows = kMaxTileRows) {
+  int64_t rows = estimate(rowCount);
+  auto getCycles = [&](Tile tile) {
+    return estimateCycles(tile, rowCount, vectors, isDepthwise, target) +
+           rowCycles * rows * ceilDiv(vectors, tile.vectors);
+  };
+  Tile best{1, 1};
+  for (int64_t v :
+       llvm::seq_inclusive<int64_t>(1, std::min(vectors, kMaxTileVectors)))
+    for (int64_t r : llvm::seq_inclusive<int64_t>(1, std::min(rows, maxRows)))
+      if (countRegisters(r, v) <= target.vectorRegisters &&
+          getCycles({r, v}) < getCycles(best))
+        best = {r, v};
+  return best;
+}
+
+/// About how many elements of A each further row brings into the cache. The
+/// windows of a convolution overlap, so that is far less than their depth.
+static int64_t getRowPitch(const Contraction &c) {
+  int64_t depth = estimate(getTripCount(c.depth));
+  if (c.rows.empty() || c.depth.size() < 2)
+    return depth;
+  return 2 * estimate(c.a.memory.strides[c.rows.back().position]);
+}
+
+/// Null if the contraction is better run as a map.
+static ScheduleAttr chooseSchedule(const Contraction &c, bool isConstantB,
+                                   const CpuTarget &target) {
+  int64_t elementBytes = getByteWidth(c.getAccumulatorType());
+  int64_t width = target.vectorBytes / elementBytes;
+  Dim rowCount = getTripCount(c.rows);
+  int64_t rows = estimate(rowCount), columns = estimate(c.columns.size);
+  int64_t depth = estimate(getTripCount(c.depth));
+  int64_t batch = estimate(getTripCount(c.batch));
+  // Finding and fetching a row of the result counts where the depth is short.
+  constexpr double kCyclesPerRow = 4;
+  Tile tile = c.isDepthwise() && !c.rows.empty()
+                  ? chooseTile(c.rows.back().size, ceilDiv(columns, width),
+                               true, target)
+                  : chooseTile(rowCount, ceilDiv(columns, width),
+                               c.isDepthwise(), target, kCyclesPerRow / depth);
+  int64_t panelWidth = tile.vectors * width;
+  int64_t tiles = ceilDiv(rows, tile.rows),
+          panels = ceilDiv(columns, panelWidth);
+
+  Choice choice{Strategy::Contraction, {tile.rows, panelWidth}, {}};
+  choice.unroll = 4;
+  // Packing at run time pays only for an operand that is read more than once.
+  choice.pack = isConstantB || tiles > 1;
+  if (!choice.pack && c.b.memory.strides[c.columns.position] != 1) {
+    if (rows == 1)
+      return {};
+    choice.pack = true;
+  }
+
+  constexpr int64_t kEpilogueSteps = 8;
+  int64_t tileWork = tile.rows * tile.vectors * (depth + kEpilogueSteps);
+  int64_t panelBytes = depth * panelWidth * elementBytes;
+  int64_t tilesPerTask = 0, panelsPerTask = 0;
+  if (panels * panelBytes <= target.l2Bytes / 2 && tiles > 1) {
+    // All of B stays in cache, and the rows stream past it.
+    panelsPerTask = panels;
+    // Wide vectors need a prefetch each, which a short depth cannot hide.
+    constexpr int64_t kShortDepth = 48;
+    choice.prefetch =
+        target.vectorBytes < kCacheLineBytes || depth >= kShortDepth;
+    tilesPerTask = getItemsPerTask(tiles, tileWork * panels, batch);
+  } else {
+    // A block of rows stays in cache, and B streams past it.
+    choice.outer = Side::Columns;
+    // A row or two read B so fast that the hardware's prefetcher does best.
+    choice.prefetch = choice.pack && rows > 2;
+    // A copy of the rows must serve enough panels to pay for itself.
+    constexpr int64_t kStagedRun = 8, kMinStagedPanels = 16;
+    // Windows that overlap much are better left where they share cache lines.
+    choice.stage = tiles > 1 && panels >= kMinStagedPanels &&
+                   getRowPitch(c) >= depth && c.canStage(kStagedRun);
+    if (choice.stage)
+      choice.unroll = kStagedRun;
+    int64_t slice =
+        std::min(depth, 2 * target.l1Bytes / (panelWidth * elementBytes));
+    if (slice + slice / 4 < depth && tiles > 1)
+      choice.depth = slice;
+    int64_t rowBytes = std::min(slice, getRowPitch(c)) * elementBytes;
+    tilesPerTask = ceilDiv(target.l2Bytes / 2, rowBytes * tile.rows);
+    int64_t runs = ceilDiv(tiles, tilesPerTask);
+    panelsPerTask =
+        getItemsPerTask(panels, tileWork * ceilDiv(tiles, runs), batch * runs);
+    if (choice.depth)
+      panelsPerTask = std::max<int64_t>(panelsPerTask, choice.stage ? 8 : 4);
+  }
+  if (rowCount.isConstant())
+    tilesPerTask = ceilDiv(tiles, ceilDiv(tiles, tilesPerTask));
+  choice.task = {tilesPerTask * tile.rows,
+                 std::min(panelsPerTask, panels) * panelWidth};
+  return choice.get(c.op->getContext());
+}
+
+/// Null unless one of Winograd's algorithms is clearly faster than the direct
+/// form, which takes `directCycles` to multiply a vector.
+static ScheduleAttr chooseWinograd(const Contraction &c,
+                                   ArrayRef<LaunchOp> launches,
+                                   double directCycles,
+                                   const CpuTarget &target) {
+  std::optional<Convolution3x3> conv = match3x3(c);
+  if (!conv)
+    return {};
+  bool isInteger = c.getAccumulatorType().isInteger();
+  Multiplier multiplier = *Multiplier::get(
+      isInteger ? Instruction::Dot2 : Instruction::Fma, target);
+  int64_t together = multiplier.getDepth(), bytes = sizeof(float) / together;
+  int64_t width = target.vectorBytes / sizeof(float);
+  // Additions have more units than multiplications do.
+  double stepsPerChannel =
+      std::max(multiplier.countOperations() * 2 / 3.0, 1.0) / together;
+  int64_t channels = estimate(conv->channels.size);
+  int64_t columns = estimate(c.columns.size), vectors = ceilDiv(columns, width);
+  // Networks halve an image as they double its channels, and may run alone.
+  constexpr int64_t kTypicalSideByChannels = 4096;
+  auto getSide = [&](const Loop &side) {
+    return std::max<int64_t>(
+        side.size.getConstant().value_or(kTypicalSideByChannels / channels), 1);
+  };
+  int64_t images = getTripCount(conv->images).getConstant().value_or(1);
+  auto getBlocks = [&](int64_t size) {
+    return std::max<int64_t>(images, 1) * ceilDiv(getSide(conv->height), size) *
+           ceilDiv(getSide(conv->width), size);
+  };
+
+  // Rows in scratch share an address register. Taller tiles read less of B,
+  // which counts where vectors are wide.
+  constexpr int64_t kTallRows = 14;
+  int64_t maxRows =
+      target.vectorBytes >= kCacheLineBytes ? kTallRows : kMaxTileRows;
+
+  constexpr double kMargin = 0.85;
+  constexpr double kCyclesPerTransformedVector = 4, kStepsPerTile = 4;
+  double fewestCycles =
+      kMargin * getBlocks(1) * 9 * channels * vectors * directCycles;
+  ScheduleAttr best;
+  for (Strategy strategy : {Strategy::Winograd2, Strategy::Winograd4}) {
+    Winograd winograd = *Winograd::get(strategy, isInteger);
+    if (isInteger && !winograd.isExact(c, launches))
+      continue;
+    int64_t points = winograd.getPoints() * winograd.getPoints();
+    int64_t blocks = getBlocks(winograd.getOutputs());
+    Tile tile = chooseTile(blocks, vectors, /*isDepthwise=*/false, target,
+                           /*rowCycles=*/0, maxRows);
+    int64_t tiles = ceilDiv(blocks, tile.rows);
+    int64_t panels = ceilDiv(vectors, tile.vectors);
+
+    // Every task streams all its weights, so it takes as many blocks as the
+    // cache has room for, up to where that stream no longer counts. Threads
+    // that share blocks each transform them.
+    constexpr int64_t kMinTiles = 3, kMinTasks = 16, kTypicalThreads = 2;
+    int64_t tileBytes = tile.rows * points * channels * bytes;
+    int64_t room = std::min<int64_t>(target.l2Bytes / 2, 256 << 10);
+    int64_t runs = ceilDiv(tiles, std::max(room / tileBytes, kMinTiles));
+    int64_t panelRuns = std::min(ceilDiv(kMinTasks, runs), panels);
+
+    double products = getStepCycles(tile, false, target) * points * tiles *
+                      panels * (channels * stepsPerChannel + kStepsPerTile);
+    double weights =
+        1.0 * points * channels * columns * bytes / kMemoryBytesPerCycle;
+    double transforms =
+        kCyclesPerTransformedVector * points * blocks *
+        (ceilDiv(channels, width * together) * ceilDiv(kTypicalThreads, runs) +
+         vectors);
+    double cycles = std::max(products, weights) + transforms;
+    if (cycles >= fewestCycles)
+      continue;
+    fewestCycles = cycles;
+    Choice choice{strategy,
+                  {tile.rows, tile.vectors * width},
+                  {ceilDiv(tiles, runs) * tile.rows,
+                   ceilDiv(panels, panelRuns) * tile.vectors * width}};
+    choice.unroll = 4;
+    choice.pack = choice.prefetch = true;
+    choice.instruction = multiplier.instruction;
+    best = choice.get(c.op->getContext());
+  }
+  return best;
+}
+
+static ScheduleAttr chooseSchedule(const Attention &attention,
+                                   KernelAnalysis &analysis,
+                                   const CpuTarget &target) {
+  int64_t width =
+      target.vectorBytes / getByteWidth(attention.getAccumulatorType());
+  AttentionOp op = attention.op;
+  Shape query = analysis.getShape(op.getQuery());
+  Shape value = analysis.getShape(op.getValue());
+  Tile tile = chooseTile(query[2], ceilDiv(estimate(value[3]), width),
+                         /*isDepthwise=*/false, target);
+  int64_t panelWidth = tile.vectors * width;
+  int64_t keys = estimate(value[2]);
+
+  // A tile's scores stay in the first cache while keys and values stream by.
+  int64_t panels = ceilDiv(target.l1Bytes / 4,
+                           tile.rows * tile.vectors * target.vectorBytes);
+  int64_t keyPanels = ceilDiv(keys, panelWidth);
+  if (value[2].isConstant())
+    panels = ceilDiv(keyPanels, ceilDiv(keyPanels, panels));
+
+  // More tiles share each block if it may come from beyond the second cache.
+  int64_t keyVectors =
+      ceilDiv(keys, width) * (estimate(query[3]) + estimate(value[3]));
+  int64_t minTiles = !value[2].isConstant()                             ? 16
+                     : keyVectors * target.vectorBytes > target.l2Bytes ? 32
+                                                                        : 8;
+  int64_t tileWork = tile.rows * keyVectors;
+  int64_t tiles = getItemsPerTask(ceilDiv(estimate(query[2]), tile.rows),
+                                  tileWork, estimate(query[0] * query[1]));
+  Choice choice{Strategy::Attention,
+                {tile.rows, panelWidth},
+                {std::max(tiles, minTiles) * tile.rows, panelWidth}};
+  choice.depth = panels * panelWidth;
+  // In a long head, fetching the operands is a small part of the work.
+  choice.prefetch = keyPanels <= panels;
+  choice.unroll = 4;
+  return choice.get(op.getContext());
+}
+
+/// Whether one op takes about a hundred steps, as the rounds of a random
+/// generator do. Running vectors side by side then outweighs a masked
+/// remainder.
+static bool hasLongBody(func::FuncOp kernel) {
+  constexpr unsigned kLongBody = 96;
+  return llvm::any_of(kernel.getOps<linalg::GenericOp>(), [](auto op) {
+    return llvm::hasNItemsOrMore(*op.getBody(), kLongBody);
+  });
+}
+
+static Choice chooseSchedule(const MapNest &nest, KernelAnalysis &analysis,
+                             const CpuTarget &target) {
+  // Narrow types are mostly computed in 32 bits.
+  int64_t elementBytes = 4;
+  for (const Access &result : nest.results)
+    elementBytes =
+        std::max(elementBytes, getByteWidth(result.tensor.getType()));
+  int64_t width = target.vectorBytes / elementBytes;
+
+  int64_t columns = nest.columns ? estimate(nest.columns->size) : 1;
+  // A dynamic remainder is masked, and would cost as much as a whole tile.
+  constexpr int64_t kLongReduction = 64;
+  int64_t chains = 1;
+  if (hasLongBody(analysis.kernel) ||
+      (nest.columns && nest.columns->size.isConstant() &&
+       ((nest.reducesInLanes && nest.work > kLongReduction) ||
+        analysis.hasLongChain())))
+    chains = std::clamp<int64_t>(columns / width, 1, kChains);
+  int64_t vectors = ceilDiv(columns, width);
+  int64_t vectorWork = nest.columnsAreInner ? ceilDiv(nest.work, columns) + 8
+                       : nest.columns       ? nest.work
+                                            : ceilDiv(nest.work, width);
+  vectorWork *= estimate(getTripCount(nest.inner));
+  int64_t rows = estimate(getTripCount(nest.rows));
+
+  Choice choice{Strategy::Map, {1, chains * width}, {}};
+  choice.task = {
+      getItemsPerTask(rows, vectors * vectorWork),
+      getItemsPerTask(ceilDiv(vectors, chains), chains * vectorWork, rows) *
+          chains * width};
+  // A transpose reads a cache line for each lane, and the next rows need the
+  // rest of those lines.
+  constexpr int64_t kTransposedColumns = 128;
+  if (nest.transposes && !nest.columnsAreInner && columns > kTransposedColumns)
+    choice.task = {getItemsPerTask(rows,
+                                   kTransposedColumns / width * vectorWork,
+                                   columns / kTransposedColumns),
+                   kTransposedColumns};
+  constexpr int64_t kShortBody = 16;
+  choice.unroll =
+      chains == 1 && (nest.work <= kShortBody || nest.columnsAreInner) ? 2 : 1;
+  return choice;
+}
+
+ScheduleAttr selectPackSchedule(func::FuncOp kernel, const Contraction &c,
+                                const CpuTarget &target) {
+  KernelAnalysis analysis(kernel);
+  Choice choice = chooseSchedule(*analysis.matchMap(), analysis, target);
+  // Panel by panel, each of B's rows would be read a cache line at a time.
+  constexpr int64_t kStrip = 8;
+  if (c.wholeDepth.size() == 1 && c.b.memory.strides[c.columns.position] == 1)
+    choice.depth = kStrip;
+  return choice.get(kernel.getContext());
+}
+
+/// Null if the contraction is better run as a map.
+static ScheduleAttr chooseAlgorithm(const Contraction &c,
+                                    ArrayRef<LaunchOp> launches,
+                                    const CpuTarget &target) {
+  auto [encoded, cycles] = chooseEncoding(c, launches, target);
+  if (!c.hasPlainFactors())
+    return encoded;
+  bool isConstant = hasConstantB(c, launches);
+  ScheduleAttr direct = chooseSchedule(c, isConstant, target);
+  double directCycles = 1.0 / target.fmaUnits;
+  if (encoded) {
+    int64_t width = target.vectorBytes / sizeof(float);
+    Dim rows = getTripCount(c.rows);
+    int64_t vectors = ceilDiv(estimate(c.columns.size), width);
+    double weightBytes =
+        vectors * width * getByteWidth(c.b.memory.buffer.getType());
+    // For floats, skipping blocks must be clearly faster than not to.
+    constexpr double kMargin = 0.85;
+    if (encoded.getInstruction() != Instruction::Fma ||
+        encoded.getSparse() == 0 ||
+        cycles < kMargin * (estimateCycles({direct.getTileRows(),
+                                            direct.getTileColumns() / width},
+                                           rows, vectors, false, target) +
+                            weightBytes / kMemoryBytesPerCycle)) {
+      direct = encoded;
+      directCycles = cycles / (estimate(rows) * vectors);
+    }
+  }
+  auto root = c.op->getParentOfType<ModuleOp>()->getParentOfType<ModuleOp>();
+  if (isConstant && !root->hasAttr(kNoWinogradAttr))
+    if (ScheduleAttr winograd =
+            chooseWinograd(c, launches, directCycles, target))
+      return winograd;
+  return direct;
+}
+
+FailureOr<ScheduleAttr> selectSchedule(func::FuncOp kernel,
+                                       ArrayRef<LaunchOp> launches,
+                                       const CpuTarget &target) {
+  KernelAnalysis analysis(kernel);
+  if (std::optional<Attention> attention = analysis.matchAttention())
+    return chooseSchedule(*attention, analysis, target);
+  FailureOr<MapNest> nest = analysis.matchMap();
+  if (failed(nest))
+    return failure();
+  if (std::optional<Contraction> contraction = analysis.matchContraction())
+    if (ScheduleAttr schedule = chooseAlgorithm(*contraction, launches, target))
+      return schedule;
+  return chooseSchedule(*nest, analysis, target).get(kernel.getContext());
+}
+
+} // namespace kiln::cpu

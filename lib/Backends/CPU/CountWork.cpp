@@ -1,0 +1,193 @@
+// Counts the operations and bytes of each launch, as arithmetic on its sizes.
+// The counts are the least that its algorithm needs, so a roofline drawn from
+// them is a bound on its speed.
+
+#include "Encoding.h"
+#include "Winograd.h"
+#include "kiln/Linalg/Analysis.h"
+#include "kiln/Linalg/Launches.h"
+
+#include "kiln/Backends/CPU/Passes.h"
+#include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Schedule.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Interfaces/CastInterfaces.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_COUNTWORKPASS
+#include "kiln/Backends/CPU/Passes.h.inc"
+
+using namespace cpu;
+
+/// For one point of the loops. Any function, such as `exp`, counts as one.
+static int64_t countBodyFlops(linalg::GenericOp generic) {
+  int64_t flops = 0;
+  generic.getBody()->walk([&](Operation *op) {
+    if (OpTrait::hasElementwiseMappableTraits(op) &&
+        isa<FloatType>(op->getResult(0).getType()) &&
+        !isa<CastOpInterface, arith::SelectOp>(op))
+      flops += isa<math::FmaOp>(op) ? 2 : 1;
+  });
+  return flops;
+}
+
+namespace {
+/// One kernel's work, over the sizes of its arguments.
+class Work {
+public:
+  explicit Work(func::FuncOp kernel) : analysis(kernel) {
+    for (BlockArgument argument : kernel.getArguments())
+      bytesRead.push_back(countBytesRead(argument));
+    for (Value result : kernel.front().getTerminator()->getOperands())
+      bytesWritten =
+          bytesWritten + countElements(result) * getByteWidth(result.getType());
+    // Integers count too in a contraction, and decoding them does not.
+    std::optional<Contraction> c = analysis.matchContraction();
+    for (auto op : kernel.getOps<linalg::GenericOp>())
+      nominalFlops =
+          nominalFlops +
+          countPoints(op) * (c && op == c->op ? 2 : countBodyFlops(op));
+    for (AttentionOp op : kernel.getOps<AttentionOp>())
+      addAttention(op);
+    ScheduleAttr schedule = getSchedule(kernel);
+    if (!c || !schedule)
+      return;
+    if (std::optional<Winograd> winograd = Winograd::get(schedule))
+      applyWinograd(*c, *winograd);
+    if (auto encoded = kernel->getAttrOfType<IntegerAttr>(kEncodedAttr))
+      applyEncoding(*c, schedule, encoded.getInt());
+  }
+
+  void attachTo(LaunchOp launch, ShapeAnalysis &shapes) const {
+    Dim weights, inputs;
+    for (auto [operand, bytes] :
+         llvm::zip_equal(launch.getArguments(), bytesRead)) {
+      Dim &total = operand.getDefiningOp<ConstantOp>() ? weights : inputs;
+      total = total + bytes;
+    }
+    OpBuilder host(launch);
+    Shape counts{nominalFlops - savedFlops, nominalFlops, weights, inputs,
+                 bytesWritten};
+    launch.getWorkMutable().assign(
+        llvm::map_to_vector(counts, [&](const Dim &count) {
+          return getSizeAt(launch, count, shapes)
+              .materializeValue(host, launch.getLoc());
+        }));
+  }
+
+private:
+  Dim countElements(Value tensor) {
+    return Dim::product(analysis.getShape(tensor));
+  }
+
+  Dim countPoints(linalg::GenericOp op) {
+    return Dim::product(analysis.getLoopSizes(op));
+  }
+
+  /// A slice, a stride or a gather reads only part of its operand.
+  Dim countElementsRead(OpOperand &use) {
+    Operation *user = use.getOwner();
+    if (isa<tensor::DimOp>(user))
+      return 0;
+    if (isa<tensor::ExtractOp>(user)) {
+      auto around = user->getParentOfType<linalg::GenericOp>();
+      return around ? countPoints(around) : 1;
+    }
+    auto generic = dyn_cast<linalg::GenericOp>(user);
+    if (!generic)
+      return countElements(use.get());
+    if (!generic.payloadUsesValueFromOperand(&use))
+      return 0;
+    Dim count = 1;
+    for (auto [loop, size] : llvm::enumerate(analysis.getLoopSizes(generic)))
+      if (generic.getMatchingIndexingMap(&use).isFunctionOfDim(loop))
+        count = count * size;
+    return count;
+  }
+
+  Dim countBytesRead(BlockArgument argument) {
+    if (!isa<RankedTensorType>(argument.getType()))
+      return 0;
+    Dim count;
+    for (OpOperand &use : argument.getUses())
+      count = count + countElementsRead(use);
+    return Dim::min(count, countElements(argument)) *
+           getByteWidth(argument.getType());
+  }
+
+  void addAttention(AttentionOp op) {
+    Shape query = analysis.getShape(op.getQuery());
+    Shape value = analysis.getShape(op.getValue());
+    // A score takes part in a maximum, a difference, an exponential and a sum.
+    constexpr int64_t kSoftmaxFlops = 4;
+    Dim eachScore =
+        query[0] * query[1] * (2 * (query[3] + value[3]) + kSoftmaxFlops);
+    nominalFlops = nominalFlops + eachScore * query[2] * value[2];
+    if (!op.getCausal())
+      return;
+    Dim diagonal = Dim::min(query[2], value[2]);
+    Dim hidden =
+        diagonal * value[2] - Dim::floorDiv(diagonal * (diagonal + 1), 2);
+    savedFlops = savedFlops + eachScore * hidden;
+  }
+
+  /// The transforms are left out: they are the price of the saving.
+  void applyWinograd(const Contraction &c, const Winograd &winograd) {
+    std::optional<Convolution3x3> conv = match3x3(c);
+    if (!conv)
+      return;
+    Dim blocks = getTripCount(winograd.getBlocks(*conv));
+    Dim products = blocks * winograd.getPoints() * winograd.getPoints() *
+                   conv->channels.size * c.columns.size;
+    savedFlops = savedFlops + 2 * (countPoints(c.op) - products);
+    replaceWeights(c, 1);
+  }
+
+  void applyEncoding(const Contraction &c, ScheduleAttr schedule,
+                     int64_t arguments) {
+    replaceWeights(c, arguments);
+    if (schedule.getSparse() == 0)
+      return;
+    Dim steps = countElements(analysis.kernel.getArguments().end()[-2]);
+    Dim products = getTripCount(c.rows) * steps * schedule.getSparse() *
+                   schedule.getTileColumns();
+    savedFlops = savedFlops + 2 * Dim::max(countPoints(c.op) - products, 0);
+  }
+
+  /// The kernel's last `count` arguments are read in place of B.
+  void replaceWeights(const Contraction &c, int64_t count) {
+    auto getBytes = [&](Value argument) -> Dim & {
+      return bytesRead[cast<BlockArgument>(argument).getArgNumber()];
+    };
+    for (const std::optional<Reading> &reading : {{c.b}, c.b.scale, c.b.zero})
+      if (reading)
+        getBytes(reading->memory.buffer) = 0;
+    for (Value argument : analysis.kernel.getArguments().take_back(count))
+      getBytes(argument) =
+          countElements(argument) * getByteWidth(argument.getType());
+  }
+
+  KernelAnalysis analysis;
+  Dim nominalFlops, savedFlops, bytesWritten;
+  /// For each argument.
+  SmallVector<Dim, 0> bytesRead;
+};
+
+struct CountWorkPass : impl::CountWorkPassBase<CountWorkPass> {
+  void runOnOperation() override {
+    auto launches = findLaunches(getOperation());
+    ShapeAnalysis shapes;
+    for (func::FuncOp kernel : getKernels(getOperation())) {
+      Work work(kernel);
+      for (LaunchOp launch : launches[kernel.getNameAttr()])
+        work.attachTo(launch, shapes);
+    }
+  }
+};
+} // namespace
+
+} // namespace kiln

@@ -1,0 +1,172 @@
+// The passes that choose a schedule for each kernel and check it.
+
+#include "Schedules.h"
+#include "AmxTile.h"
+#include "CostModel.h"
+#include "Encoding.h"
+#include "Winograd.h"
+#include "kiln/Linalg/Launches.h"
+#include "kiln/Linalg/Packing.h"
+
+#include "kiln/Backends/CPU/Passes.h"
+#include "kiln/Dialect/Constants.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_SELECTSCHEDULEPASS
+#define GEN_PASS_DEF_SEPARATESPARSEPASS
+#define GEN_PASS_DEF_VERIFYSCHEDULEPASS
+#include "kiln/Backends/CPU/Passes.h.inc"
+
+using namespace cpu;
+
+static LogicalResult verifyTile(ScheduleAttr schedule, Type accumulator,
+                                const CpuTarget &target,
+                                function_ref<InFlightDiagnostic()> refuse,
+                                const Encoding *encoding = nullptr) {
+  int64_t width = target.vectorBytes / getByteWidth(accumulator);
+  int64_t rows = schedule.getTileRows(), columns = schedule.getTileColumns();
+  if (columns % width != 0)
+    return refuse() << "the tile's " << columns
+                    << " columns are not a multiple of the " << width
+                    << " lanes of a vector on " << target.name;
+  if (encoding && encoding->usesAmx()) {
+    if (rows % AmxTile::kSide != 0 ||
+        AmxTile{rows, columns / width}.countRegisters() > AmxTile::kRegisters)
+      return refuse() << "the tile of `amx` must be [16, 16], [16, 32], "
+                         "[16, 48], [32, 16], [32, 32] or [48, 16]";
+  } else if (int64_t needed =
+                 encoding ? encoding->countRegisters(rows, columns / width)
+                          : countRegisters(rows, columns / width);
+             needed > target.vectorRegisters)
+    return refuse() << "the tile needs " << needed << " vector registers, but "
+                    << target.name << " has " << target.vectorRegisters;
+  if (schedule.getTaskRows() % rows != 0)
+    return refuse() << "a task's rows are not a multiple of the tile's";
+  if (schedule.getTaskColumns() % columns != 0)
+    return refuse() << "a task's columns are not a multiple of the tile's";
+  return success();
+}
+
+static LogicalResult verifyEncoding(ScheduleAttr schedule, const Contraction &c,
+                                    ArrayRef<LaunchOp> launches,
+                                    const CpuTarget &target,
+                                    function_ref<InFlightDiagnostic()> refuse) {
+  llvm::Expected<Encoding> encoding = Encoding::get(c, schedule, target);
+  if (!encoding)
+    return refuse() << llvm::toString(encoding.takeError());
+  int64_t bits = launches.empty() ? 0 : countWeightBits(c, launches);
+  if (bits == 0 || !schedule.getPack())
+    return refuse() << "encoded weights and their scales must be constants, "
+                       "with `pack = true`";
+  if (bits > encoding->bits)
+    return refuse() << "the weights need " << bits << " bits";
+  return verifyTile(schedule, c.getAccumulatorType(), target, refuse,
+                    &*encoding);
+}
+
+static LogicalResult verifyWinograd(ScheduleAttr schedule, const Contraction &c,
+                                    ArrayRef<LaunchOp> launches,
+                                    function_ref<InFlightDiagnostic()> refuse) {
+  if (!match3x3(c) || !hasConstantB(c, launches) || !schedule.getPack())
+    return refuse() << "Winograd needs a dense 3x3 convolution of f32 or 8-bit "
+                       "integers with stride 1 and constant weights, and "
+                       "`pack = true`";
+  bool isInteger = c.getAccumulatorType().isInteger();
+  if (schedule.getInstruction() !=
+      (isInteger ? Instruction::Dot2 : Instruction::Fma))
+    return refuse()
+           << "Winograd needs `dot2` for integers and `fma` for floats";
+  if (isInteger && !Winograd::get(schedule)->isExact(c, launches))
+    return refuse() << "these weights could overflow Winograd's sums";
+  return success();
+}
+
+LogicalResult cpu::verifySchedule(func::FuncOp kernel,
+                                  ArrayRef<LaunchOp> launches,
+                                  const CpuTarget &target) {
+  auto refuse = [&] { return refuseSchedule(kernel); };
+  ScheduleAttr schedule = requireSchedule(kernel);
+  if (!schedule)
+    return failure();
+  KernelAnalysis analysis(kernel);
+  if (schedule.getStrategy() == Strategy::Attention) {
+    std::optional<Attention> attention = analysis.matchAttention();
+    if (!attention)
+      return refuse() << "the kernel is no attention";
+    if (schedule.getDepth() == 0 ||
+        schedule.getDepth() % schedule.getTileColumns())
+      return refuse() << "depth, the keys in a block, must be a positive "
+                         "multiple of the tile's columns";
+    return verifyTile(schedule, attention->getAccumulatorType(), target,
+                      refuse);
+  }
+  if (analysis.matchAttention())
+    return refuse() << "attention needs the strategy `attention`";
+  if (failed(analysis.matchMap()))
+    return failure();
+  if (schedule.getStrategy() == Strategy::Map) {
+    if (schedule.getTileRows() != 1 ||
+        schedule.getTileColumns() > target.vectorBytes)
+      return refuse() << "a map's tile is one row of at most "
+                      << target.vectorBytes << " lanes";
+    return success();
+  }
+  std::optional<Contraction> contraction = analysis.matchContraction();
+  if (!contraction)
+    return refuse() << "the kernel is no sum of products of two operands";
+  if (isEncoded(schedule))
+    return verifyEncoding(schedule, *contraction, launches, target, refuse);
+  if (!contraction->hasPlainFactors())
+    return refuse() << "scales and signs need `bits`, and for integers the "
+                       "instruction `dot2`, `dot4` or `popcount`";
+  if (Winograd::get(schedule) &&
+      failed(verifyWinograd(schedule, *contraction, launches, refuse)))
+    return failure();
+  if (schedule.getStage() && schedule.getStrategy() == Strategy::Contraction &&
+      !contraction->canStage(schedule.getUnroll()))
+    return refuse() << "`stage` needs a static depth whose last loop is a "
+                       "multiple of `unroll`, and no depthwise convolution";
+  if (contraction->panelWidth &&
+      contraction->panelWidth != schedule.getTileColumns())
+    return refuse() << "the operand is packed for tiles of "
+                    << contraction->panelWidth << " columns";
+  return verifyTile(schedule, contraction->getAccumulatorType(), target,
+                    refuse);
+}
+
+namespace {
+struct SeparateSparsePass : impl::SeparateSparsePassBase<SeparateSparsePass> {
+  void runOnOperation() override {
+    separateSparse(getOperation(), looksSparse);
+  }
+};
+
+struct SelectSchedulePass : impl::SelectSchedulePassBase<SelectSchedulePass> {
+  void runOnOperation() override {
+    auto select = [](func::FuncOp kernel, ArrayRef<LaunchOp> launches,
+                     const CpuTarget &target) -> LogicalResult {
+      if (kernel->hasAttr(ScheduleAttr::kName))
+        return success();
+      FailureOr<ScheduleAttr> schedule =
+          selectSchedule(kernel, launches, target);
+      if (succeeded(schedule))
+        kernel->setAttr(ScheduleAttr::kName, *schedule);
+      return schedule;
+    };
+    if (failed(
+            forEachKernel(getOperation(), getTarget(getOperation()), select)))
+      signalPassFailure();
+  }
+};
+
+struct VerifySchedulePass : impl::VerifySchedulePassBase<VerifySchedulePass> {
+  void runOnOperation() override {
+    if (failed(forEachKernel(getOperation(), getTarget(getOperation()),
+                             verifySchedule)))
+      signalPassFailure();
+    markAllAnalysesPreserved();
+  }
+};
+} // namespace
+
+} // namespace kiln

@@ -1,0 +1,10 @@
+kiln_library(KilnBackend
+  AxisKernel.cpp
+  ElementEmitter.cpp
+  KernelBuilder.cpp
+  Lanes.cpp
+  LongSum.cpp
+  PagedCache.cpp
+  Reductions.cpp
+  LINK KilnLinalg KilnTarget
+)

@@ -1,0 +1,86 @@
+// Builds the code of one thread of a GPU kernel. A task is a block of threads.
+
+#pragma once
+
+#include "kiln/Backends/Common/ElementEmitter.h"
+
+#include "kiln/Backends/GPU/Layout.h"
+#include "kiln/Target/GpuTarget.h"
+
+namespace kiln::gpu {
+
+using namespace codegen;
+
+/// How TMA sees an argument of the kernel on tensors. Lists start with the
+/// innermost dimension, which is dense and has no stride.
+struct TensorMap {
+  Value tensor;
+  Dim offsetBytes;
+  Shape sizes, strideBytes;
+  /// The elements that one copy spans.
+  SmallVector<int64_t> box;
+  /// 0, 32, 64 or 128.
+  int64_t swizzleBytes = 0;
+  /// A copy takes every `steps[i]`th element of the box. Empty means all.
+  SmallVector<int64_t> steps = {};
+};
+
+class BlockBuilder : public KernelBuilder {
+public:
+  /// What TMA's widest swizzle needs. Shared memory starts at such an address.
+  static constexpr int64_t kSharedAlignment = 1024;
+  /// In a block, for the kernels that have no schedule to say it.
+  static constexpr int64_t kUsualThreads = 128;
+
+  BlockBuilder(KernelAnalysis &analysis, const BufferKernel &kernel,
+               const GpuTarget &gpu);
+
+  /// Gives each of `count` threads its index, and returns the number of blocks.
+  Dim forEachThread(const Dim &count, function_ref<void(const Dim &)> body);
+
+  /// Neighbouring lanes are one access where they are all on and aligned, which
+  /// is checked at run time unless the address proves it.
+  Value load(Buffer buffer, const Lanes &address, LaneSet lanes) override;
+  void store(Value value, Buffer buffer, const Lanes &address,
+             LaneSet lanes) override;
+  /// The first `count` of `width` lanes, of `total` that come in such vectors.
+  LaneSet getLanes(const Dim &count, const Dim &total, int64_t width);
+
+  /// The start of a buffer, as a `!llvm.ptr<1>`.
+  Value getGlobalPointer(Buffer buffer);
+  /// Reserves the next bytes of shared memory, and gives a `!llvm.ptr<3>`.
+  Value allocateShared(int64_t bytes, int64_t alignment = kSharedAlignment);
+  /// Makes `map` a parameter of the kernel, and gives a generic pointer to it.
+  Value addTensorMap(TensorMap map);
+
+  /// Waits for the whole block, and orders its accesses to memory.
+  void barrier();
+  enum class Shuffle : uint8_t { Xor, Up, Index };
+  /// The `value`, a scalar or a vector, of another thread of the warp. Every
+  /// thread of the warp must get here.
+  Value shuffle(Value value, Shuffle mode, int64_t offset);
+  /// Combines `value` among `count` threads that are `spacing` apart, and gives
+  /// each the same result. Both are powers of two. Every thread of the block
+  /// must get here, and only once.
+  Value reduceThreads(Value value, int64_t count, int64_t spacing,
+                      Combiner combine);
+
+  const GpuTarget &gpu;
+  /// This thread's place in its block.
+  Dim thread;
+  /// In a block. Each nest sets it first.
+  int64_t threads = kWarpLanes;
+  int64_t sharedBytes = 0;
+  SmallVector<TensorMap, 0> tensorMaps;
+
+private:
+  /// Emits `whole` where one aligned access covers the lanes, or else `apart`.
+  Values accessLanes(Buffer buffer, const Lanes &address, LaneSet lanes,
+                     function_ref<Values(llvm::Align)> whole,
+                     function_ref<Values()> apart);
+  /// Calls `body` with each lane, its address and whether it is on.
+  void forEachLane(const Lanes &address, LaneSet lanes,
+                   function_ref<void(int64_t, const Dim &, Value)> body);
+};
+
+} // namespace kiln::gpu

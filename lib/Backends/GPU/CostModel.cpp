@@ -1,0 +1,365 @@
+// Chooses the schedules of contractions and attention: of the candidates that
+// the verifier accepts, the one with the fewest estimated cycles. The rates are
+// nominal figures, not measured ones.
+
+#include "Engine.h"
+#include "kiln/Backends/Common/Choice.h"
+
+#include "kiln/Dialect/Constants.h"
+
+#include <cmath>
+
+namespace kiln::gpu {
+
+using enum Axis;
+
+/// Stands for each dynamic size.
+constexpr int64_t kTypicalSize = 64;
+/// The bytes that reach one multiprocessor in a cycle, and that the
+/// second-level cache has for each when all are asking.
+constexpr double kPortBytes = 64, kCacheBytes = 24;
+/// The cycles of a trip to memory, of a launch, and of a step's barrier.
+constexpr double kLatency = 800, kLaunchCycles = 4000, kStepCycles = 40;
+/// A multiprocessor has four schedulers, each with its own tensor core.
+constexpr double kSchedulers = 4;
+
+namespace {
+/// What one block does in each of its steps.
+struct StepCost {
+  double cycles, bytes;
+};
+} // namespace
+
+static int64_t getTypical(const Dim &size) {
+  return size.substitute([](DimSymbol) { return Dim(kTypicalSize); })
+      .getConstant()
+      .value_or(kTypicalSize);
+}
+
+static double countTiles(const Dim &size, int64_t tile) {
+  return std::ceil(static_cast<double>(getTypical(size)) /
+                   static_cast<double>(tile));
+}
+
+static Instruction getBestInstruction(Type type, Operation *op,
+                                      const GpuTarget &target) {
+  if (type.isF32())
+    return allowsTF32(op) ? Instruction::Mma : Instruction::Fma;
+  return target.hasWgmma && getByteWidth(type) == 2 ? Instruction::Wgmma
+                                                    : Instruction::Mma;
+}
+
+/// The bytes that are stored for an element of B, where one of A has `bytes`.
+static double getWeightBytes(ScheduleAttr schedule, double bytes) {
+  // Half the elements, and two bits for each of those.
+  if (schedule.getSparse() != 0)
+    return bytes / 2 + 1.0 / 8;
+  return schedule.getBits() ? static_cast<double>(schedule.getBits()) / 8
+                            : bytes;
+}
+
+/// The cycles that a multiprocessor takes to decode one weight.
+static double estimateDecoding(ScheduleAttr schedule, double bytes) {
+  constexpr double kOperations = 3, kLanes = 128;
+  if (schedule.getBits() == 0 || getWeightBytes(schedule, bytes) == bytes)
+    return 0;
+  bool isScalar = schedule.getInstruction() == Instruction::Fma;
+  return kOperations / kLanes * (isScalar ? 1 : bytes / 4);
+}
+
+/// The cycles for each element of the depth: those of the multipliers, or those
+/// of shared memory, from which every warp reads the operands of its own tile.
+static double estimateProduct(ScheduleAttr schedule, int64_t elementBytes) {
+  constexpr double kFmaRate = 128, kMmaBytes = 2048, kWgmmaBytes = 4096;
+  constexpr double kWgmmaRows = 64;
+  auto bytes = static_cast<double>(elementBytes);
+  double rate = kFmaRate, group = 1;
+  if (schedule.getInstruction() == Instruction::Mma)
+    rate = (schedule.getSparse() != 0 ? 2 : 1) * kMmaBytes / bytes;
+  if (schedule.getInstruction() == Instruction::Wgmma)
+    std::tie(rate, group) = std::pair(kWgmmaBytes / bytes, kWarpsInGroup);
+  auto rows = static_cast<double>(schedule.getTileRows()),
+       columns = static_cast<double>(schedule.getTileColumns());
+  auto all =
+      static_cast<double>(schedule.getTaskRows() * schedule.getTaskColumns());
+  double tiles = all / (rows * columns);
+  double multiplying = all / rate * std::max(1.0, kSchedulers / tiles / group);
+  // Of a warp's lanes, four decode the same weight for FMA.
+  double copies = schedule.getInstruction() == Instruction::Fma ? 4 : 1;
+  multiplying += tiles * columns * copies * estimateDecoding(schedule, bytes);
+  // Nothing stays in registers from one `wgmma` to the next.
+  double passes = group == 1 ? 1 : rows / kWgmmaRows;
+  double reading =
+      tiles *
+      (rows * bytes + passes * columns * getWeightBytes(schedule, bytes)) /
+      kBankRowBytes;
+  // They overlap, but never quite.
+  return std::max(multiplying, reading) + std::min(multiplying, reading) / 4;
+}
+
+static double estimateKernel(double blocks, double steps, StepCost step,
+                             int64_t sums, const GpuTarget &target) {
+  constexpr double kSumsInCycle = 8;
+  double each = blocks / static_cast<double>(target.multiprocessors);
+  double working =
+      std::ceil(each) *
+      (steps * (std::max(step.cycles, step.bytes / kPortBytes) + kStepCycles) +
+       static_cast<double>(sums) / kSumsInCycle + kLatency);
+  double fetching = each * steps * step.bytes / kCacheBytes;
+  return std::max(working, fetching) + std::min(working, fetching) / 4;
+}
+
+//===----------------------------------------------------------------------===//
+// Contractions
+//===----------------------------------------------------------------------===//
+
+static double estimate(const Contraction &c, ScheduleAttr schedule,
+                       const GpuTarget &target) {
+  int64_t rows = schedule.getTaskRows(), columns = schedule.getTaskColumns();
+  int64_t bytes = getByteWidth(c.a.memory.buffer.getType());
+  int64_t slices = schedule.getSlices(), depth = schedule.getDepth();
+  Dim allRows = getTripCount(c.rows);
+  int64_t batch = getTypical(getTripCount(c.batch)) * slices;
+  double blocks = static_cast<double>(batch) * countTiles(allRows, rows) *
+                  countTiles(c.columns.size, columns);
+  auto fetch = [&](int64_t tile, const Dim &size, double each) {
+    return static_cast<double>(std::min(tile, getTypical(size)) * depth) * each;
+  };
+  auto wide = static_cast<double>(bytes);
+  // A GEMV has no copies in flight from one step to the next.
+  StepCost step{
+      isGemv(schedule)
+          ? kLatency / 2 +
+                fetch(columns, c.columns.size, estimateDecoding(schedule, wide))
+          : estimateProduct(schedule, bytes) * static_cast<double>(depth),
+      fetch(rows, allRows, wide) +
+          fetch(columns, c.columns.size, getWeightBytes(schedule, wide))};
+  double cycles = estimateKernel(
+      blocks, countTiles(getTripCount(c.wholeDepth), depth * slices), step,
+      rows * columns, target);
+  if (slices == 1)
+    return cycles;
+  // The partial sums are written, and read by a second kernel.
+  auto partial = static_cast<double>(2 * sizeof(float) * batch *
+                                     getTypical(allRows * c.columns.size));
+  return cycles + kLaunchCycles +
+         partial / kCacheBytes / static_cast<double>(target.multiprocessors);
+}
+
+/// Each thread has a few chunks of B in flight.
+static SmallVector<Choice, 0> listGemvs(const Matrix &rhs, int64_t rows,
+                                        bool pack) {
+  constexpr int64_t kStepBytes = 16384;
+  int64_t bytes = getByteWidth(rhs.type);
+  auto fullDepth =
+      static_cast<int64_t>(llvm::PowerOf2Ceil(getTypical(rhs.getSize(Column))));
+  // Fewer columns would leave sectors of a row-major B half used.
+  int64_t fewest = rhs.getInner() == Row || pack ? 32 / bytes : 4;
+  SmallVector<Choice, 0> choices;
+  for (int64_t columns = fewest; columns <= 4 * fewest; columns *= 2)
+    for (int64_t share : {1, 2, 4})
+      choices.push_back(
+          {.tile = {rows, columns},
+           .task = {rows, columns},
+           .depth = std::min(fullDepth, kStepBytes / share / bytes / columns)});
+  return choices;
+}
+
+/// Each thread has a chunk or two of a column.
+static SmallVector<Choice, 0> listEncodedGemvs(const Matrix &rhs, int64_t rows,
+                                               int64_t bits) {
+  int64_t chunk = getLeastDepth(Instruction::Fma, bits, /*isSparse=*/false);
+  auto fullDepth = static_cast<int64_t>(
+      llvm::PowerOf2Ceil(std::max(getTypical(rhs.getSize(Column)), chunk)));
+  SmallVector<Choice, 0> choices;
+  for (int64_t columns : {8, 16, 32})
+    for (int64_t chunks : {256, 512})
+      choices.push_back({.tile = {rows, columns},
+                         .task = {rows, columns},
+                         .depth = std::min(fullDepth, chunks / columns * chunk),
+                         .bits = bits});
+  return choices;
+}
+
+static SmallVector<Choice, 0> listTiles(Instruction instruction, int64_t bytes,
+                                        int64_t bits = 0, int64_t sparse = 0) {
+  int64_t least = getLeastDepth(instruction, bits, sparse != 0);
+  SmallVector<Choice, 0> choices;
+  // With much less than a row of banks to a step, barriers come too often.
+  int64_t fullDepth = kBankRowBytes / bytes;
+  for (int64_t rows : {16, 32, 64, 128, 256})
+    for (int64_t columns : {16, 32, 64, 128, 256})
+      for (int64_t down : {1, 2, 4})
+        for (int64_t across : {1, 2, 4})
+          for (int64_t depth : {fullDepth, fullDepth / 2})
+            choices.push_back({.tile = {rows / down, columns / across},
+                               .task = {rows, columns},
+                               .depth = std::max(depth, least),
+                               .instruction = instruction,
+                               .stages = 3,
+                               .bits = bits,
+                               .sparse = sparse});
+  return choices;
+}
+
+/// Tiles whose threads copy them in pieces keep an address for each piece.
+static bool gathersTooMuch(const ContractionPlan &plan) {
+  constexpr int64_t kMaxPieces = 32, kMaxRegisters = 112;
+  Resources needs = plan.getResources();
+  int64_t pieces = 0;
+  bool gathers = false;
+  for (auto [matrix, tile] :
+       {std::pair(&plan.lhs, plan.lhsTile), {&plan.rhs, plan.rhsTile}}) {
+    pieces += tile.rows * tile.columns / matrix->getRun();
+    gathers |= matrix->getRun() < tile.getChunk();
+  }
+  return pieces > kMaxPieces * needs.warps * kWarpLanes ||
+         (gathers && needs.registers > kMaxRegisters);
+}
+
+static SmallVector<Choice, 0> listChoices(const Contraction &c,
+                                          ArrayRef<LaunchOp> launches,
+                                          const GpuTarget &target) {
+  constexpr int64_t kMaxGemvRows = 4;
+  Matrix rhs = getRhs(c);
+  Type type = getNumberType(c.a);
+  int64_t bytes = getByteWidth(type);
+  Instruction instruction = getBestInstruction(type, c.op, target);
+  Dim rows = getTripCount(c.rows);
+  bool isNarrow = rows.isConstant() && rows.isAtMost(kMaxGemvRows) &&
+                  rows != 0 && bytes > 1;
+  auto gemvRows = static_cast<int64_t>(llvm::PowerOf2Ceil(getTypical(rows)));
+  if (int64_t bits = findLeastBits(c, launches)) {
+    auto choices =
+        listTiles(std::min(instruction, Instruction::Mma), bytes, bits);
+    if (isNarrow)
+      choices.append(listEncodedGemvs(rhs, gemvRows, bits));
+    return choices;
+  }
+
+  // Packing makes any weights whole chunks, and a GEMV's one stream.
+  bool pack = canPack(c, launches) && (rhs.getRun() * bytes < kChunkBytes ||
+                                       (isNarrow && rhs.getInner() == Row));
+  SmallVector<Choice, 0> choices =
+      isNarrow ? listGemvs(rhs, gemvRows, pack) : listTiles(instruction, bytes);
+  for (Choice &choice : choices)
+    choice.pack = pack;
+  if (getTypical(rhs.getSize(Column)) >=
+          getLeastDepth(Instruction::Mma, 0, /*isSparse=*/true) &&
+      canBeSparse(c, launches))
+    choices.append(listTiles(Instruction::Mma, bytes, 0, kSparseGroup));
+  return choices;
+}
+
+static ScheduleAttr select(const Contraction &c, ArrayRef<LaunchOp> launches,
+                           const GpuTarget &target) {
+  constexpr int64_t kMaxSlices = 32, kMaxStages = 4;
+  auto get = [&](const Choice &choice) {
+    return choice.get(c.op->getContext());
+  };
+  auto isLegal = [&](const Choice &choice) {
+    return !findObstacle(c, get(choice), launches, target);
+  };
+  // Partial sums for a size that is not known could fill the memory.
+  bool isStatic =
+      (getTripCount(c.batch) * getTripCount(c.rows) * c.columns.size)
+          .isConstant();
+  std::optional<Choice> best;
+  double fewest = INFINITY;
+  for (Choice choice : listChoices(c, launches, target)) {
+    for (int64_t slices :
+         llvm::seq_inclusive<int64_t>(1, isStatic ? kMaxSlices : 1)) {
+      if (slices > 1 && !canSlice(c, slices, choice.depth))
+        continue;
+      choice.slices = slices;
+      double cycles = estimate(c, get(choice), target);
+      if (cycles < fewest && isLegal(choice) &&
+          (choice.stages == 0 || !gathersTooMuch({c, get(choice)})))
+        std::tie(best, fewest) = std::pair(choice, cycles);
+    }
+  }
+  if (!best)
+    return nullptr;
+
+  auto tryChange = [&](auto member, auto value) {
+    Choice changed = *best;
+    changed.*member = value;
+    if (isLegal(changed))
+      best = changed;
+  };
+  tryChange(&Choice::tma, true);
+  if (best->stages != 0 && countTiles(getTripCount(c.wholeDepth),
+                                      best->depth * best->slices) > kMaxStages)
+    tryChange(&Choice::stages, kMaxStages);
+  return get(*best);
+}
+
+//===----------------------------------------------------------------------===//
+// Attention
+//===----------------------------------------------------------------------===//
+
+static double estimate(const AttentionPlan &plan, const GpuTarget &target) {
+  // The special-function units make this many exponentials in a cycle.
+  constexpr double kExponentials = 16;
+  ScheduleAttr schedule = plan.schedule;
+  const Extents &batch = plan.queries.batch;
+  double blocks =
+      static_cast<double>(getTypical(batch[0].size * batch[1].size)) *
+      countTiles(plan.queries.getSize(Row), plan.queryTile.rows);
+  auto depth = static_cast<double>(plan.keyTile.columns + plan.valueTile.rows);
+  StepCost step{
+      estimateProduct(schedule, plan.keyTile.elementBytes) * depth +
+          static_cast<double>(plan.weightTile.rows * plan.weightTile.columns) /
+              kExponentials,
+      static_cast<double>(plan.keyTile.getBytes() + plan.valueTile.getBytes())};
+  return estimateKernel(
+      blocks, countTiles(plan.keys.getSize(Row), plan.keyTile.rows), step,
+      plan.queryTile.rows * plan.valueTile.rows, target);
+}
+
+static ScheduleAttr select(KernelAnalysis &analysis, const Attention &attention,
+                           const GpuTarget &target) {
+  // Each score has its own element of a mask, and so its own address.
+  constexpr int64_t kMaxScores = 64, kMaxMaskedScores = 32;
+  AttentionOp op = attention.op;
+  Instruction instruction =
+      getBestInstruction(op.getType().getElementType(), op, target);
+  ScheduleAttr best;
+  double fewest = INFINITY;
+  auto consider = [&](const Choice &choice) {
+    ScheduleAttr schedule = choice.get(op.getContext());
+    if (findObstacle(analysis, attention, schedule, target))
+      return;
+    AttentionPlan plan(analysis, attention, schedule);
+    double cycles = estimate(plan, target);
+    if (cycles < fewest && plan.getScorer().getRegisters() <=
+                               (op.getMask() ? kMaxMaskedScores : kMaxScores))
+      std::tie(best, fewest) = std::pair(schedule, cycles);
+  };
+  for (bool tma : {true, false})
+    for (int64_t queries : {16, 32, 64, 128})
+      for (int64_t keys : {16, 32, 64, 128})
+        for (int64_t down : {1, 2, 4, 8})
+          if (tma || !best || !best.getTma())
+            consider({.strategy = Strategy::Attention,
+                      .tile = {queries / down, keys},
+                      .task = {queries, keys},
+                      .instruction = instruction,
+                      .stages = 2,
+                      .tma = tma});
+  return best;
+}
+
+ScheduleAttr selectEngineSchedule(KernelAnalysis &analysis,
+                                  ArrayRef<LaunchOp> launches,
+                                  const GpuTarget &target) {
+  if (std::optional<Attention> attention = analysis.matchAttention())
+    return suitsEngine(attention->op) ? select(analysis, *attention, target)
+                                      : nullptr;
+  std::optional<Contraction> contraction = analysis.matchContraction();
+  return contraction && suitsEngine(*contraction)
+             ? select(*contraction, launches, target)
+             : nullptr;
+}
+
+} // namespace kiln::gpu

@@ -1,0 +1,215 @@
+// Writes constant weights in the layout that Encoding.h describes.
+
+#include "Encoding.h"
+
+#include "kiln/Linalg/Launches.h"
+#include "kiln/Linalg/Packing.h"
+
+#include "kiln/Dialect/Constants.h"
+
+#include "mlir/IR/Threading.h"
+
+#include <numeric>
+
+namespace kiln::gpu {
+
+using enum Axis;
+
+constexpr int64_t kChunkWords = Encoding::kChunkWords;
+/// The words of weights for each word of their positions.
+constexpr int64_t kWordsPerPosition = 8;
+
+int64_t getLeastDepth(Instruction instruction, int64_t bits, bool isSparse) {
+  if (isSparse)
+    return kChunkWords * Encoding::kPositionDepth;
+  if (bits == 0)
+    return 1;
+  return (instruction == Instruction::Fma ? 1 : 2) * 8 * kChunkBytes / bits;
+}
+
+int64_t getUniformDepth(const Contraction &c, int64_t depth) {
+  size_t groups = c.getGroups().size();
+  if (groups == 0)
+    return depth;
+  return std::gcd(
+      depth,
+      getTripCount(ArrayRef(c.depth).drop_front(groups)).getStaticSize());
+}
+
+Encoding::Encoding(const Contraction &c, ScheduleAttr schedule)
+    : context(schedule.getContext()), bits(schedule.getBits()),
+      isSparse(schedule.getSparse() != 0),
+      run(schedule.getInstruction() == Instruction::Fma
+              ? getWordDepth()
+              : kWordBits / 8 / getByteWidth(getNumberType(c.a))),
+      width(schedule.getTaskColumns()),
+      batch(getTripCount(c.batch).getStaticSize()),
+      panels(llvm::divideCeilSigned(c.columns.size.getStaticSize(), width)) {
+  Dim depth = getTripCount(c.wholeDepth);
+  // What a copy does not find it fills with zeros, which are no positions.
+  if (isSparse)
+    depth = Dim::ceilDiv(depth, schedule.getDepth()) * schedule.getDepth();
+  chunks = Dim::ceilDiv(depth, kChunkWords * getWordDepth()).getStaticSize();
+  for (const Loop &loop : c.batch)
+    batchSizes.push_back(loop.size);
+}
+
+Layout Encoding::getChunkLayout() const {
+  return Layout::identity(Register, run, Column) *
+         Layout::identity(Lane, kChunkWords, Column) *
+         Layout::identity(Register, getWordDepth() / run, Column);
+}
+
+static Matrix getPanels(const Encoding &e, Value buffer, int64_t offset,
+                        int64_t width, int64_t chunks) {
+  int64_t panelWords = chunks * width * kChunkWords;
+  Extents batch(e.batchSizes.size());
+  Dim stride = e.panels * panelWords;
+  for (auto [extent, size] :
+       llvm::reverse(llvm::zip_equal(batch, e.batchSizes)))
+    extent = {size, std::exchange(stride, stride * size)};
+  return {buffer,
+          IntegerType::get(e.context, Encoding::kWordBits),
+          offset,
+          batch,
+          {{e.panels, panelWords}, {width, kChunkWords}},
+          {{chunks, width * kChunkWords}, {kChunkWords, 1}}};
+}
+
+Matrix Encoding::getWords(Value buffer) const {
+  return getPanels(*this, buffer, 0, width, chunks);
+}
+
+Matrix Encoding::getPositions(Value buffer) const {
+  return getPanels(*this, buffer, countWords(), width / 2,
+                   chunks / kChunkWords);
+}
+
+namespace {
+/// The constant B of one launch.
+class Weights : public ConstantOperand {
+public:
+  Weights(const Contraction &c, LaunchOp launch)
+      : ConstantOperand(c, c.b, c.wholeDepth, launch), isSign(c.b.isSign) {}
+
+  template <typename T>
+  T get(int64_t batch, int64_t column, int64_t k) const {
+    return data.load<T>(locate(batch, k, column));
+  }
+
+  uint8_t getByte(int64_t batch, int64_t column, int64_t k) const {
+    auto byte = get<uint8_t>(batch, column, k);
+    return isSign && byte == 0 ? UINT8_MAX : byte;
+  }
+  /// A bit for each 16-bit float from `first` on that is not zero.
+  unsigned findNonZeros(int64_t batch, int64_t column, int64_t first) const {
+    unsigned found = 0;
+    for (int64_t i = 0; i < kSparseGroup; ++i)
+      if (column < columns && first + i < std::ssize(depths) &&
+          (get<uint16_t>(batch, column, first + i) & INT16_MAX) != 0)
+        found |= 1U << i;
+    return found;
+  }
+
+private:
+  bool isSign;
+};
+} // namespace
+
+bool isTwoOfFour(const Contraction &c, ArrayRef<LaunchOp> launches) {
+  return llvm::all_of(launches, [&](LaunchOp launch) {
+    Weights weights(c, launch);
+    for (int64_t batch : llvm::seq(std::ssize(weights.batches)))
+      for (int64_t k = 0; k < std::ssize(weights.depths); k += kSparseGroup)
+        for (int64_t column : llvm::seq(weights.columns))
+          if (llvm::popcount(weights.findNonZeros(batch, column, k)) > 2)
+            return false;
+    return true;
+  });
+}
+
+static void encodeNarrow(const Encoding &e, const Weights &weights,
+                         int64_t panel, uint32_t *words) {
+  int64_t batch = panel / e.panels, first = panel % e.panels * e.width;
+  int64_t count = std::min(e.width, weights.columns - first);
+  uint32_t mask = (1U << e.bits) - 1;
+  Layout layout = e.getChunkLayout();
+  int64_t chunkDepth = layout.getOutputSize(Column);
+  for (int64_t chunk : llvm::seq(e.chunks))
+    for (int64_t word : llvm::seq(kChunkWords))
+      for (int64_t index : llvm::seq(e.getWordDepth())) {
+        int64_t k = chunk * chunkDepth +
+                    layout(Point(Lane, word) ^ Point(Register, index))[Column];
+        if (k >= std::ssize(weights.depths))
+          continue;
+        uint32_t *row = words + chunk * e.width * kChunkWords + word;
+        int64_t shift = e.getShift(index);
+        for (int64_t i = 0; i < count; ++i)
+          row[i * kChunkWords] |= (weights.getByte(batch, first + i, k) & mask)
+                                  << shift;
+      }
+}
+
+static void encodeSparse(const Encoding &e, const Weights &weights,
+                         int64_t panel, uint32_t *words, uint32_t *positions) {
+  int64_t batch = panel / e.panels, first = panel % e.panels * e.width;
+  auto locate = [](int64_t word, int64_t column, int64_t width) {
+    return (word / kChunkWords * width + column) * kChunkWords +
+           word % kChunkWords;
+  };
+  for (int64_t word : llvm::seq(e.chunks * kChunkWords))
+    for (int64_t i : llvm::seq(e.width)) {
+      int64_t k = word * kSparseGroup;
+      unsigned found = weights.findNonZeros(batch, first + i, k), kept = found;
+      // The instruction needs two different positions, in order.
+      while (llvm::popcount(kept) < 2)
+        kept |= kept + 1;
+      uint32_t &pair = words[locate(word, i, e.width)];
+      uint32_t &places =
+          positions[locate(word / 4, i / 16 * 8 + i % 8, e.width / 2)];
+      for (int64_t half = 0; half < 2; ++half, kept &= kept - 1) {
+        uint32_t place = llvm::countr_zero(kept);
+        places |= place << (i / 8 % 2 * 16 + word % 4 * 4 + half * 2);
+        if (found >> place & 1)
+          pair |= uint32_t{weights.get<uint16_t>(batch, first + i, k + place)}
+                  << 16 * half;
+      }
+    }
+}
+
+static ElementsAttr encode(const Encoding &e, const Weights &weights,
+                           RankedTensorType type) {
+  return getConstantAttr(type, [&](MutableArrayRef<char> bytes) {
+    llvm::fill(bytes, 0);
+    auto *words = reinterpret_cast<uint32_t *>(bytes.data());
+    parallelFor(e.context, 0, e.batch * e.panels, [&](int64_t panel) {
+      int64_t start = panel * e.getPanelWords();
+      if (e.isSparse)
+        encodeSparse(e, weights, panel, words + start,
+                     words + e.countWords() + start / kWordsPerPosition);
+      else
+        encodeNarrow(e, weights, panel, words + start);
+    });
+  });
+}
+
+void encodeWeights(func::FuncOp kernel, ScheduleAttr schedule,
+                   ArrayRef<LaunchOp> launches) {
+  Contraction c = *KernelAnalysis(kernel).matchContraction();
+  Encoding e(c, schedule);
+  int64_t words = e.countWords();
+  auto type = RankedTensorType::get(
+      e.isSparse ? words + words / kWordsPerPosition : words,
+      IntegerType::get(e.context, Encoding::kWordBits));
+  DenseMap<Attribute, ElementsAttr> encoded;
+  for (LaunchOp launch : launches) {
+    ElementsAttr &constant =
+        encoded[getOperandB(c, launch).getDefiningOp<ConstantOp>().getValue()];
+    if (!constant)
+      constant = encode(e, Weights(c, launch), type);
+    appendConstant(launch, constant);
+  }
+  appendArgument(kernel, type);
+}
+
+} // namespace kiln::gpu

@@ -1,0 +1,326 @@
+// Says whether a contraction or an attention can obey a schedule.
+
+#include "Engine.h"
+
+#include "kiln/Linalg/Launches.h"
+#include "kiln/Linalg/Packing.h"
+
+#include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/Rounding.h"
+
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/Support/FormatVariadic.h"
+
+namespace kiln::gpu {
+
+using llvm::formatv;
+
+/// The longest side of a box of TMA, and of a `wgmma`.
+constexpr int64_t kMaxSide = 256;
+constexpr int64_t kMaxWarps = 8;
+
+static bool isEngineType(Type type) {
+  return type.isF16() || type.isBF16() || type.isF32();
+}
+
+bool allowsTF32(Operation *op) {
+  for (; op && !op->hasAttr(kFullPrecisionAttr); op = op->getParentOp())
+    if (op->hasAttr(kTF32Attr))
+      return true;
+  return false;
+}
+
+/// Floats by 8-bit weights, which may have a scale and a zero point.
+static bool isWeightOnly(const Contraction &c) {
+  Type rhs = getNumberType(c.b);
+  Type scale = c.b.scale ? c.b.scale->getNumberType() : getNumberType(c.a);
+  return isEngineType(getNumberType(c.a)) && rhs.isInteger(8) && !c.a.scale &&
+         !c.a.zero && scale && isEngineType(scale) &&
+         (!c.b.zero || c.b.zero->getNumberType() == rhs);
+}
+
+static bool hasEngineTypes(const Contraction &c) {
+  Type lhs = getNumberType(c.a), rhs = getNumberType(c.b);
+  Type sums = c.getAccumulatorType();
+  if (!lhs || !rhs)
+    return false;
+  if (sums.isF32() && isWeightOnly(c))
+    return true;
+  if (c.hasParameters())
+    return false;
+  if (lhs.isInteger() && rhs.isInteger())
+    return sums.isSignlessInteger(32) && getByteWidth(lhs) == 1 &&
+           getByteWidth(rhs) == 1;
+  return sums.isF32() && lhs == rhs &&
+         (isEngineType(lhs) || isa<Float8E4M3FNType>(lhs));
+}
+
+bool suitsEngine(const Contraction &c) {
+  return hasEngineTypes(c) && !c.isDepthwise() && !c.wholeDepth.empty() &&
+         getTripCount(c.wholeDepth) != 0;
+}
+
+bool suitsEngine(AttentionOp op) {
+  auto hasFeatures = [](Value operand) {
+    int64_t features = getTensorType(operand).getShape().back();
+    return features > 0 && features <= kMaxSide;
+  };
+  return isEngineType(op.getType().getElementType()) &&
+         hasFeatures(op.getKey()) && hasFeatures(op.getValue()) &&
+         !llvm::is_contained(getTensorType(op.getKey()).getShape(), 0);
+}
+
+static Obstacle checkInstruction(ScheduleAttr schedule, Type type,
+                                 Operation *op, const GpuTarget &target) {
+  Instruction instruction = schedule.getInstruction();
+  if (instruction > Instruction::Wgmma)
+    return "a GPU's instructions are `fma`, `mma` and `wgmma`";
+  if (getByteWidth(type) == 1 && instruction != Instruction::Mma)
+    return "8-bit operands need the instruction `mma`";
+  if (isa<Float8E4M3FNType>(type) && !target.hasFP8)
+    return formatv("{0} cannot multiply 8-bit floats", target.name).str();
+  if (instruction == Instruction::Fma && !type.isF32())
+    return "tiles of 16-bit floats need the instruction `mma` or `wgmma`";
+  if (instruction == Instruction::Mma && type.isF32() && !allowsTF32(op))
+    return "`mma` rounds f32 to TF32; allow that with --precision tf32";
+  if (instruction == Instruction::Wgmma && !target.hasWgmma)
+    return formatv("{0} has no `wgmma`", target.name).str();
+  if (instruction == Instruction::Wgmma && type.isF32())
+    return "`wgmma` needs f16 or bf16";
+  if (instruction != Instruction::Wgmma && schedule.getTma())
+    return "`tma` needs the instruction `wgmma`";
+  return std::nullopt;
+}
+
+static bool isSide(int64_t size, int64_t least) {
+  return size >= least && size <= kMaxSide && llvm::isPowerOf2_64(size);
+}
+
+static Obstacle checkTiles(ScheduleAttr schedule, Type type,
+                           int64_t leastStages) {
+  Granule least = getGranule(schedule.getInstruction(), getByteWidth(type));
+  if (!isSide(schedule.getTileRows(), least.rows) ||
+      !isSide(schedule.getTileColumns(), least.columns))
+    return formatv("the tile must be powers of two from [{0}, {1}] to {2}",
+                   least.rows, least.columns, kMaxSide)
+        .str();
+  constexpr int64_t kLeastTask = 16;
+  if (!isSide(schedule.getTaskRows(),
+              std::max(schedule.getTileRows(), kLeastTask)) ||
+      !isSide(schedule.getTaskColumns(),
+              std::max(schedule.getTileColumns(), kLeastTask)))
+    return formatv("the task must be powers of two from {0} to {1}, and hold "
+                   "the tile",
+                   kLeastTask, kMaxSide)
+        .str();
+  if (schedule.getStages() < leastStages)
+    return formatv("the pipeline needs at least {0} stages", leastStages).str();
+  return std::nullopt;
+}
+
+static Obstacle checkResources(const Resources &needs, ScheduleAttr schedule,
+                               const GpuTarget &target) {
+  constexpr int64_t kMaxRegisters = 255, kAddressRegisters = 40;
+  // Each quarter of a multiprocessor has its own warps and registers.
+  constexpr int64_t kQuarters = 4, kQuarterRegisters = 16384;
+  if (needs.warps > kMaxWarps)
+    return formatv("a task takes {0} warps, but may take only {1}", needs.warps,
+                   kMaxWarps)
+        .str();
+  if (needs.sharedBytes > target.sharedBytes)
+    return formatv("a task needs {0} bytes of shared memory, but {1} has {2}",
+                   needs.sharedBytes, target.name, target.sharedBytes)
+        .str();
+  int64_t warps = needs.warps + (schedule.getTma() ? 1 : 0);
+  int64_t limit =
+      std::min(kMaxRegisters, kQuarterRegisters / kWarpLanes /
+                                  llvm::divideCeilSigned(warps, kQuarters));
+  if (needs.registers + kAddressRegisters > limit)
+    return formatv("a thread needs about {0} registers, but can have only {1}",
+                   needs.registers + kAddressRegisters, limit)
+        .str();
+  return std::nullopt;
+}
+
+static Obstacle checkTma(const Matrix &matrix, const TileShape &tile) {
+  if (matrix.getTensorMapAxes(tile))
+    return std::nullopt;
+  return "`tma` needs operands whose tiles are boxes, with rows that are sure "
+         "to be aligned to 16 bytes and not to overlap";
+}
+
+static Obstacle checkGemv(const Contraction &c, ScheduleAttr schedule) {
+  constexpr int64_t kMaxDepth = 4096;
+  if (!isEngineType(getNumberType(c.a)))
+    return "8-bit operands need stages, and the instruction `mma`";
+  if (schedule.getInstruction() != Instruction::Fma || schedule.getTma() ||
+      schedule.getTile() != schedule.getTask())
+    return "with no stages, the instruction must be `fma`, the tile must be "
+           "the task, and there is no `tma`";
+  if (!isSide(schedule.getTaskRows(), 1) ||
+      !isSide(schedule.getTaskColumns(), 1) ||
+      !llvm::isPowerOf2_64(schedule.getDepth()) ||
+      schedule.getDepth() > kMaxDepth)
+    return formatv("the task must be powers of two up to {0}, and the depth "
+                   "one up to {1}",
+                   kMaxSide, kMaxDepth)
+        .str();
+  return std::nullopt;
+}
+
+static Obstacle checkTiled(const Contraction &c, ScheduleAttr schedule,
+                           const GpuTarget &target) {
+  Type type = getNumberType(c.a);
+  int64_t leastDepth = getByteWidth(type) == 1 ? 32 : 16;
+  bool isWgmma = schedule.getInstruction() == Instruction::Wgmma;
+  if (Obstacle obstacle = checkInstruction(schedule, type, c.op, target))
+    return obstacle;
+  if (isWgmma && schedule.getTileColumns() != schedule.getTaskColumns())
+    return "a tile of `wgmma` must have all the task's columns";
+  if (!isSide(schedule.getDepth(), leastDepth))
+    return formatv("the depth must be a power of two from {0} to {1}",
+                   leastDepth, kMaxSide)
+        .str();
+  return checkTiles(schedule, type, isWgmma ? 3 : 2);
+}
+
+bool canPack(const Contraction &c, ArrayRef<LaunchOp> launches) {
+  return cast<ShapedType>(c.b.memory.buffer.getType()).hasStaticShape() &&
+         c.columns.size.isConstant() && getTripCount(c.batch).isConstant() &&
+         getTripCount(c.wholeDepth).isConstant() && hasConstantB(c, launches);
+}
+
+static bool canEncode(const Contraction &c, ArrayRef<LaunchOp> launches) {
+  return canPack(c, launches) && !c.panelWidth;
+}
+
+int64_t findLeastBits(const Contraction &c, ArrayRef<LaunchOp> launches) {
+  constexpr int64_t kLeastBits = 2;
+  if (getByteWidth(getNumberType(c.b)) != 1 || !canEncode(c, launches))
+    return 0;
+  if (!getNumberType(c.b).isInteger())
+    return 8;
+  int64_t bits = countWeightBits(c, launches);
+  return bits == 0 ? 0 : std::max(bits, kLeastBits);
+}
+
+bool canBeSparse(const Contraction &c, ArrayRef<LaunchOp> launches) {
+  return getByteWidth(getNumberType(c.b)) == 2 && canEncode(c, launches) &&
+         isTwoOfFour(c, launches);
+}
+
+static Obstacle checkEncoding(const Contraction &c, ScheduleAttr schedule,
+                              ArrayRef<LaunchOp> launches) {
+  Instruction instruction = schedule.getInstruction();
+  int64_t bits = schedule.getBits(), depth = schedule.getDepth();
+  bool isSparse = schedule.getSparse() != 0;
+  // The zeros that pad two tiles of booleans would multiply to 1.
+  if (bits == 0 && (isWeightOnly(c) || (c.a.isSign && c.b.isSign)))
+    return "these weights must be constants, with `bits` to say how to store "
+           "them";
+  if (!isEncoded(schedule))
+    return std::nullopt;
+  if (!canEncode(c, launches) || schedule.getPack() ||
+      instruction == Instruction::Wgmma)
+    return "`bits` and `sparse` need constant weights, and go with neither "
+           "`pack` nor `wgmma`";
+  if (isSparse && (schedule.getSparse() != kSparseGroup || bits != 0 ||
+                   instruction != Instruction::Mma))
+    return "`sparse` must be 4, with the instruction `mma` and no `bits`";
+  if (!isSparse && !llvm::is_contained({2, 4, 8}, bits))
+    return "`bits` must be 2, 4 or 8";
+  if (int64_t least = getLeastDepth(instruction, bits, isSparse); depth < least)
+    return formatv("these weights need a depth of at least {0}", least).str();
+  int64_t step =
+      getGranule(instruction, getByteWidth(getNumberType(c.a))).depth;
+  if (instruction == Instruction::Mma && getUniformDepth(c, depth) < step)
+    return formatv("`mma` needs groups that are a multiple of {0}", step).str();
+  return std::nullopt;
+}
+
+static Obstacle checkWeights(const Contraction &c, ScheduleAttr schedule,
+                             ArrayRef<LaunchOp> launches) {
+  if (schedule.getSparse() != 0 && !canBeSparse(c, launches))
+    return "`sparse` needs weights of f16 or bf16 with two zeros in every four "
+           "along the depth";
+  if (schedule.getBits() == 0)
+    return std::nullopt;
+  int64_t least = findLeastBits(c, launches);
+  if (least == 0)
+    return "`bits` needs constant weights of 8 bits, with constant scales";
+  if (schedule.getBits() < least)
+    return formatv("the weights need {0} bits", least).str();
+  return std::nullopt;
+}
+
+Obstacle findObstacle(const Contraction &c, ScheduleAttr schedule,
+                      ArrayRef<LaunchOp> launches, const GpuTarget &target) {
+  if (Obstacle obstacle = isGemv(schedule) ? checkGemv(c, schedule)
+                                           : checkTiled(c, schedule, target))
+    return obstacle;
+  if (schedule.getPack() && !canPack(c, launches))
+    return "`pack` needs constant weights";
+  if (Obstacle obstacle = checkEncoding(c, schedule, launches))
+    return obstacle;
+  if (schedule.getSlices() > 1 &&
+      !canSlice(c, schedule.getSlices(), schedule.getDepth()))
+    return "`slices` times `depth` must divide the longest loop of a static "
+           "depth";
+  ContractionPlan plan(c, schedule);
+  if (schedule.getTma()) {
+    if (Obstacle obstacle = checkTma(plan.lhs, plan.lhsTile))
+      return obstacle;
+    if (Obstacle obstacle = checkTma(plan.rhs, plan.rhsTile))
+      return obstacle;
+  }
+  return checkResources(plan.getResources(), schedule, target);
+}
+
+Obstacle findObstacle(KernelAnalysis &analysis, const Attention &attention,
+                      ScheduleAttr schedule, const GpuTarget &target) {
+  Type type = getElementTypeOrSelf(attention.query.buffer);
+  if (Obstacle obstacle =
+          checkInstruction(schedule, type, attention.op, target))
+    return obstacle;
+  if (Obstacle obstacle = checkTiles(schedule, type, 2))
+    return obstacle;
+  if (schedule.getTileColumns() != schedule.getTaskColumns() ||
+      schedule.getDepth() != 0 || schedule.getSlices() != 1 ||
+      schedule.getPack() || isEncoded(schedule))
+    return "attention takes a tile with all the task's columns, and no "
+           "`depth`, `slices`, `pack`, `bits` or `sparse`";
+  AttentionPlan plan(analysis, attention, schedule);
+  if (schedule.getTma()) {
+    if (Obstacle obstacle = checkTma(plan.keys, plan.keyTile))
+      return obstacle;
+    if (Obstacle obstacle = checkTma(plan.values, plan.valueTile))
+      return obstacle;
+  }
+  return checkResources(plan.getResources(), schedule, target);
+}
+
+LogicalResult verifyEngineSchedule(KernelAnalysis &analysis,
+                                   ScheduleAttr schedule,
+                                   ArrayRef<LaunchOp> launches,
+                                   const GpuTarget &target, Refusal refuse) {
+  Obstacle obstacle;
+  if (schedule.getStrategy() == Strategy::Attention) {
+    std::optional<Attention> attention = analysis.matchAttention();
+    if (!attention || !suitsEngine(attention->op))
+      return refuse() << "the kernel is no attention of f32, f16 or bf16 with "
+                         "a static head size of at most "
+                      << kMaxSide;
+    obstacle = findObstacle(analysis, *attention, schedule, target);
+  } else {
+    std::optional<Contraction> contraction = analysis.matchContraction();
+    if (!contraction || !suitsEngine(*contraction))
+      return refuse() << "the kernel is no matmul or dense convolution of f32, "
+                         "f16, bf16 or 8-bit numbers";
+    obstacle = findObstacle(*contraction, schedule, launches, target);
+    if (!obstacle)
+      obstacle = checkWeights(*contraction, schedule, launches);
+  }
+  return obstacle ? refuse() << *obstacle : success();
+}
+
+} // namespace kiln::gpu

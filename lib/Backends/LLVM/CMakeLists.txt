@@ -1,0 +1,13 @@
+kiln_passes(kiln/Backends/LLVM LLVMBackend)
+
+find_package(LLD REQUIRED CONFIG HINTS ${LLVM_LIBRARY_DIR}/cmake/lld)
+
+kiln_library(KilnBackendLLVM
+  ApproximateMath.cpp
+  Arithmetic.cpp
+  Backend.cpp
+  Linker.cpp
+  LowerToLLVM.cpp
+  ObjectCode.cpp
+  LINK KilnLinalg KilnTarget ${KILN_LLD_LIBRARIES}
+)

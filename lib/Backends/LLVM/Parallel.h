@@ -1,0 +1,41 @@
+// Compiles groups of kernels on all cores.
+
+#pragma once
+
+#include "kiln/Backends/LLVM/ObjectCode.h"
+
+#include "mlir/IR/Action.h"
+#include "mlir/IR/Diagnostics.h"
+#include "mlir/IR/Threading.h"
+#include "llvm/Support/CrashRecoveryContext.h"
+
+namespace kiln {
+
+/// Kernels are dealt into at most this many groups whatever the machine, so the
+/// result is the same on all.
+constexpr size_t kMaxKernelGroups = 16;
+
+struct KernelGroupAction : mlir::tracing::ActionImpl<KernelGroupAction> {
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(KernelGroupAction)
+  using ActionImpl::ActionImpl;
+  static constexpr llvm::StringLiteral tag = kKernelGroupTag;
+};
+
+/// Calls `compile` for each group from 0 to `count - 1`. A crash is a failure.
+inline mlir::LogicalResult
+compileInParallel(mlir::MLIRContext *context, size_t count,
+                  llvm::function_ref<mlir::LogicalResult(size_t)> compile) {
+  return mlir::failableParallelForEachN(context, 0, count, [&](size_t group) {
+    // Recovery from a crash covers only the thread that asks for it.
+    mlir::LogicalResult result = mlir::failure();
+    if (!llvm::CrashRecoveryContext().RunSafely([&] {
+          context->executeAction<KernelGroupAction>(
+              [&] { result = compile(group); }, {});
+        }))
+      mlir::emitError(mlir::UnknownLoc::get(context),
+                      "failed to compile a kernel: LLVM crashed");
+    return result;
+  });
+}
+
+} // namespace kiln

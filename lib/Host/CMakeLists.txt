@@ -1,0 +1,10 @@
+kiln_passes(kiln/Host Host)
+
+kiln_library(KilnHost
+  Placement.cpp
+  PlanControlFlow.cpp
+  PlanMemory.cpp
+  PlanState.cpp
+  ProgramBuilder.cpp
+  LINK KilnHostDialect
+)

@@ -1,0 +1,19 @@
+kiln_passes(kiln/Linalg Linalg)
+
+kiln_library(KilnLinalg
+  Access.cpp
+  Analysis.cpp
+  Contraction.cpp
+  Factor.cpp
+  Footprint.cpp
+  KernelSignature.cpp
+  LinalgBuilder.cpp
+  LowerConversions.cpp
+  LowerElementwise.cpp
+  LowerLayers.cpp
+  Normalize.cpp
+  Packing.cpp
+  PlainLoops.cpp
+  ToLinalg.cpp
+  LINK KilnComposite
+)

@@ -1,0 +1,52 @@
+// What the search spaces of all targets share.
+
+#include "kiln/Target/SearchSpace.h"
+
+#include "mlir/AsmParser/AsmParser.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/xxhash.h"
+
+namespace kiln {
+
+std::string SearchSpace::getKey() const {
+  std::string text;
+  llvm::raw_string_ostream os(text);
+  os << describeTarget() << ' ' << initial << ' ';
+  OwningOpRef<func::FuncOp> unnamed = getKernel().clone();
+  unnamed->setName("kernel");
+  for (unsigned index : llvm::seq(unnamed->getNumArguments()))
+    os << llvm::all_of(launches, [&](LaunchOp launch) {
+      return launch.getArguments()[index].getDefiningOp<ConstantOp>();
+    });
+  unnamed->print(os, OpPrintingFlags().printGenericOpForm().useLocalScope());
+  auto [low, high] = llvm::xxh3_128bits(llvm::arrayRefFromStringRef(text));
+  return llvm::formatv("{0:x-16}{1:x-16}", high, low);
+}
+
+/// Emits the reason if it is not.
+bool SearchSpace::isLegal(ScheduleAttr schedule) const {
+  kernel->setAttr(ScheduleAttr::kName, schedule);
+  LogicalResult verified = verify(schedule);
+  kernel->removeAttr(ScheduleAttr::kName);
+  return succeeded(verified);
+}
+
+llvm::Expected<ScheduleAttr> SearchSpace::parse(StringRef text) const {
+  ErrorTrap trap(initial.getContext());
+  auto schedule = dyn_cast_if_present<ScheduleAttr>(
+      parseAttribute(text, initial.getContext()));
+  if (schedule && isLegal(schedule))
+    return schedule;
+  return llvm::createStringError(trap.reason.empty() ? "it is no #kiln.schedule"
+                                                     : trap.reason);
+}
+
+SmallVector<ScheduleAttr>
+SearchSpace::getNeighbours(ScheduleAttr schedule) const {
+  ErrorTrap trap(schedule.getContext());
+  return llvm::filter_to_vector(
+      listMoves(schedule), [&](ScheduleAttr move) { return isLegal(move); });
+}
+
+} // namespace kiln

@@ -1,2 +1,0 @@
-add_executable(kiln-layout-test LayoutTest.cpp)
-target_link_libraries(kiln-layout-test PRIVATE KilnCodegenGPU)
