@@ -14,6 +14,7 @@ kiln_library(KilnBackendGPU
   Layout.cpp
   LowerToNVVM.cpp
   MapNest.cpp
+  MapSchedule.cpp
   Matrix.cpp
   Multiplier.cpp
   PagedNests.cpp

@@ -1,0 +1,123 @@
+// Chooses and checks the schedule of a map: the lanes of a thread, the threads
+// of a team that shares an item, and the teams in a block.
+
+#include "Nests.h"
+#include "kiln/Backends/Common/Choice.h"
+
+#include "kiln/Dialect/Constants.h"
+
+#include <bit>
+
+namespace kiln::gpu {
+
+/// The usual block, and the largest team.
+constexpr int64_t kBlockThreads = 256, kMaxTeam = 512;
+/// A row of up to this many vectors for each thread stays within one warp, and
+/// its loops are written out so that it is read only once.
+constexpr int64_t kMaxRounds = 8;
+/// Stands for a dynamic size when a schedule is chosen.
+constexpr int64_t kTypicalMapSize = 128;
+
+static int64_t estimateMapSize(const Dim &size) {
+  Dim typical = size.substitute([](DimSymbol) { return Dim(kTypicalMapSize); });
+  return std::max<int64_t>(typical.getConstant().value_or(kTypicalMapSize), 1);
+}
+
+static int64_t roundUpToPower(int64_t count) {
+  return std::bit_ceil<uint64_t>(count);
+}
+
+/// The loops of the longest reduction that a team could share.
+static Loops findLongestReduction(KernelAnalysis &analysis,
+                                  const MapNest &nest) {
+  Loops longest;
+  for (const Access &access : nest.hoisted) {
+    auto op = access.tensor.getDefiningOp<linalg::GenericOp>();
+    Loops reduced;
+    for (auto [loop, size] : llvm::enumerate(analysis.getLoopSizes(op)))
+      if (size != 1 && !op.getIndexingMapsArray().back().isFunctionOfDim(loop))
+        reduced.push_back({static_cast<unsigned>(loop), size});
+    if (getCombiner(op) && estimateMapSize(getTripCount(reduced)) >
+                               estimateMapSize(getTripCount(longest)))
+      longest = reduced;
+  }
+  return longest;
+}
+
+/// The lanes that make a full access of the widest type, leaving out operands
+/// such as a bias. There are fewer if static rows would not stay aligned.
+static int64_t chooseWidth(KernelAnalysis &analysis, const MapNest &nest,
+                           ArrayRef<Loop> reduced) {
+  FunctionType type = analysis.kernel.getFunctionType();
+  int64_t bytes = 1;
+  for (Type each :
+       llvm::concat<const Type>(type.getInputs(), type.getResults()))
+    if (auto tensor = dyn_cast<RankedTensorType>(each);
+        tensor && tensor.getRank() >= nest.numLoops)
+      bytes = std::max(bytes, getByteWidth(tensor));
+  int64_t width = GpuTarget::kAccessBytes / bytes;
+  if (!nest.columns && reduced.empty())
+    return 1;
+  int64_t length =
+      (nest.columns ? *nest.columns : reduced.back()).size.getStaticSize();
+  if (length <= 0)
+    return width;
+  if (nest.rows.empty() && nest.inner.empty())
+    return std::min(width, roundUpToPower(length));
+  return std::min(width, length & -length);
+}
+
+ScheduleAttr selectMapSchedule(KernelAnalysis &analysis, const MapNest &nest,
+                               const GpuTarget &target) {
+  Loops reduced = findLongestReduction(analysis, nest);
+  int64_t width = chooseWidth(analysis, nest, reduced);
+  Dim vectors = nest.columns ? Dim::ceilDiv(nest.columns->size, width) : 1;
+  int64_t items = estimateMapSize(getTripCount(nest.rows) *
+                                  (nest.columnsAreInner ? 1 : vectors));
+  int64_t terms = estimateMapSize(getTripCount(reduced));
+  int64_t steps = std::max(
+      nest.reducesInLanes ? terms : llvm::divideCeilSigned(terms, width),
+      estimateMapSize(getTripCount(nest.inner) *
+                      (nest.columnsAreInner ? vectors : 1)));
+
+  int64_t size = roundUpToPower(llvm::divideCeilSigned(steps, kMaxRounds));
+  int64_t fewestTeams = 1;
+  if (nest.reducesInLanes) {
+    // Neighbouring teams read neighbouring columns, so a block needs several,
+    // and larger teams only serve to fill the GPU.
+    fewestTeams = std::min(roundUpToPower(items), kMaxRounds);
+    int64_t toFill = target.multiprocessors * GpuTarget::kMaxBlockThreads;
+    size = std::min({steps < kWarpLanes ? 1 : size, kBlockThreads / fewestTeams,
+                     roundUpToPower(llvm::divideCeilSigned(toFill, items))});
+  } else {
+    size =
+        std::clamp(size, std::min(roundUpToPower(steps), kWarpLanes), kMaxTeam);
+  }
+  int64_t teams = std::min(
+      kBlockThreads / size,
+      roundUpToPower(llvm::divideCeilSigned(items, target.multiprocessors)));
+  teams = std::max({teams, fewestTeams, kWarpLanes / size});
+
+  bool isDynamic = !getTripCount(reduced).isConstant();
+  int64_t rounds = std::max<int64_t>(steps / size, 1);
+  int64_t unroll = isDynamic ? 2 : rounds <= kMaxRounds ? rounds : 4;
+  Choice choice{Strategy::Map, {1, width}, {teams, size}};
+  choice.unroll = size == 1 ? 1 : unroll;
+  return choice.get(analysis.kernel.getContext());
+}
+
+LogicalResult verifyMapSchedule(ScheduleAttr schedule, Refusal refuse) {
+  int64_t width = schedule.getTileColumns();
+  if (schedule.getTileRows() != 1 || !llvm::isPowerOf2_64(width) ||
+      width > GpuTarget::kAccessBytes)
+    return refuse() << "a map's tile is one row of 1, 2, 4, 8 or 16 lanes";
+  int64_t threads = schedule.getTaskRows() * schedule.getTaskColumns();
+  if (!llvm::isPowerOf2_64(threads) || threads < kWarpLanes ||
+      threads > GpuTarget::kMaxBlockThreads)
+    return refuse() << "a map's task is a block of " << threads
+                    << " threads, which is no power of two from " << kWarpLanes
+                    << " to " << GpuTarget::kMaxBlockThreads;
+  return success();
+}
+
+} // namespace kiln::gpu
