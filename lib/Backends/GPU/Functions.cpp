@@ -13,6 +13,7 @@
 
 namespace kiln::gpu {
 
+// SelectOp and BitcastOp need their prefix: the kiln dialect has both too.
 using namespace arith;
 using std::numbers::pi;
 
@@ -53,10 +54,10 @@ static Type getBitsType(Real x) {
 static Real getPower(Real n) {
   ImplicitLocOpBuilder &b = *n.b;
   Real shifted = n + (std::ldexp(1.5, getFractionBits(n)) + getBias(n));
-  Value bits =
-      ShLIOp::create(b, BitcastOp::create(b, getBitsType(n), shifted.value),
-                     integer(b, getBitsType(n), getFractionBits(n)));
-  return {&b, BitcastOp::create(b, n.value.getType(), bits)};
+  Value bits = ShLIOp::create(
+      b, arith::BitcastOp::create(b, getBitsType(n), shifted.value),
+      integer(b, getBitsType(n), getFractionBits(n)));
+  return {&b, arith::BitcastOp::create(b, n.value.getType(), bits)};
 }
 
 namespace {
@@ -101,14 +102,14 @@ static Pair getLogarithm(Real x) {
   Type bitsType = getBitsType(x), type = x.value.getType();
   int fraction = getFractionBits(x);
   Value isTiny = x < std::ldexp(1.0, 1 - getBias(x));
-  Value bits = BitcastOp::create(
+  Value bits = arith::BitcastOp::create(
       b, bitsType, unless(x, isTiny, x * std::ldexp(1.0, fraction)).value);
-  Value least =
-      BitcastOp::create(b, bitsType, x.of(std::numbers::sqrt2 / 2).value);
+  Value least = arith::BitcastOp::create(b, bitsType,
+                                         x.of(std::numbers::sqrt2 / 2).value);
   Value shift = integer(b, bitsType, fraction);
   Value exponent = ShRSIOp::create(b, SubIOp::create(b, bits, least), shift);
   bits = SubIOp::create(b, bits, ShLIOp::create(b, exponent, shift));
-  Real m{&b, BitcastOp::create(b, type, bits)};
+  Real m{&b, arith::BitcastOp::create(b, type, bits)};
   Real e{&b, SIToFPOp::create(b, type, exponent)};
   e = unless(e, isTiny, e - fraction);
 
@@ -270,7 +271,7 @@ static Pair reduceLargeAngle(Real angle) {
   auto shiftRight = [&](Value value, uint64_t count) -> Value {
     return ShRUIOp::create(b, value, word(count));
   };
-  Value bits = BitcastOp::create(b, i64, convert(angle, f64).value);
+  Value bits = arith::BitcastOp::create(b, i64, convert(angle, f64).value);
   Value digits = OrIOp::create(
       b, AndIOp::create(b, bits, word((1ULL << 52) - 1)), word(1ULL << 52));
   // The table starts with a word of zeros, for negative exponents.
@@ -283,7 +284,7 @@ static Pair reduceLargeAngle(Real angle) {
     Value isHere = CmpIOp::create(b, CmpIPredicate::eq, shiftRight(position, 6),
                                   word(start));
     for (auto [i, value] : llvm::enumerate(window))
-      value = SelectOp::create(
+      value = arith::SelectOp::create(
           b, isHere,
           word(table.extractBitsAsZExtValue(64, 64 * (words - 1 - start - i))),
           value);

@@ -14,6 +14,7 @@
 
 namespace kiln {
 
+// SelectOp and BitcastOp need their prefix: the kiln dialect has both too.
 using namespace arith;
 using enum CmpIPredicate;
 
@@ -55,12 +56,12 @@ static Value decode(LaneBuilder &b, Value bits, const NarrowFloat &format) {
   Value moved = b.make<ShLIOp>(magnitude, b.word(23 - format.fractionBits));
   Value subnormal = b.make<MulFOp>(
       b.convert<SIToFPOp>(magnitude, b.getF32Type()), b.real(format.getStep()));
-  Value result = b.make<SelectOp>(
+  Value result = b.make<arith::SelectOp>(
       b.make<CmpIOp>(slt, magnitude, b.word(1U << format.fractionBits)),
       b.toWord(subnormal), b.make<AddIOp>(moved, b.word(format.getRebias())));
-  result =
-      b.make<SelectOp>(b.make<CmpIOp>(sge, magnitude, b.word(format.special)),
-                       b.make<OrIOp>(moved, b.word(kInfinity)), result);
+  result = b.make<arith::SelectOp>(
+      b.make<CmpIOp>(sge, magnitude, b.word(format.special)),
+      b.make<OrIOp>(moved, b.word(kInfinity)), result);
   Value sign =
       b.make<ShLIOp>(b.make<XOrIOp>(bits, magnitude), b.word(32 - format.bits));
   return b.make<OrIOp>(result, sign);
@@ -77,11 +78,12 @@ static Value encode(LaneBuilder &b, Value bits, const NarrowFloat &format) {
   Value base = b.real(format.getStep() * 0x1p23F);
   Value subnormal = b.make<SubIOp>(
       b.toWord(b.make<AddFOp>(b.toReal(magnitude), base)), b.toWord(base));
-  Value result = b.make<SelectOp>(
+  Value result = b.make<arith::SelectOp>(
       b.make<CmpIOp>(slt, magnitude, b.word(rebias + (1 << 23))), subnormal,
       normal);
-  result = b.make<SelectOp>(b.make<CmpIOp>(sgt, magnitude, b.word(kInfinity)),
-                            b.word(format.nan), result);
+  result =
+      b.make<arith::SelectOp>(b.make<CmpIOp>(sgt, magnitude, b.word(kInfinity)),
+                              b.word(format.nan), result);
   Value sign = b.make<ShRUIOp>(b.make<XOrIOp>(bits, magnitude),
                                b.word(32 - format.bits));
   return b.make<OrIOp>(result, sign);
@@ -91,8 +93,8 @@ static Value extendToF32(LaneBuilder &b, Value x, bool hasF16) {
   bool isF16 = getElementTypeOrSelf(x).isF16();
   if (isF16 && hasF16)
     return b.convert<ExtFOp>(x, b.getF32Type());
-  Value bits = b.convert<ExtUIOp>(b.convert<BitcastOp>(x, b.getI16Type()),
-                                  b.getI32Type());
+  Value bits = b.convert<ExtUIOp>(
+      b.convert<arith::BitcastOp>(x, b.getI16Type()), b.getI32Type());
   return b.toReal(isF16 ? decode(b, bits, kF16)
                         : b.make<ShLIOp>(bits, b.word(16)));
 }
@@ -100,12 +102,13 @@ static Value extendToF32(LaneBuilder &b, Value x, bool hasF16) {
 static Value truncateF32(LaneBuilder &b, Value x, Type type, bool hasF16) {
   if (type.isF16() && hasF16)
     return b.convert<TruncFOp>(x, type);
-  Value bits =
-      type.isF16()
-          ? encode(b, b.toWord(x), kF16)
-          : b.make<SelectOp>(b.make<CmpFOp>(CmpFPredicate::UNO, x, x),
-                             b.word(0x7fc0), shiftAndRound(b, b.toWord(x), 16));
-  return b.convert<BitcastOp>(b.convert<TruncIOp>(bits, b.getI16Type()), type);
+  Value bits = type.isF16()
+                   ? encode(b, b.toWord(x), kF16)
+                   : b.make<arith::SelectOp>(
+                         b.make<CmpFOp>(CmpFPredicate::UNO, x, x),
+                         b.word(0x7fc0), shiftAndRound(b, b.toWord(x), 16));
+  return b.convert<arith::BitcastOp>(b.convert<TruncIOp>(bits, b.getI16Type()),
+                                     type);
 }
 
 /// Truncates an f64 towards zero and sets the last bit if that lost anything,
@@ -148,12 +151,12 @@ static Value expand8BitConversion(Operation *op) {
     if (!from.isF32())
       x = from.isF64() ? roundToOddF32(b, x)
                        : b.convert<ExtFOp>(x, b.getF32Type());
-    return b.convert<BitcastOp>(
+    return b.convert<arith::BitcastOp>(
         b.convert<TruncIOp>(encode(b, b.toWord(x), kE4M3), b.getI8Type()), to);
   }
   if (!isa<Float8E4M3FNType>(from))
     return {};
-  x = b.convert<ExtUIOp>(b.convert<BitcastOp>(x, b.getI8Type()),
+  x = b.convert<ExtUIOp>(b.convert<arith::BitcastOp>(x, b.getI8Type()),
                          b.getI32Type());
   x = b.toReal(decode(b, x, kE4M3));
   if (to.isF32())
@@ -201,13 +204,14 @@ static Value expandBound(Operation *op) {
     return {};
   LaneBuilder b(op);
   auto beats = isa<MaximumFOp>(op) ? CmpFPredicate::OGT : CmpFPredicate::OLT;
-  return b.make<SelectOp>(b.make<CmpFOp>(beats, bound, x), bound, x);
+  return b.make<arith::SelectOp>(b.make<CmpFOp>(beats, bound, x), bound, x);
 }
 
 static bool computes(Operation *op) {
   return isa<vector::FMAOp, vector::ReductionOp>(op) ||
          (isa<ArithDialect, math::MathDialect>(op->getDialect()) &&
-          !isa<arith::ConstantOp, SelectOp, BitcastOp, ExtFOp, TruncFOp>(op));
+          !isa<arith::ConstantOp, arith::SelectOp, arith::BitcastOp, ExtFOp,
+               TruncFOp>(op));
 }
 
 void widenNarrowFloats(Operation *kernel) {
