@@ -18,6 +18,7 @@ kiln_library(KilnCompiler
   Definitions.cpp
   Histogram.cpp
   Library.cpp
+  PassDriver.cpp
   Pipelines.cpp
   Probe.cpp
   Raising.cpp

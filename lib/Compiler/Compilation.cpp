@@ -316,7 +316,7 @@ LogicalResult Compilation::runStage(Stage stage) {
     reproducer->watch(manager);
   // The quantiser needs folded weights, even on the plain path.
   bool quantizes = stage == Stage::Graph && (*module)->hasAttr(kQuantizeAttr);
-  buildStage(manager, stage, optimize || quantizes, gpu.has_value());
+  buildStage(manager, stage, *findTarget(*module), optimize || quantizes);
   if (failed(manager.run(*module)))
     return failure();
   if (quantizes)

@@ -70,7 +70,7 @@ static Expected<OwningOpRef<ModuleOp>> readModule(const ModelSource &source,
   });
   OwningOpRef<ModuleOp> module = readSource(source, {}, context);
   PassManager manager(context, ModuleOp::getOperationName());
-  buildStage(manager, Stage::Import, /*optimize=*/true, /*forGpu=*/false);
+  buildImportStage(manager);
   if (!module || failed(manager.run(*module)))
     return createStringError(llvm::join(errors, "\n"));
   return module;

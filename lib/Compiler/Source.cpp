@@ -323,7 +323,7 @@ struct Reader {
     if (llvm::Error error = setShapes(*module, options.shapes))
       return fail() << llvm::toString(std::move(error));
     PassManager manager(context, ModuleOp::getOperationName());
-    buildStage(manager, Stage::Import, options.optimize, /*forGpu=*/false);
+    buildImportStage(manager, options.optimize);
     manager.addPass(createRefineShapesPass());
     return manager.run(*module);
   }

@@ -1,1 +1,2 @@
-kiln_library(KilnTarget CpuTarget.cpp GpuTarget.cpp SearchSpace.cpp LINK KilnDialect KilnRuntime)
+kiln_library(KilnTarget CpuTarget.cpp GpuTarget.cpp Registry.cpp SearchSpace.cpp Stage.cpp
+  LINK KilnDialect KilnRuntime)

@@ -208,7 +208,7 @@ def test_emit(source, emit, expected):
 
 
 @pytest.mark.parametrize(
-    "stage", ["import", "graph", "fusion", "linalg", "schedule", "loops", "host", "llvm"]
+    "stage", ["import", "graph", "fusion", "linalg", "schedule", "tile", "loops", "host", "llvm"]
 )
 def test_compiling_resumes_after_every_stage(source, stage):
     kiln_cli("compile", source, "--stop-after", stage, "-o", "partial.mlir")
@@ -377,8 +377,8 @@ def test_progress_shows_on_a_terminal_alone(source, tmp_path):
     command += ["--quantize", "int8", "--calibration", "samples"]
     shown = on_terminal(*command)
     assert shown.count("ranges, sample 2 of 2") == 1
-    assert "for avx2: stage 2 of 8, graph" in shown
-    assert "for neon: stage 2 of 8, graph" in shown
+    assert "for avx2: stage 2 of 9, graph" in shown
+    assert "for neon: stage 2 of 9, graph" in shown
     assert shown.endswith("\r\x1b[K")
     assert not kiln_cli(*command).stderr
 

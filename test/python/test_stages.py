@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 DIGITS = ROOT / "examples/digits/digits.onnx"
 MATMUL = ROOT / "examples/matmul.mlir"
 ATTENTION = ROOT / "examples/attention.mlir"
-STAGES = ["import", "graph", "fusion", "linalg", "schedule", "loops", "host", "llvm"]
+STAGES = ["import", "graph", "fusion", "linalg", "schedule", "tile", "loops", "host", "llvm"]
 
 
 def compile_to(output, *arguments):

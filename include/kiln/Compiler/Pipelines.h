@@ -2,9 +2,9 @@
 
 #pragma once
 
-#include "mlir/Pass/PassManager.h"
+#include "kiln/Target/Registry.h"
 
-#include <optional>
+#include "mlir/Pass/PassManager.h"
 
 namespace kiln {
 
@@ -13,30 +13,24 @@ constexpr llvm::StringLiteral kStageAttr = "kiln.stage";
 /// On the module: present if its stages were those of `-O0`.
 constexpr llvm::StringLiteral kPlainAttr = "kiln.plain";
 
-enum class Stage : uint8_t {
-  Import,
-  Graph,
-  Fusion,
-  Linalg,
-  Schedule,
-  Loops,
-  Host,
-  LLVM
-};
-
-llvm::StringRef getStageName(Stage stage);
-std::optional<Stage> parseStage(llvm::StringRef name);
+/// The targets that are part of Kiln.
+TargetRegistry getBuiltinTargets();
 
 /// Adds the passes of one stage, and one that records the stage on the module.
-/// The `import` stage is what a hand-written model needs once it is parsed.
-void buildStage(mlir::OpPassManager &manager, Stage stage, bool optimize,
-                bool forGpu);
+void buildStage(mlir::OpPassManager &manager, Stage stage, const Target &target,
+                bool optimize);
 
-/// Registers the dialects that a model may hold at any stage.
-void registerDialects(mlir::DialectRegistry &registry);
+/// The same for `import`, which needs no target. It is what a hand-written
+/// model needs once it is parsed.
+void buildImportStage(mlir::OpPassManager &manager, bool optimize = true);
 
-/// Makes Kiln's passes and pipelines, and the upstream passes that they use,
-/// available by name.
-void registerPassesAndPipelines();
+/// Registers the dialects that a model may hold at any stage, and `targets`.
+void registerDialects(mlir::DialectRegistry &registry,
+                      const TargetRegistry &targets = getBuiltinTargets());
+
+/// Makes Kiln's passes and pipelines, those of `targets`, and the upstream
+/// passes that they use, available by name.
+void registerPassesAndPipelines(
+    const TargetRegistry &targets = getBuiltinTargets());
 
 } // namespace kiln

@@ -25,5 +25,6 @@ kiln_library(KilnBackendCPU
   Winograd.cpp
   WinogradGuard.cpp
   WinogradNest.cpp
+  Target.cpp
   LINK KilnBackend KilnBackendLLVM
 )

@@ -30,5 +30,6 @@ kiln_library(KilnBackendGPU
   TileArithmetic.cpp
   TileBuilder.cpp
   VerifyEngine.cpp
-  LINK KilnBackend KilnBackendLLVM
+  Target.cpp
+  LINK KilnBackend KilnBackendCPU KilnBackendLLVM
 )
