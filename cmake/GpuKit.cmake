@@ -27,8 +27,9 @@ endfunction()
 
 get_property(libraries GLOBAL PROPERTY KILN_LIBRARIES)
 kit_module(_runtime KilnRuntime KilnEmulator)
-kit_module(_compiler KilnCommands KilnTensors ${libraries} KilnRuntime KilnEmulator)
-target_link_libraries(kit_compiler PRIVATE ${KILN_MLIR_LIBRARIES} ${KILN_LLD_LIBRARIES} ${protobuf})
+kit_module(_compiler ${libraries} KilnRuntime KilnEmulator)
+target_link_libraries(kit_compiler PRIVATE ${KILN_MLIR_LIBRARIES} ${KILN_LLD_LIBRARIES}
+  ${KILN_MINIZIP} ${protobuf})
 target_link_options(kit_compiler PRIVATE ${KILN_MLIR_LINK_OPTIONS} LINKER:--exclude-libs,ALL
   $<TARGET_PROPERTY:KilnCompiler,INTERFACE_LINK_OPTIONS>)
 configure_file(${protobuf} ${folder}/${protobuf_soname} COPYONLY)

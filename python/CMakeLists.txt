@@ -10,7 +10,7 @@ target_link_libraries(_runtime PRIVATE KilnRuntime)
 target_compile_definitions(_runtime PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 
 nanobind_add_module(_compiler NB_DOMAIN kiln NB_SUPPRESS_WARNINGS NOSTRIP Builder.cpp Compiler.cpp)
-target_link_libraries(_compiler PRIVATE KilnCommands KilnCompiler)
+target_link_libraries(_compiler PRIVATE KilnCommands)
 
 # Protobuf comes along to other machines, under the name by which the module asks for it.
 file(REAL_PATH ${Protobuf_LITE_LIBRARY_RELEASE} protobuf)
@@ -23,7 +23,7 @@ if(SKBUILD)
   install(TARGETS _runtime _compiler DESTINATION kiln)
 
   install(FILES ${protobuf} DESTINATION kiln RENAME ${protobuf_soname})
-  foreach(package libprotobuf-dev libzstd-dev)
+  foreach(package libminizip-dev libprotobuf-dev libzstd-dev)
     install(FILES /usr/share/doc/${package}/copyright OPTIONAL
       DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME ${package})
   endforeach()

@@ -18,6 +18,7 @@ BUILD_PACKAGES = [
     "g++",
     "libclang-rt-22-dev",
     "liblld-22-dev",
+    "libminizip-dev",
     "libmlir-22-dev",
     "libprotobuf-dev",
     "libzstd-dev",

@@ -13,4 +13,4 @@ endfunction()
 
 kiln_fuzzer(kiln-fuzz-artifact ArtifactFuzzer.cpp LINK KilnRuntime)
 kiln_fuzzer(kiln-fuzz-onnx OnnxFuzzer.cpp ProtobufMutator.cpp LINK KilnImport)
-kiln_fuzzer(kiln-fuzz-tensors TensorFuzzer.cpp LINK KilnTensors)
+kiln_fuzzer(kiln-fuzz-tensors TensorFuzzer.cpp LINK KilnSession)

@@ -2,14 +2,15 @@
 // be written and read back unchanged.
 
 #include "Harness.h"
-#include "TensorFiles.h"
+#include "kiln/Session/TensorFiles.h"
 
+#include "llvm/ADT/SmallString.h"
 #include "llvm/ADT/StringExtras.h"
 
 #include <algorithm>
 #include <optional>
 
-using namespace kiln::cli;
+using namespace kiln::tools;
 using namespace llvm;
 
 static std::optional<std::vector<Tensor>> parse(StringRef bytes,
@@ -31,9 +32,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
       continue;
     for (const Tensor &tensor : *tensors)
       EXPECT(tensor.size() == 0 || !tensor.format(tensor.size() - 1).empty());
-    std::string written;
-    raw_string_ostream os(written);
-    writeNpz(os, *tensors);
+    SmallString<0> written;
+    raw_svector_ostream os(written);
+    EXPECT(!errorToBool(writeNpz(os, *tensors)));
     std::optional<std::vector<Tensor>> again = parse(written, "output.npz");
     if (again)
       for (auto [tensor, original] : zip(*again, *tensors))

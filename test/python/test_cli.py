@@ -305,6 +305,11 @@ def test_bad_input_file(artifact, tmp_path, name):
         assert fails("run", artifact, "--input", argument).startswith(f"{name}: error: ")
 
 
+def test_an_empty_archive_has_no_inputs(artifact):
+    np.savez("empty.npz")
+    assert "input 'x'" in fails("run", artifact, "--input", "empty.npz")
+
+
 def test_unnamed_input_needs_a_model_with_one(artifact):
     np.save("x.npy", toys.dense_inputs()["x"])
     assert "NAME=x.npy" in fails("run", artifact, "--input", "x.npy")

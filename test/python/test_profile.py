@@ -70,6 +70,51 @@ def test_figures_follow_from_the_counts_and_the_roofline():
         assert kernel["roofline_share"] == pytest.approx(kernel["roofline_ms"] / ms)
 
 
+def save_many_operators(layers):
+    """Each layer has its own sizes, and so its own kernels."""
+    steps = "".join(
+        f"""m{i} = MatMul(h{i}, w{i}) r{i} = Relu(m{i})
+        n{i} = LayerNormalization(r{i}, g{i}) h{i + 1} = Softmax(n{i})\n"""
+        for i in range(layers)
+    )
+    shapes = {f"w{i}": (8 + i, 9 + i) for i in range(layers)}
+    shapes |= {f"g{i}": (9 + i,) for i in range(layers)}
+    signature = f"(float[4, 8] h0) => (float[4, {8 + layers}] h{layers}, float[4, 8] y)"
+    save(f"net {signature} {{ {steps} y = Exp(h0) }}", **shapes)
+
+
+def test_operators_are_ranked_by_the_time_that_they_lose():
+    save_many_operators(layers=2)
+    report = profile("net.onnx")
+    kernels = {kernel["name"]: kernel for kernel in report["kernels"]}
+    operators = report["operators"]
+    counts = {group["name"]: len(group["kernels"]) for group in operators}
+    assert counts == {"matmul": 2, "layer_norm": 2, "softmax": 2, "elementwise": 1}
+    assert sorted(name for group in operators for name in group["kernels"]) == sorted(kernels)
+
+    def is_falling(rows, key):
+        return [row[key] for row in rows] == sorted((row[key] for row in rows), reverse=True)
+
+    assert is_falling(operators, "lost_ms")
+    assert is_falling(report["kernels"], "ms")
+    for group in operators:
+        members = [kernels[name] for name in group["kernels"]]
+        assert is_falling(members, "lost_ms")
+        for key in ("calls", "ms", "flops", "lost_ms"):
+            assert group[key] == pytest.approx(sum(kernel[key] for kernel in members))
+    for kernel in kernels.values():
+        assert kernel["lost_ms"] == pytest.approx(max(kernel["ms"] - kernel["roofline_ms"], 0))
+
+
+def test_the_table_lists_only_the_kernels_that_lose_the_most():
+    save_many_operators(layers=8)
+    table = kiln_cli("profile", "net.onnx", "--html", "page.html").stdout
+    assert "matmul (8 kernels)" in table
+    assert table.count("tile = ") == 20
+    assert "5 other kernels" in table
+    assert Page("page.html").text.count("tile = ") == 25
+
+
 def test_winograd_counts_the_products_that_it_makes():
     save(
         """net (float[1, 64, 32, 32] x) => (float[1, 64, 32, 32] y) {

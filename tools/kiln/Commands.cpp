@@ -1,23 +1,24 @@
 // The `kiln` command: its subcommands, which print text or JSON.
 
 #include "Commands.h"
-#include "Check.h"
-#include "Json.h"
+#include "Inputs.h"
 #include "Options.h"
 #include "Paths.h"
-#include "Profile.h"
 #include "Progress.h"
 #include "Quantize.h"
-#include "Session.h"
-#include "TensorFiles.h"
-#include "Text.h"
-#include "Tune.h"
 
+#include "kiln/Check/Check.h"
 #include "kiln/Compiler/Compiler.h"
 #include "kiln/Compiler/Files.h"
 #include "kiln/Compiler/Library.h"
-#include "kiln/Compiler/Snapshot.h"
+#include "kiln/Profile/EmulatorProfile.h"
+#include "kiln/Profile/Latency.h"
+#include "kiln/Profile/Profile.h"
 #include "kiln/Runtime/kiln.h"
+#include "kiln/Session/Json.h"
+#include "kiln/Session/TensorFiles.h"
+#include "kiln/Session/Text.h"
+#include "kiln/Tuning/Tune.h"
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
@@ -33,7 +34,6 @@
 #include "llvm/Support/raw_ostream.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <csignal>
 #include <limits>
@@ -42,8 +42,24 @@
 using namespace llvm;
 using namespace kiln;
 using namespace kiln::cli;
+using namespace kiln::tools;
 
 namespace {
+
+void printJson(json::Object object) {
+  outs() << formatv("{0:2}\n", json::Value(std::move(object)));
+}
+
+template <typename Report>
+Error printReport(Expected<Report> report, const Options &options) {
+  if (!report)
+    return report.takeError();
+  if (options.json)
+    printJson(report->getJson());
+  else
+    report->print(outs());
+  return Error::success();
+}
 
 //===----------------------------------------------------------------------===//
 // run
@@ -99,9 +115,12 @@ Error saveOutputs(StringRef path, ArrayRef<Tensor> outputs) {
       errs() << path << ": note: output '" << getPrintable(output.name)
              << "' is saved as '" << getPrintable(key) << "'\n";
   }
-  return writeFileAtomically(path, [&](raw_ostream &os) {
-    writeNpz(os, outputs);
-    return Error::success();
+  return writeFileAtomically(path, [&](raw_fd_ostream &os) {
+    // The writer goes back to each header, which a pipe would not allow.
+    std::optional<buffer_ostream> whole;
+    Error error = os.supportsSeeking() ? writeNpz(os, outputs)
+                                       : writeNpz(whole.emplace(os), outputs);
+    return error ? errorIn(path, std::move(error)) : std::move(error);
   });
 }
 
@@ -126,46 +145,8 @@ Error runOnce(Session &session, const Options &options) {
 // bench
 //===----------------------------------------------------------------------===//
 
-/// Of each run on the CPU, and of each series of runs on a GPU.
-struct Samples {
-  /// For one run, sorted.
-  std::vector<double> milliseconds;
-  int runsEach = 1;
-};
-
-/// Takes at least `minSamples`, after `warmUps` that it drops.
-Expected<Samples> takeSamples(Session &session, int runsEach, int warmUps,
-                              size_t minSamples, int totalMilliseconds) {
-  using Clock = std::chrono::steady_clock;
-  std::vector<double> times;
-  Clock::time_point end =
-      Clock::now() + std::chrono::milliseconds(totalMilliseconds);
-  if (Error error = session.time(runsEach, [&](double seconds) {
-        if (warmUps-- <= 0)
-          times.push_back(seconds * 1e3 / runsEach);
-        return times.size() < minSamples || Clock::now() < end;
-      }))
-    return std::move(error);
-  sort(times);
-  return Samples{std::move(times), runsEach};
-}
-
-Expected<Samples> measure(Session &session) {
-  Expected<Samples> warmUp = takeSamples(session, 1, 0, 1, 100);
-  if (!warmUp)
-    return warmUp;
-  if (session.getDevice() == "cpu")
-    return takeSamples(session, 1, 0, 5, 1000);
-  // A GPU's runs go back to back in one graph, which hides the microseconds
-  // that its launch takes. The first two series come before the graph does.
-  constexpr double seriesMilliseconds = 4;
-  double runs = seriesMilliseconds / warmUp->milliseconds.front();
-  return takeSamples(session, static_cast<int>(std::clamp(runs, 2.0, 32.0)), 2,
-                     5, 1000);
-}
-
 Error bench(Session &session, const Options &options) {
-  Expected<Samples> samples = measure(session);
+  Expected<Latencies> samples = measureLatency(session);
   if (!samples)
     return samples.takeError();
   ArrayRef<double> times = samples->milliseconds;
@@ -320,6 +301,67 @@ void inspect(const Session &session, const Options &options) {
   for_each(entries, printEntry);
 }
 
+//===----------------------------------------------------------------------===//
+// check, profile and tune
+//===----------------------------------------------------------------------===//
+
+Error checkModel(const Options &options) {
+  std::optional<Reference> reference;
+  if (!options.expect.empty()) {
+    Expected<std::vector<Tensor>> tensors = readTensorFile(options.expect);
+    if (!tensors)
+      return errorIn(options.expect, tensors.takeError());
+    reference = {options.expect, std::move(*tensors)};
+  }
+  Expected<CheckReport> report =
+      check(options, std::move(reference), options.tolerance);
+  std::string mismatch = report ? report->mismatch : "";
+  if (Error error = printReport(std::move(report), options))
+    return error;
+  outs().flush();
+  return mismatch.empty() ? Error::success()
+                          : errorIn(options.source.path, mismatch);
+}
+
+Error profileModel(Session &session, const Options &options) {
+  if (session.getDevice() == "emulator") {
+    if (!options.html.empty() || !options.trace.empty())
+      return errorIn(session.getName(),
+                     "--html and --trace show time, which the "
+                     "emulator does not measure");
+    return printReport(profileOnEmulator(session), options);
+  }
+  Expected<Profile> report = profile(session);
+  if (!report)
+    return report.takeError();
+  auto write = [&](StringRef path, auto print) -> Error {
+    if (path.empty())
+      return Error::success();
+    return writeFileAtomically(path, [&](raw_ostream &os) {
+      std::invoke(print, *report, os);
+      return Error::success();
+    });
+  };
+  if (Error error = write(options.html, &Profile::printPage))
+    return error;
+  if (Error error = write(options.trace, &Profile::printTrace))
+    return error;
+  return printReport(std::move(report), options);
+}
+
+Error tuneModel(const Options &options, StatusLine &status) {
+  auto showBar = [&](double seconds, StringRef activity) {
+    status.show(formatProgress(seconds, options.budget, activity));
+  };
+  Expected<TuneReport> report = tune(options, {options.budget, showBar});
+  status.erase();
+  return printReport(std::move(report), options);
+}
+
+//===----------------------------------------------------------------------===//
+// compile, and the choice of a command
+//===----------------------------------------------------------------------===//
+
 Error compileModel(const Options &options) {
   std::vector<QuantizedLayer> layers;
   CompileOptions compile = options.compile;
@@ -328,41 +370,45 @@ Error compileModel(const Options &options) {
   };
   if (Error error =
           options.shared
-              ? compileToLibrary(options.getSource(), compile, options.output,
+              ? compileToLibrary(options.source, compile, options.output,
                                  options.prefix)
-              : compileToFile(options.getSource(), compile, options.output))
+              : compileToFile(options.source, compile, options.output))
     return error;
   if (!layers.empty())
     printLayers(layers, options.output == "-" ? errs() : outs());
   return Error::success();
 }
 
-Error execute(Options &options) {
+Error execute(Options &options, StatusLine &status) {
   Expected<std::vector<std::vector<Tensor>>> samples = readCalibration(options);
   if (!samples)
     return samples.takeError();
-  options.snapshot = std::make_shared<Snapshot>();
+  options.source = options.source.withSnapshot();
+  options.readInputs = [&](const kiln_entry_info &entry) {
+    return readInputs(entry, options);
+  };
   if (Error error = checkOutputs(options))
     return error;
   if (options.command == Command::Compile)
     return compileModel(options);
+  if (options.command == Command::Check)
+    return checkModel(options);
   if (options.command == Command::Tune)
-    return tune(options);
-  Expected<Session> session = Session::open(options);
+    return tuneModel(options, status);
+  bool inspects = options.command == Command::Inspect;
+  Expected<Session> session =
+      inspects ? Session::inspect(options) : Session::open(options);
   if (!session)
     return session.takeError();
-  if (options.command != Command::Check)
-    options.snapshot.reset();
-  if (options.command == Command::Inspect) {
+  options.source.snapshot.reset();
+  if (inspects) {
     inspect(*session, options);
     return Error::success();
   }
-  if (Error error = session->prepare())
+  if (Error error = session->prepare(options))
     return error;
-  if (options.command == Command::Check)
-    return check(*session, options);
   if (options.command == Command::Profile)
-    return profile(*session, options);
+    return profileModel(*session, options);
   return options.command == Command::Run ? runOnce(*session, options)
                                          : bench(*session, options);
 }
@@ -404,14 +450,14 @@ int kiln::cli::runCommand(int argc, char **argv) {
   options->compile.warn = [&](const std::string &message) {
     status.erase();
     if (warnings.insert(message).second)
-      printMessage(message);
+      printMessage(errs(), message);
   };
   if (options->version) {
     outs() << "kiln " KILN_VERSION "\n";
   } else if (options->help) {
     printHelp(options->command, outs());
-  } else if (Error error = execute(*options)) {
-    printMessage(toString(std::move(error)));
+  } else if (Error error = execute(*options, status)) {
+    printMessage(errs(), toString(std::move(error)));
     return badInput;
   }
   return 0;

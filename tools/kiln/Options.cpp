@@ -70,7 +70,7 @@ struct Flag {
   bool (*apply)(Options &, StringRef);
 };
 
-template <std::string Options::*Field>
+template <auto Field>
 bool store(Options &options, StringRef value) {
   options.*Field = value;
   return true;
@@ -82,9 +82,9 @@ bool storeForCompiler(Options &options, StringRef value) {
   return true;
 }
 
-template <std::optional<double> Options::*Field>
+template <std::optional<double> tools::ToleranceOptions::*Field>
 bool storeTolerance(Options &options, StringRef value) {
-  double &tolerance = (options.*Field).emplace();
+  double &tolerance = (options.tolerance.*Field).emplace();
   return to_float(value, tolerance) && std::isfinite(tolerance) &&
          tolerance >= 0;
 }
@@ -139,7 +139,7 @@ constexpr Flag flags[] = {
      "An .mlir or .onnx file that defines an operator; may be repeated",
      [](Options &options, StringRef value) {
        auto [name, path] = value.split('=');
-       options.operators[name.str()].path = path;
+       options.source.operators[name.str()].path = path;
        return !name.empty() && !path.empty();
      }},
     {"--precision", "f16|bf16|tf32", compiling,
@@ -201,10 +201,10 @@ constexpr Flag flags[] = {
      store<&Options::expect>},
     {"--rtol", "R", bit(Command::Check),
      "Relative tolerance (default: 1e-4, more for 16 bits)",
-     storeTolerance<&Options::rtol>},
+     storeTolerance<&tools::ToleranceOptions::rtol>},
     {"--atol", "A", bit(Command::Check),
      "Absolute tolerance (default: R times each value's scale)",
-     storeTolerance<&Options::atol>},
+     storeTolerance<&tools::ToleranceOptions::atol>},
     {"--html", "FILE", bit(Command::Profile),
      "Also write a page with a roofline plot", store<&Options::html>},
     {"--trace", "FILE", bit(Command::Profile),
@@ -268,23 +268,23 @@ Error parseFlag(ArrayRef<StringRef> &words, const CommandInfo &command,
 /// Checks the rules that span several flags, and fills in what they imply.
 Error finish(Options &options) {
   CompileOptions &compile = options.compile;
-  if (options.model.empty())
+  if (options.source.path.empty())
     return createStringError("no model given");
-  options.isArtifact = isArtifact(options.model);
+  options.isArtifact = isArtifact(options.source.path);
   bool quantizes = !compile.quantization.scheme.empty();
   if (!quantizes &&
       (!options.calibration.empty() || compile.quantization.maxError))
     return createStringError("--calibration and --max-error need --quantize");
-  if (options.modelIsArtifact() &&
+  if (options.isArtifact &&
       (needsSource(options.command) || !compile.optimize ||
        !compile.tuning.empty() || !compile.winograd ||
-       !compile.precision.empty() || quantizes || !options.operators.empty() ||
-       compile.target != "native"))
-    return createStringError(options.model +
+       !compile.precision.empty() || quantizes ||
+       !options.source.operators.empty() || compile.target != "native"))
+    return createStringError(options.source.path +
                              " is already compiled; give its source to "
                              "compile it again");
   if (options.command == Command::Check && options.expect.empty() &&
-      (options.modelIsArtifact() || !compile.optimize))
+      (options.isArtifact || !compile.optimize))
     return createStringError("check needs --expect for a .kiln file or -O0");
   if (options.command == Command::Tune && !compile.optimize)
     return createStringError("-O0 has no schedules to tune");
@@ -339,8 +339,8 @@ Expected<Options> parseOptions(ArrayRef<StringRef> words) {
     if (words.front().starts_with("-")) {
       if (Error error = parseFlag(words, *command, options))
         return std::move(error);
-    } else if (options.model.empty()) {
-      options.model = words.consume_front();
+    } else if (options.source.path.empty()) {
+      options.source.path = words.consume_front();
     } else {
       return createStringError("unexpected argument '" + words.front() + "'");
     }

@@ -2,14 +2,14 @@
 
 #pragma once
 
-#include "kiln/Compiler/Compiler.h"
+#include "kiln/Session/Session.h"
+#include "kiln/Session/Tolerance.h"
 
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/Error.h"
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,45 +26,27 @@ enum class Command : uint8_t {
   Inspect
 };
 
-struct Options {
+struct Options : tools::SessionOptions {
   Command command = Command::None;
   bool help = false;
   bool version = false;
-  std::string model;
-  /// Whether `model` is compiled already.
-  bool isArtifact = false;
-  /// Set while the command may read the model again.
-  std::shared_ptr<Snapshot> snapshot;
-  std::map<std::string, OperatorSource> operators;
-  CompileOptions compile;
   /// The folder of `--calibration`.
   std::string calibration;
   /// `-o` when compiling and `--output` when running.
   std::string output;
   /// Each is NAME=FILE.npy, FILE.npy or FILE.npz.
   std::vector<std::string> inputs;
-  std::string entry;
   /// The reference of `check`; without it, `-O0` is.
   std::string expect;
-  std::optional<double> rtol, atol;
+  tools::ToleranceOptions tolerance;
   /// Where `profile` writes its page and its trace.
   std::string html, trace;
   /// The seconds that `tune` may take.
   double budget = 60;
-  /// Empty follows the target.
-  std::string device;
-  int threads = 0;
   bool json = false;
-  bool mmap = false;
-  bool verify = false;
   /// Whether `compile` writes a library, and what its names start with.
   bool shared = false;
   std::string prefix;
-
-  bool modelIsArtifact() const { return isArtifact; }
-  ModelSource getSource() const {
-    return {.path = model, .operators = operators, .snapshot = snapshot};
-  }
 };
 
 /// Parses the words after the program's name. An error is one of usage.

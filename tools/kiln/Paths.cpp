@@ -40,9 +40,9 @@ InputArgument splitInput(StringRef argument, ArrayRef<StringRef> names) {
 }
 
 static std::vector<std::string> listInputs(const Options &options) {
-  std::vector<std::string> paths = options.modelIsArtifact()
-                                       ? std::vector{options.model}
-                                       : listSourceFiles(options.getSource());
+  std::vector<std::string> paths = options.isArtifact
+                                       ? std::vector{options.source.path}
+                                       : listSourceFiles(options.source);
   for (StringRef argument : options.inputs)
     for (const InputArgument &split : listSplits(argument))
       paths.push_back(split.path.str());

@@ -1,9 +1,10 @@
 // Reads a folder of calibration samples, and prints the quantiser's report.
 
 #include "Quantize.h"
-#include "Session.h"
-#include "TensorFiles.h"
-#include "Text.h"
+
+#include "kiln/Compiler/Errors.h"
+#include "kiln/Session/TensorFiles.h"
+#include "kiln/Session/Text.h"
 
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -11,6 +12,7 @@
 using namespace llvm;
 
 namespace kiln::cli {
+using namespace tools;
 
 static Expected<std::vector<std::string>> listSamples(StringRef folder) {
   std::vector<std::string> paths;
@@ -42,9 +44,7 @@ Expected<std::vector<std::vector<Tensor>>> readCalibration(Options &options) {
       return errorIn(path, std::move(error));
     samples.push_back({path, {}});
     for (const Tensor &input : files.back())
-      samples.back().inputs.push_back({input.name.c_str(), input.dtype,
-                                       input.dims.size(), input.dims.data(),
-                                       input.data()});
+      samples.back().inputs.push_back(input.getView());
   }
   return files;
 }

@@ -1,0 +1,1 @@
+kiln_library(KilnCheck Check.cpp LINK KilnSession)

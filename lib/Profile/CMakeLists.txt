@@ -1,0 +1,11 @@
+kiln_library(KilnProfile
+  EmulatorProfile.cpp
+  Json.cpp
+  Latency.cpp
+  Page.cpp
+  Profile.cpp
+  Ptxas.cpp
+  Roofline.cpp
+  Table.cpp
+  LINK KilnSession
+)

@@ -1,0 +1,105 @@
+// Runs `ptxas -v`, reads its report, and works out occupancy.
+
+#include "Ptxas.h"
+
+#include "kiln/Runtime/Support.h"
+
+#include "llvm/Support/MathExtras.h"
+#include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/Program.h"
+#include "llvm/Support/Regex.h"
+#include "llvm/Support/raw_ostream.h"
+
+#include <algorithm>
+#include <string>
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+namespace kiln::tools {
+using namespace llvm;
+
+static Expected<std::string> runPtxas(StringRef program, StringRef target,
+                                      StringRef ptx) {
+  // Files in memory vanish however this process ends.
+  runtime::OwnedFd inputFile(memfd_create("ptx", MFD_CLOEXEC));
+  runtime::OwnedFd logFile(memfd_create("log", MFD_CLOEXEC));
+  ptx = ptx.rtrim('\0');
+  if (logFile.fd < 0 ||
+      write(inputFile.fd, ptx.data(), ptx.size()) != std::ssize(ptx))
+    return createStringError("cannot hand the kernels to " + program);
+  auto getPath = [](const runtime::OwnedFd &file) {
+    return runtime::concat("/proc/", getpid(), "/fd/", file.fd);
+  };
+  std::string input = getPath(inputFile), log = getPath(logFile);
+  int status = sys::ExecuteAndWait(
+      program, {program, "-v", "--gpu-name", target, input, "-o", "/dev/null"},
+      std::nullopt, {std::nullopt, log, log});
+  auto report = MemoryBuffer::getFile(log);
+  std::string text = report ? (*report)->getBuffer().trim().str() : "";
+  if (status != 0)
+    return createStringError(program + " refused the kernels: " + text);
+  return text;
+}
+
+/// The number that `pattern` captures, or 0.
+static int64_t findNumber(StringRef text, StringRef pattern) {
+  SmallVector<StringRef> groups;
+  int64_t number = 0;
+  if (Regex(pattern).match(text, &groups))
+    groups[1].getAsInteger(10, number);
+  return number;
+}
+
+static void addOccupancy(Resources &resources, int64_t threads,
+                         uint32_t computeCapability) {
+  struct Multiprocessor {
+    int64_t warps, blocks, sharedBytes;
+  };
+  Multiprocessor limits =
+      computeCapability == 89   ? Multiprocessor{48, 24, 100 << 10}
+      : computeCapability == 90 ? Multiprocessor{64, 32, 228 << 10}
+                                : Multiprocessor{64, 32, 164 << 10};
+  // Each of four partitions has 512 registers a lane, given out in eights. The
+  // driver adds 1 KiB to each block's shared memory.
+  int64_t warpsByRegisters =
+      4 * (512 / alignTo(std::max<int64_t>(resources.registers, 1), 8));
+  int64_t shared = alignTo(resources.sharedBytes + 1024, 128);
+  int64_t warps = divideCeil(threads, 32);
+  resources.blocksPerMultiprocessor =
+      std::min({limits.blocks, std::min(limits.warps, warpsByRegisters) / warps,
+                limits.sharedBytes / shared});
+  resources.occupancy =
+      static_cast<double>(resources.blocksPerMultiprocessor * warps) /
+      limits.warps;
+}
+
+Expected<StringMap<Resources>> askPtxas(const runtime::Variant &variant,
+                                        StringRef ptx) {
+  StringMap<Resources> kernels;
+  ErrorOr<std::string> program = sys::findProgramByName("ptxas");
+  if (!program || variant.kernels.empty())
+    return kernels;
+  Expected<std::string> report = runPtxas(*program, variant.target, ptx);
+  if (!report)
+    return report.takeError();
+  constexpr StringLiteral heading = "Compiling entry function '";
+  for (const runtime::KernelInfo &kernel : variant.kernels) {
+    std::string start =
+        (heading + runtime::kernelSymbolPrefix + kernel.name + "'").str();
+    StringRef text =
+        StringRef(*report).split(start).second.split(heading).first;
+    if (text.empty())
+      return createStringError(*program + " says nothing of kernel '" +
+                               kernel.name + "'");
+    Resources &resources = kernels[kernel.name];
+    resources.registers = findNumber(text, "Used ([0-9]+) registers");
+    resources.spillBytes = findNumber(text, "([0-9]+) bytes spill stores");
+    resources.sharedBytes =
+        kernel.sharedBytes + findNumber(text, "([0-9]+) bytes smem");
+    addOccupancy(resources, kernel.threads, variant.computeCapability);
+  }
+  return kernels;
+}
+
+} // namespace kiln::tools

@@ -1,0 +1,1 @@
+kiln_library(KilnTuning Contender.cpp Tune.cpp TuneReport.cpp LINK KilnSession)
