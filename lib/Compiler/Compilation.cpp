@@ -11,11 +11,13 @@
 #include "kiln/Compiler/Errors.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/InternalErrors.h"
 #include "kiln/Dialect/Ops.h"
 #include "kiln/Graph/Passes.h"
 #include "kiln/Graph/Quantization.h"
 
 #include "mlir/IR/Action.h"
+#include "mlir/IR/Verifier.h"
 #include "mlir/Pass/PassInstrumentation.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CrashRecoveryContext.h"
@@ -52,6 +54,16 @@ struct StopWhenCancelled : PassInstrumentation {
   }
 
   const CompileOptions &options;
+};
+
+/// In place of the pass manager's own verifier, whose errors have no tag.
+struct VerifyAfterPass : PassInstrumentation {
+  void runAfterPass(Pass *pass, Operation *op) override {
+    InternalErrorScope scope(op->getContext());
+    // What has no argument only runs other passes or records the stage.
+    if (failed(verify(op, /*verifyRecursively=*/!pass->getArgument().empty())))
+      signalPassFailure(pass);
+  }
 };
 } // namespace
 
@@ -108,7 +120,7 @@ void Compilation::record(Diagnostic &diagnostic) {
     os << llvm::join(nodes, ", ") << ": ";
   std::string text = StringRef(diagnostic.str()).rtrim().str();
   os << text;
-  if (isLoaded && internalError.empty() && speaksOfIR(text))
+  if (internalError.empty() && isInternal(diagnostic))
     internalError = StringRef(text).split('\n').first;
   if (!llvm::is_contained(errors, message))
     errors.push_back(std::move(message));
@@ -175,7 +187,6 @@ LogicalResult Compilation::load(Stage last) {
   if (options.seed)
     (*module)->setAttr(kSeedAttr,
                        Builder(&context).getI64IntegerAttr(*options.seed));
-  isLoaded = true;
   return probe();
 }
 
@@ -309,8 +320,10 @@ LogicalResult Compilation::runStage(Stage stage) {
   if (stage == Stage::Schedule && optimize && failed(applyTuning()))
     return failure();
   PassManager manager(&context, ModuleOp::getOperationName());
-  manager.enableVerifier(stage == Stage::Import || isSwitchedOn("KILN_VERIFY"));
+  manager.enableVerifier(false);
   manager.enableTiming(scope);
+  if (stage == Stage::Import || reproducer || isSwitchedOn("KILN_VERIFY"))
+    manager.addInstrumentation(std::make_unique<VerifyAfterPass>());
   manager.addInstrumentation(std::make_unique<StopWhenCancelled>(options));
   if (reproducer)
     reproducer->watch(manager);

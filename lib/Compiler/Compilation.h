@@ -92,7 +92,7 @@ private:
   std::vector<std::string> errors;
   /// The first error that is the compiler's fault and not the model's.
   std::string internalError;
-  bool isLoaded = false, hasCrashed = false;
+  bool hasCrashed = false;
   std::vector<NodeTensor> probed;
   DefaultTimingManager timer;
   TimingScope timing;

@@ -13,13 +13,6 @@
 namespace kiln {
 using namespace mlir;
 
-bool speaksOfIR(StringRef message) {
-  return (message.starts_with("'") && message.contains("' op ")) ||
-         message.starts_with("operand #") || message.starts_with("failed to") ||
-         message.contains("LLVM Translation") ||
-         message.contains("LLVMTranslation");
-}
-
 /// Smaller constants are kept, as they may be indices or part of a formula.
 constexpr int64_t kMaxKeptElements = 64;
 
@@ -67,7 +60,6 @@ private:
 };
 
 void Reproducer::watch(PassManager &manager) {
-  manager.enableVerifier();
   manager.addInstrumentation(std::make_unique<Watcher>(*this));
 }
 

@@ -10,14 +10,10 @@
 
 namespace kiln {
 
-/// Passes word what is wrong with a model in the user's terms. MLIR's verifiers
-/// and conversions do not, and only a fault in a pass can set them off.
-bool speaksOfIR(llvm::StringRef message);
-
 /// Follows a compile that is being repeated, on one thread, because it failed.
 class Reproducer {
 public:
-  /// Keeps the input of each pass of `manager`, and verifies its result.
+  /// Keeps the input of each pass of `manager`.
   void watch(mlir::PassManager &manager);
   /// Keeps the input of a step that is not a pass.
   void enter(llvm::StringRef step, mlir::ModuleOp module);

@@ -2,6 +2,7 @@
 // of constant subgraphs. Each can reveal another, so one walk does all three.
 
 #include "GraphRewriter.h"
+#include "kiln/Dialect/InternalErrors.h"
 #include "kiln/Dialect/Program.h"
 #include "kiln/Graph/Passes.h"
 
@@ -382,6 +383,8 @@ static LogicalResult propagate(ModuleOp module, bool foldsTensors) {
 namespace {
 struct FoldConstantsPass : impl::FoldConstantsPassBase<FoldConstantsPass> {
   void runOnOperation() override {
+    // The model's own shapes have been checked by now.
+    InternalErrorScope scope(&getContext());
     if (failed(propagate(getOperation(), /*foldsTensors=*/true)))
       signalPassFailure();
   }

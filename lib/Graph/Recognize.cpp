@@ -4,6 +4,7 @@
 #include "Recognize.h"
 
 #include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/InternalErrors.h"
 #include "kiln/Graph/Passes.h"
 
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
@@ -104,7 +105,7 @@ struct RecognizePass : impl::RecognizePassBase<RecognizePass> {
         GreedyRewriteConfig().setUseTopDownTraversal().setListener(&shapes);
     if (failed(applyPatternsGreedily(getOperation(), std::move(patterns),
                                      config))) {
-      getOperation().emitOpError("has layers whose recognition never ends");
+      emitInternalError(getOperation().getLoc()) << "recognition never ends";
       signalPassFailure();
     }
   }

@@ -1,6 +1,7 @@
 // Runs LLVM's optimiser and code generator, for a CPU, a GPU or the emulator.
 
 #include "Backend.h"
+#include "kiln/Dialect/InternalErrors.h"
 #include "kiln/Target/CpuTarget.h"
 
 #include "mlir/Target/LLVMIR/Export.h"
@@ -57,6 +58,7 @@ std::string emitCode(llvm::Module &module, llvm::TargetMachine &machine,
 }
 
 LogicalResult Backend::load(ModuleOp kernels) {
+  InternalErrorScope scope(kernels.getContext());
   module = translateModuleToLLVMIR(kernels, context, "kernels");
   if (!module)
     return failure();

@@ -7,6 +7,7 @@
 
 #include "kiln/Backends/LLVM/Passes.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/InternalErrors.h"
 #include "kiln/Runtime/Format.h"
 
 #include "mlir/Conversion/AffineToStandard/AffineToStandard.h"
@@ -245,6 +246,7 @@ LogicalResult convertToLLVM(ModuleOp kernels,
 
   target.addLegalDialect<LLVM::LLVMDialect>();
   target.addLegalOp<ModuleOp, UnrealizedConversionCastOp>();
+  InternalErrorScope scope(kernels.getContext());
   if (failed(applyFullConversion(kernels, target, std::move(patterns))))
     return failure();
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kiln/Backends/LLVM/ObjectCode.h"
+#include "kiln/Dialect/InternalErrors.h"
 
 #include "mlir/IR/Action.h"
 #include "mlir/IR/Diagnostics.h"
@@ -32,8 +33,7 @@ compileInParallel(mlir::MLIRContext *context, size_t count,
           context->executeAction<KernelGroupAction>(
               [&] { result = compile(group); }, {});
         }))
-      mlir::emitError(mlir::UnknownLoc::get(context),
-                      "failed to compile a kernel: LLVM crashed");
+      emitInternalError(mlir::UnknownLoc::get(context)) << "LLVM crashed";
     return result;
   });
 }
