@@ -62,7 +62,7 @@ def dispatch(command: list[str]) -> int:
             print_help(name)
             return 0
         case ["demo"]:
-            build()
+            build("_compiler", "_runtime", "kiln", "kiln-opt")
             become_python(install.light_python(), "-m", "examples.digits.demo")
         case ["build", *targets]:
             build(*targets)

@@ -11,7 +11,8 @@ add_library(KilnEmulator STATIC
   Traffic.cpp)
 set_target_properties(KilnEmulator PROPERTIES
   CXX_VISIBILITY_PRESET hidden
-  VISIBILITY_INLINES_HIDDEN ON)
+  VISIBILITY_INLINES_HIDDEN ON
+  UNITY_BUILD ON)
 # AddressSanitizer loses track of stacks that are switched and abandoned.
 target_compile_options(KilnEmulator PRIVATE -fno-exceptions -fno-sanitize=address)
 target_link_libraries(KilnEmulator PUBLIC KilnRuntime)

@@ -22,7 +22,8 @@ add_library(KilnRuntime STATIC
 set_target_properties(KilnRuntime PROPERTIES
   POSITION_INDEPENDENT_CODE ON
   CXX_VISIBILITY_PRESET hidden
-  VISIBILITY_INLINES_HIDDEN ON)
+  VISIBILITY_INLINES_HIDDEN ON
+  UNITY_BUILD ON)
 target_compile_features(KilnRuntime PUBLIC cxx_std_20)
 target_compile_options(KilnRuntime PRIVATE -fno-exceptions)
 target_include_directories(KilnRuntime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

@@ -99,7 +99,7 @@ template <typename T>
 concept Number = std::integral<T> || std::is_enum_v<T>;
 
 template <typename T>
-concept Sequence = requires(T sequence) { sequence.resize(0); };
+concept Container = requires(T sequence) { sequence.resize(0); };
 
 struct Encoder {
   template <typename... Fields>
@@ -117,7 +117,7 @@ struct Encoder {
     } else if constexpr (std::same_as<T, std::string>) {
       write(field.size());
       bytes += field;
-    } else if constexpr (Sequence<T>) {
+    } else if constexpr (Container<T>) {
       write(field.size());
       for (const auto &element : field)
         write(element);
@@ -165,7 +165,7 @@ struct Decoder {
     } else if constexpr (std::same_as<T, std::string>) {
       field = rest.substr(0, readCount());
       rest.remove_prefix(field.size());
-    } else if constexpr (Sequence<T>) {
+    } else if constexpr (Container<T>) {
       field.resize(readCount());
       for (auto &element : field)
         read(element);
