@@ -9,8 +9,11 @@ nanobind_add_module(_runtime NB_DOMAIN kiln NB_SUPPRESS_WARNINGS DLPack.cpp Gene
 target_link_libraries(_runtime PRIVATE KilnRuntime)
 target_compile_definitions(_runtime PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 
-nanobind_add_module(_compiler NB_DOMAIN kiln NB_SUPPRESS_WARNINGS NOSTRIP Builder.cpp Compiler.cpp)
+nanobind_add_module(_compiler NB_DOMAIN kiln NB_SUPPRESS_WARNINGS NOSTRIP
+  Builder.cpp Compiler.cpp Request.cpp Tools.cpp)
 target_link_libraries(_compiler PRIVATE KilnCommands)
+
+set_target_properties(_runtime _compiler PROPERTIES UNITY_BUILD ON)
 
 # Protobuf comes along to other machines, under the name by which the module asks for it.
 file(REAL_PATH ${Protobuf_LITE_LIBRARY_RELEASE} protobuf)

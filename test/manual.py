@@ -29,7 +29,11 @@ NOT_RUN = {
 }
 
 # What makes a command take long, and what stands in for that.
-SHORTENED = {r"--budget \d+": "--budget 0.01", r"fuzz 0 \d+": "fuzz 0 1"}
+SHORTENED = {
+    r"--budget \d+": "--budget 0.01",
+    r"budget=\d+": "budget=0.01",
+    r"fuzz 0 \d+": "fuzz 0 1",
+}
 
 _NEEDS_TORCH = re.compile(r"\btorch\b|\bmodule\b|kiln\.llm")
 
@@ -112,9 +116,14 @@ def write_stand_ins():
     np.save("images.npy", np.zeros((2, 1, 28, 28), np.float32))
 
 
-def run_command(command):
+def shorten(text):
     for slow, quick in SHORTENED.items():
-        command = re.sub(slow, quick, command)
+        text = re.sub(slow, quick, text)
+    return text
+
+
+def run_command(command):
+    command = shorten(command)
     # This ends the command's own children too, unlike subprocess's timeout.
     words = ["timeout", "--verbose", "180", "bash", "-c", command]
     result = subprocess.run(
@@ -128,6 +137,6 @@ def run_snippets(snippets, names):
     """Blocks of Python share `names`, which has what they use without defining it."""
     for snippet in snippets:
         if snippet.is_python:
-            exec(snippet.text, names)
+            exec(shorten(snippet.text), names)
         else:
             run_command(snippet.text)

@@ -54,8 +54,8 @@ Error Session::load(const SessionOptions &options, bool inspects) {
   const char *device =
       options.device.empty() ? nullptr : options.device.c_str();
   if (std::optional<StringRef> bytes = options.artifactBytes) {
-    status =
-        kiln_model_load_in_place(bytes->data(), bytes->size(), device, &loaded);
+    status = kiln_model_load_memory_on(bytes->data(), bytes->size(), device,
+                                       &loaded);
   } else if (options.isArtifact) {
     const char *path = name.c_str();
     auto open = options.mmap ? kiln_model_map_file : kiln_model_load_file_on;

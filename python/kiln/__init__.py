@@ -9,24 +9,34 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from kiln import llm
+from kiln._check import CheckReport, check
 from kiln._compile import compile
 from kiln._errors import Error
 from kiln._model import Kernel, Layer, Model, TensorInfo, load
+from kiln._profile import EmulatorProfile, Profile, profile
 from kiln._prune import prune
 from kiln._runtime import VERSION as __version__  # noqa: N811
 from kiln._torch import register_backend as _register_backend
+from kiln._tune import TuneReport, tune
 
 __all__ = [
+    "CheckReport",
+    "EmulatorProfile",
     "Error",
     "Kernel",
     "Layer",
     "Model",
+    "Profile",
     "TensorInfo",
+    "TuneReport",
     "__version__",
+    "check",
     "compile",
     "llm",
     "load",
+    "profile",
     "prune",
+    "tune",
 ]
 
 _register_backend()

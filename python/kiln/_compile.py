@@ -85,7 +85,7 @@ def compile(
         max_error,
         operators,
     )
-    _check_shapes(shapes := shapes or {})
+    check_shapes(shapes := shapes or {})
     model = _compile(source, example_inputs, shapes, options, entry)
     if seed is not None:
         model.reseed(seed)
@@ -95,7 +95,7 @@ def compile(
 def _compile(
     source: Any, example_inputs: object, shapes: Shapes, options: Options, entry: str | None
 ) -> Model:
-    if _is_from_torch(source):
+    if is_from_torch(source):
         from kiln._torch.definitions import Definitions
         from kiln._torch.module import compile_module
 
@@ -103,7 +103,7 @@ def _compile(
             model = compile_module(source, example_inputs, shapes, options)
         defined.check_all_used()
         return model
-    contents = _read_source(source)
+    contents = read_source(source)
     if example_inputs is not None:
         raise Error(
             f"{contents.name}: error: only a PyTorch module or function takes example_inputs"
@@ -120,7 +120,7 @@ def _compile(
             model = Model(fd, contents.name, options.device, options.threads, entry)
         model.quantization = tuple(report)
         if isinstance(source, str | os.PathLike):
-            model._sources = SourceFiles(_list_source_files(Path(source).absolute()))
+            model._sources = find_source_files(source)
         return model
 
     try:
@@ -137,13 +137,13 @@ def _compile(
     )
 
 
-def _is_from_torch(source: object) -> bool:
+def is_from_torch(source: object) -> bool:
     torch = sys.modules.get("torch")
     is_function = callable(source) and not isinstance(source, type | Model)
     return torch is not None and (is_function or isinstance(source, torch.export.ExportedProgram))
 
 
-def _read_source(source: object) -> Source:
+def read_source(source: object) -> Source:
     if isinstance(source, str | os.PathLike):
         check_path("compile", source)
         return Source(os.fspath(source))
@@ -156,15 +156,16 @@ def _read_source(source: object) -> Source:
     )
 
 
-def _list_source_files(path: Path) -> list[Path]:
+def find_source_files(source: StrPath) -> SourceFiles:
     from kiln import _compiler
 
     # A pipe has nothing more to read.
+    path = Path(source).absolute()
     files = _compiler.list_source_files(os.fsencode(path)) if path.is_file() else []
-    return [Path(os.fsdecode(file)) for file in files]
+    return SourceFiles(Path(os.fsdecode(file)) for file in files)
 
 
-def _check_shapes(shapes: Shapes) -> None:
+def check_shapes(shapes: Shapes) -> None:
     if not isinstance(shapes, Mapping):
         raise Error(f"shapes must map input names to dimensions, not {shapes!r}")
     for name, dims in shapes.items():

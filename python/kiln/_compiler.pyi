@@ -55,18 +55,19 @@ def run_kiln(words: list[bytes], /) -> int: ...
 def run_kiln_opt(words: list[bytes], /) -> int: ...
 def list_source_files(path: bytes, /) -> list[bytes]: ...
 def compile(
-    name: bytes,
-    onnx: bytes | None,
-    mlir: str | None,
-    weights: dict[str, NDArray[np.uint8]],
-    *,
-    operators: dict[str, tuple[bytes, bytes | None, str | None, dict[str, NDArray[np.uint8]]]],
-    target: str,
-    shapes: dict[str, list[str]],
-    optimize: bool,
-    winograd: bool,
-    precision: str,
-    tuning: bytes,
-    quantization: tuple[str, Sequence[Sequence[Input]] | None, str, float | None],
-    cancellation: Cancellation,
+    request: dict[str, Any], cancellation: Cancellation, /
 ) -> tuple[int, list[bytes], list[tuple[bytes, str, int, int, int, float, float]]]: ...
+def check(
+    request: dict[str, Any],
+    reference: tuple[str, list[Input], bool] | None,
+    rtol: float | None,
+    atol: float | None,
+    cancellation: Cancellation,
+    /,
+) -> tuple[None, list[bytes], dict[str, bytes]]: ...
+def profile(
+    request: dict[str, Any], cancellation: Cancellation, /
+) -> tuple[None, list[bytes], dict[str, bytes]]: ...
+def tune(
+    request: dict[str, Any], budget: float, cancellation: Cancellation, /
+) -> tuple[None, list[bytes], dict[str, bytes]]: ...

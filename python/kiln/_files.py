@@ -31,7 +31,17 @@ class SourceFiles:
     def __init__(self, paths: Iterable[Path] = ()) -> None:
         self._identities = {path: _identify(path) for path in paths}
 
-    def check_is_none(self, path: Path) -> None:
+    def save_beside(self, path: str | os.PathLike[str], *parts: memoryview) -> None:
+        """Writes any regular file but these."""
+        if Path(path).exists() and not Path(path).is_file():
+            raise Error(f"{os.fspath(path)}: error: not a regular file, so it is not replaced")
+        try:
+            self._check_is_none(Path(path))
+            write_atomically(Path(path), *parts)
+        except OSError as error:
+            raise Error(f"{os.fspath(path)}: error: {error.strerror}") from None
+
+    def _check_is_none(self, path: Path) -> None:
         if (identity := _identify(path)) is None:
             return
         for source, original in self._identities.items():

@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+import warnings
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
@@ -24,21 +24,36 @@ from typing import Any
 
 from kiln._errors import Error
 
-Report = list[tuple[bytes, str, int, int, int, float, float]]
-Compiled = tuple[int, list[bytes], Report]
-"""The artifact's descriptor, which the caller closes, the warnings and the quantiser's report."""
+Reply = tuple[int | None, list[bytes], Any]
+"""Any artifact's descriptor, the warnings and a report."""
 
 _POLL_SECONDS = 0.1
 _DESCRIPTOR = re.compile(r"^/(?:dev|proc/self)/fd/(\d+)$")
 _SERVE = "import sys; sys.path[:] = sys.argv[2:]; import kiln._isolation as m; m.serve(sys.argv[1])"
 
 
-def run_compiler(name: str, *source: Any, **options: Any) -> Compiled:
-    """Takes the arguments of `_compiler.compile`."""
-    arguments = (os.fsencode(name), *source)
+def run_compiler(function: str, request: dict[str, Any], *others: Any) -> tuple[Any, Any]:
+    """Calls that function of `_compiler`, and issues its warnings.
+
+    Returns any artifact's descriptor, which the caller closes, and the function's report.
+    """
     if limit := _find_memory_limit():
-        return _run_in_process(name, limit, arguments, options)
-    return _run_in_thread(arguments, options)
+        name = os.fsdecode(request["source"][0])
+        fd, messages, report = _run_in_process(name, limit, function, (request, *others))
+    else:
+        fd, messages, report = _run_in_thread(function, (request, *others))
+    try:
+        for message in messages:
+            warnings.warn(os.fsdecode(message), stacklevel=1)
+    except BaseException:
+        _close(fd)
+        raise
+    return fd, report
+
+
+def _close(fd: int | None) -> None:
+    if fd is not None:
+        os.close(fd)
 
 
 def _find_memory_limit() -> str | None:
@@ -52,20 +67,20 @@ def _find_memory_limit() -> str | None:
     return None
 
 
-def _run_in_thread(arguments: tuple[Any, ...], options: Mapping[str, Any]) -> Compiled:
+def _run_in_thread(function: str, arguments: tuple[Any, ...]) -> Reply:
     from kiln import _compiler  # Loads LLVM, which running a saved model never needs.
 
     cancellation = _compiler.Cancellation()
-    outcome: Future[Compiled] = Future()
+    outcome: Future[Reply] = Future()
 
-    def work(outcome: Future[Compiled]) -> None:
+    def work(outcome: Future[Reply]) -> None:
         try:
-            outcome.set_result(_compiler.compile(*arguments, **options, cancellation=cancellation))
+            outcome.set_result(getattr(_compiler, function)(*arguments, cancellation))
         except Exception as error:
             outcome.set_exception(error.with_traceback(None))
 
     # Not a daemon: LLVM must have stopped before the process destroys its globals.
-    thread = threading.Thread(target=work, args=[outcome], name="kiln.compile", daemon=False)
+    thread = threading.Thread(target=work, args=[outcome], name=f"kiln.{function}", daemon=False)
     try:
         try:
             thread.start()
@@ -86,14 +101,12 @@ def _run_in_thread(arguments: tuple[Any, ...], options: Mapping[str, Any]) -> Co
         del outcome  # An error refers to this frame, and the cycle would keep the weights.
 
 
-def _discard(outcome: Future[Compiled]) -> None:
+def _discard(outcome: Future[Reply]) -> None:
     if not outcome.exception():
-        os.close(outcome.result()[0])
+        _close(outcome.result()[0])
 
 
-def _run_in_process(
-    name: str, limit: str, arguments: tuple[Any, ...], options: Mapping[str, Any]
-) -> Compiled:
+def _run_in_process(name: str, limit: str, function: str, arguments: tuple[Any, ...]) -> Reply:
     ours, theirs = socket.socketpair()
     with ours, theirs, tempfile.TemporaryFile() as log:
         ours.setblocking(True)
@@ -112,7 +125,7 @@ def _run_in_process(
         try:
             theirs.close()
             with suppress(ConnectionError), ours.makefile("wb") as requests:
-                pickle.dump((arguments, options), requests, protocol=5)
+                pickle.dump((function, arguments), requests, protocol=5)
             reply = _receive(ours)
         finally:
             process.kill()
@@ -131,7 +144,7 @@ def _run_in_process(
     return reply
 
 
-def _receive(channel: socket.socket) -> Compiled | Error | None:
+def _receive(channel: socket.socket) -> Reply | Error | None:
     """None if the compiler ended without a reply."""
     with suppress(ConnectionError, EOFError, pickle.UnpicklingError):
         _, fds, _, _ = socket.recv_fds(channel, 1, 1)
@@ -139,7 +152,7 @@ def _receive(channel: socket.socket) -> Compiled | Error | None:
             os.set_inheritable(fd, False)
         with channel.makefile("rb") as replies:
             reply: Any = pickle.load(replies)
-        return reply if isinstance(reply, Error) else (fds[0], reply[0], reply[1])
+        return reply if isinstance(reply, Error) else (next(iter(fds), None), reply[0], reply[1])
     return None
 
 
@@ -151,14 +164,14 @@ def serve(descriptor: str) -> None:
     channel = socket.socket(fileno=int(descriptor))
     channel.setblocking(True)
     with channel.makefile("rb") as requests:
-        arguments, options = pickle.load(requests)
+        function, arguments = pickle.load(requests)
     _end_with_parent(channel)
     # LLVM's thread pool would swallow an exception, and go on without that task's work.
     _compiler.abort_when_out_of_memory()
     reply: object
     try:
-        fd, *reply = _compiler.compile(*arguments, **options, cancellation=_compiler.Cancellation())
-        fds = [fd]
+        fd, *reply = getattr(_compiler, function)(*arguments, _compiler.Cancellation())
+        fds = [] if fd is None else [fd]
     except Error as error:
         fds, reply = [], error
     signal.signal(signal.SIGIO, signal.SIG_IGN)

@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from kiln import _dlpack, _runtime
 from kiln._errors import Error
-from kiln._files import SourceFiles, write_atomically
-from kiln._inputs import ML_TYPES, Input, as_array, as_input, has_no_type, numpy_type
+from kiln._files import SourceFiles
+from kiln._inputs import ML_TYPES, Input, as_array, as_input, has_no_type, numpy_type, read_inputs
 
 StrPath = str | os.PathLike[str]
 Team = tuple[_runtime.OpenMP, int]
@@ -82,7 +82,7 @@ class Model:
                 self._model.verify_weights()
         except Error as error:
             raise Error(f"{name}: error: {error}") from None
-        self._threads = int(threads or 0)
+        self._name, self._entry, self._threads = name, entry, int(threads or 0)
         self._is_on_cuda = self.device.startswith("cuda")
         self._runners: dict[Team | None, _runtime.Runner] = {}
         self._input_names = [name for name, _, _ in self._model.inputs()]
@@ -148,21 +148,31 @@ class Model:
     def save(self, path: StrPath) -> None:
         """Writes the artifact, its seed and its present state. A failure harms no existing file."""
         check_path("save", path)
-        if Path(path).exists() and not Path(path).is_file():
-            raise Error(f"{os.fspath(path)}: error: not a regular file, so it is not replaced")
-        try:
-            self._sources.check_is_none(Path(path))
-            with self._turn:
-                start, rest = self._model.save(self._keeper)
-            write_atomically(Path(path), memoryview(start), rest)
-        except OSError as error:
-            raise Error(f"{os.fspath(path)}: error: {error.strerror}") from None
+        self._sources.save_beside(path, *self._serialise())
 
     def __repr__(self) -> str:
         def signature(tensors: list[TensorInfo]) -> str:
             return ", ".join(f"{name}: {dtype}{list(shape)}" for name, dtype, shape in tensors)
 
         return f"<kiln.Model ({signature(self.inputs)}) -> ({signature(self.outputs)})>"
+
+    def _serialise(self) -> tuple[memoryview, memoryview]:
+        """The parts of the artifact, which must not outlive the model."""
+        with self._turn:
+            start, rest = self._model.save(self._keeper)
+        return memoryview(start), rest
+
+    def _read_inputs(self, given: Any) -> "tuple[Model, list[Input] | None]":
+        """The model whose artifact serves a call with `given`, and that artifact's inputs."""
+        return self, None if given is None else read_inputs(self._name_inputs(given))
+
+    def _name_inputs(self, given: Any) -> dict[str, Any]:
+        if not isinstance(given, Mapping):
+            values = given if isinstance(given, tuple | list) else [given]
+            if len(values) > len(self._input_names):
+                raise Error(f"got {len(values)} inputs, but the model takes {self._input_names}")
+            given = dict(zip(self._input_names, values, strict=False))
+        return self._convert_lists(given)
 
     def _call(self, positional: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
         if len(positional) > len(self._input_names):

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from kiln._errors import Error
-from kiln._model import Model
 from kiln._operators import read_definition
 from kiln._options import Source
 
+Built = TypeVar("Built")
 _REQUEST = re.compile(r"needs a definition named (.*?) (\{.*\})$", re.MULTILINE)
 
 
@@ -27,7 +27,7 @@ class NodeDefinitions:
                 raise Error(f"name the model's operators as in 'com.acme.Mish', not by {name!r}")
             self._sources[name] = Source("") if callable(value) else read_definition(name, value)
 
-    def supply(self, build: Callable[[Mapping[str, Source]], Model]) -> Model:
+    def supply(self, build: Callable[[Mapping[str, Source]], Built]) -> Built:
         while True:
             try:
                 return build(dict(self._sources))

@@ -1,9 +1,7 @@
 """What every front end gives the compiler: a source, and the options of the compile."""
 
 import os
-import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kiln._errors import Error
-from kiln._inputs import Input, as_input
+from kiln._inputs import Input, read_inputs
 from kiln._model import Layer, StrPath, check_run_options
 
 Shapes = Mapping[str, Sequence[int | str]]
@@ -31,6 +29,9 @@ class Source(NamedTuple):
     """The elements of each `dense_resource` in `mlir`."""
     operators: Mapping[str, "Source"] = {}
     """The definitions of the user's own operators."""
+
+    def flatten(self) -> tuple[Any, ...]:
+        return os.fsencode(self.name), self.onnx, self.mlir, dict(self.weights)
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,23 @@ class Options:
             raise Error(f"calibration must be an iterable of dicts, not a {type(given).__name__}")
         return [_read_sample(index, sample) for index, sample in enumerate(given)]
 
+    def request(self, source: Source, shapes: Shapes) -> dict[str, Any]:
+        """What python/Request.cpp reads."""
+        return {
+            "source": source.flatten(),
+            "operators": {name: given.flatten() for name, given in source.operators.items()},
+            "target": self.target if isinstance(self.target, str) else ",".join(self.target),
+            "shapes": {str(name): list(map(str, dims)) for name, dims in shapes.items()},
+            "optimize": bool(self.opt_level > 0),
+            "winograd": bool(self.winograd),
+            "precision": self.precision or "",
+            "tuning": os.fsencode(self.tuning or ""),
+            "quantize": self.quantize or "",
+            "calibration": self._samples,
+            "calibration_method": str(self.calibration_method),
+            "max_error": None if self.max_error is None else float(self.max_error),
+        }
+
     @contextmanager
     def compile(
         self, source: Source, shapes: Shapes | None = None, report: list[Layer] | None = None
@@ -87,31 +105,8 @@ class Options:
         """Gives the descriptor of a file that holds the artifact, and extends any `report`."""
         from kiln._isolation import run_compiler  # Running a saved model never needs it.
 
-        fd, messages, layers = run_compiler(
-            source.name,
-            source.onnx,
-            source.mlir,
-            dict(source.weights),
-            operators={
-                name: (os.fsencode(given.name), given.onnx, given.mlir, dict(given.weights))
-                for name, given in source.operators.items()
-            },
-            target=self.target if isinstance(self.target, str) else ",".join(self.target),
-            shapes={str(name): list(map(str, dims)) for name, dims in (shapes or {}).items()},
-            optimize=self.opt_level > 0,
-            winograd=bool(self.winograd),
-            precision=self.precision or "",
-            tuning=os.fsencode(self.tuning or ""),
-            quantization=(
-                self.quantize or "",
-                self._samples,
-                str(self.calibration_method),
-                None if self.max_error is None else float(self.max_error),
-            ),
-        )
+        fd, layers = run_compiler("compile", self.request(source, shapes or {}))
         try:
-            for message in messages:
-                warnings.warn(os.fsdecode(message), stacklevel=1)
             if report is not None:
                 report += [Layer(os.fsdecode(layer[0]), *layer[1:]) for layer in layers]
             yield fd
@@ -124,11 +119,8 @@ def _read_sample(index: int, sample: object) -> list[Input]:
     if not isinstance(sample, Mapping):
         kind = type(sample).__name__
         raise Error(f"calibration sample {index} must be a dict of arrays by name, not a {kind}")
-    read: Callable[[str, Any], Input] = as_input
-    if "torch" in sys.modules:
-        from kiln._torch.tensors import as_host_input as read
     try:
-        inputs = [read(name, value) for name, value in sample.items()]
+        inputs = read_inputs(sample)
     except Error as error:
         raise Error(f"calibration sample {index}: {error}") from None
     return [(name, code, array.copy()) for name, code, array in inputs]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kiln._errors import Error
-from kiln._inputs import Input
+from kiln._inputs import Input, read_inputs
 from kiln._model import Kernel, Model, StrPath, Team, TensorInfo, check_seed
 from kiln._options import Shapes
 from kiln._protobuf import serialise
@@ -102,7 +102,17 @@ class SpecialisingModel(Model):
             f"the model is compiled anew for each {self._needs}, so its inputs must be on the CPU"
         )
 
+    def _read_inputs(self, given: Any) -> tuple[Model, list[Input]]:
+        if given is None:
+            raise Error(f"the model is compiled anew for each {self._needs}, so it needs inputs")
+        return self._specialise(read_inputs(self._name_inputs(given)))
+
     def _execute(self, inputs: list[Input], team: Team | None = None) -> list[NDArray[Any]]:
+        model, others = self._specialise(inputs)
+        return model._execute(others, team)
+
+    def _specialise(self, inputs: list[Input]) -> tuple[Model, list[Input]]:
+        """The build for `inputs`, and those of them that it still takes."""
         needs = self._needs
         # Fixing one input can uncover a later node that needs another.
         while True:
@@ -122,7 +132,7 @@ class SpecialisingModel(Model):
             model.reseed(next(self._seeds) % 2**64)
             self._seeded.add(model)
         self._latest, self._output_types = model, model._output_types
-        return model._execute(others, team)
+        return model, others
 
     def _as_initializers(self, names: frozenset[str], inputs: list[Input]) -> bytes:
         import onnx

@@ -96,6 +96,19 @@ def test_a_benchmark_copies_once_and_replays_series_of_runs(source):
 
 
 @pytest.mark.usefixtures("_stand_in")
+def test_a_profile_holds_a_gpu_to_no_roofline(source):
+    page = source.with_suffix(".html")
+    table = kiln_cli("profile", source, "--target=sm_80", "--html", page).stdout
+    for text in (table, page.read_text()):
+        assert "a run on cuda:0" in text
+        assert "lost" not in text
+    report = json.loads(kiln_cli("profile", source, "--target=sm_80", "--json").stdout)
+    assert report["roofline"] is report["total"]["lost_ms"] is report["total"]["bound"] is None
+    times = [group["ms"] for group in report["operators"]]
+    assert times == sorted(times, reverse=True)
+
+
+@pytest.mark.usefixtures("_stand_in")
 def test_inspecting_leaves_the_driver_alone(source, monkeypatch):
     monkeypatch.setenv("LD_DEBUG", "files")
     assert "libcuda" in kiln_cli("run", source, "--target=sm_80").stderr

@@ -47,7 +47,7 @@ def test_no_exception_is_stale():
         for pattern in patterns.split("|"):
             assert any(re.match(pattern, command) for command in COMMANDS), pattern
     for pattern in manual.SHORTENED:
-        assert any(re.search(pattern, command) for command in COMMANDS), pattern
+        assert any(re.search(pattern, snippet.text) for snippet in SNIPPETS), pattern
 
 
 def test_commands_that_do_not_run_have_real_flags_and_tests():

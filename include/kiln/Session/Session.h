@@ -28,8 +28,7 @@ struct SessionOptions {
   ModelSource source;
   /// Whether the model is compiled already.
   bool isArtifact = false;
-  /// In place of the artifact's file. Aligned to 64 bytes, and kept alive by
-  /// the caller.
+  /// In place of the artifact's file.
   std::optional<llvm::StringRef> artifactBytes;
   /// Its seed and its cancellation apply to runs too.
   CompileOptions compile;

@@ -145,12 +145,15 @@ class ComplexEdges:
     def __bool__(self) -> bool:
         return bool(self._inputs or self._results)
 
-    def run(self, model: Model, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
+    def to_pairs(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         for name in self._inputs:
             if not is_complex(inputs.get(name)):
                 raise Error(f"input '{name}' must be a complex tensor, as its example is")
             inputs = {**inputs, name: _as_pairs(inputs[name])}
-        results = tensors.run(model, inputs)
+        return inputs
+
+    def run(self, model: Model, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
+        results = tensors.run(model, self.to_pairs(inputs))
         for position in self._results:
             pairs = results[position]
             # NumPy gives an empty array strides that a complex view cannot have.

@@ -57,6 +57,8 @@ class Trace:
     layouts: Mapping[str, Layout] = field(default_factory=dict)
     guards: list[tuple[Scalar, str]] = field(default_factory=list)
     """What tracing assumed about sizes, each with its error message."""
+    call: FlatCall | None = None
+    """Runs the module itself. A program has none."""
 
     def inputs(self) -> dict[str, torch.fx.Node]:
         specs = self.program.graph_signature.input_specs
@@ -98,7 +100,7 @@ def trace_module(
     module: torch.nn.Module, examples: object, shapes: Shapes, name: str = ""
 ) -> Trace:
     name = name or type(module).__name__
-    args, kwargs = _split_examples(name, examples)
+    args, kwargs = split_examples(name, examples)
     inputs: dict[str, torch.Tensor] = {}
     named = _name_arguments(name, module, args, kwargs)
     arguments = {key: Structure(value, inputs, key) for key, value in named.items()}
@@ -116,7 +118,7 @@ def trace_module(
         sizes = ([*dynamic, *[None] * len(carried)],) if shapes else None
         program = call.export([*tensors.values(), *carried.values()], sizes)
         names, results = [*inputs, *carried], (call.results, call.output_names)
-        trace = Trace(name, program, arguments, names, *results, shapes, carried)
+        trace = Trace(name, program, arguments, names, *results, shapes, carried, call=call)
         trace.layouts = find_layouts(program.graph, trace.inputs())
         return trace
 
@@ -231,7 +233,7 @@ def _results(program: ExportedProgram) -> Sequence[Any]:
 # Example inputs
 
 
-def _split_examples(name: str, examples: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def split_examples(name: str, examples: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(examples, Mapping):
         return (), dict(examples)
     if isinstance(examples, tuple | list):

@@ -147,6 +147,13 @@ def as_host_input(name: str, value: Any) -> Input:
     return name, _TYPE_CODES[value.dtype], bits
 
 
+def as_plain_input(name: str, value: Any) -> Input:
+    """Only the values of a tensor count, and not its device or its gradients."""
+    if isinstance(value, torch.Tensor) and not value.is_meta:
+        value = value.detach().cpu()
+    return as_host_input(name, value)
+
+
 @cache
 def _openmp() -> _runtime.OpenMP | None:
     """A second pool would compete with PyTorch's threads, which spin after each operator."""
