@@ -89,6 +89,8 @@ INDEXING = [
     case("Resize", IMAGE, None, f32([1, 1, 2, 0.5]), mode="linear"),
     case("Resize", IMAGE, None, None, i64([10, 4]), mode="cubic", axes=[2, 3], antialias=1),
     case("Resize", IMAGE, None, f32([1, 1, 0.7, 1.3]), nearest_mode="floor"),
+    case("Resize", Fed(floats(20)), None, None, i64([6]), nearest_mode="round_prefer_ceil"),
+    case("Resize", Fed(floats(14)), None, None, i64([19])),
 ]
 PRODUCTS = [
     case("Add", Fed(floats(3, 1, 5)), Fed(floats(4, 1))),

@@ -68,9 +68,11 @@ static Tensor roundCoordinates(Tensor x, Tensor scale, StringRef rounding) {
     return rounding == "floor" ? down : up;
   if (rounding == "legacy")
     return where(isLess(scale, 1), up, down);
-  auto goesDown =
-      rounding == "round_prefer_floor" ? CompareKind::Le : CompareKind::Lt;
-  return where(compare(goesDown, x - down, 0.5), down, up);
+  // In f32, 2 / (4 / 13) falls just short of 6.5. As in ONNX Runtime, what is
+  // that near counts as a tie.
+  constexpr double kSlack = 1e-6;
+  double turn = rounding == "round_prefer_floor" ? 0.5 + kSlack : 0.5 - kSlack;
+  return where(isLess(x - down, turn), down, up);
 }
 
 static Tensor resizeAxis(Tensor x, const AxisPlan &plan,
