@@ -170,6 +170,64 @@ def test_a_carry_that_starts_as_a_literal_is_not_constant(route):
     assert build(route, weigh, (x,), **options)(x).tolist() == [15, 16, 17]
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@torch.no_grad()
+def test_recurrent_layers_in_a_branch_of_a_loop():
+    lstm, gru = nn.LSTM(4, 5).eval(), nn.GRU(4, 5).eval()
+
+    def choose(chunks):
+        return map_rows(lambda x: cond(x.sum() > 0, lambda: lstm(x)[0], lambda: gru(x)[0]), chunks)
+
+    model = kiln.compile(choose, torch.ones(2, 3, 4), shapes={"chunks": (2, "steps", 4)})
+    x = torch.stack([torch.rand(7, 4), -torch.rand(7, 4)])
+    assert_same(model(x), torch.stack([lstm(x[0])[0], gru(x[1])[0]]))
+
+
+@torch.no_grad()
+def test_a_norm_in_a_branch_with_dynamic_sizes():
+    norm, x = nn.LayerNorm(4), torch.rand(3, 4)
+    model = build(
+        "torch.compile", lambda x: cond(x.sum() > 0, lambda: norm(x), lambda: -x), (), dynamic=True
+    )
+    for norm.eps in (1e-5, 1.0):
+        assert_same(model(x), norm(x))
+
+
+class Tally(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2))
+
+    def in_place(self, x):
+        return cond(x.sum() > 0, lambda: self.total.add_(x) * 1, lambda: -x)
+
+    def by_assignment(self, x):
+        def add():
+            self.total = self.total + x
+            return x * 2
+
+        return cond(x.sum() > 0, add, lambda: -x)
+
+
+def counts_outside(x):
+    count = (x > 0).sum().item()
+    return while_loop(lambda i: i < count, lambda i: (i + 1,), (torch.tensor(0),))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (Tally().in_place, "changes a tensor or an attribute from outside it"),
+        (Tally().by_assignment, "changes a tensor or an attribute from outside it"),
+        (counts_outside, r"give it the tensor, and call .item\(\) inside"),
+        (lambda x: cond(x.sum() > 0, lambda: x.sum(), lambda: -x), "same dim"),
+    ],
+)
+def test_what_pytorch_cannot_trace_is_explained(function, message):
+    with pytest.raises(kiln.Error, match=message):
+        kiln.compile(function, torch.ones(2))
+
+
 def test_a_check_runs_only_in_the_branch_that_is_taken():
     def look_up(x, i):
         return cond(i < len(x), lambda: x[i[None]] * 2, lambda: x.new_zeros(1))

@@ -1,5 +1,7 @@
 """`torch.fft`, `stft` and complex tensors, against eager PyTorch."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -93,6 +95,24 @@ def test_istft_needs_windows_that_cover_the_signal(route):
     assert_same(model(z, torch.ones(8)), function(z, torch.ones(8)))
     with pytest.raises(kiln.Error, match="the windows add up to 0"):
         model(z, torch.hann_window(8))
+
+
+@pytest.mark.filterwarnings("ignore:The length of signal")
+def test_istft_of_an_odd_size_to_a_given_length():
+    window = torch.hamming_window(15)
+
+    def function(z):
+        return [torch.istft(z, 15, 4, window=window, length=length) for length in (None, 30)]
+
+    model = kiln.compile(function, numbers(2, 8, 5), shapes={"z": (2, 8, "frames")})
+    for z in (numbers(2, 8, 2), numbers(2, 8, 20)):
+        assert_same(model(z), function(z), **SUMS)
+
+
+def test_a_complex_input_by_dlpack():
+    z = numbers(3)
+    foreign = SimpleNamespace(__dlpack__=z.__dlpack__, __dlpack_device__=z.__dlpack_device__)
+    assert_same(torch.from_dlpack(kiln.compile(lambda z: z * 1j, z)(foreign)), z * 1j)
 
 
 def test_a_transform_of_dynamic_length():

@@ -57,6 +57,7 @@ def test_a_function_is_saved_with_its_names_and_dynamic_sizes(tmp_path):
         (lambda: torch.tanh, "input0"),
         (lambda: torch.Tensor.tanh, "input0"),
         (Holder, "features"),
+        (lambda: torch.vmap(lambda row: 1 - row * 2), "row"),
     ],
 )
 def test_other_callables(make, name):
@@ -82,7 +83,7 @@ def test_a_module_that_it_uses_keeps_its_state_apart(wrap):
         (scaled, None, "scaled: error: it needs example_inputs"),
         (scaled, (torch.ones(2),), "do not fit scaled: missing a required argument: 'y'"),
         (lambda x: x + 1, (np.ones(2),), "torch.from_numpy"),
-        (lambda x: x if x.sum() > 0 else -x, (torch.ones(2),), "cannot trace"),
+        (lambda x: x if x.sum() > 0 else -x, (torch.ones(2),), "use torch.where, torch.cond"),
         (lambda x: torch.special.airy_ai(x), (torch.ones(2),), r"test_functions.py:\d+ +aten"),
         (Counter, (torch.ones(3),), "cannot compile a type"),
     ],
@@ -90,6 +91,18 @@ def test_a_module_that_it_uses_keeps_its_state_apart(wrap):
 def test_bad_compiles(source, examples, message):
     with pytest.raises(kiln.Error, match=message):
         kiln.compile(source, examples)
+
+
+def test_a_failure_within_vmap_leaves_pytorch_usable():
+    with pytest.raises(kiln.Error, match="cannot trace"):
+        kiln.compile(torch.vmap(lambda row: row @ row[1:]), torch.ones(2, 3))
+    assert torch.ones(1).requires_grad_().requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused():
+    with pytest.raises(kiln.Error, match="TorchScript is not supported"):
+        kiln.compile(torch.jit.trace(nn.ReLU(), x := torch.ones(2)), x)
 
 
 def test_a_result_of_uint64():

@@ -215,7 +215,7 @@ def test_exported_program():
         ((torch.ones(3),), None, "cannot trace"),
         ((torch.ones(2),), {"x": ("n",)}, "inputs are: input"),
         ((torch.ones(2),), {"input": ("n", 2)}, "has 1 dimensions"),
-        ((torch.ones(2),), {"input": ("n",)}, "cannot trace"),
+        ((torch.ones(2),), {"input": ("n",)}, "fixes dimension 0 of input 'input' at 2"),
     ],
 )
 def test_bad_compiles(examples, shapes, message):

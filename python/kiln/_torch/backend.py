@@ -30,7 +30,7 @@ from kiln._torch.layouts import (
 )
 from kiln._torch.overrides import overriding
 from kiln._torch.partition import find_refusals, partition
-from kiln._torch.subgraphs import varying_carries
+from kiln._torch.subgraphs import fixed_floats, varying_carries
 from kiln._torch.types import UnsupportedError
 from kiln._torch.vision import traceable_vision
 
@@ -104,7 +104,13 @@ def _trace_with_recurrences(tracer: InstructionTranslator) -> Any:
     """Dynamo leaves recurrent layers to eager, as it would unroll them. For Kiln it need not."""
     if getattr(tracer.output.compiler_fn, "_compiler_name", None) != "kiln":
         return _trace_frame(tracer)
-    with overriding(), varying_carries(), traceable_vision(), config.patch(allow_rnn=True):
+    with (
+        overriding(),
+        varying_carries(),
+        fixed_floats(),
+        traceable_vision(),
+        config.patch(allow_rnn=True),
+    ):
         return _trace_frame(tracer)
 
 

@@ -105,6 +105,10 @@ class FlatCall:
         leaves = iter(tensors)
         named = {key: structure.build(leaves) for key, structure in self.arguments.items()}
         values, given = list(named.items()), Snapshot({"arguments": named})
+        # A layer would notice its new weights by itself, but in a branch or loop it may not.
+        for layer in self.module.modules():
+            if isinstance(layer, torch.nn.RNNBase):
+                layer._update_flat_weights()
         try:
             args = (value for _, value in values[: self.positional])
             result = self.module(*args, **dict(values[self.positional :]))

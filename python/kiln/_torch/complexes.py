@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from kiln._dlpack import is_on_host
 from kiln._errors import Error
 from kiln._model import Model
 from kiln._torch import nodes, tensors
@@ -147,9 +148,11 @@ class ComplexEdges:
 
     def to_pairs(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         for name in self._inputs:
-            if not is_complex(inputs.get(name)):
+            z: Any = inputs.get(name)
+            z = torch.from_dlpack(z) if not torch.is_tensor(z) and is_on_host(z) else z
+            if not is_complex(z):
                 raise Error(f"input '{name}' must be a complex tensor, as its example is")
-            inputs = {**inputs, name: _as_pairs(inputs[name])}
+            inputs = {**inputs, name: _as_pairs(z)}
         return inputs
 
     def run(self, model: Model, inputs: Mapping[str, Any]) -> list[torch.Tensor]:

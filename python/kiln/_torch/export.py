@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import sympy
 import torch
+from torch._C import _functorch
+from torch._dynamo import config as dynamo_config
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental import _config as shape_config
@@ -22,6 +24,7 @@ from kiln._torch import nodes
 from kiln._torch.call import FlatCall, flatten_results
 from kiln._torch.decompositions import decompositions
 from kiln._torch.encoders import traceable_encoders
+from kiln._torch.failures import explain
 from kiln._torch.layouts import Layout, find_layouts, is_plain
 from kiln._torch.ops.recurrent import refuse_packing
 from kiln._torch.overrides import OVERRIDES, overriding
@@ -122,7 +125,7 @@ def trace_module(
         trace.layouts = find_layouts(program.graph, trace.inputs())
         return trace
 
-    with _tracing(name), _with_ordinary_weights(module):
+    with _tracing(name, list(inputs)), _with_ordinary_weights(module):
         tensors = dict(zip(inputs, _fit(inputs, shapes, _trace_sizes(inputs, shapes)), strict=True))
         trace = export()
         has_state = call.choose_state(list(tensors.values()))
@@ -179,8 +182,9 @@ def trace_program(program: ExportedProgram) -> Trace:
 
 
 @contextmanager
-def _tracing(name: str) -> Iterator[None]:
+def _tracing(name: str, inputs: Sequence[str] = ()) -> Iterator[None]:
     """Sizes stay symbolic even where they might be 0 or 1."""
+    transforms = _functorch.get_dynamic_layer_stack_depth()
     try:
         with (
             torch.inference_mode(False),
@@ -189,14 +193,18 @@ def _tracing(name: str) -> Iterator[None]:
             traceable_encoders(),
             varying_carries(),
             traceable_vision(),
+            dynamo_config.patch(allow_rnn=True),  # Dynamo traces the branches and loops.
             shape_config.patch(backed_size_oblivious=True),
             warnings.catch_warnings(action="ignore", category=FutureWarning),
         ):
             yield
     except UnsupportedError as error:
-        raise Error(f"{name}: error: {error}") from None
+        reason = str(error).partition("\n\nWhile executing")[0]  # FX appends the node.
+        raise Error(f"{name}: error: {reason}") from None
     except Exception as error:
-        reason = str(error).strip().split("\n\n")[0]
+        # A failure within `torch.vmap` would leave the whole thread inside it.
+        _functorch.pop_dynamic_layer_stack_and_undo_to_depth(transforms)
+        reason = explain(error, inputs)
         raise Error(f"{name}: error: torch.export cannot trace it: {reason}") from error
 
 

@@ -30,6 +30,12 @@ def compile_module(source: Any, examples: object, shapes: Shapes, options: Optio
 def trace_source(source: Any, examples: object, shapes: Shapes) -> Trace:
     if not isinstance(source, ExportedProgram):
         name = get_name(source)
+        parts = source.modules() if isinstance(source, torch.nn.Module) else ()
+        if any(isinstance(part, torch.jit.ScriptModule) for part in parts):
+            raise Error(
+                f"{name}: error: TorchScript is not supported; give the module that it was made "
+                "from, or the file of torch.onnx.export(..., dynamo=False)"
+            )
         module = source if isinstance(source, torch.nn.Module) else FunctionModule(source)
         with frozen_quantizers(module):
             trace = trace_module(module, examples, shapes, name)

@@ -7,8 +7,10 @@ pick other pixels than eager does.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from torch._C import DispatchKey
+from torch._decomp import decomposition_table
 from torch._dynamo.convert_frame import compile_lock
 
 from kiln._torch.definitions import Definitions
@@ -24,7 +26,9 @@ _KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 @contextmanager
 def overriding(rules: dict[Any, Rule | None] = OVERRIDES) -> Iterator[None]:
     rules = Definitions.current().amend_kernels(rules)
-    with compile_lock:
+    # The shapes in a branch or loop are found below those kernels, from this table.
+    listed = {op: rule for op, rule in rules.items() if rule and op in decomposition_table}
+    with compile_lock, patch.dict(decomposition_table, listed):
         saved = {op: op.py_kernels for op in rules}
         try:
             for op, rule in rules.items():

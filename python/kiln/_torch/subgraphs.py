@@ -10,9 +10,12 @@ from unittest.mock import patch
 
 import torch
 from torch._C import DispatchKey
+from torch._dynamo import config
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.utils import unpack_iterable
 from torch._dynamo.variables.higher_order_ops import (
+    CondHigherOrderVariable,
+    MapHigherOrderVariable,
     ScanHigherOrderVariable,
     WhileLoopHigherOrderVariable,
 )
@@ -70,6 +73,25 @@ def _forget_values(carries: Iterable[Any]) -> None:
     for x in map(from_fun, filter(is_fake, carries)):
         x.constant = x.item_memo = x.nonzero_memo = None
         x.unique_memo = x.unique_consecutive_memo = None
+
+
+@contextmanager
+def fixed_floats() -> Iterator[None]:
+    """Makes a constant of each Python float that Dynamo first meets in a branch or loop.
+
+    With `dynamic=True` it would be a symbol, which PyTorch cannot give to a norm as its `eps`.
+    """
+    variables = CondHigherOrderVariable, MapHigherOrderVariable, *(loop[1] for loop in _LOOPS)
+    with compile_lock, ExitStack() as stack:
+        for variable in variables:
+            trace = partialmethod(_trace_with_fixed_floats, variable._call_function)
+            stack.enter_context(patch.object(variable, "_call_function", trace))
+        yield
+
+
+def _trace_with_fixed_floats(variable: Any, trace: Rule, *arguments: Any) -> Any:
+    with config.patch(specialize_float=True):
+        return trace(variable, *arguments)
 
 
 @contextmanager

@@ -355,8 +355,10 @@ def _where(g: Context, condition: Tensor, x: Scalar, y: Scalar) -> Tensor:
 
 
 @lowers("_to_copy", "prims::convert_element_type")
-def convert(g: Context, x: Tensor, *_: object) -> Tensor:
+def convert(g: Context, x: Tensor | Scalar, *_: object) -> Tensor:
     dtype = g.result.dtype
+    if not isinstance(x, Tensor):  # `torch.vmap` casts the numbers in its arithmetic.
+        return operand(g, x, dtype)
     if x.is_float and not dtype.is_floating_point and dtype != torch.bool and dtype.itemsize < 4:
         x = x.to(torch.int32)  # PyTorch wraps into the narrow types, where Kiln would saturate.
     return x.to(dtype)

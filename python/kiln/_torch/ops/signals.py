@@ -95,11 +95,10 @@ def _overlap_add(
     type = TensorType((*batch, covered), frames.dtype)
     (total,) = g.op("composite.overlap_add", [step, frames], [type])
     rest = expression(shape[dim] - covered)
-    total = g.transpose(g.pad(total, [0] * total.rank, [*[0] * len(batch), rest], 0), back)
-    return g.broadcast(total, g.result.shape)  # istft has one envelope for the whole batch.
+    return g.transpose(g.pad(total, [0] * total.rank, [*[0] * len(batch), rest], 0), back)
 
 
-def _checked_istft(
+def _istft(
     spectrum: torch.Tensor,
     n_fft: int,
     hop_length: int | None = None,
@@ -111,22 +110,42 @@ def _checked_istft(
     length: int | None = None,
     return_complex: bool = False,
 ) -> Any:
-    """PyTorch's decomposition lacks eager's check that the windows cover every sample."""
-    options = (center, normalized, onesided, length, return_complex)
-    signal = torch._refs.istft(spectrum, n_fft, hop_length, win_length, window, *options)
-    if window is None:
-        window = torch.ones(win_length or n_fft, device=spectrum.device)
-    margin, step, count = n_fft - len(window), hop_length or n_fft // 4, spectrum.shape[-1]
-    energy = aten.constant_pad_nd(window * window, (margin // 2, margin - margin // 2))
-    size = [n_fft + step * (count - 1)]
-    envelope = aten.unfold_backward(energy.expand(count, n_fft), size, 0, n_fft, step)
+    """PyTorch's decomposition fails for an odd `n_fft`, branches on the number of frames, and
+    lacks eager's check that the windows cover every sample."""
+    step = n_fft // 4 if hop_length is None else hop_length
+    width = n_fft if win_length is None else win_length
+    is_spectrum = spectrum.is_complex() and spectrum.dim() in (2, 3)
+    torch._check(is_spectrum, lambda: "istft needs a complex tensor of 2 or 3 dimensions")
+    torch._check(spectrum.numel() > 0, lambda: "istft needs at least one frame")
+    *batch, bins, count = spectrum.shape
+    onesided = bins != n_fft if onesided is None else onesided
+    needed = n_fft // 2 + 1 if onesided else n_fft
+    torch._check(bins == needed, lambda: f"istft needs {needed} frequencies, not {bins}")
+    torch._check(0 < step <= width <= n_fft, lambda: "istft needs 0 < hop <= win_length <= n_fft")
+    window = spectrum.real.new_ones(width) if window is None else window
+    torch._check(window.shape == (width,), lambda: f"istft needs a window of {width} samples")
+    is_possible = not onesided if return_complex else not window.is_complex()
+    torch._check(is_possible, lambda: "return_complex does not suit this spectrum or window")
+
+    inverse = torch.fft.ifft if return_complex else torch.fft.irfft
+    frames = inverse(spectrum.mT, n_fft, norm="ortho" if normalized else None)
+    margin, covered = n_fft - width, n_fft + step * (count - 1)
+    window = aten.constant_pad_nd(window, (margin // 2, margin - margin // 2))
     start = n_fft // 2 if center else 0
-    is_covered = envelope[start : start + signal.shape[-1]].abs() >= 1e-11
-    aten._assert_async.msg(is_covered.all(), "istft: the windows add up to 0 at some sample")
-    return signal
+
+    def overlap(frames: torch.Tensor, batch: Sequence[Any], filler: int) -> Any:
+        total = aten.unfold_backward(frames, [*batch, covered], len(batch), n_fft, step)
+        if length is None:
+            return total.narrow(-1, start, covered - 2 * start)
+        return aten.constant_pad_nd(total, (0, length), filler).narrow(-1, start, length)
+
+    envelope = overlap((window * window).expand(count, n_fft), [], 1)
+    is_covered = (envelope.abs() >= 1e-11).all()
+    aten._assert_async.msg(is_covered, "istft: the windows add up to 0 at some sample")
+    return overlap(frames * window, batch, 0) / envelope
 
 
-OVERRIDES[aten.istft.default] = _checked_istft
+OVERRIDES[aten.istft.default] = _istft
 
 
 # Tables
