@@ -20,7 +20,7 @@ function(kit_module original)
   set_target_properties(${module} PROPERTIES
     OUTPUT_NAME ${original} LIBRARY_OUTPUT_DIRECTORY ${folder} EXCLUDE_FROM_ALL ON
     EXPORT_COMPILE_COMMANDS OFF BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN
-    INSTALL_RPATH_USE_LINK_PATH OFF)
+    INSTALL_RPATH_USE_LINK_PATH OFF UNITY_BUILD ON)
   add_dependencies(${module} ${ARGN})
   add_dependencies(kiln-gpu-kit ${module})
 endfunction()
