@@ -24,9 +24,11 @@ endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(MLIR 22.1 REQUIRED CONFIG)
+find_package(LibArchive REQUIRED)
 
 set(KILN_MLIR_LIBRARIES MLIR LLVM)
 set(KILN_LLD_LIBRARIES lldELF)
+set(KILN_ARCHIVE_LIBRARIES ${LibArchive_LIBRARIES})
 if(KILN_STATIC)
   include(cmake/Static.cmake)
   if(NOT SKBUILD)

@@ -29,7 +29,8 @@ get_property(libraries GLOBAL PROPERTY KILN_LIBRARIES)
 kit_module(_runtime KilnRuntime KilnEmulator)
 kit_module(_compiler ${libraries} KilnRuntime KilnEmulator)
 target_link_libraries(kit_compiler PRIVATE ${KILN_MLIR_LIBRARIES} ${KILN_LLD_LIBRARIES}
-  ${KILN_MINIZIP} ${protobuf})
+  ${KILN_ARCHIVE_LIBRARIES} ${protobuf})
 target_link_options(kit_compiler PRIVATE ${KILN_MLIR_LINK_OPTIONS} LINKER:--exclude-libs,ALL
   $<TARGET_PROPERTY:KilnCompiler,INTERFACE_LINK_OPTIONS>)
 configure_file(${protobuf} ${folder}/${protobuf_soname} COPYONLY)
+configure_file(${KILN_BZIP2} ${folder}/${bzip2_soname} COPYONLY)

@@ -1,5 +1,5 @@
-# Links LLVM from its archives, for the wheel, the GPU kit and tools that need only the C library.
-# That one stays shared, since kernels and the CUDA driver are loaded with dlopen.
+# Links LLVM and libarchive from their archives, for the wheel, the GPU kit and tools that need only
+# the C library. That one stays shared, since kernels and the CUDA driver are loaded with dlopen.
 
 find_package(ZLIB REQUIRED)
 find_library(KILN_ZSTD libzstd.a REQUIRED)
@@ -24,4 +24,20 @@ foreach(target IN LISTS unused_targets)
     list(APPEND KILN_MLIR_LINK_OPTIONS
       LINKER:--defsym=LLVMInitialize${target}${part}=LLVMInitializeX86TargetInfo)
   endforeach()
+endforeach()
+
+find_library(KILN_ARCHIVE libarchive.a REQUIRED)
+find_library(KILN_LZMA liblzma.a REQUIRED)
+# Debian's archive of bzip2 cannot go into a shared library.
+if(KILN_STATIC AND NOT SKBUILD)
+  find_library(KILN_BZIP2 libbz2.a REQUIRED)
+else()
+  find_library(KILN_BZIP2 bz2 REQUIRED)
+endif()
+set(KILN_ARCHIVE_LIBRARIES ${KILN_ARCHIVE} ${KILN_BZIP2} ${KILN_LZMA} ${KILN_ZSTD} ZLIB::ZLIB)
+# libarchive calls Nettle only once it has a passphrase, which Kiln never gives.
+foreach(function aes128_encrypt aes128_set_encrypt_key aes192_encrypt aes192_set_encrypt_key
+    aes256_encrypt aes256_set_encrypt_key hmac_sha1_digest hmac_sha1_set_key hmac_sha1_update
+    pbkdf2_hmac_sha1)
+  list(APPEND KILN_MLIR_LINK_OPTIONS LINKER:--defsym=nettle_${function}=0)
 endforeach()

@@ -15,9 +15,10 @@ target_link_libraries(_compiler PRIVATE KilnCommands)
 
 set_target_properties(_runtime _compiler PROPERTIES UNITY_BUILD ON)
 
-# Protobuf comes along to other machines, under the name by which the module asks for it.
+# Protobuf and bzip2 come along to other machines, under the names by which the module asks for them.
 file(REAL_PATH ${Protobuf_LITE_LIBRARY_RELEASE} protobuf)
 string(REGEX MATCH "lib[^/]*\\.so\\.[0-9]+" protobuf_soname ${protobuf})
+set(bzip2_soname libbz2.so.1.0)
 
 if(SKBUILD)
   # Other packages bring an LLVM of their own.
@@ -26,7 +27,9 @@ if(SKBUILD)
   install(TARGETS _runtime _compiler DESTINATION kiln)
 
   install(FILES ${protobuf} DESTINATION kiln RENAME ${protobuf_soname})
-  foreach(package libminizip-dev libprotobuf-dev libzstd-dev)
+  file(REAL_PATH ${KILN_BZIP2} bzip2)
+  install(FILES ${bzip2} DESTINATION kiln RENAME ${bzip2_soname})
+  foreach(package libarchive-dev libbz2-dev liblzma-dev libprotobuf-dev libzstd-dev)
     install(FILES /usr/share/doc/${package}/copyright OPTIONAL
       DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME ${package})
   endforeach()

@@ -1,7 +1,3 @@
-# minizip's archive suits a shared library too, so no build of Kiln needs it at run time.
-find_library(KILN_MINIZIP NAMES libminizip.a minizip REQUIRED)
-find_package(ZLIB REQUIRED)
-
 kiln_library(KilnSession
   RandomInputs.cpp
   Session.cpp
@@ -9,5 +5,6 @@ kiln_library(KilnSession
   TensorFiles.cpp
   Tolerance.cpp
   Zip.cpp
-  LINK KilnCompiler ${KILN_MINIZIP} ${ZLIB_LIBRARIES}
+  LINK KilnCompiler ${KILN_ARCHIVE_LIBRARIES}
 )
+target_include_directories(KilnSession SYSTEM PRIVATE ${LibArchive_INCLUDE_DIRS})

@@ -236,7 +236,7 @@ std::string getNpzKey(StringRef name) {
                               : name.str();
 }
 
-Error writeNpz(raw_pwrite_stream &os, ArrayRef<Tensor> tensors) {
+Error writeNpz(raw_ostream &os, ArrayRef<Tensor> tensors) {
   return writeZip(os, tensors.size(), [&](size_t index) {
     const Tensor &tensor = tensors[index];
     return ZipMember{getNpzKey(tensor.name) + ".npy", serializeNpy(tensor)};

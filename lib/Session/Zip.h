@@ -1,4 +1,4 @@
-// The zip archives that .npz files are, read and written by minizip.
+// The zip archives that .npz files are, read and written by libarchive.
 
 #pragma once
 
@@ -22,7 +22,7 @@ struct ZipMember {
 };
 
 /// Stores `count` members without compression, and holds one at a time.
-llvm::Error writeZip(llvm::raw_pwrite_stream &os, size_t count,
+llvm::Error writeZip(llvm::raw_ostream &os, size_t count,
                      llvm::function_ref<ZipMember(size_t)> getMember);
 
 } // namespace kiln::tools

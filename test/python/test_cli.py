@@ -5,6 +5,7 @@ import os
 import pty
 import shutil
 import subprocess
+import zipfile
 from contextlib import suppress
 
 import numpy as np
@@ -303,6 +304,27 @@ def test_bad_input_file(artifact, tmp_path, name):
     for contents in spoiled:
         (tmp_path / name).write_bytes(contents)
         assert fails("run", artifact, "--input", argument).startswith(f"{name}: error: ")
+
+
+def test_an_archive_with_64_bit_sizes(artifact, monkeypatch):
+    """As is one of over 2 GiB, and any that release 0.1 wrote."""
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 0)
+    inputs = toys.dense_inputs()
+    np.savez("in.npz", **inputs)
+    kiln_cli("run", artifact, "--input", "in.npz", "--output", "out.npz")
+    toys.assert_dense_outputs(dict(np.load("out.npz")), inputs)
+
+
+def test_names_in_an_archive_are_unicode_in_any_locale(monkeypatch):
+    monkeypatch.setenv("LC_ALL", "C")
+    model = toys.parse("net (float[2] x) => (float[2] y) { y = Neg(x) }")
+    model.graph.node[0].input[0] = model.graph.input[0].name = "größe"
+    model.graph.node[0].output[0] = model.graph.output[0].name = "出力"
+    onnx.save(model, "net.onnx")
+    np.savez("in.npz", größe=np.float32([1, 2]))
+    kiln_cli("run", "net.onnx", "--input", "in.npz", "--output", "out.npz")
+    assert np.load("out.npz")["出力"].tolist() == [-1, -2]
+    kiln_cli("check", "net.onnx", "--input", "in.npz", "--expect", "out.npz")
 
 
 def test_an_empty_archive_has_no_inputs(artifact):

@@ -115,11 +115,8 @@ Error saveOutputs(StringRef path, ArrayRef<Tensor> outputs) {
       errs() << path << ": note: output '" << getPrintable(output.name)
              << "' is saved as '" << getPrintable(key) << "'\n";
   }
-  return writeFileAtomically(path, [&](raw_fd_ostream &os) {
-    // The writer goes back to each header, which a pipe would not allow.
-    std::optional<buffer_ostream> whole;
-    Error error = os.supportsSeeking() ? writeNpz(os, outputs)
-                                       : writeNpz(whole.emplace(os), outputs);
+  return writeFileAtomically(path, [&](raw_ostream &os) {
+    Error error = writeNpz(os, outputs);
     return error ? errorIn(path, std::move(error)) : std::move(error);
   });
 }

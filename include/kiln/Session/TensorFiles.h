@@ -24,8 +24,6 @@ std::string getNpzKey(llvm::StringRef name);
 /// A zip file has 16 bits for the length of the key and its ".npy".
 constexpr size_t maxNpzKey = UINT16_MAX - 4;
 
-/// `os` is empty, and can seek.
-llvm::Error writeNpz(llvm::raw_pwrite_stream &os,
-                     llvm::ArrayRef<Tensor> tensors);
+llvm::Error writeNpz(llvm::raw_ostream &os, llvm::ArrayRef<Tensor> tensors);
 
 } // namespace kiln::tools
