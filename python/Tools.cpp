@@ -53,6 +53,18 @@ public:
     };
   }
 
+  /// Has a compile choose its schedules for the sizes of the inputs.
+  RunRequest &takeInputsAsTypical() {
+    for (size_t position = 0; inputs && position < inputs->size(); ++position) {
+      kiln_tensor view = getView((*inputs)[position]);
+      options.compile
+          .exampleShapes[*view.name ? view.name
+                                    : "#" + std::to_string(position)]
+          .assign(view.dims, view.dims + view.rank);
+    }
+    return *this;
+  }
+
   /// Replies as `compile` does, but with no artifact.
   nb::tuple
   reply(llvm::function_ref<Expected<Texts>(const SessionOptions &)> work) {
@@ -131,6 +143,7 @@ nb::tuple checkModel(
 nb::tuple profileModel(const nb::dict &given,
                        const Cancellation &cancellation) {
   return RunRequest(given, cancellation)
+      .takeInputsAsTypical()
       .reply([](const SessionOptions &options) -> Expected<Texts> {
         Expected<Session> session = Session::open(options);
         if (!session)
@@ -146,6 +159,7 @@ nb::tuple profileModel(const nb::dict &given,
 nb::tuple tuneModel(const nb::dict &given, double budget,
                     const Cancellation &cancellation) {
   return RunRequest(given, cancellation)
+      .takeInputsAsTypical()
       .reply([&](const SessionOptions &options) {
         return printForms(tune(options, {budget, /*progress=*/nullptr}));
       });

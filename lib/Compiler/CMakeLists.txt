@@ -16,6 +16,7 @@ kiln_library(KilnCompiler
   Compilation.cpp
   Compiler.cpp
   Definitions.cpp
+  Hints.cpp
   Histogram.cpp
   Library.cpp
   PassDriver.cpp

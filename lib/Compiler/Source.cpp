@@ -2,6 +2,7 @@
 
 #include "Source.h"
 #include "Definitions.h"
+#include "Hints.h"
 #include "kiln/Compiler/Pipelines.h"
 #include "kiln/Compiler/Snapshot.h"
 #include "kiln/Dialect/Constants.h"
@@ -62,12 +63,6 @@ static llvm::Error setShape(func::FuncOp entry, BlockArgument argument,
   return llvm::Error::success();
 }
 
-static std::string getInputName(func::FuncOp entry, BlockArgument argument) {
-  unsigned position = argument.getArgNumber();
-  auto given = entry.getArgAttrOfType<StringAttr>(position, kNameAttr);
-  return given ? given.str() : "input" + std::to_string(position);
-}
-
 static SmallVector<StringRef> getDimNames(func::FuncOp entry,
                                           BlockArgument argument) {
   auto names =
@@ -95,8 +90,7 @@ static llvm::Error setShapes(ModuleOp module,
     SharedDims shared;
     SmallVector<BlockArgument> others;
     for (BlockArgument argument : entry.getArguments()) {
-      auto given =
-          shapes.find(inputs.emplace_back(getInputName(entry, argument)));
+      auto given = shapes.find(inputs.emplace_back(getInputName(argument)));
       if (given == shapes.end()) {
         others.push_back(argument);
         continue;
@@ -245,6 +239,21 @@ struct Reader {
   InFlightDiagnostic fail() { return emitError(UnknownLoc::get(context)); }
 
   LogicalResult read() {
+    if (llvm::Error error = ShapeHints::parse(options).moveInto(hints))
+      return fail() << llvm::toString(std::move(error));
+    if (failed(readModule()))
+      return failure();
+    if (!isPastImport())
+      hints.applyTo(*module);
+    return success();
+  }
+
+  bool isPastImport() {
+    auto done = (*module)->getAttrOfType<StringAttr>(kStageAttr);
+    return done && done != getStageName(Stage::Import);
+  }
+
+  LogicalResult readModule() {
     if (source.onnxBytes)
       return readOnnx(
           llvm::MemoryBuffer::getMemBuffer(*source.onnxBytes, source.path,
@@ -279,7 +288,7 @@ struct Reader {
       return source.snapshot->read(path, at, length);
     };
     importOptions.exposesTensors = options.probe.has_value();
-    importOptions.shapes.insert(options.shapes.begin(), options.shapes.end());
+    importOptions.shapes.insert(hints.shapes.begin(), hints.shapes.end());
     module = importOnnx(std::move(file), context, importOptions);
     if (!module)
       return failure();
@@ -317,10 +326,9 @@ struct Reader {
   }
 
   LogicalResult applyShapes() {
-    auto done = (*module)->getAttrOfType<StringAttr>(kStageAttr);
-    if (done && done != getStageName(Stage::Import))
+    if (isPastImport())
       return fail() << "shapes cannot change after the 'import' stage";
-    if (llvm::Error error = setShapes(*module, options.shapes))
+    if (llvm::Error error = setShapes(*module, hints.shapes))
       return fail() << llvm::toString(std::move(error));
     PassManager manager(context, ModuleOp::getOperationName());
     buildImportStage(manager, options.optimize);
@@ -332,6 +340,7 @@ struct Reader {
   const CompileOptions &options;
   MLIRContext *context;
   OwningOpRef<ModuleOp> module = nullptr;
+  ShapeHints hints = {};
 };
 } // namespace
 

@@ -216,15 +216,17 @@ static llvm::Error applyTrial(const SearchSpace &space,
   return llvm::Error::success();
 }
 
-/// A key covers the kernel's code and its default schedule, which any release
-/// may change. So another version's record is matched by what it describes.
+/// A key covers the kernel's code, which any release may change. So a record
+/// whose key was made in another way is matched by what it describes.
 /// That may be some other kernel, which is why an unfit schedule is no error.
 static ScheduleAttr inheritSchedule(const SearchSpace &space, StringRef cpu,
                                     const TuningFile::Records &records) {
   func::FuncOp kernel = space.getKernel();
   std::string signature = llvm::formatv("{0}", kernel.getFunctionType());
-  for (const TuningRecord &record : llvm::make_second_range(records)) {
-    if (record.compiler == KILN_VERSION || record.cpu != cpu ||
+  for (const auto &[key, record] : records) {
+    bool hasCurrentKey = record.compiler == KILN_VERSION &&
+                         key.starts_with(SearchSpace::kKeyPrefix);
+    if (hasCurrentKey || record.cpu != cpu ||
         record.kernel != kernel.getName() || record.signature != signature)
       continue;
     std::optional<ScheduleAttr> schedule =

@@ -25,4 +25,5 @@ kiln_library(KilnDialect
   Schedule.cpp
   ShapeFunctions.cpp
   Shapes.cpp
+  TypicalSizes.cpp
 )

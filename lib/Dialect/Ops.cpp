@@ -3,6 +3,7 @@
 #include "kiln/Dialect/Ops.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/TypicalSizes.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -74,12 +75,33 @@ static LogicalResult verifyInitialValue(FunctionOpInterface function,
   return verifyElements(value, fail);
 }
 
+static LogicalResult verifyTypicalSizes(FunctionOpInterface function,
+                                        unsigned argument, Attribute given) {
+  auto tensor =
+      dyn_cast<RankedTensorType>(function.getArgumentTypes()[argument]);
+  auto sizes = dyn_cast<ArrayAttr>(given);
+  auto isSize = [](Attribute size) {
+    auto integer = dyn_cast<IntegerAttr>(size);
+    return integer && integer.getType().isInteger(64) &&
+           integer.getValue().isNonNegative();
+  };
+  if (!sizes || std::ssize(sizes) != (tensor ? tensor.getRank() : 1) ||
+      !llvm::all_of(sizes, isSize))
+    return function.emitError()
+           << kTypicalAttr << " of argument " << argument
+           << " must hold a size, or 0, for each dimension";
+  return success();
+}
+
 LogicalResult KilnDialect::verifyRegionArgAttribute(Operation *op, unsigned,
                                                     unsigned argument,
                                                     NamedAttribute attribute) {
   if (attribute.getName() == kStateAttr &&
       !isa<UnitAttr, BoolAttr>(attribute.getValue()))
     return verifyInitialValue(cast<FunctionOpInterface>(op), argument,
+                              attribute.getValue());
+  if (attribute.getName() == kTypicalAttr)
+    return verifyTypicalSizes(cast<FunctionOpInterface>(op), argument,
                               attribute.getValue());
   if (attribute.getName() != kDimsAttr)
     return verifyName(op, attribute);

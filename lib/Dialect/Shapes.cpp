@@ -110,6 +110,10 @@ Shape ShapeAnalysis::compute(Value value) {
       return getIndex(empty.getDynamicSize(axis));
     if (auto cast = dyn_cast<tensor::CastOp>(op))
       return getDim(cast.getSource(), axis);
+    if (auto select = dyn_cast<arith::SelectOp>(op))
+      if (Dim size = getDim(select.getTrueValue(), axis);
+          size == getDim(select.getFalseValue(), axis))
+        return size;
     if (auto pad = dyn_cast<tensor::PadOp>(op))
       return getDim(pad.getSource(), axis) +
              getIndex(pad.getMixedLowPad()[axis]) +

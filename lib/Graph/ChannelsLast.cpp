@@ -6,6 +6,7 @@
 // channels last and those that must stay as they are.
 
 #include "Simplify.h"
+#include "kiln/Dialect/TypicalSizes.h"
 #include "kiln/Graph/Passes.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
@@ -142,12 +143,12 @@ static bool followsUser(OpOperand &use) {
 }
 
 /// The elements that it takes to transpose `tensor`, as an image of `rank`.
-static double getCost(Value tensor, int64_t rank) {
+static double getCost(Value tensor, int64_t rank, ShapeAnalysis &shapes) {
   if (tensor.getDefiningOp<ConstantOp>())
     return 0;
   SmallVector<double> sizes(rank - getRank(tensor), 1);
-  for (int64_t size : getTensorType(tensor).getShape())
-    sizes.push_back(ShapedType::isDynamic(size) ? kTypicalSize : size);
+  for (const Dim &size : shapes.getShape(tensor))
+    sizes.push_back(static_cast<double>(getTypicalSize(size)));
   double pixels = llvm::product_of(ArrayRef(sizes).drop_front(2));
   // With one channel or one pixel, the transpose is a reshape.
   return sizes[1] == 1 || pixels == 1 ? 0 : sizes[0] * sizes[1] * pixels;
@@ -195,7 +196,7 @@ private:
       if (followsUser(image))
         connect(image.get());
       else
-        cut.addEdge(kFirst, getNode(op), getCost(image.get(), rank));
+        cut.addEdge(kFirst, getNode(op), getCost(image.get(), rank, shapes));
     }
   }
 
@@ -205,7 +206,7 @@ private:
       return;
     int64_t rank = getRank(tensor);
     size_t in = cut.addNode(), out = cut.addNode();
-    cut.addEdge(in, out, getCost(tensor, rank));
+    cut.addEdge(in, out, getCost(tensor, rank, shapes));
     auto attach = [&](size_t node) {
       if (node != kLast)
         cut.addEdge(node, in);

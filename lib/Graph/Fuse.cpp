@@ -8,6 +8,7 @@
 #include "kiln/Dialect/Program.h"
 #include "kiln/Dialect/Rounding.h"
 #include "kiln/Dialect/Schedule.h"
+#include "kiln/Dialect/TypicalSizes.h"
 #include "kiln/Graph/Passes.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -219,6 +220,7 @@ struct FusePass : impl::FusePassBase<FusePass> {
           replaceWithLaunch(group, kernels, shapes);
       eraseDeadOps(entry);
     }
+    passTypicalSizesToKernels(getOperation());
   }
 };
 } // namespace

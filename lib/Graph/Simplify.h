@@ -6,9 +6,6 @@
 
 namespace kiln {
 
-/// What a dynamic dimension counts as when sizes are compared.
-constexpr double kTypicalSize = 32;
-
 /// Collects transforms: functions that replace an op and succeed, or say why
 /// they cannot. The insertion point is before the op.
 class TransformSet {

@@ -4,6 +4,7 @@
 #include "Quantized.h"
 #include "Simplify.h"
 #include "kiln/Dialect/Evaluate.h"
+#include "kiln/Dialect/TypicalSizes.h"
 #include "kiln/Graph/Quantization.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
@@ -233,14 +234,9 @@ static LogicalResult gateWeights(GraphRewriter &rewriter, ConvOp op) {
       rewriter.shapes.getShape(x) != image || x.hasOneUse())
     return rewriter.notifyMatchFailure(op, "no gate costs a pass of its own");
 
-  // Networks halve an image as they double its channels.
-  constexpr double kMinPixelsPerFilter = 4, kChannelsAtTypicalSize = 128;
-  int64_t channels = getTensorType(op.getWeight()).getDimSize(1);
-  double side =
-      kTypicalSize * kChannelsAtTypicalSize / std::max<int64_t>(channels, 1);
-  double pixels = 1;
-  for (int64_t size : op.getType().getShape().drop_front().drop_back())
-    pixels *= ShapedType::isDynamic(size) ? side : size;
+  constexpr int64_t kMinPixelsPerFilter = 4;
+  int64_t pixels =
+      getTypicalSize(Dim::product(ArrayRef(image).drop_front().drop_back()));
   int64_t filters = op.getType().getShape().back();
   if (pixels < kMinPixelsPerFilter * std::max<int64_t>(filters, 1))
     return rewriter.notifyMatchFailure(op, "the weights are not much smaller");

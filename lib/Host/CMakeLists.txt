@@ -4,6 +4,7 @@ kiln_library(KilnHost
   Placement.cpp
   PlanControlFlow.cpp
   PlanMemory.cpp
+  PlanSelects.cpp
   PlanState.cpp
   ProgramBuilder.cpp
   LINK KilnHostDialect

@@ -7,6 +7,7 @@
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Dialect/Ops.h"
+#include "kiln/Dialect/TypicalSizes.h"
 #include "kiln/Host/Passes.h"
 #include "kiln/Runtime/Format.h"
 
@@ -29,10 +30,6 @@ using host::Planner;
 
 /// Above any address space, and low enough that no sum of sizes overflows.
 constexpr int64_t kMaxBufferBytes = int64_t{1} << 46;
-
-/// The arena is stacked to suit inputs of these sizes. An input's first
-/// dimension is taken for a batch, if it has others.
-constexpr int64_t kTypicalBatch = 2, kTypicalLength = 128;
 
 SmallVector<Value> Planner::getDynamicSizes(Value tensor,
                                             const Buffer &buffer) {
@@ -140,8 +137,9 @@ LogicalResult Planner::addInputs() {
     for (auto [axis, size] : llvm::enumerate(sizes)) {
       if (!type.isDynamicDim(axis))
         continue;
-      bool isBatch = axis == 0 && type.getRank() > 1;
-      program.setTypicalValue(size, isBatch ? kTypicalBatch : kTypicalLength);
+      program.setTypicalValue(
+          size,
+          getTypicalSize(Dim(DimSymbol{argument, static_cast<int64_t>(axis)})));
       // The runtime has checked that these are equal.
       if (!dimNames[axis].empty())
         size = symbols.try_emplace(dimNames[axis], size).first->second;
@@ -232,6 +230,11 @@ static StringAttr getScheduleText(LaunchOp op) {
 }
 
 Value Planner::placeResult(kiln::LaunchOp op, Value result, Value bytes) {
+  if (Value first = sharedResults.lookup(result)) {
+    Buffer shared = use(first);
+    buffers[result].allocation = shared.allocation;
+    return shared.address;
+  }
   Value old =
       op.getUpdates() ? use(op.getArguments().front()).address : Value();
   if (old && canUpdateInPlace(op)) {
@@ -279,7 +282,8 @@ void Planner::convert(kiln::LaunchOp op) {
   Value isEmpty = program.compute<arith::CmpIOp>(loc, arith::CmpIPredicate::eq,
                                                  largest, zero);
   Value tasks = op.getTasks() ? lookup(op.getTasks()) : program.getIndex(1);
-  tasks = program.compute<arith::SelectOp>(loc, isEmpty, zero, tasks);
+  tasks = program.compute<arith::SelectOp>(loc, isEmpty, zero,
+                                           applyGuards(op, tasks));
   OpBuilder builder = program.atRun();
   host::LaunchOp::create(builder, loc, op.getKernel().getLeafReference(),
                          addresses, sizes, tasks,
@@ -344,6 +348,12 @@ LogicalResult Planner::convert(Operation *op) {
       .Case<tensor::DimOp, tensor::ExtractOp, scf::IfOp, scf::WhileOp,
             func::ReturnOp>([&](auto known) { return convert(known); })
       .Default([&](Operation *) -> LogicalResult {
+        if (auto select = dyn_cast<arith::SelectOp>(op);
+            select && isa<RankedTensorType>(select.getType())) {
+          Buffer shared = buffers.at(select.getTrueValue());
+          buffers[select] = std::move(shared);
+          return success();
+        }
         if (!isa_and_present<arith::ArithDialect>(op->getDialect()) ||
             op->getNumResults() != 1 ||
             !op->getResult(0).getType().isIntOrIndex())
@@ -430,7 +440,8 @@ LogicalResult Planner::run() {
     for (Type type : types)
       if (failed(checkTensorType(function.getLoc(), type)))
         return failure();
-  if (failed(addInputs()) || failed(convert(function.front())))
+  if (failed(addInputs()) || failed(findGuards()) ||
+      failed(convert(function.front())))
     return failure();
 
   SmallVector<Allocation> inSlots, inArena;

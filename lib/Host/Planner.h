@@ -73,6 +73,18 @@ private:
   FailureOr<StateCopy> prepareStore(OpOperand &returned);
   LogicalResult convert(func::ReturnOp op);
 
+  // Launches of which only one runs, in PlanSelects.cpp.
+
+  /// A launch runs only if `condition` equals `holds`.
+  struct Guard {
+    Value condition;
+    bool holds;
+  };
+  LogicalResult findGuards();
+  void runOnlyIf(kiln::LaunchOp launch, Guard guard);
+  /// `tasks`, or 0 where the launch is not to run.
+  Value applyGuards(kiln::LaunchOp launch, Value tasks);
+
   // Control flow, in PlanControlFlow.cpp.
 
   /// The allocation of each value in a list; none for a scalar.
@@ -110,6 +122,9 @@ private:
   ProgramBuilder program;
   IRMapping scalars;
   DenseMap<Value, Buffer> buffers;
+  DenseMap<Operation *, SmallVector<Guard, 2>> guards;
+  /// The result of an earlier launch, whose buffer a result takes.
+  DenseMap<Value, Value> sharedResults;
   /// The argument for each state's name.
   llvm::StringMap<Value> states;
   /// The tensors that lie in a state which the entry point gives a next value.

@@ -2,6 +2,7 @@
 // or as a map.
 
 #include "kiln/Linalg/Analysis.h"
+#include "kiln/Dialect/TypicalSizes.h"
 #include "kiln/Linalg/Footprint.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -11,9 +12,6 @@
 #include "mlir/IR/TypeUtilities.h"
 
 namespace kiln::codegen {
-
-/// Stands for a dynamic size when work is estimated.
-constexpr int64_t kTypicalSize = 64;
 
 Dim getTripCount(ArrayRef<Loop> loops) {
   Dim count = 1;
@@ -204,14 +202,15 @@ FailureOr<MapNest> KernelAnalysis::matchMap() {
 
   bool hasReduction = false;
   for (auto op : kernel.getOps<linalg::GenericOp>()) {
-    int64_t repeats = 1;
+    Dim repeats = 1;
     for (auto [size, iterator] :
          llvm::zip_equal(getLoopSizes(op), op.getIteratorTypesArray()))
       if (iterator == utils::IteratorType::reduction) {
         hasReduction = true;
-        repeats *= size.getConstant().value_or(kTypicalSize);
+        repeats = repeats * size;
       }
-    nest.work += repeats * std::ssize(op.getBody()->getOperations());
+    nest.work += getPlannedSize(repeats, /*unknown=*/1) *
+                 std::ssize(op.getBody()->getOperations());
   }
   auto isInner = [&](unsigned loop) {
     return hasReduction && !footprint.feedsReduction[loop];

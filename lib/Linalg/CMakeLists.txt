@@ -15,5 +15,6 @@ kiln_library(KilnLinalg
   Packing.cpp
   PlainLoops.cpp
   ToLinalg.cpp
+  Variants.cpp
   LINK KilnComposite
 )

@@ -29,6 +29,8 @@ public:
                   input.name, dims.size(), input.rank));
     for (auto [axis, text] : enumerate(dims)) {
       int64_t size = 0;
+      if (to_integer(StringRef(text).split('~').second, size, 10) && size > 0)
+        choose(input, axis, size);
       if (!to_integer(text, size, 10))
         continue;
       if (size < 0 || choose(input, axis, size) != size)

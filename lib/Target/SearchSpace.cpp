@@ -1,6 +1,8 @@
 // What the search spaces of all targets share.
 
 #include "kiln/Target/SearchSpace.h"
+#include "kiln/Dialect/TypicalSizes.h"
+#include "kiln/Linalg/Variants.h"
 
 #include "mlir/AsmParser/AsmParser.h"
 #include "llvm/ADT/StringExtras.h"
@@ -12,16 +14,19 @@ namespace kiln {
 std::string SearchSpace::getKey() const {
   std::string text;
   llvm::raw_string_ostream os(text);
-  os << describeTarget() << ' ' << initial << ' ';
+  os << describeTarget() << ' ' << describeWeights() << ' ';
   OwningOpRef<func::FuncOp> unnamed = getKernel().clone();
   unnamed->setName("kernel");
-  for (unsigned index : llvm::seq(unnamed->getNumArguments()))
+  (*unnamed)->removeAttr(codegen::kVariantOfAttr);
+  for (unsigned index : llvm::seq(unnamed->getNumArguments())) {
+    unnamed->removeArgAttr(index, kTypicalAttr);
     os << llvm::all_of(launches, [&](LaunchOp launch) {
       return launch.getArguments()[index].getDefiningOp<ConstantOp>();
     });
+  }
   unnamed->print(os, OpPrintingFlags().printGenericOpForm().useLocalScope());
   auto [low, high] = llvm::xxh3_128bits(llvm::arrayRefFromStringRef(text));
-  return llvm::formatv("{0:x-16}{1:x-16}", high, low);
+  return llvm::formatv("{0}{1:x-16}{2:x-16}", kKeyPrefix, high, low);
 }
 
 /// Emits the reason if it is not.

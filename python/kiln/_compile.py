@@ -63,10 +63,12 @@ def compile(
 
     `shapes` overrides the dimensions of inputs, as in `{"input_ids": ("batch", 128)}`: a name is a
     dynamic size, and equal names are equal sizes. Other inputs follow where the model gives their
-    dimensions the same names. `opt_level=0` takes the plain path, and
-    `winograd=False` computes every 3x3 convolution directly. `tuning` is a file that `kiln tune`
-    wrote, or "none"; by default, the records in the cache are used. The other options are those of
-    `kiln.load`.
+    dimensions the same names. "batch~8" also gives a typical value to choose schedules by, which
+    otherwise comes from `example_inputs`.
+
+    `opt_level=0` takes the plain path, and `winograd=False` computes every 3x3 convolution
+    directly. `tuning` is a file that `kiln tune` wrote, or "none"; by default, the records in the
+    cache are used. The other options are those of `kiln.load`.
     """
     check_run_options(device, threads, entry)
     if seed is not None:

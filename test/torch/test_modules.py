@@ -221,3 +221,21 @@ def test_exported_program():
 def test_bad_compiles(examples, shapes, message):
     with pytest.raises(kiln.Error, match=message):
         kiln.compile(nn.Linear(2, 2), examples, shapes=shapes)
+
+
+def test_typical_sizes_come_from_examples_unless_they_are_stated():
+    module, x = nn.Linear(384, 330).eval().requires_grad_(False), torch.randn(3, 384)
+
+    def get_limits(model):
+        for rows in (3, 4):
+            assert_same(model(other := torch.randn(rows, 384)), module(other))
+        return [k.name.rpartition("_rows")[2] for k in model.kernels if "_rows" in k.name]
+
+    program = torch.export.export(module, (x,), dynamic_shapes=({0: torch.export.Dim("n")},))
+    assert get_limits(kiln.compile(program)) == ["3"]
+    for dim, limits in {"n": ["3"], "n~2": ["2"], "n~500": []}.items():
+        model = kiln.compile(module, x, shapes={"input": (dim, 384)})
+        assert get_limits(model) == limits
+        assert model.inputs[0].shape == ("n", 384)
+    with pytest.raises(kiln.Error, match="'n~0' needs a typical size of 1 or more"):
+        kiln.compile(module, x, shapes={"input": ("n~0", 384)})

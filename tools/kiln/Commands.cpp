@@ -386,6 +386,11 @@ Error execute(Options &options, StatusLine &status) {
   };
   if (Error error = checkOutputs(options))
     return error;
+  // One run would not repay a compile for its own sizes.
+  if (!options.isArtifact &&
+      is_contained({Command::Bench, Command::Profile, Command::Tune},
+                   options.command))
+    options.compile.exampleShapes = peekAtInputs(options);
   if (options.command == Command::Compile)
     return compileModel(options);
   if (options.command == Command::Check)

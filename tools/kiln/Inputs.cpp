@@ -6,6 +6,7 @@
 #include "kiln/Session/TensorFiles.h"
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FileSystem.h"
 
 using namespace llvm;
 
@@ -52,6 +53,23 @@ Expected<std::vector<Tensor>> readInputs(const kiln_entry_info &entry,
     }
   }
   return inputs;
+}
+
+decltype(CompileOptions::exampleShapes) peekAtInputs(const Options &options) {
+  decltype(CompileOptions::exampleShapes) shapes;
+  for (StringRef argument : options.inputs) {
+    auto [name, path] = splitInput(argument, /*names=*/{});
+    // A pipe can be read only once. Errors are for `readInputs` to report.
+    if (!sys::fs::is_regular_file(path))
+      continue;
+    if (auto tensors = expectedToOptional(tools::readTensorFile(path)))
+      for (const Tensor &tensor : *tensors) {
+        std::string key = name.empty() ? tensor.name : name.str();
+        shapes[key.empty() ? "#0" : key].assign(tensor.dims.begin(),
+                                                tensor.dims.end());
+      }
+  }
+  return shapes;
 }
 
 } // namespace kiln::cli

@@ -10,4 +10,7 @@ namespace kiln::cli {
 llvm::Expected<std::vector<tools::Tensor>>
 readInputs(const kiln_entry_info &entry, const Options &options);
 
+/// The shapes in the files of `--input`, before the model's inputs are known.
+decltype(CompileOptions::exampleShapes) peekAtInputs(const Options &options);
+
 } // namespace kiln::cli

@@ -134,7 +134,8 @@ constexpr Flag flags[] = {
      "sm_89 and sm_90a",
      storeForCompiler<&CompileOptions::target>},
     {"--shape", "NAME=DIM,...", compiling,
-     "An input's sizes; a name in place of a size stays dynamic", parseShape},
+     "An input's sizes; a name stays dynamic, and batch~8 is typically 8",
+     parseShape},
     {"--operator", "NAME=FILE[:FUNCTION]", compiling,
      "An .mlir or .onnx file that defines an operator; may be repeated",
      [](Options &options, StringRef value) {

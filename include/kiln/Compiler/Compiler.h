@@ -94,8 +94,11 @@ struct CompileOptions {
   /// Of the artifact's random numbers. Otherwise it is the module's, or 0.
   std::optional<uint64_t> seed;
   /// New shapes for inputs, by name. Each dimension is a size or a symbol, and
-  /// equal symbols are equal sizes.
+  /// equal symbols are equal sizes. "batch~8" also gives a typical value.
   std::map<std::string, std::vector<std::string>> shapes;
+  /// The shapes of example inputs, by name or by position, as in "#0".
+  /// They give typical values to the dynamic sizes that have none.
+  std::map<std::string, std::vector<int64_t>> exampleShapes;
   /// A file of tuning records, or `kNoTuning`. Empty is the one in the cache.
   std::string tuning;
   /// In place of the records: by kernel, a schedule for each of its launches.

@@ -28,9 +28,11 @@ public:
   /// The cost model's choice.
   ScheduleAttr getDefault() const { return initial; }
 
-  /// Equal for two spaces only if a schedule means the same in both, and they
-  /// have the same default.
+  /// Equal for two spaces only if a schedule means the same in both. Neither
+  /// typical sizes nor the cost model change it.
   std::string getKey() const;
+  /// Starts each key, and changes with the way that keys are made.
+  static constexpr llvm::StringLiteral kKeyPrefix = "2-";
 
   /// Reads a schedule; the error is the reason that it is not in this space.
   llvm::Expected<ScheduleAttr> parse(StringRef text) const;
@@ -49,8 +51,10 @@ protected:
               ScheduleAttr initial)
       : kernel(kernel), launches(launches), initial(initial) {}
 
-  /// All that the key needs besides the kernel and its default.
+  /// All that the key needs besides the kernel: the target, and what schedules
+  /// can make of the weights' values.
   virtual std::string describeTarget() const = 0;
+  virtual std::string describeWeights() const = 0;
   /// Checks `schedule`, which the kernel holds during the call.
   virtual LogicalResult verify(ScheduleAttr schedule) const = 0;
   /// The neighbours, legal or not.

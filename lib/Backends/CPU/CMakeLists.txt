@@ -22,6 +22,7 @@ kiln_library(KilnBackendCPU
   SearchSpace.cpp
   SequentialLoops.cpp
   Tasks.cpp
+  Variants.cpp
   Winograd.cpp
   WinogradGuard.cpp
   WinogradNest.cpp

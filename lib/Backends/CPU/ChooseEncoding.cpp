@@ -60,6 +60,22 @@ static double getStepCycles(const Encoding &e, Tile tile,
          kSlot * (loads + kSlotsOfLoop + (e.isSparse ? kSlotsOfList : 0));
 }
 
+/// The cycles of one tile over a panel, of which it takes `steps`.
+static double getTileCycles(const Encoding &e, Tile tile, double steps,
+                            const CpuTarget &target) {
+  if (e.usesAmx()) {
+    // Loads from the second cache set the pace, and not the products.
+    constexpr double kCyclesPerLoad = 32, kCyclesPerSum = 4;
+    int64_t height = AmxTile{tile.rows, tile.vectors}.getHeight();
+    return kCyclesPerLoad * steps * (height + tile.vectors) +
+           kCyclesPerSum * height * AmxTile::kSide * tile.vectors;
+  }
+  // Even a panel with no step has its epilogue.
+  constexpr double kCyclesPerTile = 16, kCyclesPerRow = 4;
+  return steps * getStepCycles(e, tile, target) + kCyclesPerTile +
+         kCyclesPerRow * tile.rows;
+}
+
 /// The instructions and steps that are worth weighing.
 static SmallVector<Choice> listForms(const Contraction &c, int64_t bits,
                                      bool isSparse) {
@@ -97,7 +113,7 @@ static void chooseTasks(Choice &choice, const Encoding &e, double cycles,
   Dim rowCount = getTripCount(c.rows);
   int64_t tiles = ceilDiv(estimate(rowCount), choice.tile[0]);
   int64_t panels = ceilDiv(estimate(c.columns.size), e.columns);
-  int64_t batch = estimate(getTripCount(c.batch));
+  int64_t batch = getLeast(getTripCount(c.batch));
   constexpr int64_t kEpilogueWork = 128;
   auto tileWork = static_cast<int64_t>(2 * cycles) + kEpilogueWork;
   int64_t panelBytes = e.groupCount * e.stepsPerGroup * e.getStepBytes();
@@ -105,27 +121,40 @@ static void chooseTasks(Choice &choice, const Encoding &e, double cycles,
       choice.tile[0] * e.groupCount * e.getRowLayout().words * sizeof(int32_t);
   int64_t tilesInCache = ceilDiv(target.l2Bytes / 2, tileBytes);
   // Threads can share out a row or two only by their columns.
-  bool mayHaveFewRows = getLeast(rowCount) < 4 * choice.tile[0];
+  bool hasFewRows = getLeast(rowCount) < 4 * choice.tile[0];
 
   int64_t tilesPerTask = 0, panelsPerTask = panels;
-  if (panels * panelBytes <= target.l2Bytes / 2 && !mayHaveFewRows) {
+  if (panels * panelBytes <= target.l2Bytes / 2 && !hasFewRows) {
     tilesPerTask = std::min(getItemsPerTask(tiles, tileWork * panels, batch),
                             tilesInCache);
+    if (tiles * batch < kWantedTasks && tilesPerTask == 1)
+      panelsPerTask = getItemsPerTask(panels, tileWork, tiles * batch);
   } else {
     choice.outer = Side::Columns;
-    tilesPerTask = tilesInCache;
+    constexpr int64_t kMinTiles = 16;
+    tilesPerTask = cutRowsForThreads(tilesInCache, rowCount, choice.tile[0],
+                                     batch * panels, kMinTiles);
     int64_t runs = ceilDiv(tiles, tilesPerTask);
-    panelsPerTask =
-        getItemsPerTask(panels, tileWork * ceilDiv(tiles, runs), batch * runs);
-    constexpr int64_t kMinStreamBytes = 16 << 10;
-    if (mayHaveFewRows)
-      panelsPerTask = std::max<int64_t>(
-          {panelsPerTask, ceilDiv(kMinStreamBytes, panelBytes), 2});
+    panelsPerTask = getItemsPerTask(
+        panels,
+        std::max(tileWork * ceilDiv(tiles, runs), getStreamingWork(panelBytes)),
+        batch * runs);
+    constexpr int64_t kMinStreamBytes = 16 << 10, kLongPanel = 64 << 10;
+    if (hasFewRows)
+      panelsPerTask = std::max<int64_t>({panelsPerTask,
+                                         ceilDiv(kMinStreamBytes, panelBytes),
+                                         panelBytes < kLongPanel ? 2 : 1});
   }
   if (rowCount.isConstant())
     tilesPerTask = ceilDiv(tiles, ceilDiv(tiles, tilesPerTask));
   choice.task = {tilesPerTask * choice.tile[0],
                  std::min(panelsPerTask, panels) * e.columns};
+  // In this order, all of a task's sums wait for the epilogue.
+  if (e.usesAmx() && choice.outer == Side::Columns) {
+    int64_t sumBytes = choice.tile[0] * choice.task[1] * sizeof(int32_t);
+    choice.task[0] = std::min(
+        choice.task[0], ceilDiv(target.l2Bytes / 8, sumBytes) * choice.tile[0]);
+  }
   constexpr int64_t kPartsInRound = 4;
   choice.unroll = ceilDiv(kPartsInRound, e.getParts());
 }
@@ -149,21 +178,11 @@ static std::pair<ScheduleAttr, double> chooseAmx(const Contraction &c,
   if (!e)
     return {};
 
-  // Loads from the second cache set the pace, and not the products.
-  constexpr double kCyclesPerLoad = 32, kCyclesPerSum = 4;
   auto getCycles = [&](Tile tile) {
-    int64_t height = AmxTile{tile.rows, tile.vectors}.getHeight();
-    return kCyclesPerLoad * e->stepsPerGroup * (height + tile.vectors) +
-           kCyclesPerSum * height * kSide * tile.vectors;
+    return getTileCycles(*e, tile, e->stepsPerGroup, target);
   };
   Tile tile{whole.rows, whole.vectors};
   chooseTasks(choice, *e, getCycles(tile), target);
-  // In this order, all of a task's sums wait for the epilogue.
-  if (choice.outer == Side::Columns) {
-    int64_t tileBytes = tile.rows * choice.task[1] * sizeof(int32_t);
-    choice.task[0] = std::min(
-        choice.task[0], ceilDiv(target.l2Bytes / 8, tileBytes) * tile.rows);
-  }
   double cycles = cover(tile, rowCount, vectors, getCycles) +
                   e->getPanelBytes() * ceilDiv(vectors, tile.vectors) /
                       kMemoryBytesPerCycle;
@@ -207,11 +226,8 @@ std::pair<ScheduleAttr, double> chooseEncoding(const Contraction &c,
         continue;
       if (e->hasList())
         steps *= !e->isSparse + estimateListedSteps(*e, launches);
-      // Even a panel with no step has its epilogue.
-      constexpr double kCyclesPerTile = 16, kCyclesPerRow = 4;
       auto getCycles = [&](Tile tile) {
-        return steps * getStepCycles(*e, tile, target) + kCyclesPerTile +
-               kCyclesPerRow * tile.rows;
+        return getTileCycles(*e, tile, steps, target);
       };
       for (int64_t rows = 1; rows <= maxRows && e->countRegisters(rows, v) <=
                                                     target.vectorRegisters;
@@ -230,6 +246,31 @@ std::pair<ScheduleAttr, double> chooseEncoding(const Contraction &c,
     }
   }
   return best;
+}
+
+double estimateEncodedTile(const Contraction &c, ScheduleAttr schedule,
+                           Tile tile, const CpuTarget &target) {
+  Encoding e = llvm::cantFail(Encoding::get(c, schedule, target));
+  return getTileCycles(e, tile, e.groupCount * e.stepsPerGroup, target);
+}
+
+ScheduleAttr adaptEncoding(const Contraction &few, ScheduleAttr general,
+                           const CpuTarget &target) {
+  std::optional<Encoding> e =
+      llvm::expectedToOptional(Encoding::get(few, general, target));
+  if (!e)
+    return general;
+  int64_t rows = estimate(getTripCount(few.rows));
+  Choice choice = Choice::of(general);
+  rows = e->usesAmx() ? llvm::alignTo(rows, AmxTile::kSide)
+                      : ceilDiv(rows, ceilDiv(rows, choice.tile[0]));
+  choice.tile[0] = std::min(choice.tile[0], rows);
+  choice.outer = Side::Rows;
+  Tile tile{choice.tile[0],
+            ceilDiv(e->columns * sizeof(int32_t), target.vectorBytes)};
+  chooseTasks(choice, *e, estimateEncodedTile(few, general, tile, target),
+              target);
+  return choice.get(general.getContext());
 }
 
 } // namespace kiln::cpu

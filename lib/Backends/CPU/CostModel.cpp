@@ -10,29 +10,30 @@
 
 namespace kiln::cpu {
 
-/// Stands for a size that is unknown at compile time.
-constexpr int64_t kTypicalSize = 256;
 /// A task should outweigh the cost of handing it out, yet be short enough that
 /// threads finish together. In vector operations: about 3 and 30 microseconds.
 constexpr int64_t kMinTaskWork = 16 << 10;
 constexpr int64_t kMaxTaskWork = 192 << 10;
-/// Enough tasks for a few each on a typical machine.
-constexpr int64_t kWantedTasks = 32;
-
-/// A size with a large known factor is most often a batch of one.
-int64_t estimate(const Dim &size) {
-  constexpr int64_t kLargeFactor = 32;
-  int64_t least = getLeast(size);
-  return size.isConstant() || least >= kLargeFactor
-             ? std::max<int64_t>(least, 1)
-             : kTypicalSize;
-}
 
 int64_t getItemsPerTask(int64_t items, int64_t work, int64_t repeats) {
-  double total = static_cast<double>(items) * work * repeats;
-  auto wanted = static_cast<int64_t>(
-      std::clamp<double>(total / kWantedTasks, kMinTaskWork, kMaxTaskWork));
-  return ceilDiv(wanted, work);
+  work = std::max<int64_t>(work, 1);
+  double share = static_cast<double>(items) * repeats / kWantedTasks;
+  return static_cast<int64_t>(std::clamp<double>(
+      share, ceilDiv(kMinTaskWork, work), ceilDiv(kMaxTaskWork, work)));
+}
+
+int64_t cutRowsForThreads(int64_t tilesPerTask, const Dim &rowCount,
+                          int64_t tileRows, int64_t tasksPerRun,
+                          int64_t minTiles) {
+  int64_t tiles = ceilDiv(estimate(rowCount), tileRows);
+  int64_t runs = std::min(ceilDiv(kWantedTasks, tasksPerRun), tiles / minTiles);
+  int64_t wanted = ceilDiv(tiles, std::max<int64_t>(runs, 1));
+  // Runs are equal, so with a few rows more they are half as long.
+  if (!rowCount.isConstant())
+    wanted =
+        std::max(wanted, (hasTypicalSize(rowCount) ? 3 : 4) * minTiles / 2);
+  return ceilDiv(kWantedTasks, tasksPerRun) > 1 ? std::min(tilesPerTask, wanted)
+                                                : tilesPerTask;
 }
 
 /// The cycles that one step along the depth takes. Loads count a little even
@@ -72,15 +73,17 @@ double estimateCycles(Tile tile, const Dim &rowCount, int64_t vectors,
 /// panel costs every row `rowCycles` more in a step.
 static Tile chooseTile(const Dim &rowCount, int64_t vectors, bool isDepthwise,
                        const CpuTarget &target, double rowCycles = 0,
-                       int64_t maxRows = kMaxTileRows) {
+                       int64_t maxRows = kMaxTileRows,
+                       std::optional<int64_t> panelVectors = std::nullopt) {
   int64_t rows = estimate(rowCount);
   auto getCycles = [&](Tile tile) {
     return estimateCycles(tile, rowCount, vectors, isDepthwise, target) +
            rowCycles * rows * ceilDiv(vectors, tile.vectors);
   };
-  Tile best{1, 1};
-  for (int64_t v :
-       llvm::seq_inclusive<int64_t>(1, std::min(vectors, kMaxTileVectors)))
+  Tile best{1, panelVectors.value_or(1)};
+  for (int64_t v : llvm::seq_inclusive(
+           best.vectors,
+           panelVectors.value_or(std::min(vectors, kMaxTileVectors))))
     for (int64_t r : llvm::seq_inclusive<int64_t>(1, std::min(rows, maxRows)))
       if (countRegisters(r, v) <= target.vectorRegisters &&
           getCycles({r, v}) < getCycles(best))
@@ -97,22 +100,26 @@ static int64_t getRowPitch(const Contraction &c) {
   return 2 * estimate(c.a.memory.strides[c.rows.back().position]);
 }
 
-/// Null if the contraction is better run as a map.
-static ScheduleAttr chooseSchedule(const Contraction &c, bool isConstantB,
-                                   const CpuTarget &target) {
+ScheduleAttr chooseDirect(const Contraction &c, bool isConstantB,
+                          const CpuTarget &target,
+                          std::optional<int64_t> givenWidth) {
   int64_t elementBytes = getByteWidth(c.getAccumulatorType());
   int64_t width = target.vectorBytes / elementBytes;
   Dim rowCount = getTripCount(c.rows);
   int64_t rows = estimate(rowCount), columns = estimate(c.columns.size);
   int64_t depth = estimate(getTripCount(c.depth));
-  int64_t batch = estimate(getTripCount(c.batch));
+  int64_t batch = getLeast(getTripCount(c.batch));
+  std::optional<int64_t> panelVectors;
+  if (givenWidth)
+    panelVectors = ceilDiv(*givenWidth, width);
   // Finding and fetching a row of the result counts where the depth is short.
   constexpr double kCyclesPerRow = 4;
   Tile tile = c.isDepthwise() && !c.rows.empty()
                   ? chooseTile(c.rows.back().size, ceilDiv(columns, width),
                                true, target)
                   : chooseTile(rowCount, ceilDiv(columns, width),
-                               c.isDepthwise(), target, kCyclesPerRow / depth);
+                               c.isDepthwise(), target, kCyclesPerRow / depth,
+                               kMaxTileRows, panelVectors);
   int64_t panelWidth = tile.vectors * width;
   int64_t tiles = ceilDiv(rows, tile.rows),
           panels = ceilDiv(columns, panelWidth);
@@ -133,12 +140,14 @@ static ScheduleAttr chooseSchedule(const Contraction &c, bool isConstantB,
   int64_t tilesPerTask = 0, panelsPerTask = 0;
   if (panels * panelBytes <= target.l2Bytes / 2 && tiles > 1) {
     // All of B stays in cache, and the rows stream past it.
-    panelsPerTask = panels;
     // Wide vectors need a prefetch each, which a short depth cannot hide.
     constexpr int64_t kShortDepth = 48;
     choice.prefetch =
         target.vectorBytes < kCacheLineBytes || depth >= kShortDepth;
     tilesPerTask = getItemsPerTask(tiles, tileWork * panels, batch);
+    panelsPerTask = tiles * batch < kWantedTasks && tilesPerTask == 1
+                        ? getItemsPerTask(panels, tileWork, tiles * batch)
+                        : panels;
   } else {
     // A block of rows stays in cache, and B streams past it.
     choice.outer = Side::Columns;
@@ -157,11 +166,30 @@ static ScheduleAttr chooseSchedule(const Contraction &c, bool isConstantB,
       choice.depth = slice;
     int64_t rowBytes = std::min(slice, getRowPitch(c)) * elementBytes;
     tilesPerTask = ceilDiv(target.l2Bytes / 2, rowBytes * tile.rows);
+    // A slice of the rows must serve several panels while it is in cache.
+    int64_t minPanels = !choice.depth ? 1 : choice.stage ? 8 : 4;
+    if (batch * ceilDiv(tiles, tilesPerTask) * ceilDiv(panels, minPanels) <
+        kWantedTasks) {
+      // With this many rows, B comes at well under the speed of memory.
+      int64_t minTiles =
+          ceilDiv(target.vectorBytes * target.fmaUnits / 2, tile.rows);
+      // If whole rows stay in cache, the thread's next task finds them there.
+      int64_t wholeTiles =
+          target.l2Bytes / 2 /
+          (std::min(depth, getRowPitch(c)) * elementBytes * tile.rows);
+      if (wholeTiles >= std::min(tiles, minTiles)) {
+        tilesPerTask = std::min(tilesPerTask, wholeTiles);
+        minPanels = 1;
+      }
+      tilesPerTask =
+          cutRowsForThreads(tilesPerTask, rowCount, tile.rows,
+                            batch * ceilDiv(panels, minPanels), minTiles);
+    }
     int64_t runs = ceilDiv(tiles, tilesPerTask);
+    int64_t panelWork =
+        std::max(tileWork * ceilDiv(tiles, runs), getStreamingWork(panelBytes));
     panelsPerTask =
-        getItemsPerTask(panels, tileWork * ceilDiv(tiles, runs), batch * runs);
-    if (choice.depth)
-      panelsPerTask = std::max<int64_t>(panelsPerTask, choice.stage ? 8 : 4);
+        std::max(getItemsPerTask(panels, panelWork, batch * runs), minPanels);
   }
   if (rowCount.isConstant())
     tilesPerTask = ceilDiv(tiles, ceilDiv(tiles, tilesPerTask));
@@ -189,16 +217,17 @@ static ScheduleAttr chooseWinograd(const Contraction &c,
       std::max(multiplier.countOperations() * 2 / 3.0, 1.0) / together;
   int64_t channels = estimate(conv->channels.size);
   int64_t columns = estimate(c.columns.size), vectors = ceilDiv(columns, width);
-  // Networks halve an image as they double its channels, and may run alone.
-  constexpr int64_t kTypicalSideByChannels = 4096;
+  // Only the model knows how far it has shrunk an image of unknown size.
+  ShapeAnalysis shapes;
   auto getSide = [&](const Loop &side) {
-    return std::max<int64_t>(
-        side.size.getConstant().value_or(kTypicalSideByChannels / channels), 1);
+    return getTypicalSize(hasTypicalSize(side.size) || launches.empty()
+                              ? side.size
+                              : getSizeAt(launches.front(), side.size, shapes));
   };
-  int64_t images = getTripCount(conv->images).getConstant().value_or(1);
+  int64_t images = getLeast(getTripCount(conv->images));
+  int64_t height = getSide(conv->height), breadth = getSide(conv->width);
   auto getBlocks = [&](int64_t size) {
-    return std::max<int64_t>(images, 1) * ceilDiv(getSide(conv->height), size) *
-           ceilDiv(getSide(conv->width), size);
+    return images * ceilDiv(height, size) * ceilDiv(breadth, size);
   };
 
   // Rows in scratch share an address register. Taller tiles read less of B,
@@ -224,22 +253,19 @@ static ScheduleAttr chooseWinograd(const Contraction &c,
     int64_t panels = ceilDiv(vectors, tile.vectors);
 
     // Every task streams all its weights, so it takes as many blocks as the
-    // cache has room for, up to where that stream no longer counts. Threads
-    // that share blocks each transform them.
-    constexpr int64_t kMinTiles = 3, kMinTasks = 16, kTypicalThreads = 2;
+    // cache has room for, up to where that stream no longer counts.
+    constexpr int64_t kMinTiles = 3;
     int64_t tileBytes = tile.rows * points * channels * bytes;
     int64_t room = std::min<int64_t>(target.l2Bytes / 2, 256 << 10);
     int64_t runs = ceilDiv(tiles, std::max(room / tileBytes, kMinTiles));
-    int64_t panelRuns = std::min(ceilDiv(kMinTasks, runs), panels);
+    int64_t panelRuns = std::min(ceilDiv(kWantedTasks, runs), panels);
 
     double products = getStepCycles(tile, false, target) * points * tiles *
                       panels * (channels * stepsPerChannel + kStepsPerTile);
     double weights =
         1.0 * points * channels * columns * bytes / kMemoryBytesPerCycle;
-    double transforms =
-        kCyclesPerTransformedVector * points * blocks *
-        (ceilDiv(channels, width * together) * ceilDiv(kTypicalThreads, runs) +
-         vectors);
+    double transforms = kCyclesPerTransformedVector * points * blocks *
+                        (ceilDiv(channels, width * together) + vectors);
     double cycles = std::max(products, weights) + transforms;
     if (cycles >= fewestCycles)
       continue;
@@ -279,12 +305,14 @@ static ScheduleAttr chooseSchedule(const Attention &attention,
   // More tiles share each block if it may come from beyond the second cache.
   int64_t keyVectors =
       ceilDiv(keys, width) * (estimate(query[3]) + estimate(value[3]));
-  int64_t minTiles = !value[2].isConstant()                             ? 16
-                     : keyVectors * target.vectorBytes > target.l2Bytes ? 32
-                                                                        : 8;
-  int64_t tileWork = tile.rows * keyVectors;
-  int64_t tiles = getItemsPerTask(ceilDiv(estimate(query[2]), tile.rows),
-                                  tileWork, estimate(query[0] * query[1]));
+  int64_t queryTiles = ceilDiv(estimate(query[2]), tile.rows);
+  int64_t heads = getLeast(query[0] * query[1]);
+  int64_t minTiles =
+      !hasTypicalSize(value[2]) ? 16
+      : keyVectors * target.vectorBytes > target.l2Bytes
+          ? 32
+          : std::clamp<int64_t>(queryTiles * heads / kWantedTasks, 4, 8);
+  int64_t tiles = getItemsPerTask(queryTiles, tile.rows * keyVectors, heads);
   Choice choice{Strategy::Attention,
                 {tile.rows, panelWidth},
                 {std::max(tiles, minTiles) * tile.rows, panelWidth}};
@@ -360,15 +388,13 @@ ScheduleAttr selectPackSchedule(func::FuncOp kernel, const Contraction &c,
   return choice.get(kernel.getContext());
 }
 
-/// Null if the contraction is better run as a map.
-static ScheduleAttr chooseAlgorithm(const Contraction &c,
-                                    ArrayRef<LaunchOp> launches,
-                                    const CpuTarget &target) {
+ScheduleAttr chooseAlgorithm(const Contraction &c, ArrayRef<LaunchOp> launches,
+                             const CpuTarget &target) {
   auto [encoded, cycles] = chooseEncoding(c, launches, target);
   if (!c.hasPlainFactors())
     return encoded;
   bool isConstant = hasConstantB(c, launches);
-  ScheduleAttr direct = chooseSchedule(c, isConstant, target);
+  ScheduleAttr direct = chooseDirect(c, isConstant, target);
   double directCycles = 1.0 / target.fmaUnits;
   if (encoded) {
     int64_t width = target.vectorBytes / sizeof(float);
@@ -405,9 +431,15 @@ FailureOr<ScheduleAttr> selectSchedule(func::FuncOp kernel,
   FailureOr<MapNest> nest = analysis.matchMap();
   if (failed(nest))
     return failure();
-  if (std::optional<Contraction> contraction = analysis.matchContraction())
-    if (ScheduleAttr schedule = chooseAlgorithm(*contraction, launches, target))
+  if (std::optional<Contraction> c = analysis.matchContraction()) {
+    ScheduleAttr schedule = getGeneralSchedule(kernel);
+    if (!schedule)
+      schedule = chooseAlgorithm(*c, launches, target);
+    if (std::optional<int64_t> maxRows = getMaxRows(kernel))
+      schedule = chooseVariant(*c, *maxRows, schedule, launches, target);
+    if (schedule)
       return schedule;
+  }
   return chooseSchedule(*nest, analysis, target).get(kernel.getContext());
 }
 

@@ -4,6 +4,9 @@
 
 #include "Schedules.h"
 
+#include "kiln/Dialect/TypicalSizes.h"
+#include "kiln/Linalg/Variants.h"
+
 namespace kiln::cpu {
 
 /// Each row of a tile needs an address register.
@@ -16,16 +19,33 @@ inline int64_t ceilDiv(int64_t lhs, int64_t rhs) {
   return llvm::divideCeilSigned(lhs, rhs);
 }
 
-/// The value of a size when each of its symbols is 1.
+/// The value of a size when all that the user has left open is 1.
 inline int64_t getLeast(const Dim &size) {
-  return size.substitute([](DimSymbol) { return 1; }).getStaticSize();
+  return getTypicalSize(size, /*unknown=*/1);
 }
 
-/// A typical value of a size.
-int64_t estimate(const Dim &size);
+/// The value to plan for. A size with a large known factor is most often a
+/// batch of one.
+inline int64_t estimate(const Dim &size) {
+  return getPlannedSize(size, /*unknown=*/1);
+}
 
-/// How many of `items`, of `work` vector operations each, a task should take.
+/// Work is cut so that this many threads each find a task.
+constexpr int64_t kWantedTasks = 64;
+
+/// How many of `items`, of `work` vector operations each, a task should take,
+/// where all of them are done `repeats` times.
 int64_t getItemsPerTask(int64_t items, int64_t work, int64_t repeats = 1);
+
+/// Lowers `tilesPerTask` until there are tasks enough, where each run of tiles
+/// makes `tasksPerRun`. Every run reads B again, so it keeps `minTiles`.
+int64_t cutRowsForThreads(int64_t tilesPerTask, const Dim &rowCount,
+                          int64_t tileRows, int64_t tasksPerRun,
+                          int64_t minTiles);
+
+/// The vector operations that take as long as reading `bytes` of B does, at
+/// best. With few rows, that is most of the work.
+inline int64_t getStreamingWork(int64_t bytes) { return bytes / 8; }
 
 /// What it costs to cover `rowCount` by `vectors` with `tile`, and the smaller
 /// tiles at the edges, given the cost of one tile.
@@ -42,6 +62,37 @@ double estimateCycles(Tile tile, const Dim &rowCount, int64_t vectors,
 std::pair<ScheduleAttr, double> chooseEncoding(const Contraction &contraction,
                                                ArrayRef<LaunchOp> launches,
                                                const CpuTarget &target);
+
+/// A schedule for the static rows of `few`, on the weights as the encoded
+/// schedule `general` lays them out.
+ScheduleAttr adaptEncoding(const Contraction &few, ScheduleAttr general,
+                           const CpuTarget &target);
+
+/// The cycles of `tile` over one panel, under an encoded schedule.
+double estimateEncodedTile(const Contraction &contraction,
+                           ScheduleAttr schedule, Tile tile,
+                           const CpuTarget &target);
+
+/// The schedule of a contraction for any number of rows. Null if it is better
+/// run as a map.
+ScheduleAttr chooseAlgorithm(const Contraction &contraction,
+                             ArrayRef<LaunchOp> launches,
+                             const CpuTarget &target);
+
+/// The direct form on plain operands, with panels of `panelWidth` columns if
+/// that is given. Null if the contraction is better run as a map.
+ScheduleAttr chooseDirect(const Contraction &contraction, bool isConstantB,
+                          const CpuTarget &target,
+                          std::optional<int64_t> panelWidth = std::nullopt);
+
+/// The schedule of a variant for up to `maxRows`. Null if it is better run as a
+/// map.
+ScheduleAttr chooseVariant(const Contraction &contraction, int64_t maxRows,
+                           ScheduleAttr general, ArrayRef<LaunchOp> launches,
+                           const CpuTarget &target);
+
+/// Adds the variants for few rows that the cost model finds worth having.
+void addVariants(ModuleOp module, const CpuTarget &target);
 
 /// Whether a sample of the constant B at `launch` is more than a quarter zeros.
 bool looksSparse(const Contraction &contraction, LaunchOp launch);

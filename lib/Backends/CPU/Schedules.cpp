@@ -11,7 +11,10 @@
 #include "kiln/Backends/CPU/Passes.h"
 #include "kiln/Dialect/Constants.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
 namespace kiln {
+#define GEN_PASS_DEF_ADDVARIANTSPASS
 #define GEN_PASS_DEF_SELECTSCHEDULEPASS
 #define GEN_PASS_DEF_SEPARATESPARSEPASS
 #define GEN_PASS_DEF_VERIFYSCHEDULEPASS
@@ -138,6 +141,15 @@ namespace {
 struct SeparateSparsePass : impl::SeparateSparsePassBase<SeparateSparsePass> {
   void runOnOperation() override {
     separateSparse(getOperation(), looksSparse);
+  }
+};
+
+struct AddVariantsPass : impl::AddVariantsPassBase<AddVariantsPass> {
+  void runOnOperation() override {
+    FailureOr<CpuTarget> target = getTarget(getOperation());
+    if (failed(target))
+      return signalPassFailure();
+    cpu::addVariants(getOperation(), *target);
   }
 };
 

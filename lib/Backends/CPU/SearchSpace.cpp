@@ -6,6 +6,7 @@
 #include "Encoding.h"
 #include "Winograd.h"
 #include "kiln/Linalg/Launches.h"
+#include "kiln/Linalg/Packing.h"
 
 #include "kiln/Backends/CPU/Passes.h"
 #include "kiln/Dialect/Constants.h"
@@ -92,6 +93,8 @@ private:
                   getWidth(c->getAccumulatorType()),
                   c->isDepthwise(),
                   hasConstantB(*c, launches)};
+    if (std::optional<int64_t> maxRows = getMaxRows(analysis.kernel))
+      found.rows = *maxRows;
     if (strategy == Strategy::Contraction)
       return found;
     std::optional<Winograd> winograd = Winograd::get(strategy);
@@ -142,6 +145,11 @@ private:
     if (!seen)
       return;
     choice = simplify(choice, *seen);
+    // A variant shares its weights with the general kernel.
+    if (getMaxRows(analysis.kernel) && seen->hasConstantB &&
+        (choice.strategy != start.strategy || choice.tile[1] != start.tile[1] ||
+         (isEncoded(start.get(getContext())) && choice.depth != start.depth)))
+      return;
     if (std::ranges::max(choice.task) <= kMaxSize && choice.depth <= kMaxSize)
       moves.insert(choice.get(getContext()));
   }
@@ -316,6 +324,16 @@ private:
     return llvm::formatv("{0} {1} {2} {3} {4} {5}", target.triple, target.cpu,
                          target.features, target.l1Bytes, target.l2Bytes,
                          allowsWinograd);
+  }
+
+  std::string describeWeights() const override {
+    std::optional<Contraction> c =
+        KernelAnalysis(getKernel()).matchContraction();
+    if (!c)
+      return "";
+    auto isSparse = [&](LaunchOp launch) { return looksSparse(*c, launch); };
+    return llvm::formatv("{0} {1}", countWeightBits(*c, getLaunches()),
+                         llvm::all_of(getLaunches(), isSparse));
   }
 
   LogicalResult verify(ScheduleAttr schedule) const override {

@@ -18,6 +18,7 @@ public:
     switch (stage) {
     case Stage::Linalg:
       manager.addPass(createSeparateSparsePass());
+      manager.addPass(createAddVariantsPass());
       break;
     case Stage::Schedule:
       manager.addPass(createSelectSchedulePass());

@@ -6,6 +6,8 @@
 #include "kiln/Backends/Common/Choice.h"
 
 #include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/TypicalSizes.h"
+#include "kiln/Linalg/Variants.h"
 
 #include <cmath>
 
@@ -13,13 +15,13 @@ namespace kiln::gpu {
 
 using enum Axis;
 
-/// Stands for each dynamic size.
-constexpr int64_t kTypicalSize = 64;
 /// The bytes that reach one multiprocessor in a cycle, and that the
 /// second-level cache has for each when all are asking.
 constexpr double kPortBytes = 64, kCacheBytes = 24;
 /// The cycles of a trip to memory, of a launch, and of a step's barrier.
 constexpr double kLatency = 800, kLaunchCycles = 4000, kStepCycles = 40;
+/// The rows of the lowest tile.
+constexpr int64_t kFewRows = 16;
 /// A multiprocessor has four schedulers, each with its own tensor core.
 constexpr double kSchedulers = 4;
 
@@ -30,14 +32,8 @@ struct StepCost {
 };
 } // namespace
 
-static int64_t getTypical(const Dim &size) {
-  return size.substitute([](DimSymbol) { return Dim(kTypicalSize); })
-      .getConstant()
-      .value_or(kTypicalSize);
-}
-
 static double countTiles(const Dim &size, int64_t tile) {
-  return std::ceil(static_cast<double>(getTypical(size)) /
+  return std::ceil(static_cast<double>(getPlannedSize(size)) /
                    static_cast<double>(tile));
 }
 
@@ -113,17 +109,17 @@ static double estimateKernel(double blocks, double steps, StepCost step,
 // Contractions
 //===----------------------------------------------------------------------===//
 
-static double estimate(const Contraction &c, ScheduleAttr schedule,
-                       const GpuTarget &target) {
+static double estimate(const Contraction &c, const Dim &allRows,
+                       ScheduleAttr schedule, const GpuTarget &target) {
   int64_t rows = schedule.getTaskRows(), columns = schedule.getTaskColumns();
   int64_t bytes = getByteWidth(c.a.memory.buffer.getType());
   int64_t slices = schedule.getSlices(), depth = schedule.getDepth();
-  Dim allRows = getTripCount(c.rows);
-  int64_t batch = getTypical(getTripCount(c.batch)) * slices;
+  int64_t batch = getTypicalSize(getTripCount(c.batch)) * slices;
   double blocks = static_cast<double>(batch) * countTiles(allRows, rows) *
                   countTiles(c.columns.size, columns);
   auto fetch = [&](int64_t tile, const Dim &size, double each) {
-    return static_cast<double>(std::min(tile, getTypical(size)) * depth) * each;
+    return static_cast<double>(std::min(tile, getPlannedSize(size)) * depth) *
+           each;
   };
   auto wide = static_cast<double>(bytes);
   // A GEMV has no copies in flight from one step to the next.
@@ -141,7 +137,7 @@ static double estimate(const Contraction &c, ScheduleAttr schedule,
     return cycles;
   // The partial sums are written, and read by a second kernel.
   auto partial = static_cast<double>(2 * sizeof(float) * batch *
-                                     getTypical(allRows * c.columns.size));
+                                     getPlannedSize(allRows * c.columns.size));
   return cycles + kLaunchCycles +
          partial / kCacheBytes / static_cast<double>(target.multiprocessors);
 }
@@ -151,8 +147,8 @@ static SmallVector<Choice, 0> listGemvs(const Matrix &rhs, int64_t rows,
                                         bool pack) {
   constexpr int64_t kStepBytes = 16384;
   int64_t bytes = getByteWidth(rhs.type);
-  auto fullDepth =
-      static_cast<int64_t>(llvm::PowerOf2Ceil(getTypical(rhs.getSize(Column))));
+  auto fullDepth = static_cast<int64_t>(
+      llvm::PowerOf2Ceil(getPlannedSize(rhs.getSize(Column))));
   // Fewer columns would leave sectors of a row-major B half used.
   int64_t fewest = rhs.getInner() == Row || pack ? 32 / bytes : 4;
   SmallVector<Choice, 0> choices;
@@ -170,7 +166,7 @@ static SmallVector<Choice, 0> listEncodedGemvs(const Matrix &rhs, int64_t rows,
                                                int64_t bits) {
   int64_t chunk = getLeastDepth(Instruction::Fma, bits, /*isSparse=*/false);
   auto fullDepth = static_cast<int64_t>(
-      llvm::PowerOf2Ceil(std::max(getTypical(rhs.getSize(Column)), chunk)));
+      llvm::PowerOf2Ceil(std::max(getPlannedSize(rhs.getSize(Column)), chunk)));
   SmallVector<Choice, 0> choices;
   for (int64_t columns : {8, 16, 32})
     for (int64_t chunks : {256, 512})
@@ -217,7 +213,7 @@ static bool gathersTooMuch(const ContractionPlan &plan) {
          (gathers && needs.registers > kMaxRegisters);
 }
 
-static SmallVector<Choice, 0> listChoices(const Contraction &c,
+static SmallVector<Choice, 0> listChoices(const Contraction &c, const Dim &rows,
                                           ArrayRef<LaunchOp> launches,
                                           const GpuTarget &target) {
   constexpr int64_t kMaxGemvRows = 4;
@@ -225,10 +221,10 @@ static SmallVector<Choice, 0> listChoices(const Contraction &c,
   Type type = getNumberType(c.a);
   int64_t bytes = getByteWidth(type);
   Instruction instruction = getBestInstruction(type, c.op, target);
-  Dim rows = getTripCount(c.rows);
   bool isNarrow = rows.isConstant() && rows.isAtMost(kMaxGemvRows) &&
                   rows != 0 && bytes > 1;
-  auto gemvRows = static_cast<int64_t>(llvm::PowerOf2Ceil(getTypical(rows)));
+  auto gemvRows =
+      static_cast<int64_t>(llvm::PowerOf2Ceil(getPlannedSize(rows)));
   if (int64_t bits = findLeastBits(c, launches)) {
     auto choices =
         listTiles(std::min(instruction, Instruction::Mma), bytes, bits);
@@ -244,15 +240,34 @@ static SmallVector<Choice, 0> listChoices(const Contraction &c,
       isNarrow ? listGemvs(rhs, gemvRows, pack) : listTiles(instruction, bytes);
   for (Choice &choice : choices)
     choice.pack = pack;
-  if (getTypical(rhs.getSize(Column)) >=
+  if (getPlannedSize(rhs.getSize(Column)) >=
           getLeastDepth(Instruction::Mma, 0, /*isSparse=*/true) &&
       canBeSparse(c, launches))
     choices.append(listTiles(Instruction::Mma, bytes, 0, kSparseGroup));
   return choices;
 }
 
-static ScheduleAttr select(const Contraction &c, ArrayRef<LaunchOp> launches,
-                           const GpuTarget &target) {
+/// Whether a schedule reads the weights in a form of its own.
+static bool laysOutWeights(const Choice &choice) {
+  return choice.pack || choice.bits != 0 || choice.sparse != 0;
+}
+
+bool haveSameWeights(ScheduleAttr first, ScheduleAttr second) {
+  auto getLayout = [](const Choice &choice) {
+    return std::tuple(choice.pack, choice.bits, choice.sparse,
+                      laysOutWeights(choice) ? choice.task[1] : 0,
+                      choice.bits && choice.instruction == Instruction::Fma,
+                      choice.sparse ? choice.depth : 0);
+  };
+  return getLayout(Choice::of(first)) == getLayout(Choice::of(second));
+}
+
+/// The legal one of `choices` with the least `getCycles`, or null.
+static ScheduleAttr selectAmong(ArrayRef<Choice> choices,
+                                function_ref<double(ScheduleAttr)> getCycles,
+                                const Contraction &c,
+                                ArrayRef<LaunchOp> launches,
+                                const GpuTarget &target) {
   constexpr int64_t kMaxSlices = 32, kMaxStages = 4;
   auto get = [&](const Choice &choice) {
     return choice.get(c.op->getContext());
@@ -266,13 +281,13 @@ static ScheduleAttr select(const Contraction &c, ArrayRef<LaunchOp> launches,
           .isConstant();
   std::optional<Choice> best;
   double fewest = INFINITY;
-  for (Choice choice : listChoices(c, launches, target)) {
+  for (Choice choice : choices) {
     for (int64_t slices :
          llvm::seq_inclusive<int64_t>(1, isStatic ? kMaxSlices : 1)) {
       if (slices > 1 && !canSlice(c, slices, choice.depth))
         continue;
       choice.slices = slices;
-      double cycles = estimate(c, get(choice), target);
+      double cycles = getCycles(get(choice));
       if (cycles < fewest && isLegal(choice) &&
           (choice.stages == 0 || !gathersTooMuch({c, get(choice)})))
         std::tie(best, fewest) = std::pair(choice, cycles);
@@ -294,6 +309,56 @@ static ScheduleAttr select(const Contraction &c, ArrayRef<LaunchOp> launches,
   return get(*best);
 }
 
+static ScheduleAttr select(const Contraction &c, ArrayRef<LaunchOp> launches,
+                           const GpuTarget &target) {
+  Dim rows = getTripCount(c.rows);
+  auto choices = listChoices(c, rows, launches, target);
+  // A variant cannot change the weights' panels, so those must suit few rows
+  // too.
+  bool servesFew = mayHaveFewRows(c) && llvm::any_of(choices, laysOutWeights);
+  auto getCycles = [&](ScheduleAttr schedule) {
+    return estimate(c, rows, schedule, target) *
+           (servesFew ? estimate(c, kFewRows, schedule, target) : 1);
+  };
+  return selectAmong(choices, getCycles, c, launches, target);
+}
+
+static ScheduleAttr selectVariant(const Contraction &c, int64_t maxRows,
+                                  ScheduleAttr general,
+                                  ArrayRef<LaunchOp> launches,
+                                  const GpuTarget &target) {
+  // Where no GEMV can read the weights, a low tile may.
+  auto choices = listChoices(c, maxRows, launches, target);
+  choices.append(listChoices(c, kFewRows, launches, target));
+  for (Choice &choice : choices)
+    choice.pack = general.getPack();
+  auto getCycles = [&](ScheduleAttr schedule) {
+    return haveSameWeights(schedule, general)
+               ? estimate(c, maxRows, schedule, target)
+               : INFINITY;
+  };
+  ScheduleAttr best = selectAmong(choices, getCycles, c, launches, target);
+  return best ? best : general;
+}
+
+void addVariants(ModuleOp module, const GpuTarget &target) {
+  auto getCost = [&](const Contraction &c,
+                     ArrayRef<LaunchOp> launches) -> VariantCost {
+    ScheduleAttr general =
+        suitsEngine(c) ? select(c, launches, target) : nullptr;
+    if (!general)
+      return nullptr;
+    return [&c, &target, launches, general](std::optional<int64_t> maxRows,
+                                            int64_t rows) {
+      ScheduleAttr schedule =
+          maxRows ? selectVariant(c, *maxRows, general, launches, target)
+                  : general;
+      return kLaunchCycles + estimate(c, rows, schedule, target);
+    };
+  };
+  codegen::addVariants(module, /*limits=*/{kFewRows, 1}, getCost);
+}
+
 //===----------------------------------------------------------------------===//
 // Attention
 //===----------------------------------------------------------------------===//
@@ -304,7 +369,7 @@ static double estimate(const AttentionPlan &plan, const GpuTarget &target) {
   ScheduleAttr schedule = plan.schedule;
   const Extents &batch = plan.queries.batch;
   double blocks =
-      static_cast<double>(getTypical(batch[0].size * batch[1].size)) *
+      static_cast<double>(getTypicalSize(batch[0].size * batch[1].size)) *
       countTiles(plan.queries.getSize(Row), plan.queryTile.rows);
   auto depth = static_cast<double>(plan.keyTile.columns + plan.valueTile.rows);
   StepCost step{
@@ -356,10 +421,16 @@ ScheduleAttr selectEngineSchedule(KernelAnalysis &analysis,
   if (std::optional<Attention> attention = analysis.matchAttention())
     return suitsEngine(attention->op) ? select(analysis, *attention, target)
                                       : nullptr;
-  std::optional<Contraction> contraction = analysis.matchContraction();
-  return contraction && suitsEngine(*contraction)
-             ? select(*contraction, launches, target)
-             : nullptr;
+  std::optional<Contraction> c = analysis.matchContraction();
+  if (!c || !suitsEngine(*c))
+    return nullptr;
+  ScheduleAttr general = getGeneralSchedule(analysis.kernel);
+  if (!general)
+    general = select(*c, launches, target);
+  std::optional<int64_t> maxRows = getMaxRows(analysis.kernel);
+  return general && maxRows
+             ? selectVariant(*c, *maxRows, general, launches, target)
+             : general;
 }
 
 } // namespace kiln::gpu

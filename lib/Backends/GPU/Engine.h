@@ -90,6 +90,11 @@ Obstacle findObstacle(const Contraction &contraction, ScheduleAttr schedule,
 Obstacle findObstacle(KernelAnalysis &analysis, const Attention &attention,
                       ScheduleAttr schedule, const GpuTarget &target);
 
+/// Whether two schedules of a contraction lay out its weights alike.
+bool haveSameWeights(ScheduleAttr first, ScheduleAttr second);
+/// Adds the variants for few rows that the cost model finds worth having.
+void addVariants(ModuleOp module, const GpuTarget &target);
+
 /// Null if the kernel is better off as a map, or can only be one.
 ScheduleAttr selectEngineSchedule(KernelAnalysis &analysis,
                                   ArrayRef<LaunchOp> launches,

@@ -5,6 +5,7 @@
 #include "kiln/Backends/Common/Choice.h"
 
 #include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/TypicalSizes.h"
 
 #include <bit>
 
@@ -15,13 +16,6 @@ constexpr int64_t kBlockThreads = 256, kMaxTeam = 512;
 /// A row of up to this many vectors for each thread stays within one warp, and
 /// its loops are written out so that it is read only once.
 constexpr int64_t kMaxRounds = 8;
-/// Stands for a dynamic size when a schedule is chosen.
-constexpr int64_t kTypicalMapSize = 128;
-
-static int64_t estimateMapSize(const Dim &size) {
-  Dim typical = size.substitute([](DimSymbol) { return Dim(kTypicalMapSize); });
-  return std::max<int64_t>(typical.getConstant().value_or(kTypicalMapSize), 1);
-}
 
 static int64_t roundUpToPower(int64_t count) {
   return std::bit_ceil<uint64_t>(count);
@@ -37,8 +31,8 @@ static Loops findLongestReduction(KernelAnalysis &analysis,
     for (auto [loop, size] : llvm::enumerate(analysis.getLoopSizes(op)))
       if (size != 1 && !op.getIndexingMapsArray().back().isFunctionOfDim(loop))
         reduced.push_back({static_cast<unsigned>(loop), size});
-    if (getCombiner(op) && estimateMapSize(getTripCount(reduced)) >
-                               estimateMapSize(getTripCount(longest)))
+    if (getCombiner(op) && getPlannedSize(getTripCount(reduced)) >
+                               getPlannedSize(getTripCount(longest)))
       longest = reduced;
   }
   return longest;
@@ -72,13 +66,13 @@ ScheduleAttr selectMapSchedule(KernelAnalysis &analysis, const MapNest &nest,
   Loops reduced = findLongestReduction(analysis, nest);
   int64_t width = chooseWidth(analysis, nest, reduced);
   Dim vectors = nest.columns ? Dim::ceilDiv(nest.columns->size, width) : 1;
-  int64_t items = estimateMapSize(getTripCount(nest.rows) *
-                                  (nest.columnsAreInner ? 1 : vectors));
-  int64_t terms = estimateMapSize(getTripCount(reduced));
+  int64_t items = getPlannedSize(getTripCount(nest.rows) *
+                                 (nest.columnsAreInner ? 1 : vectors));
+  int64_t terms = getPlannedSize(getTripCount(reduced));
   int64_t steps = std::max(
       nest.reducesInLanes ? terms : llvm::divideCeilSigned(terms, width),
-      estimateMapSize(getTripCount(nest.inner) *
-                      (nest.columnsAreInner ? vectors : 1)));
+      getPlannedSize(getTripCount(nest.inner) *
+                     (nest.columnsAreInner ? vectors : 1)));
 
   int64_t size = roundUpToPower(llvm::divideCeilSigned(steps, kMaxRounds));
   int64_t fewestTeams = 1;

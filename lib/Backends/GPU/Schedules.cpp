@@ -8,6 +8,7 @@
 #include "kiln/Backends/GPU/Passes.h"
 #include "kiln/Linalg/Passes.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Pass/PassManager.h"
@@ -15,6 +16,7 @@
 #include <functional>
 
 namespace kiln {
+#define GEN_PASS_DEF_GPUADDVARIANTSPASS
 #define GEN_PASS_DEF_GPUSELECTSCHEDULEPASS
 #define GEN_PASS_DEF_GPUSEPARATESPARSEPASS
 #define GEN_PASS_DEF_GPUVERIFYSCHEDULEPASS
@@ -61,6 +63,15 @@ struct GpuSeparateSparsePass
     separateSparse(getOperation(), [](const Contraction &c, LaunchOp launch) {
       return suitsEngine(c) && canBeSparse(c, launch);
     });
+  }
+};
+
+struct GpuAddVariantsPass : impl::GpuAddVariantsPassBase<GpuAddVariantsPass> {
+  void runOnOperation() override {
+    FailureOr<GpuTarget> target = getGpuTarget(getOperation());
+    if (failed(target))
+      return signalPassFailure();
+    kiln::gpu::addVariants(getOperation(), *target);
   }
 };
 

@@ -5,12 +5,14 @@
 #include "Engine.h"
 #include "kiln/Backends/Common/Choice.h"
 #include "kiln/Linalg/Launches.h"
+#include "kiln/Linalg/Variants.h"
 
 #include "kiln/Backends/GPU/Passes.h"
 #include "kiln/Dialect/Program.h"
 
 #include "mlir/Pass/PassManager.h"
 #include "llvm/ADT/SetVector.h"
+#include "llvm/Support/FormatVariadic.h"
 
 namespace kiln {
 using codegen::Choice;
@@ -25,6 +27,14 @@ public:
 
 private:
   std::string describeTarget() const override { return target.name.str(); }
+
+  std::string describeWeights() const override {
+    auto c = codegen::KernelAnalysis(getKernel()).matchContraction();
+    if (!c || !gpu::suitsEngine(*c))
+      return "";
+    return llvm::formatv("{0} {1}", gpu::findLeastBits(*c, getLaunches()),
+                         gpu::canBeSparse(*c, getLaunches()));
+  }
 
   LogicalResult verify(ScheduleAttr) const override {
     return gpu::verifySchedule(getKernel(), getLaunches(), target);
@@ -44,7 +54,10 @@ GpuSearchSpace::listMoves(ScheduleAttr schedule) const {
     auto choice = Choice::of(schedule);
     change(choice);
     ScheduleAttr moved = choice.get(schedule.getContext());
-    if (moved && moved != schedule)
+    // A variant shares its weights with the general kernel.
+    if (moved && moved != schedule &&
+        (!codegen::getMaxRows(getKernel()) ||
+         gpu::haveSameWeights(moved, schedule)))
       moves.insert(moved);
   };
   bool isMap = schedule.getStrategy() == Strategy::Map;

@@ -18,6 +18,7 @@ public:
     switch (stage) {
     case Stage::Linalg:
       manager.addPass(createGpuSeparateSparsePass());
+      manager.addPass(createGpuAddVariantsPass());
       break;
     case Stage::Schedule:
       manager.addPass(createGpuSelectSchedulePass());

@@ -25,6 +25,7 @@ from kiln._torch.call import FlatCall, flatten_results
 from kiln._torch.decompositions import decompositions
 from kiln._torch.encoders import traceable_encoders
 from kiln._torch.failures import explain
+from kiln._torch.hints import find_traced, find_typical, split_hints
 from kiln._torch.layouts import Layout, find_layouts, is_plain
 from kiln._torch.ops.recurrent import refuse_packing
 from kiln._torch.overrides import OVERRIDES, overriding
@@ -62,6 +63,8 @@ class Trace:
     """What tracing assumed about sizes, each with its error message."""
     call: FlatCall | None = None
     """Runs the module itself. A program has none."""
+    typical: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For each dimension of an input, the size to expect, or 0."""
 
     def inputs(self) -> dict[str, torch.fx.Node]:
         specs = self.program.graph_signature.input_specs
@@ -109,6 +112,7 @@ def trace_module(
     arguments = {key: Structure(value, inputs, key) for key, value in named.items()}
     if not inputs and any(isinstance(x, np.ndarray) for x in pytree.tree_leaves(named)):
         raise Error(f"{name}: error: example_inputs must be tensors; use torch.from_numpy")
+    shapes, stated = split_hints(name, shapes)
     _check_shapes(name, shapes, inputs)
     call = FlatCall(module, arguments, len(args))
     dynamic = [
@@ -143,6 +147,7 @@ def trace_module(
         with bounded_loops():
             guards = _admit_small_sizes(trace, call, inputs, symbols)
     trace.guards = [(wider, _guard_message(guard, symbols)) for guard, wider in guards.items()]
+    trace.typical = {key: find_typical(dims, inputs[key], stated) for key, dims in shapes.items()}
     return trace
 
 
@@ -170,6 +175,7 @@ def trace_program(program: ExportedProgram) -> Trace:
     ]
     results, outputs = flatten_results(pytree.tree_unflatten(returned, program.call_spec.out_spec))
     trace = Trace(name, program, arguments, list(inputs), results, list(outputs))
+    trace.typical = {key: find_traced(node) for key, node in trace.inputs().items()}
     with _tracing(name):
         trace.layouts = find_layouts(original.graph, replace(trace, program=original).inputs())
     symbols = _symbol_names(trace)

@@ -66,9 +66,17 @@ class Importer:
         self._derived_sizes: list[tuple[str, Tensor, int]] = []
 
     def add_input(
-        self, node: Node, name: str, dims: Sequence[str] = (), order: Sequence[int] = ()
+        self,
+        node: Node,
+        name: str,
+        dims: Sequence[str] = (),
+        order: Sequence[int] = (),
+        typical: Sequence[int] = (),
     ) -> None:
-        """`dims` names the dimensions, and `order` is that in which the caller passes the axes."""
+        """`dims` names the dimensions, and `order` is that in which the caller passes the axes.
+
+        `typical` has the size to expect for each of the node's own axes, or 0.
+        """
         g, example = self._g, nodes.example(node)
         try:
             type = type_of(example)
@@ -79,7 +87,9 @@ class Importer:
         shape = tuple(type.shape[axis] for axis in order)
         dims = dims or [str(size) if isinstance(size, sympy.Symbol) else "" for size in shape]
         stored = complexes.stored_type(TensorType(shape, type.dtype))
-        argument = g.argument(name, stored, [*dims, ""][: stored.rank])
+        sizes = [int(typical[axis]) for axis in order] if any(typical) else []
+        hints = {"kiln.typical": [*sizes, 0][: stored.rank]} if sizes else {}
+        argument = g.argument(name, stored, [*dims, ""][: stored.rank], **hints)
         if isinstance(example, SYMBOLIC):
             g.sizes.bind_value(expression(example), argument)
         for axis, size in enumerate(shape):

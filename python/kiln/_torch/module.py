@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -70,7 +71,9 @@ def import_function(trace: Trace, properties: Mapping[str, str]) -> Source:
     if trace.states() or trace.results_of_kind(OutputKind.USER_INPUT_MUTATION):
         raise Error(f"{trace.name}: error: each call changes a tensor of its own")
     values = (value for _, value in trace.results_of_kind(OutputKind.USER_OUTPUT))
-    return _import(trace, {}, dict(zip(trace.output_names, values, strict=True)), **properties)
+    results = dict(zip(trace.output_names, values, strict=True))
+    # The examples were Kiln's own, and say nothing of the user's sizes.
+    return _import(replace(trace, typical={}), {}, results, **properties)
 
 
 class TorchModel(Model):
@@ -134,7 +137,7 @@ def _import(
     for name, node in {**trace.inputs(), **views}.items():
         if name not in trace.carried:
             dims = [dim if isinstance(dim, str) else "" for dim in trace.dims.get(name, ())]
-            importer.add_input(node, name, dims)
+            importer.add_input(node, name, dims, typical=trace.typical.get(name, ()))
     states = trace.states()
     for name, state in states.items():
         importer.add_state(state.old, name, state.initial)

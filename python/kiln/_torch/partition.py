@@ -21,6 +21,7 @@ from kiln._torch import nodes
 from kiln._torch.complexes import ComplexEdges
 from kiln._torch.definitions import Definitions
 from kiln._torch.fingerprints import get_fingerprint
+from kiln._torch.hints import find_traced
 from kiln._torch.importer import Importer, Refusal
 from kiln._torch.types import SYMBOLIC, expression
 
@@ -88,7 +89,7 @@ class _Segment:
                 importer.add_weight(node, weights[node])
             else:
                 inputs[node.name] = nodes.memory_order(nodes.example(node))
-                importer.add_input(node, node.name, order=inputs[node.name])
+                importer.add_input(node, node.name, order=inputs[node.name], typical=find_traced(node))
         importer.add_nodes(sorted(self.members | self.repeated))
         assert not importer.refusals, importer.refusals
         orders = {node: nodes.memory_order(nodes.example(node)) for node in self.outputs}

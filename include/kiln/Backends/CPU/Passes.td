@@ -10,6 +10,17 @@ def SeparateSparsePass : Pass<"kiln-separate-sparse", "::mlir::ModuleOp"> {
   }];
 }
 
+def AddVariantsPass : Pass<"kiln-add-variants", "::mlir::ModuleOp"> {
+  let summary = "Gives contractions a kernel of their own for few rows";
+  let description = [{
+    Where a contraction's rows are dynamic, and the cost model expects a schedule
+    for one row, for a few or for their typical number to be clearly faster, the
+    kernel gets a copy marked `kiln.max_rows`. An `arith.select` chooses among
+    the launches, of which the host program runs one.
+  }];
+  let dependentDialects = ["KilnDialect", "::mlir::arith::ArithDialect"];
+}
+
 def SelectSchedulePass : Pass<"kiln-select-schedule", "::mlir::ModuleOp"> {
   let summary = "Chooses tile sizes and loop order for each kernel";
   let description = [{

@@ -7,6 +7,11 @@ def GpuSeparateSparsePass
   let summary = "Gives 2:4 weights a kernel apart from others of their shape";
 }
 
+def GpuAddVariantsPass : Pass<"kiln-gpu-add-variants", "::mlir::ModuleOp"> {
+  let summary = "As kiln-add-variants, by the GPU's cost model";
+  let dependentDialects = ["KilnDialect", "::mlir::arith::ArithDialect"];
+}
+
 def GpuSelectSchedulePass : Pass<"kiln-gpu-select-schedule", "::mlir::ModuleOp"> {
   let summary = "Chooses how each kernel is shared among blocks and threads";
   let description = [{
