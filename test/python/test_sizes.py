@@ -11,19 +11,22 @@ from toys import kiln_cli
 
 import kiln
 
+GENERAL = ["matmul_relu", "pack_matmul_relu"]
 ROWS = [0, 1, 2, 3, 4, 5, 16, 17, 70]
+needs_avx512 = pytest.mark.skipif("avx512" not in runnable_targets(), reason="needs AVX-512")
 
 
-def layer(rows, depth=128, columns=250, dtype=np.float32, constant=True):
+def layer(rows, depth=128, columns=250, dtype=np.float32, constant=False):
     p = Program()
-    w = (p.constant if constant else p.input)(p.random(depth, columns, dtype=dtype))
-    y = matmul(p, p.input(p.random(rows, depth, dtype=dtype), {0}), w, {0})
+    w, x = p.random(depth, columns, dtype=dtype), p.random(rows, depth, dtype=dtype)
+    y = matmul(p, p.input(x, {0}), (p.constant if constant else p.input)(w), {0})
     p.output(p.op("relu {0}", [y], np.maximum(y.data, 0), {0}, same_type=True), "y")
     return p
 
 
 @pytest.fixture
 def source(tmp_path):
+    """Its variants need not pack the weights when they run, which pays on any CPU."""
     path = tmp_path / "layer.mlir"
     path.write_text(layer(1).text())
     return path
@@ -36,15 +39,14 @@ def get_variants(model):
 def profile(*arguments):
     """The names of the kernels that run."""
     report = json.loads(kiln_cli("profile", *arguments, "--threads", 1, "--json").stdout)
-    return [kernel["name"] for kernel in report["kernels"]]
+    return sorted(kernel["name"] for kernel in report["kernels"])
 
 
-@pytest.mark.parametrize("target", runnable_targets()[-2:])
-@pytest.mark.parametrize("constant", [True, False])
+@pytest.mark.parametrize("constant", [pytest.param(True, marks=needs_avx512), False])
 @pytest.mark.parametrize("typical", ["n", "n~1", "n~3"])
-def test_variants_are_right_on_both_sides_of_their_limits(tmp_path, target, constant, typical):
-    shapes = {"in0" if constant else "in1": (typical, 128)}
-    model = layer(1, constant=constant).compile(tmp_path, target=target, shapes=shapes)
+def test_variants_are_right_on_both_sides_of_their_limits(tmp_path, constant, typical):
+    options = {"target": runnable_targets()[-1], "shapes": {"in0": (typical, 128)}}
+    model = layer(1, constant=constant).compile(tmp_path, **options)
     assert get_variants(model)
     for rows in ROWS:
         layer(rows, constant=constant).check(model)
@@ -53,17 +55,21 @@ def test_variants_are_right_on_both_sides_of_their_limits(tmp_path, target, cons
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_variants_on_a_gpu(tmp_path, dtype):
     options = {"target": "sm_80", "device": "emulator", "shapes": {"in0": ("n~1", 1024)}}
-    model = layer(1, 1024, 72, dtype).compile(tmp_path, **options)
+    model = layer(1, 1024, 72, dtype, constant=True).compile(tmp_path, **options)
     assert "task = [1, " in model.kernels[0].schedule
     for rows in (0, 1, 2, 17):
-        layer(rows, 1024, 72, dtype).check(model, 1e-3 if dtype == np.float16 else 2e-5)
+        layer(rows, 1024, 72, dtype, constant=True).check(
+            model, 1e-3 if dtype == np.float16 else 2e-5
+        )
 
 
+@needs_avx512
 @pytest.mark.parametrize("quantize", [None, "w4", "int8"])
-def test_a_variant_shares_its_weights_and_its_results(tmp_path, source, quantize):
+def test_a_variant_shares_its_weights_and_its_results(tmp_path, quantize):
     x, results, weights = layer(2).inputs[0].data, [], []
     for typical in (2, 256):
-        model = kiln.compile(source, shapes={"in0": (f"n~{typical}", 128)}, quantize=quantize)
+        options = {"shapes": {"in0": (f"n~{typical}", 128)}, "quantize": quantize}
+        model = layer(1, constant=True).compile(tmp_path, target="avx512", **options)
         assert bool(get_variants(model)) == (typical == 2)
         model.save(tmp_path / "model.kiln")
         inspected = kiln_cli("inspect", tmp_path / "model.kiln", "--json")
@@ -77,14 +83,16 @@ def test_only_the_chosen_kernel_runs(tmp_path, source):
     path = tmp_path / "model.kiln"
     kiln_cli("compile", source, "-o", path, "--shape", "in0=n~2,128")
     assert profile(path, "--shape", "in0=n~2,128") == ["matmul_relu_rows2"]
-    assert profile(path, "--shape", "in0=3,128") == ["matmul_relu"]
+    assert profile(path, "--shape", "in0=30,128") == GENERAL
 
 
 def test_inputs_of_a_command_are_typical(tmp_path, source):
-    np.save(tmp_path / "x.npy", layer(3).inputs[0].data)
-    assert profile(source, "--input", tmp_path / "x.npy") == ["matmul_relu_rows3"]
+    inputs = {value.name[1:]: value.data for value in layer(3).inputs}
+    np.savez(tmp_path / "x.npz", **inputs)
+    assert "matmul_relu_rows3" in str(kiln.profile(source, tuple(inputs.values()), threads=1))
+    assert profile(source, "--input", tmp_path / "x.npz") == ["matmul_relu_rows3"]
     stated = ["--shape", "in0=n~500,128"]
-    assert profile(source, "--input", tmp_path / "x.npy", *stated) == ["matmul_relu"]
+    assert profile(source, "--input", tmp_path / "x.npz", *stated) == GENERAL
 
 
 @pytest.mark.parametrize("stage", ["import", "fusion", "linalg", "schedule"])

@@ -131,7 +131,7 @@ def test_a_record_is_for_one_kernel_and_one_target():
 )
 def test_another_versions_record_outlives_its_key(changes, applies):
     tune()
-    edit(**{"key": "0" * 32, "compiler": "0.0.1", "schedule": ODD} | changes)
+    edit(**{"key": "2-" + "0" * 32, "compiler": "0.0.1", "schedule": ODD} | changes)
     assert schedules("--tuning", RECORDS) == ({ODD} if applies else schedules("--tuning", "none"))
 
 

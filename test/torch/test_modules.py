@@ -224,18 +224,22 @@ def test_bad_compiles(examples, shapes, message):
 
 
 def test_typical_sizes_come_from_examples_unless_they_are_stated():
-    module, x = nn.Linear(384, 330).eval().requires_grad_(False), torch.randn(3, 384)
+    class Product(nn.Module):
+        def forward(self, x, w):
+            return x @ w
+
+    module, x, w = Product(), torch.randn(3, 128), torch.randn(128, 250) / 8
 
     def get_limits(model):
         for rows in (3, 4):
-            assert_same(model(other := torch.randn(rows, 384)), module(other))
+            assert_same(model(other := torch.randn(rows, 128), w), other @ w)
         return [k.name.rpartition("_rows")[2] for k in model.kernels if "_rows" in k.name]
 
-    program = torch.export.export(module, (x,), dynamic_shapes=({0: torch.export.Dim("n")},))
+    program = torch.export.export(module, (x, w), dynamic_shapes=({0: torch.export.Dim("n")}, {}))
     assert get_limits(kiln.compile(program)) == ["3"]
     for dim, limits in {"n": ["3"], "n~2": ["2"], "n~500": []}.items():
-        model = kiln.compile(module, x, shapes={"input": (dim, 384)})
+        model = kiln.compile(module, (x, w), shapes={"x": (dim, 128)})
         assert get_limits(model) == limits
-        assert model.inputs[0].shape == ("n", 384)
+        assert model.inputs[0].shape == ("n", 128)
     with pytest.raises(kiln.Error, match="'n~0' needs a typical size of 1 or more"):
-        kiln.compile(module, x, shapes={"input": ("n~0", 384)})
+        kiln.compile(module, (x, w), shapes={"x": ("n~0", 128)})

@@ -89,7 +89,9 @@ class _Segment:
                 importer.add_weight(node, weights[node])
             else:
                 inputs[node.name] = nodes.memory_order(nodes.example(node))
-                importer.add_input(node, node.name, order=inputs[node.name], typical=find_traced(node))
+                importer.add_input(
+                    node, node.name, order=inputs[node.name], typical=find_traced(node)
+                )
         importer.add_nodes(sorted(self.members | self.repeated))
         assert not importer.refusals, importer.refusals
         orders = {node: nodes.memory_order(nodes.example(node)) for node in self.outputs}
