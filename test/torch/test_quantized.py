@@ -22,7 +22,7 @@ def get_error(actual, expected):
 
 
 def count(model, kernel):
-    return sum(launch.name.startswith(kernel) for launch in model.kernels)
+    return sum(k.name.startswith(kernel) and "_rows" not in k.name for k in model.kernels)
 
 
 LEARNED = quantization.QConfig(
