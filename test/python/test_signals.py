@@ -232,3 +232,4 @@ def test_an_exported_phase_is_that_of_numpy_in_the_real_bins(length):
     phases = run(model, {"x": x[:, :length, None].copy()})
     np.testing.assert_allclose(phases[:2], np.angle(np.fft.rfft(x[:2, :length])), atol=1e-6)
     assert np.isfinite(phases[2]).all()
+    assert np.isfinite(run(model, {"x": np.zeros((3, length, 1), np.float32)})).all()

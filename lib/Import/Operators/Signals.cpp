@@ -50,9 +50,9 @@ static Tensor buildForParts(Tensor x, ArrayRef<int64_t> kinds,
   return b.failed() ? Tensor(b) : buildSwitch(b, parts, kinds, build);
 }
 
-/// The forward transform, in which the bins that a real signal makes real have
-/// a positive imaginary part far below any rounding error. ONNX has no atan2,
-/// and exporters spell a phase with `y / x` and `y > 0`, so an exact zero would
+/// The forward transform. For a real signal, an imaginary part of zero becomes
+/// a positive one far below any rounding error. ONNX has no atan2, and
+/// exporters spell a phase with `y / x` and `y > 0`, so an exact zero would
 /// give -π in place of π, or NaN. Other runtimes leave noise there.
 static Tensor analyze(Complex signals, const Dim &length, bool isOneSided) {
   GraphBuilder &b = signals.real.getBuilder();
@@ -63,10 +63,8 @@ static Tensor analyze(Complex signals, const Dim &length, bool isOneSided) {
   Tensor real = pairs.slice(pairs.getRank() - 1, 0, 1);
   Tensor trace = maximum(real.apply<AbsOp>() * (isDouble ? 0x1p-106 : 0x1p-48),
                          isDouble ? DBL_MIN : FLT_MIN);
-  Tensor slots = b.getIota(2 * pairs.getDim(-2)).reshape({pairs.getDim(-2), 2});
-  Tensor isEdge =
-      isEqual(slots, 1) | (isEqual(slots, length + 1) & isEqual(slots & 1, 1));
-  return where(isEdge, trace, pairs);
+  Tensor isImaginary = isEqual(b.getIota(2), 1);
+  return where(isImaginary & isEqual(pairs, 0), trace, pairs);
 }
 
 static void importDft(Node &node, GraphBuilder &b) {
