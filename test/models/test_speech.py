@@ -45,17 +45,26 @@ def test_whisper_understands_the_example(tmp_path):
     )
 
 
-def run_kokoro(folder, name, outputs, given=()):
-    """Kiln's and ONNX Runtime's values of the tensors `outputs`, with others replaced by `given`."""
-    model, given = onnx.load(hf_hub_download(*MODELS[name])), dict(given)
+def expose(folder, name, outputs, given):
+    """A copy of the model that returns the tensors `outputs`, and takes those of `given`."""
+    model = onnx.load(hf_hub_download(*MODELS[name]))
     for node in model.graph.node:
         if node.output[0] in given:
             node.output[0] += "_unused"
     for tensor, value in given.items():
         model.graph.input.append(onnx.helper.make_tensor_value_info(tensor, 1, value.shape))
     model.graph.output.extend(onnx.ValueInfoProto(name=x) for x in outputs if x != "waveform")
-    onnx.save(model, path := str(folder / "kokoro.onnx"))
-    inputs = make_inputs(name, PHONEMES[:22]) | {"style": STYLE} | given
+    onnx.save(model, path := str(folder / f"{name}.onnx"))
+    return path
+
+
+def make_phrase(start=0):
+    return make_inputs("kokoro", PHONEMES[start : start + 22]) | {"style": STYLE}
+
+
+def run_kokoro(folder, outputs, given):
+    """Kiln's and ONNX Runtime's values of `outputs`, with other tensors replaced by `given`."""
+    path, inputs = expose(folder, "kokoro", outputs, given), make_phrase() | given
     expected = dict(zip(outputs, open_session(path).run(outputs, inputs), strict=True))
     return kiln.compile(path).run(inputs), expected
 
@@ -68,7 +77,7 @@ def get_decibels(waveform):
 @pytest.fixture(scope="module")
 def kokoro(tmp_path_factory):
     outputs = ["waveform", TEXT, DURATIONS, ROUNDED, PITCH, ENERGY, SOURCE]
-    return run_kokoro(tmp_path_factory.mktemp("kokoro"), "kokoro", outputs)
+    return run_kokoro(tmp_path_factory.mktemp("kokoro"), outputs, {})
 
 
 def test_kokoro_before_the_oscillator(kokoro):
@@ -79,7 +88,7 @@ def test_kokoro_before_the_oscillator(kokoro):
 
 def test_kokoro_after_the_oscillator(kokoro, tmp_path):
     """The phases of the source's nearly empty bins are rounding noise, so both get the same."""
-    actual, expected = run_kokoro(tmp_path, "kokoro", ["waveform"], {SOURCE: kokoro[1][SOURCE]})
+    actual, expected = run_kokoro(tmp_path, ["waveform"], {SOURCE: kokoro[1][SOURCE]})
     assert norm(actual["waveform"] - expected["waveform"]) < 1e-3 * norm(expected["waveform"])
 
 
@@ -87,11 +96,23 @@ def test_the_spectrogram_of_kokoro(kokoro):
     assert np.corrcoef(*(get_decibels(outputs["waveform"]) for outputs in kokoro))[0, 1] > 0.9
 
 
-def test_quantised_kokoro_is_as_near_to_f32_as_under_onnx_runtime(kokoro, tmp_path):
-    """Both get the durations of f32, as one frame more would shift all that follows."""
-    exact, tensors = kokoro[1], [TEXT, PITCH, ENERGY]
-    both = run_kokoro(tmp_path, "kokoro-int8", ["waveform", *tensors], {ROUNDED: exact[ROUNDED]})
-    for tensor in ["waveform", *tensors]:
-        view = get_decibels if tensor == "waveform" else np.ravel
-        ours, theirs = (norm(view(outputs[tensor]) - view(exact[tensor])) for outputs in both)
-        assert ours < 1.25 * theirs
+def test_quantised_kokoro_is_as_near_to_f32_as_under_onnx_runtime(tmp_path):
+    """Both get the durations of f32, as one frame more would shift all that follows.
+
+    In one phrase either engine's error may be twice the other's, so those of several add up.
+    """
+    tensors, phrases = ["waveform", TEXT, PITCH, ENERGY], [make_phrase(n) for n in range(12)]
+    exact = open_session(expose(tmp_path, "kokoro", [ROUNDED, *tensors], {}))
+    truths = [exact.run([ROUNDED, *tensors], phrase) for phrase in phrases]
+    path = expose(tmp_path, "kokoro-int8", tensors, {ROUNDED: truths[0][0]})
+    model, reference = kiln.compile(path), open_session(path)
+    errors = {tensor: [] for tensor in tensors}
+    for phrase, (durations, *truth) in zip(phrases, truths, strict=True):
+        inputs = phrase | {ROUNDED: durations}
+        actual, expected = model.run(inputs), reference.run(tensors, inputs)
+        for tensor, theirs, right in zip(tensors, expected, truth, strict=True):
+            view = get_decibels if tensor == "waveform" else np.ravel
+            errors[tensor].append([norm(view(x) - view(right)) for x in (actual[tensor], theirs)])
+    for tensor, pairs in errors.items():
+        ours, theirs = norm(pairs, axis=0)
+        assert ours < 1.25 * theirs, tensor
