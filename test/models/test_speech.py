@@ -101,7 +101,7 @@ def test_quantised_kokoro_is_as_near_to_f32_as_under_onnx_runtime(tmp_path):
 
     In one phrase either engine's error may be twice the other's, so those of several add up.
     """
-    tensors, phrases = ["waveform", TEXT, PITCH, ENERGY], [make_phrase(n) for n in range(12)]
+    tensors, phrases = ["waveform", TEXT, PITCH, ENERGY], [make_phrase(n) for n in range(30)]
     exact = open_session(expose(tmp_path, "kokoro", [ROUNDED, *tensors], {}))
     truths = [exact.run([ROUNDED, *tensors], phrase) for phrase in phrases]
     path = expose(tmp_path, "kokoro-int8", tensors, {ROUNDED: truths[0][0]})
