@@ -209,8 +209,8 @@ FailureOr<MapNest> KernelAnalysis::matchMap() {
         hasReduction = true;
         repeats = repeats * size;
       }
-    nest.work += getPlannedSize(repeats, /*unknown=*/1) *
-                 std::ssize(op.getBody()->getOperations());
+    nest.work +=
+        getPlannedSize(repeats) * std::ssize(op.getBody()->getOperations());
   }
   auto isInner = [&](unsigned loop) {
     return hasReduction && !footprint.feedsReduction[loop];

@@ -25,15 +25,17 @@ int64_t getItemsPerTask(int64_t items, int64_t work, int64_t repeats) {
 int64_t cutRowsForThreads(int64_t tilesPerTask, const Dim &rowCount,
                           int64_t tileRows, int64_t tasksPerRun,
                           int64_t minTiles) {
+  if (tasksPerRun >= kWantedTasks)
+    return tilesPerTask;
   int64_t tiles = ceilDiv(estimate(rowCount), tileRows);
   int64_t runs = std::min(ceilDiv(kWantedTasks, tasksPerRun), tiles / minTiles);
   int64_t wanted = ceilDiv(tiles, std::max<int64_t>(runs, 1));
-  // Runs are equal, so with a few rows more they are half as long.
+  // Runs are equal, so one row too many for a single run makes two of half the
+  // length. That is less likely where the user has said what to expect.
   if (!rowCount.isConstant())
-    wanted =
-        std::max(wanted, (hasTypicalSize(rowCount) ? 3 : 4) * minTiles / 2);
-  return ceilDiv(kWantedTasks, tasksPerRun) > 1 ? std::min(tilesPerTask, wanted)
-                                                : tilesPerTask;
+    wanted = std::max(wanted, hasTypicalSize(rowCount) ? minTiles + minTiles / 2
+                                                       : 2 * minTiles);
+  return std::min(tilesPerTask, wanted);
 }
 
 /// The cycles that one step along the depth takes. Loads count a little even

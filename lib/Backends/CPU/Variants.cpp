@@ -77,11 +77,23 @@ static double estimateFewRows(const Contraction &c, ScheduleAttr schedule,
                                ceilDiv(columns, schedule.getTaskColumns()));
 }
 
+/// Whether weights from beyond the caches set the pace for a few rows under any
+/// schedule, and are cut into tasks by their columns anyway.
+static bool streamsItsWeights(const Contraction &c, ArrayRef<LaunchOp> launches,
+                              const CpuTarget &target) {
+  int64_t bytes = estimate(c.columns.size * getTripCount(c.depth)) *
+                  getByteWidth(c.b.memory.buffer.getType());
+  return hasConstantB(c, launches) && 2 * bytes > target.l2Bytes &&
+         bytes * std::ssize(launches) > target.l2Bytes;
+}
+
 void addVariants(ModuleOp module, const CpuTarget &target) {
   auto getCost = [&](const Contraction &c,
                      ArrayRef<LaunchOp> launches) -> VariantCost {
-    ScheduleAttr general =
-        c.isDepthwise() ? nullptr : chooseAlgorithm(c, launches, target);
+    if (c.isDepthwise() || (!hasTypicalSize(getTripCount(c.rows)) &&
+                            streamsItsWeights(c, launches, target)))
+      return nullptr;
+    ScheduleAttr general = chooseAlgorithm(c, launches, target);
     if (!general || general.getStrategy() != Strategy::Contraction)
       return nullptr;
     return [&c, &target, launches, general](std::optional<int64_t> maxRows,
