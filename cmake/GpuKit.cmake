@@ -17,6 +17,7 @@ function(kit_module original)
   target_compile_definitions(${module} PRIVATE KILN_VERSION="${PROJECT_VERSION}")
   list(TRANSFORM ARGN REPLACE ".+" "$<TARGET_FILE:\\0>" OUTPUT_VARIABLE files)
   target_link_libraries(${module} PRIVATE ${files})
+  target_link_options(${module} PRIVATE $<TARGET_PROPERTY:KilnEmulator,INTERFACE_LINK_OPTIONS>)
   set_target_properties(${module} PROPERTIES
     OUTPUT_NAME ${original} LIBRARY_OUTPUT_DIRECTORY ${folder} EXCLUDE_FROM_ALL ON
     EXPORT_COMPILE_COMMANDS OFF BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN

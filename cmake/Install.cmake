@@ -1,4 +1,5 @@
-# What `cmake --install` gives: the tools, Kiln::Runtime with its pkg-config file, and Kiln::Compiler.
+# What `cmake --install` gives: the tools, Kiln::Runtime with its pkg-config file, Kiln::Compiler,
+# and for plug-ins Kiln::Headers and Kiln::Driver.
 
 include(CMakePackageConfigHelpers)
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/Kiln)
@@ -23,7 +24,8 @@ install(FILES ${PROJECT_BINARY_DIR}/KilnConfig.cmake ${PROJECT_BINARY_DIR}/KilnC
 get_property(libraries GLOBAL PROPERTY KILN_LIBRARIES)
 set_target_properties(KilnCompiler PROPERTIES EXPORT_NAME Compiler)
 set_target_properties(KilnMLIR PROPERTIES EXPORT_NAME Headers)
-install(TARGETS ${libraries} KilnMLIR KilnRuntime KilnEmulator
+set_target_properties(KilnDriver PROPERTIES EXPORT_NAME Driver)
+install(TARGETS ${libraries} KilnMLIR KilnRuntime KilnEmulator KilnDriver
   EXPORT KilnCompiler COMPONENT Compiler INCLUDES DESTINATION include)
 install(EXPORT KilnCompiler NAMESPACE Kiln:: DESTINATION ${package} COMPONENT Compiler)
 install(DIRECTORY include/ ${PROJECT_BINARY_DIR}/include/ DESTINATION include COMPONENT Compiler

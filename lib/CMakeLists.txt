@@ -17,3 +17,13 @@ add_subdirectory(Session)
 add_subdirectory(Check)
 add_subdirectory(Profile)
 add_subdirectory(Tuning)
+
+# libkiln_runtime.so: the runtime and the emulator, behind the C API alone.
+add_library(kiln_runtime SHARED $<TARGET_OBJECTS:KilnRuntime> $<TARGET_OBJECTS:KilnEmulator>)
+set_target_properties(kiln_runtime PROPERTIES LINKER_LANGUAGE CXX)
+file(CONFIGURE OUTPUT exports.map CONTENT "{ global: kiln_*; local: *; };")
+target_link_options(kiln_runtime PRIVATE LINKER:-Bsymbolic
+  LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+target_include_directories(kiln_runtime INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+find_package(Threads REQUIRED)
+target_link_libraries(kiln_runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

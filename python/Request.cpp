@@ -41,6 +41,11 @@ Request::Request(const nb::dict &given, const Cancellation &cancellation)
     source.operators[nb::cast<std::string>(name)] =
         readContents<OperatorSource>(contents);
   read("target", options.target);
+  std::vector<std::string> plugins;
+  for (nb::handle path : given["target_plugins"])
+    plugins.push_back(viewBytes(path).str());
+  if (llvm::Error error = loadTargets(plugins).moveInto(options.targets))
+    raiseError(llvm::toString(std::move(error)).c_str());
   read("shapes", options.shapes);
   read("optimize", options.optimize);
   read("winograd", options.winograd);

@@ -471,6 +471,9 @@ NB_MODULE(_runtime, module) {
         check(kiln_device_check_name(device ? device->c_str() : nullptr));
       },
       nb::arg().none());
+  module.def("load_driver", [](const nb::bytes &path) {
+    check(kiln_driver_load(path.c_str()));
+  });
 
   nb::class_<Model>(module, "Model")
       .def(nb::init<int, const std::optional<std::string> &,

@@ -47,6 +47,9 @@ public:
     }
     options.entry = nb::cast<std::string>(given["entry"]);
     options.device = nb::cast<std::string>(given["device"]);
+    for (nb::handle path : given["drivers"])
+      if (kiln_driver_load(nb::cast<nb::bytes>(path).c_str()) != KILN_OK)
+        raiseError(kiln_last_error());
     options.threads = nb::cast<int>(given["threads"]);
     options.readInputs = [this](const kiln_entry_info &entry) {
       return readInputs(entry);

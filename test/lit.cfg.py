@@ -21,3 +21,4 @@ config.environment["KILN_VERIFY"] = "1"
 config.environment["ASAN_OPTIONS"] = "allow_user_poisoning=0"
 config.environment["KILN_CACHE_DIR"] = str(build / "test/cache")
 config.substitutions.append(("%python", config.python))
+config.substitutions.append(("%lib", str(build / "lib")))

@@ -9,7 +9,6 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/xxhash.h"
-#include "llvm/TargetParser/Triple.h"
 
 #include <algorithm>
 #include <map>
@@ -92,36 +91,28 @@ private:
 
 } // namespace
 
-/// Completes a variant whose kernels have only their names so far.
-static llvm::Error describeGpu(const GpuCode &gpu, runtime::Variant &variant) {
-  variant.target = gpu.target;
-  variant.ptxBytes = gpu.ptx.size();
-  StringRef name = gpu.target;
-  if (!name.consume_front("sm_") ||
-      name.consumeInteger(10, variant.computeCapability))
-    return llvm::createStringError("'" + gpu.target + "' is not a GPU target");
+/// Completes kernels that have only their names so far.
+static llvm::Error fillKernelTable(ArrayRef<runtime::KernelInfo> table,
+                                   runtime::Variant &variant) {
   for (runtime::KernelInfo &kernel : variant.kernels) {
-    auto row =
-        std::ranges::find(gpu.kernels, kernel.name, &runtime::KernelInfo::name);
-    if (row == gpu.kernels.end())
+    const auto *row =
+        std::ranges::find(table, kernel.name, &runtime::KernelInfo::name);
+    if (row == table.end())
       return llvm::createStringError("kernel '" + kernel.name +
-                                     "' has no GPU code");
+                                     "' has no code for " + variant.target);
     kernel = *row;
   }
   return llvm::Error::success();
 }
 
 static llvm::Expected<runtime::Variant>
-describe(const CompiledCode &code, WeightPool &weights,
+describe(const CompiledCode &compiled, WeightPool &weights,
          std::vector<runtime::State> &states) {
-  const CpuTarget &target = code.target;
   runtime::Variant variant;
-  variant.target = target.name == "native" ? target.cpu : target.name;
-  variant.arch = llvm::Triple(target.triple).getArchName();
-  variant.cpu = target.cpu;
-  for (StringRef feature : target.getFeatureNames())
-    variant.features.push_back(feature.str());
-  variant.codeBytes = code.sharedObject.size();
+  variant.target = compiled.target;
+  if (compiled.code.blobs.empty())
+    return llvm::createStringError("the target '" + compiled.target +
+                                   "' gave no code");
 
   DenseMap<StringAttr, uint32_t> kernels;
   auto getWeight = [&](ElementsAttr value) { return weights.add(value); };
@@ -141,7 +132,7 @@ describe(const CompiledCode &code, WeightPool &weights,
       clash = state.name;
     return found - states.begin();
   };
-  ModuleOp planned = code.planned;
+  ModuleOp planned = compiled.planned;
   for (host::EntryOp op : planned.getOps<host::EntryOp>()) {
     llvm::Expected<runtime::Entry> entry =
         host::translateToBytecode(op, {getKernel, getWeight, getState});
@@ -154,8 +145,8 @@ describe(const CompiledCode &code, WeightPool &weights,
                                    "' different sizes or initial values");
   if (variant.entries.empty())
     return llvm::createStringError("the model has no entry point");
-  if (code.gpu)
-    if (llvm::Error error = describeGpu(*code.gpu, variant))
+  if (!compiled.code.kernels.empty())
+    if (llvm::Error error = fillKernelTable(compiled.code.kernels, variant))
       return error;
   return variant;
 }
@@ -193,11 +184,12 @@ layOutArtifact(ArrayRef<CompiledCode> variants) {
     if (llvm::Error error =
             describe(compiled, weights, metadata.states).moveInto(variant))
       return error;
-    variant.codeOffset = code.size();
-    code += compiled.sharedObject;
-    variant.ptxOffset = code.size();
-    if (compiled.gpu)
-      code += compiled.gpu->ptx;
+    for (const TargetCode::Blob &blob : compiled.code.blobs) {
+      runtime::Code &placed = variant.code.emplace_back(blob.header);
+      placed.offset = code.size();
+      placed.bytes = blob.bytes.size();
+      code += blob.bytes;
+    }
   }
   ChecksumStream sum;
   weights.write(sum);

@@ -29,7 +29,7 @@ kiln_library(KilnCompiler
   Tuner.cpp
   TuningRecords.cpp
   Workers.cpp
-  LINK KilnArtifactWriter KilnBackendCPU KilnBackendGPU KilnFiles KilnGraph KilnImport
+  LINK KilnArtifactWriter KilnBackendCPU KilnBackendGPU KilnEmulator KilnFiles KilnGraph KilnImport
 )
 # The cache tells builds of the compiler apart by this hash.
 target_link_options(KilnCompiler INTERFACE LINKER:--build-id=sha1)

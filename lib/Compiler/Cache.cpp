@@ -121,10 +121,12 @@ static StringRef getBuildId(Function *function) {
 }
 
 /// Empty if this build cannot be told from others.
-static std::string identifyCompiler() {
+static std::string identifyCompiler(const TargetRegistry &targets) {
   SmallVector<StringRef> ids = {getBuildId(&identifyCompiler),
                                 getBuildId(&mlir::verify),
                                 getBuildId(&llvm::sys::getHostCPUName)};
+  for (const TargetFamily &family : targets.getFamilies())
+    ids.push_back(getBuildId(family.create));
   return llvm::is_contained(ids, "") ? "" : llvm::join(ids, " ");
 }
 
@@ -148,10 +150,7 @@ std::optional<CacheEntry> Cache::getEntry(ArrayRef<CacheInput> variants) const {
   Digest key;
   key << compiler;
   for (const auto &[module, target] : variants) {
-    // The rest of a description follows from these.
-    key << llvm::formatv("\n{0} {1} {2} {3} {4} {5}\n", target.triple,
-                         target.cpu, target.features, target.l1Bytes,
-                         target.l2Bytes, target.l3Bytes);
+    key << '\n' << target << '\n';
     // Locations hold the node names. The local scope leaves out the weights.
     module->print(key, OpPrintingFlags()
                            .printGenericOpForm()
@@ -174,7 +173,7 @@ static std::optional<uint64_t> parseSize(StringRef text) {
   return count * unit;
 }
 
-llvm::Expected<Cache> Cache::open() {
+llvm::Expected<Cache> Cache::open(const TargetRegistry &targets) {
   StringRef size = std::getenv("KILN_CACHE_SIZE");
   std::optional<uint64_t> capacity =
       size.empty() ? kDefaultCapacity : parseSize(size);
@@ -184,7 +183,7 @@ llvm::Expected<Cache> Cache::open() {
         "', but must be a size such as 500M or 4G, or 0 for no cache");
   Cache cache;
   cache.folder = getCacheFolder("artifacts").value_or("");
-  cache.compiler = identifyCompiler();
+  cache.compiler = identifyCompiler(targets);
   if (!cache.folder.empty() && !cache.compiler.empty())
     cache.capacity = *capacity;
   return cache;

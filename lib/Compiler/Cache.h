@@ -7,7 +7,7 @@
 #pragma once
 
 #include "kiln/Compiler/ArtifactWriter.h"
-#include "kiln/Target/CpuTarget.h"
+#include "kiln/Target/Registry.h"
 
 #include "mlir/IR/BuiltinOps.h"
 #include "llvm/Support/Error.h"
@@ -22,7 +22,8 @@ namespace kiln {
 /// What one variant of an artifact is made from.
 struct CacheInput {
   mlir::ModuleOp scheduled;
-  CpuTarget target;
+  /// The `TargetInfo::fingerprint`.
+  std::string target;
 };
 
 /// The place of one artifact. Trouble with the folder only ever causes a miss.
@@ -47,14 +48,14 @@ public:
   /// A cache that is turned off.
   Cache() = default;
   /// The user's cache. Fails only if `KILN_CACHE_SIZE` is not a size.
-  static llvm::Expected<Cache> open();
+  static llvm::Expected<Cache> open(const TargetRegistry &targets);
 
   /// There is none if the cache is off.
   std::optional<CacheEntry> getEntry(llvm::ArrayRef<CacheInput> variants) const;
 
 private:
   std::string folder;
-  /// Tells this build of the compiler from every other.
+  /// Tells this build of the compiler and its plug-ins from every other.
   std::string compiler;
   uint64_t capacity = 0;
 };

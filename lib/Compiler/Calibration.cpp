@@ -73,8 +73,9 @@ Expected<Trial> Trial::compile(const ModelSource &source,
   trial.cancelled = options.cancelled;
   kiln_model *model = nullptr;
   kiln_context *context = nullptr;
-  kiln_status status = kiln_model_load_fd_on(
-      *fd, isGpuName(options.target) ? "emulator" : "cpu", &model);
+  auto target = llvm::cantFail(options.getTargets().create(options.target));
+  kiln_status status =
+      kiln_model_load_fd_on(*fd, target->info.hostDevice.c_str(), &model);
   close(*fd);
   trial.model.reset(model);
   if (status == KILN_OK)
@@ -186,13 +187,18 @@ Error Planner::checkOptions() const {
   return Error::success();
 }
 
+static bool canTryFp8(const TargetInfo &target) {
+  return target.properties.multipliesFp8 && !target.hostDevice.empty();
+}
+
 CompileOptions Planner::getOptions(QuantizationPlan trial) const {
   CompileOptions changed = options;
-  // No CPU has fp8, so that is tried on the emulator.
-  bool needsGpu = parseScheme(wanted.scheme) == Scheme::Fp8 && !trial.observes;
-  changed.target = needsGpu ? "sm_89" : "native";
+  changed.target = "native";
+  // No CPU has fp8, so that is tried on an emulator.
+  if (parseScheme(wanted.scheme) == Scheme::Fp8 && !trial.observes)
+    changed.target = options.getTargets().listNames(canTryFp8).front();
   changed.optimize = true;
-  changed.emit = CompileOptions::Emit::Kiln;
+  changed.emit = "kiln";
   changed.stopAfter.clear();
   changed.trial.reset();
   changed.progress = nullptr;

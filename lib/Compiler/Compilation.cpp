@@ -5,9 +5,7 @@
 #include "Probe.h"
 #include "Source.h"
 #include "TuningRecords.h"
-#include "kiln/Backends/CPU/Passes.h"
-#include "kiln/Backends/GPU/Ptx.h"
-#include "kiln/Backends/LLVM/ObjectCode.h"
+#include "kiln/Backends/LLVM/Parallel.h"
 #include "kiln/Compiler/Errors.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
@@ -28,8 +26,6 @@
 
 namespace kiln {
 
-using Emit = CompileOptions::Emit;
-
 static bool isSwitchedOn(const char *variable) {
   return StringRef(std::getenv(variable)) == "1";
 }
@@ -39,7 +35,7 @@ static Stage getNext(Stage stage) {
 }
 
 bool emitsMLIR(const CompileOptions &options) {
-  return options.emit == Emit::MLIR || !options.stopAfter.empty();
+  return options.emit == "mlir" || !options.stopAfter.empty();
 }
 
 namespace {
@@ -72,7 +68,7 @@ Compilation::Compilation(const ModelSource &source,
     : source(source), options(options), targetName(targetName),
       optimize(options.optimize) {
   DialectRegistry registry;
-  registerDialects(registry);
+  registerDialects(registry, options.getTargets());
   context.appendDialectRegistry(registry);
   context.loadDialect<KilnDialect>();
   context.setThreadPool(workers);
@@ -226,24 +222,28 @@ LogicalResult Compilation::chooseTarget() {
     return fail() << "the model is partly compiled for '" << recorded.getValue()
                   << "', not for '" << targetName << "'";
   StringRef name = recorded && !isRequested ? recorded.getValue() : targetName;
-  if (isGpuName(name))
-    if (llvm::Error error = lookupGpuTarget(name).moveInto(gpu))
-      return fail() << llvm::toString(std::move(error));
-  if (options.emit == Emit::Ptx && !gpu)
-    return fail() << "PTX is code for a GPU, and '" << name
-                  << "' is a CPU; give a target such as sm_80";
-  llvm::Expected<CpuTarget> found = lookupCpuTarget(gpu ? "native" : name);
-  if (!found)
-    return fail() << llvm::toString(found.takeError());
-  target = std::move(*found);
-  if (gpu)
-    target.features.clear();
+  if (llvm::Error error = options.getTargets().create(name).moveInto(target))
+    return fail() << llvm::toString(std::move(error));
   (*module)->setAttr(kTargetAttr, StringAttr::get(&context, name));
   if (!options.winograd)
     (*module)->setAttr(kNoWinogradAttr, UnitAttr::get(&context));
   if (!optimize)
     (*module)->setAttr(kPlainAttr, UnitAttr::get(&context));
-  return success();
+  return checkForm();
+}
+
+LogicalResult Compilation::checkForm() {
+  auto printsForm = [&](const TargetInfo &info) {
+    return llvm::is_contained(info.forms, options.emit);
+  };
+  if (options.emit == "kiln" || emitsMLIR(options) || printsForm(target->info))
+    return success();
+  InFlightDiagnostic error = fail() << "the target '" << getTargetName(*module)
+                                    << "' has no code in the form '"
+                                    << options.emit << "'";
+  if (auto others = options.getTargets().listNames(printsForm); !others.empty())
+    error << "; give a target such as " << others.front();
+  return error;
 }
 
 LogicalResult Compilation::choosePrecision() {
@@ -329,7 +329,7 @@ LogicalResult Compilation::runStage(Stage stage) {
     reproducer->watch(manager);
   // The quantiser needs folded weights, even on the plain path.
   bool quantizes = stage == Stage::Graph && (*module)->hasAttr(kQuantizeAttr);
-  buildStage(manager, stage, *findTarget(*module), optimize || quantizes);
+  buildStage(manager, stage, *target, optimize || quantizes);
   if (failed(manager.run(*module)))
     return failure();
   if (quantizes)
@@ -387,11 +387,7 @@ LogicalResult Compilation::printCode(raw_ostream &os) {
   FailureOr<ModuleOp> kernels = lowerKernels();
   if (failed(kernels))
     return failure();
-  auto printFor = [&](const auto &machine) {
-    return options.emit == Emit::LLVM ? printLLVMIR(*kernels, machine, os)
-                                      : printAssembly(*kernels, machine, os);
-  };
-  return gpu ? printFor(*gpu) : printFor(target);
+  return target->print(*kernels, options.emit, os);
 }
 
 llvm::Error Compilation::print(raw_ostream &os) {
@@ -434,20 +430,10 @@ LogicalResult Compilation::generateCode(CompiledCode &code) {
   if (failed(kernels))
     return failure();
   TimingScope scope = time("Generate machine code");
-  code.planned = *module;
-  code.target = dropUnusedAmx(*kernels, target);
-  if (!gpu) {
-    FailureOr<std::string> library = createSharedObject(*kernels, code.target);
-    if (succeeded(library))
-      code.sharedObject = std::move(*library);
-    return library;
-  }
-  FailureOr<GpuKernels> compiled = compileGpuKernels(*kernels, *gpu);
-  if (failed(compiled))
+  FailureOr<TargetCode> generated = target->generateCode(*kernels);
+  if (failed(generated))
     return failure();
-  code.sharedObject = std::move(compiled->emulated);
-  code.gpu = GpuCode{gpu->name.str(), std::move(compiled->ptx),
-                     std::move(compiled->table)};
+  code = {*module, target->info.name, std::move(*generated)};
   return success();
 }
 

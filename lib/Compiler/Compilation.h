@@ -8,8 +8,6 @@
 #include "kiln/Compiler/ArtifactWriter.h"
 #include "kiln/Compiler/Compiler.h"
 #include "kiln/Compiler/Pipelines.h"
-#include "kiln/Target/CpuTarget.h"
-#include "kiln/Target/GpuTarget.h"
 
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Support/Timing.h"
@@ -49,9 +47,7 @@ public:
   llvm::Expected<CompiledCode> generateCode();
 
   ModuleOp getModule() const { return *module; }
-  /// For a GPU, the CPU that the emulator's code is for.
-  const CpuTarget &getTarget() const { return target; }
-  const std::optional<GpuTarget> &getGpu() const { return gpu; }
+  const Target &getTarget() const { return *target; }
   /// Adds a row to the report of `KILN_TIMING`.
   TimingScope time(StringRef name) { return timing.nest(name); }
 
@@ -71,6 +67,7 @@ private:
   LogicalResult resumeAfter(StringRef name, Stage last);
   LogicalResult probe();
   LogicalResult chooseTarget();
+  LogicalResult checkForm();
   LogicalResult choosePrecision();
   LogicalResult chooseQuantization();
   void reportQuantization();
@@ -86,8 +83,7 @@ private:
   const CompileOptions &options;
   std::string targetName;
   bool optimize;
-  CpuTarget target;
-  std::optional<GpuTarget> gpu;
+  std::unique_ptr<Target> target;
   Stage next = Stage::Import;
   std::vector<std::string> errors;
   /// The first error that is the compiler's fault and not the model's.

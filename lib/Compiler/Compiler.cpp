@@ -9,15 +9,12 @@
 #include "kiln/Compiler/Errors.h"
 #include "kiln/Compiler/Files.h"
 #include "kiln/Compiler/Snapshot.h"
-#include "kiln/Target/CpuTarget.h"
-#include "kiln/Target/GpuTarget.h"
 
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CrashRecoveryContext.h"
 
 #include <future>
-#include <map>
 
 #include <malloc.h>
 
@@ -25,38 +22,41 @@ namespace kiln {
 
 using Compilations = SmallVector<Compilation::Owner>;
 
-/// The names in `list`, best first, as the loader takes the first that it can
-/// run. It would never reach one that needs the same as an earlier one.
-static llvm::Expected<SmallVector<std::string, 1>> rankTargets(StringRef list) {
-  auto getRank = [](const CpuTarget &target) {
-    return std::pair(target.vectorBytes, target.getFeatureNames().size());
-  };
-  SmallVector<CpuTarget, 1> targets;
-  std::map<int, StringRef, std::greater<>> gpus;
-  for (StringRef name : llvm::split(list, ',')) {
-    if (isGpuName(name.trim())) {
-      llvm::Expected<GpuTarget> gpu = lookupGpuTarget(name.trim());
-      if (!gpu)
-        return gpu.takeError();
-      gpus[gpu->computeCapability] = gpu->name;
-      continue;
-    }
-    CpuTarget target;
-    if (llvm::Error error = lookupCpuTarget(name.trim()).moveInto(target))
+llvm::Expected<std::shared_ptr<const TargetRegistry>>
+loadTargets(ArrayRef<std::string> plugins) {
+  auto targets = std::make_shared<TargetRegistry>(getBuiltinTargets());
+  for (const std::string &path : plugins)
+    if (llvm::Error error = targets->addPlugin(path))
       return error;
-    auto needsTheSame = [&](const CpuTarget &other) {
-      return other.triple == target.triple && other.features == target.features;
+  return targets;
+}
+
+const TargetRegistry &CompileOptions::getTargets() const {
+  return targets ? *targets : getBuiltinTargets();
+}
+
+/// The names in `options.target`, best first, as the loader takes the first
+/// that it can run. It would never reach one that needs the same as an earlier
+/// one.
+static llvm::Expected<SmallVector<StringRef>>
+rankTargets(const CompileOptions &options) {
+  using Named = std::pair<StringRef, std::unique_ptr<Target>>;
+  SmallVector<Named> ranked;
+  for (StringRef name : llvm::split(options.target, ',')) {
+    std::unique_ptr<Target> target;
+    if (llvm::Error error =
+            options.getTargets().create(name.trim()).moveInto(target))
+      return error;
+    auto needsTheSame = [&](const Named &other) {
+      return other.second->info.requirements == target->info.requirements;
     };
-    auto isWorse = [&](const CpuTarget &other) {
-      return getRank(other) < getRank(target);
-    };
-    if (llvm::none_of(targets, needsTheSame))
-      targets.insert(llvm::find_if(targets, isWorse), target);
+    auto *firstWorse = llvm::find_if(ranked, [&](const Named &other) {
+      return other.second->info.rank < target->info.rank;
+    });
+    if (llvm::none_of(ranked, needsTheSame))
+      ranked.insert(firstWorse, {name.trim(), std::move(target)});
   }
-  SmallVector<std::string, 1> names(llvm::make_second_range(gpus));
-  for (const CpuTarget &target : targets)
-    names.push_back(target.name);
-  return names;
+  return llvm::to_vector(llvm::make_first_range(ranked));
 }
 
 static llvm::Expected<ArtifactContents> finish(const ModelSource &source,
@@ -83,7 +83,8 @@ static std::optional<CacheEntry> findEntry(const Cache &cache,
   TimingScope scope = compilations.front()->time("Compute the cache key");
   SmallVector<CacheInput> inputs;
   for (Compilation::Owner &compilation : compilations)
-    inputs.push_back({compilation->getModule(), compilation->getTarget()});
+    inputs.push_back(
+        {compilation->getModule(), compilation->getTarget().info.fingerprint});
   return cache.getEntry(inputs);
 }
 
@@ -119,7 +120,7 @@ static llvm::Error writeArtifact(const ModelSource &source,
 llvm::Error compile(const ModelSource &given, const CompileOptions &options,
                     raw_ostream &os) {
   ModelSource source = given.withSnapshot();
-  auto targets = rankTargets(options.target);
+  auto targets = rankTargets(options);
   if (!targets)
     return errorIn(source.path, targets.takeError());
   llvm::scope_exit done([&] { options.reportProgress(""); });
@@ -127,18 +128,19 @@ llvm::Error compile(const ModelSource &given, const CompileOptions &options,
   if (!planned)
     return planned.takeError();
   Compilations compilations;
-  for (const std::string &target : *targets)
+  for (StringRef target : *targets)
     compilations.push_back(Compilation::create(source, *planned, target));
 
-  if (options.emit != CompileOptions::Emit::Kiln || emitsMLIR(options)) {
+  if (options.emit != "kiln" || emitsMLIR(options)) {
     if (compilations.size() > 1)
       return errorIn(source.path, "only a .kiln file can hold several targets; "
                                   "give one of " +
                                       options.target);
     return compilations.front()->print(os);
   }
-  llvm::Expected<Cache> cache =
-      options.useCache && !options.probe ? Cache::open() : Cache();
+  llvm::Expected<Cache> cache = options.useCache && !options.probe
+                                    ? Cache::open(options.getTargets())
+                                    : Cache();
   if (!cache)
     return errorIn(source.path, cache.takeError());
   return writeArtifact(source, compilations, *cache, os);

@@ -6,6 +6,7 @@
 #include "kiln/Compiler/Errors.h"
 #include "kiln/Compiler/Files.h"
 #include "kiln/Runtime/CpuFeatures.h"
+#include "kiln/Runtime/Format.h"
 #include "kiln/Runtime/Support.h"
 #include "kiln/Runtime/kiln.h"
 
@@ -204,9 +205,10 @@ llvm::Error compileToLibrary(const ModelSource &given,
   std::unique_ptr<kiln_model, decltype(&kiln_model_destroy)> model(
       loaded, kiln_model_destroy);
   const kiln_model_info &info = *kiln_model_get_info(loaded);
-  for (const auto &variant : llvm::ArrayRef(info.variants, info.variant_count))
-    if (StringRef arch = variant.arch;
-        arch != "nvptx64" && arch != StringRef(runtime::getHostArch()))
+  for (size_t i = 0; i < info.variant_count; ++i)
+    if (StringRef arch = info.variants[i].arch;
+        info.code_kinds[i] == runtime::cpuCodeKind &&
+        arch != StringRef(runtime::getHostArch()))
       return refuse("a library for " + arch +
                     " can only be made on such a machine; write a .kiln file");
 

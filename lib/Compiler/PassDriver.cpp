@@ -1,6 +1,7 @@
 // Runs passes on a file, as `kiln-opt` does.
 
 #include "kiln/Compiler/PassDriver.h"
+#include "kiln/Compiler/Compiler.h"
 #include "kiln/Compiler/Errors.h"
 #include "kiln/Compiler/Files.h"
 #include "kiln/Compiler/Pipelines.h"
@@ -37,14 +38,39 @@ static llvm::Error runOnFile(const std::string &inputPath, StringRef outputPath,
   });
 }
 
+constexpr StringRef kPluginFlag = "target-plugin";
+
+/// A plug-in's passes become flags, so it must be loaded before any is parsed.
+static std::vector<std::string> findPlugins(ArrayRef<const char *> words) {
+  std::vector<std::string> paths;
+  while (!words.empty()) {
+    StringRef word = words.consume_front();
+    auto [flag, path] = word.split('=');
+    if (!flag.starts_with("-") || flag.ltrim('-') != kPluginFlag)
+      continue;
+    if (flag == word && !words.empty())
+      path = words.consume_front();
+    paths.push_back(path.str());
+  }
+  return paths;
+}
+
 int runPassDriver(int argc, char **argv) {
   // So far there are only libLLVM's options, which would bury Kiln's in --help.
   for (const auto &[name, option] : llvm::cl::getRegisteredOptions())
     if (!name.starts_with("help") && name != "version")
       option->setHiddenFlag(llvm::cl::Hidden);
+  static llvm::cl::list<std::string> plugins(
+      kPluginFlag, llvm::cl::desc("Load the targets of a plug-in"),
+      llvm::cl::value_desc("path"));
+  auto targets = loadTargets(findPlugins({argv, argv + argc}));
+  if (!targets) {
+    llvm::errs() << llvm::toString(targets.takeError()) << "\n";
+    return EXIT_FAILURE;
+  }
   DialectRegistry registry;
-  registerDialects(registry);
-  registerPassesAndPipelines();
+  registerDialects(registry, **targets);
+  registerPassesAndPipelines(**targets);
   auto [input, output] = registerAndParseCLIOptions(
       argc, argv,
       "Runs Kiln's passes on MLIR text.\n\n"

@@ -4,13 +4,12 @@
 #include "kiln/Compiler/Pipelines.h"
 #include "kiln/Backends/CPU/Target.h"
 #include "kiln/Backends/GPU/Target.h"
-#include "kiln/Backends/LLVM/ObjectCode.h"
+#include "kiln/Backends/LLVM/Backend.h"
 #include "kiln/Backends/LLVM/Passes.h"
 #include "kiln/Composite/Passes.h"
 #include "kiln/Graph/Passes.h"
 #include "kiln/Host/Passes.h"
 #include "kiln/Linalg/Passes.h"
-#include "kiln/Target/CpuTarget.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -25,11 +24,14 @@
 
 namespace kiln {
 
-TargetRegistry getBuiltinTargets() {
-  TargetRegistry targets;
-  registerCpuTargets(targets);
-  registerGpuTargets(targets);
-  return targets;
+const TargetRegistry &getBuiltinTargets() {
+  static const TargetRegistry builtin = [] {
+    TargetRegistry targets;
+    llvm::cantFail(targets.add(getCpuFamily()));
+    llvm::cantFail(targets.add(getGpuFamily()));
+    return targets;
+  }();
+  return builtin;
 }
 
 static void buildOptimizedStage(OpPassManager &manager, Stage stage) {
@@ -119,12 +121,9 @@ struct StagePass : PassWrapper<StagePass, OperationPass<ModuleOp>> {
   }
 
   void runOnOperation() override {
-    std::unique_ptr<Target> target;
-    if (llvm::Error error =
-            targets.create(getTargetName(getOperation())).moveInto(target)) {
-      emitError(getOperation().getLoc(), llvm::toString(std::move(error)));
+    std::unique_ptr<Target> target = targets.createFor(getOperation());
+    if (!target)
       return signalPassFailure();
-    }
     OpPassManager manager = build(*target);
     if (failed(runPipeline(manager, getOperation())))
       signalPassFailure();
@@ -227,7 +226,7 @@ void registerPassesAndPipelines(const TargetRegistry &targets) {
     if (family.registerPasses)
       family.registerPasses();
     TargetRegistry own;
-    own.add(family);
+    llvm::cantFail(own.add(family));
     registerPipeline("kiln-" + family.name + "-pipeline",
                      "Runs every stage for a " + family.name + " target", own,
                      /*optimize=*/true);

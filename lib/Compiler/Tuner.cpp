@@ -221,8 +221,7 @@ static void merge(const TunedKernel &kernel, Search &search,
 }
 
 llvm::Error Tuner::save() {
-  const std::optional<GpuTarget> &gpu = state->compilation->getGpu();
-  StringRef processor = gpu ? gpu->name : state->compilation->getTarget().cpu;
+  StringRef processor = state->compilation->getTarget().info.processor;
   return state->file.update([&](TuningFile::Records &records) {
     for (auto [kernel, search] :
          llvm::zip_equal(state->kernels, state->searches)) {

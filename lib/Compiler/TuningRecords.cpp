@@ -180,10 +180,7 @@ llvm::Error TuningFile::update(function_ref<void(Records &)> change) const {
 //===----------------------------------------------------------------------===//
 
 SearchSpaces listSearchSpaces(const Compilation &compilation) {
-  ModuleOp module = compilation.getModule();
-  const std::optional<GpuTarget> &gpu = compilation.getGpu();
-  return gpu ? listSearchSpaces(module, *gpu)
-             : listSearchSpaces(module, compilation.getTarget());
+  return compilation.getTarget().listSearchSpaces(compilation.getModule());
 }
 
 /// Copies the kernel for each further schedule that its launches are to have.
@@ -248,8 +245,7 @@ static llvm::Error applyRecords(const Compilation &compilation,
   llvm::Expected<TuningFile::Records> records = file.read();
   if (!records || records->empty())
     return records.takeError();
-  const std::optional<GpuTarget> &gpu = compilation.getGpu();
-  StringRef cpu = gpu ? gpu->name : compilation.getTarget().cpu;
+  StringRef cpu = compilation.getTarget().info.processor;
   SearchSpaces spaces = listSearchSpaces(compilation);
   for (const SearchSpace &space : llvm::make_pointee_range(spaces)) {
     auto found = records->find(space.getKey());

@@ -1,4 +1,4 @@
-# A device of the runtime, and like it free of LLVM. Each needs the other.
+# One more driver of the runtime, and like it free of LLVM. A program that links it has the device.
 add_library(KilnEmulator STATIC
   BasicInstructions.cpp
   Block.cpp
@@ -16,7 +16,4 @@ set_target_properties(KilnEmulator PROPERTIES
 # AddressSanitizer loses track of stacks that are switched and abandoned.
 target_compile_options(KilnEmulator PRIVATE -fno-exceptions -fno-sanitize=address)
 target_link_libraries(KilnEmulator PUBLIC KilnRuntime)
-
-target_compile_definitions(KilnRuntime PRIVATE KILN_HAS_EMULATOR)
-target_link_libraries(KilnRuntime PRIVATE KilnEmulator)
-target_sources(kiln_runtime PRIVATE $<TARGET_OBJECTS:KilnEmulator>)
+target_link_options(KilnEmulator INTERFACE LINKER:--undefined=kilnEmulatorRegistration)

@@ -1,7 +1,8 @@
-// The emulator as a device of the runtime: it loads recompiled kernels, and
+// The emulator as a driver of the runtime: it loads recompiled kernels, and
 // spreads each launch's blocks over the host's threads.
 
 #include "Block.h"
+#include "kiln/Runtime/Driver.h"
 #include "kiln/Runtime/ThreadPool.h"
 
 #include <atomic>
@@ -150,12 +151,12 @@ private:
 
 class EmulatorDevice final : public HostDevice {
 public:
-  Kind getKind() const override { return Kind::Emulator; }
+  EmulatorDevice() : HostDevice({.launchesGrids = true, .isEmulated = true}) {}
 
-  kiln_status load(const Variant &variant,
-                   std::span<const char> code) override {
+  kiln_status load(std::span<const char> code,
+                   std::span<const KernelInfo> table) override {
     std::vector<void *> symbols;
-    kiln_status status = loadKernels(variant, code, symbols);
+    kiln_status status = loadKernels(code, table, symbols);
     for (void *symbol : symbols) {
       const auto *image = static_cast<const Image *>(symbol);
       Block::fillServices(*image->services);
@@ -189,9 +190,18 @@ void countInto(Queue &queue, Counters *counters) {
   static_cast<EmulatorQueue &>(queue).counters = counters;
 }
 
-} // namespace kiln::emulator
-
-kiln_status kiln::runtime::openEmulator(std::unique_ptr<Device> &device) {
-  device = std::make_unique<emulator::EmulatorDevice>();
+static kiln_status openEmulator(int, std::unique_ptr<Device> &device) {
+  device = std::make_unique<EmulatorDevice>();
   return KILN_OK;
 }
+
+constexpr Driver emulatorDriver = {.name = "emulator",
+                                   .codeKind = emulatorCodeKind,
+                                   .exampleTarget = "sm_80",
+                                   .open = openEmulator};
+
+/// Linking the library asks for this symbol, which nothing else refers to.
+extern "C" const kiln_status kilnEmulatorRegistration =
+    registerDriver(emulatorDriver);
+
+} // namespace kiln::emulator

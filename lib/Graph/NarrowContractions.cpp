@@ -6,7 +6,7 @@
 #include "kiln/Dialect/Evaluate.h"
 #include "kiln/Dialect/Quantization.h"
 #include "kiln/Graph/Passes.h"
-#include "kiln/Target/GpuTarget.h"
+#include "kiln/Target/Properties.h"
 
 #include "mlir/IR/TypeUtilities.h"
 
@@ -37,11 +37,12 @@ struct Rounded {
 class Narrower {
 public:
   Narrower(GraphRewriter &rewriter, Operation *product, NarrowWeight weight,
-           Type gpuFloat)
+           const TargetProperties &target, Type decodedType)
       : rewriter(rewriter), product(product), last(product),
-        conv(dyn_cast<ConvOp>(product)), weight(weight), gpuFloat(gpuFloat),
-        loc(product->getLoc()), type(getTensorType(product->getResult(0))),
-        f32(rewriter.getF32Type()), i32(rewriter.getI32Type()) {}
+        conv(dyn_cast<ConvOp>(product)), weight(weight), target(target),
+        decodedType(decodedType), loc(product->getLoc()),
+        type(getTensorType(product->getResult(0))), f32(rewriter.getF32Type()),
+        i32(rewriter.getI32Type()) {}
 
   LogicalResult run();
 
@@ -91,8 +92,10 @@ private:
   Operation *product, *last;
   ConvOp conv;
   NarrowWeight weight;
-  /// On a GPU, the type in which float activations are multiplied.
-  Type gpuFloat;
+  const TargetProperties &target;
+  /// The type in which float activations are multiplied, if the target decodes
+  /// weights to floats.
+  Type decodedType;
   Location loc;
   RankedTensorType type;
   Type f32, i32;
@@ -228,7 +231,7 @@ Rounded Narrower::roundRows(Value x, ArrayRef<int64_t> axes, Type to,
 /// Loses no digit: the scale is a power of two. A model that was quantised on
 /// request goes without, and saves a GPU the kernel.
 Rounded Narrower::keepFloats(Value x) {
-  Type element = gpuFloat ? gpuFloat : f32;
+  Type element = decodedType ? decodedType : f32;
   double room = element.isF16() || allowsRounding() ? 1 : kHeadroom;
   return {scaleBy(convert(x, element), scalar(element, 1 / room)),
           scalar(f32, room)};
@@ -254,14 +257,14 @@ Rounded Narrower::roundInput(Value x) {
   if (allows(kSigns)) {
     x = convert(x, f32);
     Value signs = emit<CompareOp>(CompareKind::Ge, x, scalar(f32, 0));
-    if (conv || gpuFloat)
+    if (conv || decodedType)
       signs = emit<SelectOp>(signs, scalar(i8, 1), scalar(i8, -1));
     else
       weight.levels =
           emit<CompareOp>(CompareKind::Gt, weight.levels, scalar(levelType, 0));
     return {signs, emit<ReduceOp>(ReduceKind::Mean, emit<AbsOp>(x), axes)};
   }
-  if (!allowsRounding() || (gpuFloat && !allows(kBytesByRow)))
+  if (!allowsRounding() || (decodedType && !allows(kBytesByRow)))
     return keepFloats(x);
 
   // No sum may overflow. Few limits occur, so that layers share their kernels.
@@ -318,7 +321,7 @@ Value Narrower::multiplyGroups(int64_t size) {
   shape.push_back(size);
   Rounded input{rewriter.reshape(loc, padDepth(x, axis, count * size), shape),
                 {}};
-  if (!gpuFloat && allowsRounding())
+  if (!decodedType && allowsRounding())
     input = allows(kBytesByGroup) ? roundRows(input.levels, axis + 1,
                                               rewriter.getI8Type(), INT8_MAX)
                                   : roundRows(input.levels, axis + 1,
@@ -348,7 +351,7 @@ static int64_t chooseGroupSize(const NarrowWeight &weight) {
 /// it is faster to dequantise the weight first.
 bool Narrower::widensFloatsInRegisters() {
   constexpr int64_t kMaxRows = 12;
-  return !gpuFloat && !conv && type.hasStaticShape() &&
+  return !decodedType && !conv && type.hasStaticShape() &&
          llvm::product_of(type.getShape().drop_back()) <= kMaxRows;
 }
 
@@ -362,20 +365,13 @@ Value Narrower::multiplyFloats() {
       (isa<FloatType>(getElementTypeOrSelf(weight.levels)) &&
        !allowsRounding() && !widensFloatsInRegisters()))
     return {};
-  if (allows(kBytesByGroup) && !conv && !gpuFloat &&
+  if (allows(kBytesByGroup) && !conv && !decodedType &&
       getElementTypeOrSelf(weight.levels).isInteger(8))
     return multiplyGroups(kActivationGroup);
   Rounded input = roundInput(product->getOperand(0));
   Value sums = convert(contract(input.levels), f32);
   return scaleBy(scaleBy(sums, convert(alongChannels(weight.scale), f32)),
                  input.scale);
-}
-
-static bool multipliesFp8(Operation *op) {
-  if (!targetsGpu(op))
-    return false;
-  FailureOr<GpuTarget> gpu = getGpuTarget(op);
-  return succeeded(gpu) && gpu->hasFP8;
 }
 
 LogicalResult Narrower::run() {
@@ -401,7 +397,7 @@ LogicalResult Narrower::run() {
   if (input && !weight.groupSize && isPerRow(input.getScale()) &&
       input.getInput().getType().getShape() == input.getType().getShape() &&
       getByteWidth(levelType) == 1 && levelType.isInteger() == hasIntegers &&
-      (hasIntegers || multipliesFp8(product)) &&
+      (hasIntegers || target.multipliesFp8) &&
       (element.isInteger() || centred.gain <= INT32_MAX / UINT8_MAX))
     result = multiplyLevels(input);
   else if (!element.isInteger())
@@ -417,10 +413,8 @@ LogicalResult Narrower::run() {
 // The pass
 //===----------------------------------------------------------------------===//
 
-/// Null unless the module is for a GPU.
-static Type getGpuFloat(ModuleOp module, Type element) {
-  if (!targetsGpu(module))
-    return {};
+/// The type in which the module's products of `element`s are computed.
+static Type getProductType(ModuleOp module, Type element) {
   auto precision = module->getAttrOfType<StringAttr>(kPrecisionAttr);
   Builder builder(module);
   if (!element.isF32() || !precision || precision == "tf32")
@@ -439,18 +433,21 @@ namespace {
 struct NarrowContractionsPass
     : impl::NarrowContractionsPassBase<NarrowContractionsPass> {
   void runOnOperation() override {
+    FailureOr<TargetProperties> target = getTargetProperties(getOperation());
+    if (failed(target))
+      return signalPassFailure();
     for (func::FuncOp function : getOperation().getOps<func::FuncOp>()) {
       WalkResult search = function.walk([](Operation *op) {
         return op->hasTrait<Quantized>() ? WalkResult::interrupt()
                                          : WalkResult::advance();
       });
       if (search.wasInterrupted())
-        narrow(function);
+        narrow(function, *target);
     }
     releaseDeadBlobs(getOperation());
   }
 
-  void narrow(func::FuncOp function) {
+  void narrow(func::FuncOp function, const TargetProperties &target) {
     GraphRewriter rewriter(getOperation());
     SmallVector<Operation *> products;
     cleanUp(function);
@@ -462,9 +459,10 @@ struct NarrowContractionsPass
       if (std::optional<NarrowWeight> weight = matchNarrowWeight(op)) {
         rewriter.setInsertionPoint(op);
         Type element = getElementTypeOrSelf(op->getResult(0));
-        (void)Narrower(rewriter, op, *weight,
-                       getGpuFloat(getOperation(), element))
-            .run();
+        Type decodedType = target.decodesWeightsToFloats
+                               ? getProductType(getOperation(), element)
+                               : Type();
+        (void)Narrower(rewriter, op, *weight, target, decodedType).run();
       }
     // Each of these erases only the op and what comes before it.
     function.walk([&](Operation *op) {

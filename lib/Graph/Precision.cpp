@@ -8,7 +8,7 @@
 #include "kiln/Dialect/Evaluate.h"
 #include "kiln/Dialect/Rounding.h"
 #include "kiln/Graph/Passes.h"
-#include "kiln/Target/GpuTarget.h"
+#include "kiln/Target/Attributes.h"
 
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Iterators.h"

@@ -7,8 +7,7 @@
 #include "kiln/Dialect/Evaluate.h"
 #include "kiln/Dialect/Quantization.h"
 #include "kiln/Graph/Passes.h"
-#include "kiln/Target/CpuTarget.h"
-#include "kiln/Target/GpuTarget.h"
+#include "kiln/Target/Registry.h"
 
 #include "mlir/IR/TypeUtilities.h"
 #include "mlir/Pass/PassManager.h"
@@ -44,12 +43,16 @@ FailureOr<Scheme> getScheme(ModuleOp module) {
     return emitError(module.getLoc(), "unknown scheme ")
            << module->getAttr(kQuantizeAttr) << "; the schemes are "
            << llvm::join(ArrayRef(kSchemeNames).drop_front(), ", ");
-  std::optional<GpuTarget> gpu =
-      llvm::expectedToOptional(lookupGpuTarget(getTargetName(module)));
-  if (scheme == Scheme::Fp8 && !(gpu && gpu->hasFP8))
+  FailureOr<TargetProperties> target = getTargetProperties(module);
+  if (failed(target))
+    return failure();
+  if (scheme == Scheme::Fp8 && !target->multipliesFp8)
     return emitError(module.getLoc(), "the target '")
-           << getTargetName(module)
-           << "' lacks the scheme fp8, which needs sm_89 or sm_90a";
+           << getTargetName(module) << "' lacks the scheme fp8, which needs "
+           << joinAlternatives(TargetRegistry::get(module.getContext())
+                                   .listNames([](const TargetInfo &other) {
+                                     return other.properties.multipliesFp8;
+                                   }));
   return *scheme;
 }
 
@@ -101,19 +104,14 @@ private:
   SmallVector<Layer, 0> layers;
   /// Of the input of each op.
   DenseMap<Operation *, Range> ranges;
-  bool isGpu = false, multipliesBytes = false;
+  TargetProperties target;
 };
 } // namespace
 
 LogicalResult Quantizer::readTarget() {
-  isGpu = targetsGpu(module);
-  if (isGpu)
-    return success();
-  FailureOr<CpuTarget> cpu = getTarget(module);
-  multipliesBytes = succeeded(cpu) && (cpu->hasFeature("avxvnni") ||
-                                       cpu->hasFeature("avx512vnni") ||
-                                       cpu->hasFeature("dotprod"));
-  return cpu;
+  FailureOr<TargetProperties> found = getTargetProperties(module);
+  target = found.value_or(target);
+  return found;
 }
 
 LogicalResult Quantizer::readRanges() {
@@ -162,20 +160,19 @@ LogicalResult Quantizer::chooseSchemes(Scheme scheme) {
   return success();
 }
 
-/// The value of `kiln.activations`, or none. A GPU decodes narrow weights in
-/// registers, so it has no need to round activations for them.
+/// The value of `kiln.activations`, or none.
 StringRef Quantizer::chooseActivations(const Layer &layer) const {
   switch (layer.scheme) {
   case Scheme::Int8:
   case Scheme::Fp8:
     return kBytesByRow;
   case Scheme::W8:
-    return multipliesBytes && !layer.scoresVocabulary ? kBytesByGroup
-                                                      : kSixteenBits;
+    return target.dotsBytes && !layer.scoresVocabulary ? kBytesByGroup
+                                                       : kSixteenBits;
   case Scheme::W4:
     return kBytesByGroup;
   case Scheme::Ternary:
-    return isGpu ? kSixteenBits : kBytesByRow;
+    return target.decodesWeightsToFloats ? kSixteenBits : kBytesByRow;
   case Scheme::Binary:
     return kSigns;
   default:

@@ -3,7 +3,7 @@
 
 #include "GraphRewriter.h"
 #include "kiln/Graph/Passes.h"
-#include "kiln/Target/GpuTarget.h"
+#include "kiln/Target/Properties.h"
 
 namespace kiln {
 #define GEN_PASS_DEF_SPLITCONTEXTSPASS
@@ -11,8 +11,6 @@ namespace kiln {
 
 /// A part with fewer keys costs more to hand out and merge than it saves.
 constexpr int64_t kKeysPerPart = 128;
-/// In pairs of a token and a head of the cache.
-constexpr int64_t kWantedOnCpu = 24, kWantedOnGpu = 512;
 
 /// paged_attention(...)  ->  merge_attention(paged_attention(...) parts n)
 static void split(GraphRewriter &rewriter, PagedAttentionOp op,
@@ -37,7 +35,9 @@ static void split(GraphRewriter &rewriter, PagedAttentionOp op,
 namespace {
 struct SplitContextsPass : impl::SplitContextsPassBase<SplitContextsPass> {
   void runOnOperation() override {
-    int64_t wanted = targetsGpu(getOperation()) ? kWantedOnGpu : kWantedOnCpu;
+    FailureOr<TargetProperties> target = getTargetProperties(getOperation());
+    if (failed(target))
+      return signalPassFailure();
     SmallVector<PagedAttentionOp> whole;
     getOperation().walk([&](PagedAttentionOp op) {
       if (!op.getParts() && !op->use_empty())
@@ -45,7 +45,7 @@ struct SplitContextsPass : impl::SplitContextsPassBase<SplitContextsPass> {
     });
     GraphRewriter rewriter(getOperation());
     for (PagedAttentionOp op : whole)
-      split(rewriter, op, wanted);
+      split(rewriter, op, target->attentionParallelism);
   }
 };
 } // namespace

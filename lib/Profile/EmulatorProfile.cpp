@@ -61,8 +61,7 @@ Error addResources(const Session &session, EmulatorProfile &counts) {
   const runtime::Variant &variant =
       artifact.metadata.variants[info.variant - info.variants];
   counts.target = variant.target;
-  Expected<StringMap<Resources>> resources = askPtxas(
-      variant, {artifact.code.data() + variant.ptxOffset, variant.ptxBytes});
+  Expected<StringMap<Resources>> resources = askPtxas(artifact, variant);
   if (!resources)
     return resources.takeError();
   counts.hasPtxas = !resources->empty();

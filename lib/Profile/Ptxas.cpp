@@ -2,6 +2,7 @@
 
 #include "Ptxas.h"
 
+#include "kiln/Backends/GPU/GpuTarget.h"
 #include "kiln/Runtime/Support.h"
 
 #include "llvm/Support/MathExtras.h"
@@ -52,35 +53,34 @@ static int64_t findNumber(StringRef text, StringRef pattern) {
 }
 
 static void addOccupancy(Resources &resources, int64_t threads,
-                         uint32_t computeCapability) {
-  struct Multiprocessor {
-    int64_t warps, blocks, sharedBytes;
-  };
-  Multiprocessor limits =
-      computeCapability == 89   ? Multiprocessor{48, 24, 100 << 10}
-      : computeCapability == 90 ? Multiprocessor{64, 32, 228 << 10}
-                                : Multiprocessor{64, 32, 164 << 10};
+                         const GpuTarget &gpu) {
   // Each of four partitions has 512 registers a lane, given out in eights. The
   // driver adds 1 KiB to each block's shared memory.
   int64_t warpsByRegisters =
       4 * (512 / alignTo(std::max<int64_t>(resources.registers, 1), 8));
-  int64_t shared = alignTo(resources.sharedBytes + 1024, 128);
+  constexpr int64_t driverBytes = 1024;
+  int64_t shared = alignTo(resources.sharedBytes + driverBytes, 128);
   int64_t warps = divideCeil(threads, 32);
   resources.blocksPerMultiprocessor =
-      std::min({limits.blocks, std::min(limits.warps, warpsByRegisters) / warps,
-                limits.sharedBytes / shared});
+      std::min({gpu.residentBlocks,
+                std::min(gpu.residentWarps, warpsByRegisters) / warps,
+                (gpu.sharedBytes + driverBytes) / shared});
   resources.occupancy =
       static_cast<double>(resources.blocksPerMultiprocessor * warps) /
-      limits.warps;
+      gpu.residentWarps;
 }
 
-Expected<StringMap<Resources>> askPtxas(const runtime::Variant &variant,
-                                        StringRef ptx) {
+Expected<StringMap<Resources>> askPtxas(const runtime::Artifact &artifact,
+                                        const runtime::Variant &variant) {
   StringMap<Resources> kernels;
+  const runtime::Code *code = variant.findCode(runtime::ptxCodeKind);
+  const GpuTarget *gpu = code ? lookupGpuTarget(code->processor) : nullptr;
   ErrorOr<std::string> program = sys::findProgramByName("ptxas");
-  if (!program || variant.kernels.empty())
+  if (!gpu || !program || variant.kernels.empty())
     return kernels;
-  Expected<std::string> report = runPtxas(*program, variant.target, ptx);
+  std::span<const char> ptx = artifact.getBytes(*code);
+  Expected<std::string> report =
+      runPtxas(*program, gpu->name, {ptx.data(), ptx.size()});
   if (!report)
     return report.takeError();
   constexpr StringLiteral heading = "Compiling entry function '";
@@ -97,7 +97,7 @@ Expected<StringMap<Resources>> askPtxas(const runtime::Variant &variant,
     resources.spillBytes = findNumber(text, "([0-9]+) bytes spill stores");
     resources.sharedBytes =
         kernel.sharedBytes + findNumber(text, "([0-9]+) bytes smem");
-    addOccupancy(resources, kernel.threads, variant.computeCapability);
+    addOccupancy(resources, kernel.threads, *gpu);
   }
   return kernels;
 }

@@ -11,8 +11,9 @@
 
 namespace kiln::tools {
 
-/// By kernel name. Empty if no `ptxas` is on the PATH.
+/// By kernel name. Empty if the variant has no PTX, or no `ptxas` is on the
+/// PATH.
 llvm::Expected<llvm::StringMap<Resources>>
-askPtxas(const runtime::Variant &variant, llvm::StringRef ptx);
+askPtxas(const runtime::Artifact &artifact, const runtime::Variant &variant);
 
 } // namespace kiln::tools

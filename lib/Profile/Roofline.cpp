@@ -2,7 +2,7 @@
 
 #include "kiln/Profile/Roofline.h"
 
-#include "kiln/Target/CpuTarget.h"
+#include "kiln/Backends/CPU/CpuTarget.h"
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/Sequence.h"
@@ -117,8 +117,7 @@ Expected<Roofline> measureRoofline(const Session &session,
                                    int64_t largestWorkingSet,
                                    int64_t weightBytes) {
   int threads = session.getThreads();
-  std::string text = memoryProbes.str() +
-                     writeComputeProbe(cantFail(lookupCpuTarget("native")));
+  std::string text = memoryProbes.str() + writeComputeProbe(describeHostCpu());
   SessionOptions options;
   options.source = {.path = "the roofline's probes", .mlirText = text};
   options.entry = "compute";

@@ -6,15 +6,18 @@ add_library(KilnRuntime STATIC
   Checksum.cpp
   Context.cpp
   CpuFeatures.cpp
-  CudaDevice.cpp
-  CudaQueue.cpp
-  CudaWatchdog.cpp
-  Devices.cpp
+  CPU/CpuDevice.cpp
+  CUDA/CudaDevice.cpp
+  CUDA/CudaQueue.cpp
+  CUDA/CudaWatchdog.cpp
+  Device.cpp
+  Drivers.cpp
   Format.cpp
   Generator.cpp
   Interpreter.cpp
   Model.cpp
   Parallel.cpp
+  Plugins.cpp
   Sampler.cpp
   Saving.cpp
   Support.cpp
@@ -29,14 +32,10 @@ target_compile_options(KilnRuntime PRIVATE -fno-exceptions)
 target_include_directories(KilnRuntime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(KilnRuntime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
-# libkiln_runtime.so, which exports the C API alone.
-add_library(kiln_runtime SHARED $<TARGET_OBJECTS:KilnRuntime>)
-set_target_properties(kiln_runtime PROPERTIES LINKER_LANGUAGE CXX)
-file(CONFIGURE OUTPUT exports.map CONTENT "{ global: kiln_*; local: *; };")
-target_link_options(kiln_runtime PRIVATE
-  LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
-target_include_directories(kiln_runtime INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(kiln_runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+# What a driver plug-in links: a copy of the runtime that is all its own.
+add_library(KilnDriver INTERFACE)
+target_link_libraries(KilnDriver INTERFACE KilnRuntime)
+target_link_options(KilnDriver INTERFACE LINKER:--exclude-libs,ALL)
 
 add_library(KilnEmbedded OBJECT Embedded.c)
 target_include_directories(KilnEmbedded PRIVATE ${PROJECT_SOURCE_DIR}/include)

@@ -72,7 +72,7 @@ bool Binding::overlaps(const Binding &other) const {
 
 Call::Call(const Entry &entry, Interpreter &interpreter, bool deviceTensors)
     : interpreter(interpreter), frame(entry) {
-  if (interpreter.getDevice().getKind() != Device::Kind::Cpu) {
+  if (!interpreter.getDevice().traits.usesHostMemory) {
     tensorOwner = deviceTensors ? &interpreter.getDevice() : nullptr;
     isStaged = !deviceTensors;
   }

@@ -42,7 +42,7 @@ struct kiln_context {
       return status;
     // The CPU's new pages are zero already. Huge ones would make the first row
     // of every layer's cache cost megabytes.
-    if (value.empty() && model->getDevice().getKind() == Device::Kind::Cpu) {
+    if (value.empty() && model->getDevice().traits.usesHostMemory) {
       madvise(region.data(), region.capacity, MADV_NOHUGEPAGE);
       return KILN_OK;
     }
@@ -242,7 +242,7 @@ kiln_status kiln_context_run(kiln_context *context, const kiln_buffer *outputs,
 kiln_status kiln::runtime::runTimed(kiln_context &context,
                                     std::span<const kiln_buffer> outputs,
                                     const Timing &timing) {
-  if (context.model->getDevice().getKind() == Device::Kind::Emulator)
+  if (context.model->getDevice().traits.isEmulated)
     return fail(
         KILN_UNSUPPORTED,
         "time on the emulator says nothing about a GPU; use the device 'cuda'");

@@ -71,9 +71,10 @@ void visitFields(Record &r, Visitor &visit) {
           r.swizzleBytes);
   else if constexpr (std::same_as<T, KernelInfo>)
     visit(r.name, r.threads, r.sharedBytes, r.bufferBytes, r.tensorMaps);
+  else if constexpr (std::same_as<T, Code>)
+    visit(r.kind, r.arch, r.processor, r.features, r.offset, r.bytes);
   else if constexpr (std::same_as<T, Variant>)
-    visit(r.target, r.arch, r.cpu, r.features, r.codeOffset, r.codeBytes,
-          r.kernels, r.entries, r.computeCapability, r.ptxOffset, r.ptxBytes);
+    visit(r.target, r.code, r.kernels, r.entries);
   else if constexpr (std::same_as<T, State>)
     visit(r.name, r.bytes, r.hasRows);
   else if constexpr (std::same_as<T, Property>)
@@ -174,6 +175,23 @@ struct Decoder {
       if (version >= 5)
         visitNewFields(field, *this);
     }
+  }
+
+  /// Version 4 has fields for one shared object and for PTX. Where there is
+  /// PTX, the shared object is the emulator's.
+  void read(Variant &variant) {
+    if (version >= 5)
+      return visitFields(variant, *this);
+    Code host, ptx{std::string(ptxCodeKind), "nvptx64"};
+    uint32_t computeCapability = 0;
+    (*this)(variant.target, host.arch, host.processor, host.features,
+            host.offset, host.bytes, variant.kernels, variant.entries,
+            computeCapability, ptx.offset, ptx.bytes);
+    host.kind = computeCapability ? emulatorCodeKind : cpuCodeKind;
+    ptx.processor = variant.target;
+    if (computeCapability)
+      variant.code.push_back(std::move(ptx));
+    variant.code.push_back(std::move(host));
   }
 
   std::string_view rest;
@@ -329,10 +347,12 @@ static kiln_status validate(const Artifact &artifact) {
       if (bytes != 0 && (state.hasRows || bytes != state.bytes))
         return failDamaged("the value of state '", state.name, "' is invalid");
   for (const Variant &variant : artifact.metadata.variants) {
-    if (!isInside(variant.codeOffset, variant.codeBytes,
-                  artifact.code.size()) ||
-        !isInside(variant.ptxOffset, variant.ptxBytes, artifact.code.size()))
-      return failDamaged("the code for ", variant.target, " is out of bounds");
+    if (variant.code.empty())
+      return failDamaged("it holds no code for ", variant.target);
+    for (const Code &code : variant.code)
+      if (!isInside(code.offset, code.bytes, artifact.code.size()))
+        return failDamaged("the code for ", variant.target,
+                           " is out of bounds");
     for (const Entry &entry : variant.entries)
       if (!EntryValidator{artifact, variant, entry}.isValid())
         return failDamaged("entry point '", entry.name, "' is invalid");

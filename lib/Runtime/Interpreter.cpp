@@ -182,8 +182,7 @@ kiln_status Interpreter::grow(Region &region, size_t bytes,
     return status;
   // The CPU maps whole pages, so sizes that creep upwards seldom come here.
   size_t page = bytes < hugePageBytes ? 4096 : hugePageBytes;
-  bool isPaged = device.getKind() == Device::Kind::Cpu;
-  region.capacity = isPaged ? alignUp(bytes, page) : bytes;
+  region.capacity = device.traits.usesHostMemory ? alignUp(bytes, page) : bytes;
   return KILN_OK;
 }
 
@@ -282,7 +281,7 @@ static kiln_status failLaunch(const KernelCall &call, const Parts &...parts) {
               "kernel '", call.kernel.name, "' ", parts...);
 }
 
-kiln_status Interpreter::addGpuArguments(KernelCall &call) {
+kiln_status Interpreter::addGridArguments(KernelCall &call) {
   if (call.tasks > INT32_MAX)
     return failLaunch(call, "needs ", call.tasks,
                       " blocks, but a grid holds at most ", INT32_MAX);
@@ -339,8 +338,8 @@ kiln_status Interpreter::launch(const Frame &frame, size_t index) {
                   {sizes.data(), launch.sizes.size()},
                   static_cast<size_t>(r[launch.scratchBytes])};
   call.cancellation = &cancellation;
-  if (model.getVariant().isForGpu())
-    if (kiln_status status = addGpuArguments(call))
+  if (device.traits.launchesGrids)
+    if (kiln_status status = addGridArguments(call))
       return status;
   if (!hook)
     return queue->launch(call);

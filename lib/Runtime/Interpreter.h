@@ -83,7 +83,7 @@ private:
   kiln_status loadInteger(int64_t buffer, int64_t index, kiln_dtype dtype,
                           int64_t &value);
   kiln_status launch(const Frame &frame, size_t index);
-  kiln_status addGpuArguments(KernelCall &call);
+  kiln_status addGridArguments(KernelCall &call);
 
   Cancellation cancellation;
   const Model &model;

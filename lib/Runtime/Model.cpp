@@ -2,7 +2,6 @@
 
 #include "Model.h"
 
-#include "Devices.h"
 #include "kiln/Runtime/Checksum.h"
 #include "kiln/Runtime/Parallel.h"
 
@@ -86,7 +85,9 @@ kiln_status Model::load(std::span<const char> bytes) {
     if (kiln_status status = verifyWeights())
       return status;
   if (canRun()) {
-    if (kiln_status status = device->load(*variant, artifact.code))
+    const Code &code = *variant->findCode(deviceId.driver->codeKind);
+    if (kiln_status status =
+            device->load(artifact.getBytes(code), variant->kernels))
       return status;
     if (kiln_status status = placeWeights())
       return status;
@@ -105,51 +106,57 @@ kiln_status Model::verifyWeights() const {
 }
 
 kiln_status Model::chooseDevice() {
-  const std::vector<Variant> &variants = artifact.metadata.variants;
   if (!canRun())
     return KILN_OK;
+  const std::vector<Variant> &variants = artifact.metadata.variants;
+  const Variant &first = variants.front();
   if (deviceName.empty())
-    deviceName = variants.front().isForGpu() ? "cuda" : "cpu";
-  if (deviceName == "cuda")
-    deviceName = "cuda:0";
-  if (kiln_status status = kiln_device_check_name(deviceName.c_str()))
+    deviceId.driver = findDriverFor(first.code.front().kind);
+  else if (kiln_status status = parseDeviceName(deviceName, deviceId))
     return status;
-  bool isGpu = deviceName != "cpu";
-  if (std::ranges::find(variants, isGpu, &Variant::isForGpu) == variants.end())
-    return fail(KILN_UNSUPPORTED, "the model is compiled for '",
-                variants.front().target, "', which the device '", deviceName,
-                "' cannot run; compile it for a target such as ",
-                isGpu ? "'sm_80'" : "'native'");
-  return openDevice(deviceName, device);
+  if (!deviceId.driver)
+    return fail(KILN_UNSUPPORTED, "the model is compiled for '", first.target,
+                "', and no driver runs code of the kind '",
+                first.code.front().kind, "'; load that target's driver first");
+  deviceName = deviceId.getName();
+  if (std::ranges::none_of(variants, [&](const Variant &candidate) {
+        return candidate.findCode(deviceId.driver->codeKind);
+      }))
+    return fail(KILN_UNSUPPORTED, "the model is compiled for '", first.target,
+                "', which the device '", deviceName,
+                "' cannot run; compile it for a target such as '",
+                deviceId.driver->exampleTarget, "'");
+  return deviceId.open(device);
 }
 
-/// Why `candidate` cannot run; empty if it can.
+/// Why `candidate` cannot run; empty if it can. Inspecting asks only the CPU:
+/// starting NVIDIA's driver takes seconds, and rules out a later fork.
 std::string Model::findObstacle(const Variant &candidate) const {
-  // Starting NVIDIA's driver takes seconds, and rules out a later fork.
-  if (!canRun())
-    return candidate.isForGpu() ? "is for a GPU" : findHostObstacle(candidate);
-  if (candidate.isForGpu() != (device->getKind() != Device::Kind::Cpu))
-    return candidate.isForGpu() ? "is for a GPU" : "is for a CPU";
-  return device->findObstacle(candidate);
+  const Code *code =
+      candidate.findCode(canRun() ? deviceId.driver->codeKind : cpuCodeKind);
+  if (!code)
+    return "is for another kind of device";
+  return canRun() ? device->findObstacle(*code, candidate.kernels)
+                  : findHostObstacle(*code);
 }
 
 kiln_status Model::chooseVariant() {
   std::string reasons;
   for (const Variant &candidate : artifact.metadata.variants) {
+    const Code &code = candidate.code.front();
     std::string obstacle = findObstacle(candidate);
-    if (!variant && (obstacle.empty() || (!canRun() && candidate.isForGpu())))
+    bool isUnasked = !canRun() && code.kind != cpuCodeKind;
+    if (!variant && (obstacle.empty() || isUnasked))
       variant = &candidate;
     reasons += concat("the code for '", candidate.target, "' ", obstacle, "; ");
 
     std::string &features = featureLists.emplace_back();
-    for (const std::string &feature : candidate.features)
+    for (const std::string &feature : code.features)
       features += concat(features.empty() ? "" : ",", feature);
-    bool isGpu = candidate.isForGpu();
-    variantInfos.push_back(
-        {candidate.target.c_str(), isGpu ? "nvptx64" : candidate.arch.c_str(),
-         (isGpu ? candidate.target : candidate.cpu).c_str(),
-         isGpu ? "" : features.c_str(),
-         isGpu ? candidate.ptxBytes : candidate.codeBytes, obstacle.empty()});
+    variantInfos.push_back({candidate.target.c_str(), code.arch.c_str(),
+                            code.processor.c_str(), features.c_str(),
+                            code.bytes, obstacle.empty()});
+    codeKinds.push_back(code.kind.c_str());
   }
   if (!variant && canRun())
     return fail(KILN_UNSUPPORTED, reasons,
@@ -162,7 +169,7 @@ kiln_status Model::chooseVariant() {
 /// The CPU reads weights where the artifact lies. Other devices get one copy,
 /// which all contexts share.
 kiln_status Model::placeWeights() {
-  if (device->getKind() == Device::Kind::Cpu) {
+  if (device->traits.usesHostMemory) {
     weights =
         Allocation(Allocation(), const_cast<char *>(artifact.weights.data()));
     return KILN_OK;
@@ -234,7 +241,8 @@ void Model::describe(std::span<const char> bytes) {
           .entry_count = entryInfos.size(),
           .file_data = bytes.data(),
           .file_bytes = bytes.size(),
-          .device = deviceName.c_str()};
+          .device = deviceName.c_str(),
+          .code_kinds = codeKinds.data()};
 }
 
 //===----------------------------------------------------------------------===//

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "kiln/Runtime/Device.h"
+#include "kiln/Runtime/Driver.h"
 #include "kiln/Runtime/Format.h"
 #include "kiln/Runtime/Support.h"
 #include "kiln/Runtime/kiln.h"
@@ -88,6 +88,7 @@ private:
   Memory file;
   Artifact artifact;
   const Variant *variant = nullptr;
+  DeviceId deviceId;
   std::unique_ptr<Device> device;
   /// The part of the pool that `variant` uses.
   Allocation weights;
@@ -97,6 +98,7 @@ private:
   // The C API's view of the artifact, and the arrays that it points to.
   kiln_model_info info = {};
   std::vector<kiln_variant_info> variantInfos;
+  std::vector<const char *> codeKinds;
   std::deque<std::string> featureLists;
   std::vector<kiln_entry_info> entryInfos;
   std::deque<std::vector<kiln_tensor_info>> tensorArrays;

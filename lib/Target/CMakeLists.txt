@@ -1,2 +1,1 @@
-kiln_library(KilnTarget CpuTarget.cpp GpuTarget.cpp Registry.cpp SearchSpace.cpp Stage.cpp
-  LINK KilnDialect KilnRuntime)
+kiln_library(KilnTarget Registry.cpp SearchSpace.cpp Stage.cpp LINK KilnDialect ${CMAKE_DL_LIBS})

@@ -12,7 +12,7 @@ from kiln import llm
 from kiln._check import CheckReport, check
 from kiln._compile import compile
 from kiln._errors import Error
-from kiln._model import Kernel, Layer, Model, TensorInfo, load
+from kiln._model import Kernel, Layer, Model, TensorInfo, load, load_driver
 from kiln._profile import EmulatorProfile, Profile, profile
 from kiln._prune import prune
 from kiln._runtime import VERSION as __version__  # noqa: N811
@@ -34,6 +34,7 @@ __all__ = [
     "compile",
     "llm",
     "load",
+    "load_driver",
     "profile",
     "prune",
     "tune",

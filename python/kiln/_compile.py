@@ -40,10 +40,12 @@ def compile(
     entry: str | None = None,
     seed: int | None = None,
     operators: Mapping[Any, Any] | None = None,
+    target_plugins: Sequence[StrPath] = (),
 ) -> Model:
     """Compiles an ONNX or MLIR file, an `onnx.ModelProto`, or a PyTorch module or program.
 
     With several targets, as in `target="avx2,avx512"` or a list, each load picks the best.
+    `target_plugins` lists shared libraries that add targets.
 
     A function of PyTorch's tensors serves as a module. Either needs `example_inputs`: a tuple or
     dict of its arguments.
@@ -86,6 +88,7 @@ def compile(
         calibration_method,
         max_error,
         operators,
+        target_plugins,
     )
     check_shapes(shapes := shapes or {})
     model = _compile(source, example_inputs, shapes, options, entry)

@@ -268,6 +268,18 @@ def load(
     return model
 
 
+loaded_drivers: list[bytes] = []
+"""For the compiler's module, which runs models with a runtime of its own."""
+
+
+def load_driver(path: StrPath) -> None:
+    """Adds the devices of a driver plug-in to this process. It is native code: trust it first."""
+    check_path("load_driver", path)
+    file = os.fsencode(Path(path).absolute())
+    _runtime.load_driver(file)
+    loaded_drivers.append(file)
+
+
 def check_seed(seed: object) -> int:
     if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**64):
         raise Error(f"seed must be an integer from 0 to 2**64 - 1, not {seed!r}")

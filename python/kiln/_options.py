@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from kiln._errors import Error
 from kiln._inputs import Input, read_inputs
-from kiln._model import Layer, StrPath, check_run_options
+from kiln._model import Layer, StrPath, check_path, check_run_options
 
 Shapes = Mapping[str, Sequence[int | str]]
 SCHEMES = ("int8", "fp8", "w8", "w4", "ternary", "binary")
@@ -50,6 +50,7 @@ class Options:
     calibration_method: str = "mse"
     max_error: float | None = None
     operators: Mapping[Any, Any] | None = None
+    target_plugins: Sequence[StrPath] = ()
 
     def __post_init__(self) -> None:
         check_run_options(self.device, self.threads, None)
@@ -70,6 +71,10 @@ class Options:
             raise Error(f"max_error must be a number, not {self.max_error!r}")
         if not isinstance(self.operators, Mapping | None):
             raise Error(f"operators must map names to definitions, not {self.operators!r}")
+        if not isinstance(self.target_plugins, list | tuple):
+            raise Error(f"target_plugins must be a list of paths, not {self.target_plugins!r}")
+        for path in self.target_plugins:
+            check_path("target_plugins", path)
 
     @cached_property
     def _samples(self) -> list[list[Input]] | None:
@@ -87,6 +92,7 @@ class Options:
             "source": source.flatten(),
             "operators": {name: given.flatten() for name, given in source.operators.items()},
             "target": self.target if isinstance(self.target, str) else ",".join(self.target),
+            "target_plugins": list(map(os.fsencode, self.target_plugins)),
             "shapes": {str(name): list(map(str, dims)) for name, dims in shapes.items()},
             "optimize": bool(self.opt_level > 0),
             "winograd": bool(self.winograd),

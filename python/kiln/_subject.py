@@ -11,7 +11,7 @@ from kiln._compile import check_shapes, find_source_files, is_from_torch, read_s
 from kiln._errors import Error
 from kiln._files import SourceFiles, is_artifact
 from kiln._inputs import Input, read_inputs
-from kiln._model import Model, check_run_options, check_seed
+from kiln._model import Model, check_run_options, check_seed, loaded_drivers
 from kiln._node_definitions import NodeDefinitions
 from kiln._options import Options, Source
 
@@ -65,6 +65,7 @@ class Subject:
                 "inputs": self._inputs,
                 "entry": self._entry or "",
                 "device": self.options.device or "",
+                "drivers": loaded_drivers,
                 "threads": int(self.options.threads or 0),
                 "seed": None if self._seed is None else check_seed(self._seed),
             }

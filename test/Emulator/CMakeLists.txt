@@ -1,6 +1,6 @@
 # What test/python/test_emulator*.py run their kernels with.
 add_executable(kiln-emulate Emulate.cpp)
-target_link_libraries(kiln-emulate PRIVATE KilnBackendGPU KilnRuntime)
+target_link_libraries(kiln-emulate PRIVATE KilnBackendGPU KilnEmulator)
 
 # Built whenever the runtime for AArch64 is.
 add_executable(kiln-fiber-test-aarch64 EXCLUDE_FROM_ALL

@@ -4,7 +4,7 @@
 
 #include "kiln/Backends/GPU/Recompile.h"
 #include "kiln/Emulator/Counters.h"
-#include "kiln/Runtime/Device.h"
+#include "kiln/Runtime/Driver.h"
 
 #include "llvm/IR/LLVMContext.h"
 #include "llvm/IR/Module.h"
@@ -65,16 +65,14 @@ int main(int argc, char **argv) {
           ->getBuffer()));
   const json::Object &launch = *value.getAsObject();
 
-  Variant variant;
-  variant.codeBytes = code.size();
-  KernelInfo &kernel = variant.kernels.emplace_back();
+  KernelInfo kernel;
   kernel.name = "test";
   kernel.threads = *launch.getInteger("threads");
   kernel.sharedBytes = *launch.getInteger("shared");
   std::unique_ptr<Device> device;
   std::unique_ptr<Queue> queue;
-  check(openEmulator(device));
-  check(device->load(variant, code));
+  check(openDevice("emulator", device));
+  check(device->load(code, {&kernel, 1}));
   check(device->createQueue({.threads = 2}, queue));
 
   std::vector<std::unique_ptr<llvm::WriteThroughMemoryBuffer>> files;

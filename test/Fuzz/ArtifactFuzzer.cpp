@@ -34,7 +34,7 @@ static std::string wrap(std::string_view metadata) {
 /// Leaves nothing to load or launch, and no loop that might not end.
 static void disarm(Variant &variant) {
   variant.kernels.clear();
-  variant.computeCapability = 0;
+  variant.code.front().kind = cpuCodeKind;
   for (Entry &entry : variant.entries) {
     entry.launches.clear();
     entry.run.clear();

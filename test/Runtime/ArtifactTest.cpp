@@ -46,14 +46,8 @@ struct Source {
 
   std::string encode() const {
     Metadata metadata{"test", states, preferred};
-    metadata.variants.push_back({"plain",
-                                 arch,
-                                 "generic",
-                                 features,
-                                 0,
-                                 code.size(),
-                                 {{kernel}},
-                                 {entry}});
+    Code blob{kind, arch, "generic", features, 0, code.size()};
+    metadata.variants.push_back({"plain", {blob}, {{kernel}}, {entry}});
     Checksum checksum;
     checksum.add(pool);
     metadata.weightChecksum = checksum.get();
@@ -65,6 +59,7 @@ struct Source {
   std::string pool{reinterpret_cast<const char *>(&weight), sizeof(weight)};
   bool hasCheckpoints = true;
   std::string code;
+  std::string kind{cpuCodeKind};
   std::string arch{getHostArch()};
   std::string kernel = "add";
   std::vector<std::string> features;
@@ -279,10 +274,16 @@ static void testTargets() {
   EXPECT(fails(loadEdited([](Source &s) { s.arch = "vax"; }), "is vax code"));
   EXPECT(fails(loadEdited([](Source &s) { s.features = {"avx9000"}; }),
                "needs avx9000, which this CPU lacks"));
+  EXPECT(fails(loadEdited([](Source &s) { s.kind = "punched"; }),
+               "no driver runs code of the kind 'punched'"));
+  Source codeless;
+  codeless.preferred = {{"empty", {}, {}, {}}};
+  EXPECT(fails(loadEdited([&](Source &s) { s = codeless; }),
+               "holds no code for empty"));
   Source source;
   source.features = {std::string(getHostFeatures().front())};
   source.preferred = {
-      {"future", source.arch, "future", {"avx9000"}, 0, 0, {}, {}}};
+      {"future", {{source.kind, source.arch, "future", {"avx9000"}}}, {}, {}}};
   EXPECT(Session(source).gives({1}, {2}, {103}));
 }
 

@@ -42,7 +42,7 @@ find_path(KILN_CUDA_INCLUDE cudaTypedefs.h HINTS ${cuda_wheels} $ENV{CUDA_HOME}/
 if(KILN_CUDA_INCLUDE)
   add_library(kiln-stand-in-driver SHARED StandIn.cpp StandInDriver.cpp StandInStreams.cpp)
   target_include_directories(kiln-stand-in-driver SYSTEM PRIVATE ${KILN_CUDA_INCLUDE})
-  target_link_libraries(kiln-stand-in-driver PRIVATE KilnRuntime)
+  target_link_libraries(kiln-stand-in-driver PRIVATE KilnEmulator)
   target_link_options(kiln-stand-in-driver PRIVATE LINKER:--exclude-libs,ALL)
   set_target_properties(kiln-stand-in-driver PROPERTIES
     OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/driver)

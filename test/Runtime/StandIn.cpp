@@ -43,11 +43,12 @@ static bool takeVariant(std::span<const char> bytes, Program &program) {
   if (bytes.empty() || decodeArtifact(bytes, artifact) != KILN_OK)
     return false;
   for (const Variant &variant : artifact.metadata.variants) {
-    if (std::string_view(artifact.code.data() + variant.ptxOffset,
-                         variant.ptxBytes) != program.ptx)
+    const Code *ptx = variant.findCode(ptxCodeKind);
+    if (!ptx || !std::ranges::equal(artifact.getBytes(*ptx), program.ptx))
       continue;
     program.variant = variant;
-    program.code.assign(artifact.code.begin(), artifact.code.end());
+    auto emulated = artifact.getBytes(*variant.findCode(emulatorCodeKind));
+    program.code.assign(emulated.begin(), emulated.end());
     return true;
   }
   return false;
@@ -87,8 +88,8 @@ static bool findVariant(Program &program) {
 
 void loadEmulatorCode(Program &program) {
   REQUIRE(findVariant(program), "the image is not the PTX of any artifact");
-  REQUIRE(openEmulator(program.emulator) == KILN_OK &&
-              program.emulator->load(program.variant, program.code) ==
+  REQUIRE(openDevice("emulator", program.emulator) == KILN_OK &&
+              program.emulator->load(program.code, program.variant.kernels) ==
                   KILN_OK &&
               program.emulator->createQueue({}, program.queue) == KILN_OK,
           kiln_last_error());

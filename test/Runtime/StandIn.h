@@ -4,7 +4,7 @@
 
 #pragma once
 
-#include "kiln/Runtime/Device.h"
+#include "kiln/Runtime/Driver.h"
 
 #include <cstdint>
 #include <cstdio>

@@ -7,7 +7,7 @@
 // faults, or that never ends.
 
 // First, since cuda.h renames some of its functions.
-#include "../../lib/Runtime/CudaDriver.h"
+#include "../../lib/Runtime/CUDA/CudaDriver.h"
 
 #include "StandInDriver.h"
 

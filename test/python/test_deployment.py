@@ -1,5 +1,6 @@
 """Kiln outside its own tree: as a library that holds a model, and once installed."""
 
+import ctypes
 import os
 import subprocess
 from pathlib import Path
@@ -125,6 +126,18 @@ def test_a_library_has_its_state_and_seed():
     assert 10 < places[0] < places[1] < 12
 
 
+def test_both_kinds_of_library_have_the_emulator():
+    save_scaling("gpu.onnx", 2)
+    kiln_cli("compile", "gpu.onnx", "--target", "sm_80", "-o", "gpu.kiln")
+    kiln_cli("compile", "gpu.onnx", "--target", "sm_80", "--emit", "shared", "-o", "libgpu.so")
+    own, shared = ctypes.CDLL("./libgpu.so"), ctypes.CDLL(ROOT / "build/lib/libkiln_runtime.so")
+    model = ctypes.c_void_p()
+    assert own.gpu_load(b"emulator", ctypes.byref(model)) == 0
+    own.gpu_model_destroy(model)
+    assert shared.kiln_model_load_file_on(b"gpu.kiln", b"emulator", ctypes.byref(model)) == 0
+    shared.kiln_model_destroy(model)
+
+
 def test_a_library_needs_only_the_system_and_exports_only_its_own_names():
     kiln_cli("compile", DIGITS, "--emit", "shared", "-o", "libdigits.so")
     needed = run(LLVM / "llvm-readobj", "--needed-libs", "libdigits.so").split("[")[1].split()[:-1]
@@ -177,3 +190,7 @@ def test_the_examples_build_against_an_installed_kiln(tmp_path):
         assert float(words[3]) == pytest.approx(scores.max(), rel=1e-4)
 
     assert "Passed: 1" in build_example("plugin", prefix, "check")
+
+    build_example("target", prefix)
+    plugins = ["--target-plugin=target/libToyTarget.so", "--driver-plugin=target/libToyDriver.so"]
+    run(prefix / "bin/kiln", "check", DIGITS, "--target", "toy", *plugins)

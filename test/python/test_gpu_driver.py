@@ -95,8 +95,8 @@ def test_the_cache_tells_gpus_apart(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--target", "sm_75"], "unknown GPU target 'sm_75'; use sm_80, sm_89 or sm_90a"),
-        (["--emit", "ptx"], "PTX is code for a GPU"),
+        (["--target", "sm_75"], "unknown target 'sm_75'; use native, avx2"),
+        (["--emit", "ptx"], "no code in the form 'ptx'; give a target such as sm_80"),
     ],
 )
 def test_bad_requests(tmp_path, flags, message):

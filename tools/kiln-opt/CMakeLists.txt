@@ -1,6 +1,6 @@
 add_executable(kiln-opt kiln-opt.cpp)
 target_link_libraries(kiln-opt PRIVATE KilnCompiler)
-# A pass plugin finds Kiln's ops here.
+# A plug-in finds Kiln's code here.
 if(NOT KILN_STATIC)
   set_target_properties(kiln-opt PROPERTIES ENABLE_EXPORTS ON)
 endif()

@@ -14,6 +14,7 @@
 #include "kiln/Profile/EmulatorProfile.h"
 #include "kiln/Profile/Latency.h"
 #include "kiln/Profile/Profile.h"
+#include "kiln/Runtime/Format.h"
 #include "kiln/Runtime/kiln.h"
 #include "kiln/Session/Json.h"
 #include "kiln/Session/TensorFiles.h"
@@ -241,26 +242,28 @@ json::Value entryToJson(const kiln_entry_info *entry) {
        jsonArray(entry->launches, entry->launch_count, launchToJson)}};
 }
 
-/// Inspecting does not ask the driver whether such a variant can run.
-bool isForGpu(const kiln_variant_info &variant) {
-  return StringRef(variant.arch) == "nvptx64";
+/// Inspecting asks no driver but the CPU's whether a variant can run.
+bool isForCpu(const kiln_model_info &info, const kiln_variant_info &variant) {
+  return info.code_kinds[&variant - info.variants] == runtime::cpuCodeKind;
 }
 
-json::Value variantToJson(const kiln_variant_info &variant) {
+json::Value variantToJson(const kiln_model_info &info,
+                          const kiln_variant_info &variant) {
   return json::Object{{"target", jsonText(variant.target)},
                       {"arch", jsonText(variant.arch)},
                       {"cpu", jsonText(variant.cpu)},
                       {"features", jsonText(variant.features)},
                       {"code_bytes", variant.code_bytes},
-                      {"runnable", isForGpu(variant) ? json::Value(nullptr)
-                                                     : variant.runnable != 0}};
+                      {"runnable", isForCpu(info, variant)
+                                       ? json::Value(variant.runnable != 0)
+                                       : nullptr}};
 }
 
 void printVariants(const kiln_model_info &info) {
   for (const auto &variant : ArrayRef(info.variants, info.variant_count)) {
     outs() << formatv("target    {0} ({1}), {2:N} bytes of code",
                       variant.target, variant.arch, variant.code_bytes);
-    if (!variant.runnable && !isForGpu(variant))
+    if (!variant.runnable && isForCpu(info, variant))
       outs() << "; this machine cannot run it";
     if (&variant == info.variant && info.variant_count > 1)
       outs() << (variant.runnable ? "; chosen here, and" : ";")
@@ -282,8 +285,10 @@ void inspect(const Session &session, const Options &options) {
         {"compiler_version", jsonText(info.compiler_version)},
         {"format_version", info.format_version},
         {"target", jsonText(info.variant->target)},
-        {"variants",
-         jsonArray(info.variants, info.variant_count, variantToJson)},
+        {"variants", jsonArray(info.variants, info.variant_count,
+                               [&](const kiln_variant_info &variant) {
+                                 return variantToJson(info, variant);
+                               })},
         {"weight_bytes", info.weight_bytes},
         {"seed", seed},
         {"entries", json::Array(map_range(entries, entryToJson))}});

@@ -7,11 +7,11 @@
 
 #include "kiln/Compiler/Library.h"
 #include "kiln/Runtime/kiln.h"
+#include "kiln/Target/Registry.h"
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/SmallVector.h"
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/ADT/StringSwitch.h"
 #include "llvm/Support/Format.h"
 #include "llvm/Support/raw_ostream.h"
 
@@ -76,6 +76,12 @@ bool store(Options &options, StringRef value) {
   return true;
 }
 
+template <std::vector<std::string> Options::*Field>
+bool append(Options &options, StringRef value) {
+  (options.*Field).emplace_back(value);
+  return true;
+}
+
 template <std::string CompileOptions::*Field>
 bool storeForCompiler(Options &options, StringRef value) {
   options.compile.*Field = value;
@@ -90,18 +96,9 @@ bool storeTolerance(Options &options, StringRef value) {
 }
 
 bool parseEmit(Options &options, StringRef value) {
-  using Emit = CompileOptions::Emit;
-  auto emit = StringSwitch<std::optional<Emit>>(value)
-                  .Cases({"kiln", "shared"}, Emit::Kiln)
-                  .Case("mlir", Emit::MLIR)
-                  .Case("llvm", Emit::LLVM)
-                  .Case("asm", Emit::Asm)
-                  .Case("ptx", Emit::Ptx)
-                  .Default(std::nullopt);
-  if (emit)
-    options.compile.emit = *emit;
   options.shared = value == "shared";
-  return emit.has_value();
+  options.compile.emit = options.shared ? "kiln" : value;
+  return true;
 }
 
 bool parseShape(Options &options, StringRef value) {
@@ -133,6 +130,9 @@ constexpr Flag flags[] = {
      "Any of native (default), avx2, avx512, neon, LLVM's CPU names, sm_80, "
      "sm_89 and sm_90a",
      storeForCompiler<&CompileOptions::target>},
+    {"--target-plugin", "FILE", compiling,
+     "A shared library that adds targets; may be repeated",
+     append<&Options::targetPlugins>},
     {"--shape", "NAME=DIM,...", compiling,
      "An input's sizes; a name stays dynamic, and batch~8 is typically 8",
      parseShape},
@@ -191,10 +191,7 @@ constexpr Flag flags[] = {
      }},
     {"--input", "NAME=FILE.npy|FILE.npz", running,
      "Input values, also as .pb; may be repeated (default: seeded random)",
-     [](Options &options, StringRef value) {
-       options.inputs.emplace_back(value);
-       return true;
-     }},
+     append<&Options::inputs>},
     {"--output", "FILE.npz", bit(Command::Run), "Save the outputs",
      store<&Options::output>},
     {"--expect", "FILE.npz", bit(Command::Check),
@@ -223,11 +220,10 @@ constexpr Flag flags[] = {
        return to_integer(value, options.threads, 10) && options.threads > 0;
      }},
     {"--device", "cpu|cuda[:N]|emulator", running,
-     "Where to run (default: follows the target)",
-     [](Options &options, StringRef value) {
-       options.device = value;
-       return kiln_device_check_name(options.device.c_str()) == KILN_OK;
-     }},
+     "Where to run (default: follows the target)", store<&Options::device>},
+    {"--driver-plugin", "FILE", running,
+     "A shared library that adds a device; may be repeated",
+     append<&Options::driverPlugins>},
     {"--mmap", "", running & ~bit(Command::Tune),
      "Leave a .kiln file's weights in the file, unchecked",
      [](Options &options, StringRef) { return options.mmap = true; }},
@@ -243,13 +239,21 @@ bool needsSource(Command command) {
 
 bool isHelp(StringRef word) { return word == "--help" || word == "-h"; }
 
+const Flag *findFlag(StringRef name) {
+  return find_if(flags, [&](const Flag &flag) { return flag.name == name; });
+}
+
+Error refuseValue(const Flag &flag, StringRef value) {
+  return createStringError("'" + value + "' is not valid for " + flag.name +
+                           " " + flag.value);
+}
+
 /// Consumes the flag at the front of `words`, with its value.
 Error parseFlag(ArrayRef<StringRef> &words, const CommandInfo &command,
                 Options &options) {
   StringRef word = words.consume_front();
   auto [name, value] = word.split('=');
-  const Flag *flag =
-      find_if(flags, [&](const Flag &flag) { return flag.name == name; });
+  const Flag *flag = findFlag(name);
   if (flag == std::end(flags) || !(flag->commands & bit(command.command)))
     return createStringError(command.name + " has no option " + name);
   if (flag->value.empty() && name != word)
@@ -260,9 +264,28 @@ Error parseFlag(ArrayRef<StringRef> &words, const CommandInfo &command,
     if (value.empty())
       return createStringError(name + " needs a value: " + flag->value);
   }
-  if (!flag->apply(options, value))
-    return createStringError("'" + value + "' is not valid for " + name + " " +
-                             flag->value);
+  return flag->apply(options, value) ? Error::success()
+                                     : refuseValue(*flag, value);
+}
+
+/// Loads the plug-ins, and checks the values that they may add to.
+Error loadPlugins(Options &options) {
+  CompileOptions &compile = options.compile;
+  if (Error error =
+          loadTargets(options.targetPlugins).moveInto(compile.targets))
+    return error;
+  for (const std::string &path : options.driverPlugins)
+    if (kiln_driver_load(path.c_str()) != KILN_OK)
+      return createStringError(kiln_last_error());
+  if (!options.device.empty() &&
+      kiln_device_check_name(options.device.c_str()) != KILN_OK)
+    return refuseValue(*findFlag("--device"), options.device);
+  auto printsForm = [&](const TargetInfo &target) {
+    return is_contained(target.forms, compile.emit);
+  };
+  if (!is_contained({"kiln", "mlir"}, compile.emit) &&
+      compile.targets->listNames(printsForm).empty())
+    return refuseValue(*findFlag("--emit"), compile.emit);
   return Error::success();
 }
 
@@ -301,13 +324,12 @@ Error finish(Options &options) {
   if (options.shared && options.output == "-")
     return createStringError("--emit shared needs a file for -o");
   if (!compile.stopAfter.empty()) {
-    if (options.shared || (compile.emit != CompileOptions::Emit::Kiln &&
-                           compile.emit != CompileOptions::Emit::MLIR))
+    if (options.shared || !is_contained({"kiln", "mlir"}, compile.emit))
       return createStringError("--stop-after writes only MLIR");
-    compile.emit = CompileOptions::Emit::MLIR;
+    compile.emit = "mlir";
   }
   if (options.command == Command::Compile && options.output.empty()) {
-    if (compile.emit == CompileOptions::Emit::Kiln)
+    if (compile.emit == "kiln")
       return createStringError("compile needs -o FILE");
     options.output = "-";
   }
@@ -346,6 +368,8 @@ Expected<Options> parseOptions(ArrayRef<StringRef> words) {
       return createStringError("unexpected argument '" + words.front() + "'");
     }
   }
+  if (Error error = loadPlugins(options))
+    return std::move(error);
   if (Error error = finish(options))
     return std::move(error);
   return options;

@@ -30,6 +30,7 @@ struct Options : tools::SessionOptions {
   Command command = Command::None;
   bool help = false;
   bool version = false;
+  std::vector<std::string> targetPlugins, driverPlugins;
   /// The folder of `--calibration`.
   std::string calibration;
   /// `-o` when compiling and `--output` when running.

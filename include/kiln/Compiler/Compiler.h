@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kiln/Compiler/Quantization.h"
+#include "kiln/Target/Stage.h"
 
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/StringRef.h"
@@ -22,6 +23,7 @@
 namespace kiln {
 
 class Snapshot;
+class TargetRegistry;
 
 /// Where the user's function for an operator is. The members are those of
 /// `ModelSource`, but `path` may end in ":FUNCTION". With an empty `path`, the
@@ -75,7 +77,6 @@ struct NodeTensor {
 };
 
 struct CompileOptions {
-  enum class Emit : uint8_t { Kiln, MLIR, LLVM, Asm, Ptx };
   static constexpr llvm::StringLiteral kNoTuning = "none";
 
   /// One name, or several with commas between them for an artifact that picks
@@ -84,6 +85,8 @@ struct CompileOptions {
   /// A source that `stopAfter` wrote keeps its own target and optimisation
   /// level. Asking for others than those, or than these defaults, is an error.
   std::string target = "native";
+  /// The targets that may be named. Null is those that are part of Kiln.
+  std::shared_ptr<const TargetRegistry> targets;
   /// False is `-O0`, the plain path.
   bool optimize = true;
   /// Whether 3x3 convolutions may use Winograd's algorithm.
@@ -103,9 +106,10 @@ struct CompileOptions {
   std::string tuning;
   /// In place of the records: by kernel, a schedule for each of its launches.
   std::optional<std::map<std::string, std::vector<std::string>>> trial;
-  Emit emit = Emit::Kiln;
+  /// "kiln", "mlir", or a form of the target's code: "llvm", "asm", "ptx".
+  std::string emit = "kiln";
   /// One of `getStageNames()`: writes the MLIR after that stage, whatever
-  /// `emit` is. Without it, `Emit::MLIR` stops after `loops`.
+  /// `emit` is. Without it, "mlir" stops after `loops`.
   std::string stopAfter;
   std::optional<Probe> probe;
   /// False neither reads nor fills the artifact cache.
@@ -119,6 +123,7 @@ struct CompileOptions {
   /// group of kernels or calibration sample.
   const std::atomic<bool> *cancelled = nullptr;
 
+  const TargetRegistry &getTargets() const;
   bool isCancelled() const { return cancelled && *cancelled; }
   void reportProgress(const llvm::Twine &step) const {
     if (progress)
@@ -126,11 +131,12 @@ struct CompileOptions {
   }
 };
 
+/// Kiln's own targets, and those of the shared libraries at `plugins`.
+llvm::Expected<std::shared_ptr<const TargetRegistry>>
+loadTargets(llvm::ArrayRef<std::string> plugins);
+
 /// The file of tuning records that `options` choose, or empty for none.
 std::string getTuningPath(const CompileOptions &options);
-
-/// The stages, in order.
-llvm::ArrayRef<llvm::StringRef> getStageNames();
 
 /// Compiles `source` into `os`. The message of an error is ready to print: it
 /// starts with the file, as in "FILE:3:5: error: ", and has no final newline.

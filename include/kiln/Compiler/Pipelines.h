@@ -14,7 +14,7 @@ constexpr llvm::StringLiteral kStageAttr = "kiln.stage";
 constexpr llvm::StringLiteral kPlainAttr = "kiln.plain";
 
 /// The targets that are part of Kiln.
-TargetRegistry getBuiltinTargets();
+const TargetRegistry &getBuiltinTargets();
 
 /// Adds the passes of one stage, and one that records the stage on the module.
 void buildStage(mlir::OpPassManager &manager, Stage stage, const Target &target,

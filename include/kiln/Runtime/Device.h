@@ -1,5 +1,5 @@
-// What a host program needs of the place where its kernels run: the CPU, a CUDA
-// GPU or the emulator.
+// What a host program needs of the place where its kernels run. A driver
+// (Driver.h) implements this for one kind of code.
 //
 // A model opens one `Device`, which holds its code and weights. Each context
 // has a `Queue` on that device, which takes its copies and launches in order.
@@ -54,7 +54,7 @@ struct KernelCall {
   std::span<const int64_t> sizes;
   size_t scratchBytes = 0;
 
-  // For GPU kernels only.
+  // Only with `DeviceTraits::launchesGrids`.
   void *scratch = nullptr;
   /// The size of each buffer, or empty if the kernel table does not say.
   std::span<const int64_t> bufferBytes = {};
@@ -102,23 +102,33 @@ struct QueueOptions {
   bool useGraphs = true;
 };
 
+/// All that the rest of the runtime may know about a kind of device.
+struct DeviceTraits {
+  /// Kernels read the artifact's weights and the caller's tensors where they
+  /// lie, and `allocate` gives whole pages of zeros. Otherwise all is copied.
+  bool usesHostMemory = false;
+  /// Tasks are the blocks of a grid, with one scratch buffer for them all.
+  bool launchesGrids = false;
+  /// Its time says nothing about the hardware that it stands for.
+  bool isEmulated = false;
+};
+
 /// After `load`, any number of threads may use a device at once.
 class Device {
 public:
-  enum class Kind : uint8_t { Cpu, Cuda, Emulator };
-
+  explicit Device(DeviceTraits traits) : traits(traits) {}
   virtual ~Device() = default;
 
-  virtual Kind getKind() const = 0;
+  const DeviceTraits traits;
 
-  /// Why this device cannot run `variant`, in words that follow "the code for
-  /// 'TARGET' ". Empty if it can. Only the CPU is asked about CPU variants, and
-  /// only the others about GPU variants.
-  virtual std::string findObstacle(const Variant &variant) const = 0;
-  /// Called once. `code` is the file's whole code section. Both arguments
+  /// Why this device cannot run `code`, which is of its driver's kind, in words
+  /// that follow "the code for 'TARGET' ". Empty if it can.
+  virtual std::string
+  findObstacle(const Code &code, std::span<const KernelInfo> kernels) const = 0;
+  /// Called once, with the bytes of code that has no obstacle. Both arguments
   /// outlive the device.
-  virtual kiln_status load(const Variant &variant,
-                           std::span<const char> code) = 0;
+  virtual kiln_status load(std::span<const char> code,
+                           std::span<const KernelInfo> kernels) = 0;
 
   /// Gives `bytes`, which is not 0, of any contents. `purpose` names the memory
   /// in an error.
@@ -134,22 +144,26 @@ public:
                                   std::unique_ptr<Queue> &queue) = 0;
 };
 
-/// Why this machine cannot run the shared object of `variant`, in the form of
+/// Why this machine cannot run a shared object, in the form of
 /// `Device::findObstacle`.
-std::string findHostObstacle(const Variant &variant);
+std::string findHostObstacle(const Code &code);
 
-/// A device whose code and memory are the host's: the CPU or the emulator.
+/// A device whose code and memory are the host's: the CPU or an emulator.
 class HostDevice : public Device {
 public:
-  std::string findObstacle(const Variant &variant) const override {
-    return findHostObstacle(variant);
+  using Device::Device;
+
+  std::string findObstacle(const Code &code,
+                           std::span<const KernelInfo>) const override {
+    return findHostObstacle(code);
   }
   kiln_status allocate(size_t bytes, const char *purpose,
                        Allocation &memory) override;
 
 protected:
-  /// Loads a variant's code, and appends the symbol of each of its kernels.
-  kiln_status loadKernels(const Variant &variant, std::span<const char> code,
+  /// Loads a shared object, and appends the symbol of each kernel.
+  kiln_status loadKernels(std::span<const char> code,
+                          std::span<const KernelInfo> kernels,
                           std::vector<void *> &symbols);
 
 private:
@@ -161,9 +175,6 @@ public:
   kiln_status copy(Direction direction, void *to, const void *from,
                    size_t bytes) override;
 };
-
-/// Defined by the `Emulator` library, which a build may leave out.
-kiln_status openEmulator(std::unique_ptr<Device> &device);
 
 /// For tools that need more of a device than the C API gives.
 Queue &getQueue(kiln_context &context);

@@ -19,7 +19,7 @@ constexpr uint32_t formatVersion = 5, firstFormatVersion = 4;
 /// The alignment of weights, arena offsets and scratch.
 constexpr uint64_t bufferAlignment = 64;
 
-/// Shared objects and PTX export each kernel as this prefix and its name.
+/// Every kind of code exports each kernel as this prefix and its name.
 constexpr std::string_view kernelSymbolPrefix = "kiln_";
 
 /// An index into a program's int64 registers. They hold sizes and addresses.
@@ -190,26 +190,43 @@ struct KernelInfo {
   std::vector<TensorMapRecipe> tensorMaps = {};
 };
 
-/// The code for one target.
-struct Variant {
-  /// The name to give `--target` for this code.
-  std::string target;
-  /// What the shared object needs. A GPU variant's is the emulator's code.
+/// The kinds of code that Kiln's own targets write and its own drivers run: an
+/// ELF shared object, one module of PTX, and a shared object of
+/// `emulator::Image`s.
+constexpr std::string_view cpuCodeKind = "cpu", ptxCodeKind = "ptx",
+                           emulatorCodeKind = "emulator";
+
+/// A blob that holds all kernels of a variant, in a form that only the drivers
+/// of its kind understand.
+struct Code {
+  std::string kind;
+  /// As in "x86_64", "znver4" and "avx2", or "nvptx64" and "sm_80". The driver
+  /// judges from these whether its device can run the code.
   std::string arch;
-  std::string cpu;
-  std::vector<std::string> features;
-  /// Where its shared object lies in the file's code section.
-  uint64_t codeOffset = 0;
-  uint64_t codeBytes = 0;
+  std::string processor = {};
+  std::vector<std::string> features = {};
+  /// Where the blob lies in the file's code section.
+  uint64_t offset = 0;
+  uint64_t bytes = 0;
+};
+
+/// The model as it was compiled for one target.
+struct Variant {
+  /// The name to give `--target` for this variant.
+  std::string target;
+  /// Never empty. The first is for the target itself, and any others run the
+  /// same kernels elsewhere, as on an emulator.
+  std::vector<Code> code;
   std::vector<KernelInfo> kernels;
   std::vector<Entry> entries;
-  /// 80 for `sm_80`, and 0 for a CPU.
-  uint32_t computeCapability = 0;
-  /// Where its PTX lies in the code section.
-  uint64_t ptxOffset = 0;
-  uint64_t ptxBytes = 0;
 
-  bool isForGpu() const { return computeCapability != 0; }
+  /// Null if there is none.
+  const Code *findCode(std::string_view kind) const {
+    for (const Code &each : code)
+      if (each.kind == kind)
+        return &each;
+    return nullptr;
+  }
 };
 
 /// Memory that each context owns and keeps between runs.
@@ -252,6 +269,10 @@ struct Artifact {
   Metadata metadata;
   std::span<const char> code;
   std::span<const char> weights;
+
+  std::span<const char> getBytes(const Code &blob) const {
+    return code.subspan(blob.offset, blob.bytes);
+  }
 };
 
 /// If `file` is one of those that get mistaken for a model, says which and what

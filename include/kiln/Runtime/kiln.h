@@ -103,9 +103,9 @@ KILN_API kiln_status kiln_model_load_fd(int fd, kiln_model **model);
 KILN_API kiln_status kiln_model_load_memory(const void *data, size_t size,
                                             kiln_model **model);
 
-/// The same on `device`: "cpu", "cuda", "cuda:N" or "emulator". Null, as in the
-/// functions above, follows the artifact's first target: "cuda" for a GPU and
-/// "cpu" otherwise. No device ever stands in for another.
+/// The same on `device`: "cpu", "cuda", "cuda:N", "emulator" or a plug-in's.
+/// Null, as in the functions above, follows the artifact's first target: "cuda"
+/// for a GPU and "cpu" for a CPU. No device ever stands in for another.
 KILN_API kiln_status kiln_model_load_file_on(const char *path,
                                              const char *device,
                                              kiln_model **model);
@@ -134,6 +134,10 @@ KILN_API kiln_status kiln_model_map_fd(int fd, const char *device,
 /// out.
 KILN_API kiln_status kiln_model_verify_weights(const kiln_model *model);
 
+/// Adds the devices of the driver plug-in at `path`, for the rest of the
+/// process. Loading one again does nothing.
+KILN_API kiln_status kiln_driver_load(const char *path);
+
 /// Checks only the spelling, and not that this machine has the device.
 KILN_API kiln_status kiln_device_check_name(const char *device);
 
@@ -158,7 +162,7 @@ typedef struct kiln_variant_info {
   const char *features;
   size_t code_bytes;
   /// Nonzero if the model's device can run it. An inspected model asks only the
-  /// CPU, and has 0 here for a GPU's code.
+  /// CPU, and has 0 here for any other kind of code.
   int runnable;
 } kiln_variant_info;
 
@@ -169,15 +173,17 @@ typedef struct kiln_model_info {
   const kiln_variant_info *variants;
   size_t variant_count;
   /// The first runnable variant, which the entry points belong to. An inspected
-  /// model gives its first if that is for a GPU, or if none is runnable.
+  /// model gives its first if that is not for a CPU, or if none is runnable.
   const kiln_variant_info *variant;
   size_t weight_bytes;
   size_t entry_count;
   /// The whole artifact. Writing these bytes to a file saves the model.
   const void *file_data;
   size_t file_bytes;
-  /// "cpu", "cuda:N" or "emulator"; "" for an inspected model.
+  /// "cpu", "cuda:N", "emulator" or a plug-in's; "" for an inspected model.
   const char *device;
+  /// The kind of each variant's code: "cpu", "ptx" or a plug-in's.
+  const char *const *code_kinds;
 } kiln_model_info;
 
 /// A size that is not known until inputs are set, or until the run.

@@ -4,8 +4,6 @@
 
 #include "kiln/Dialect/Ops.h"
 #include "kiln/Dialect/Schedule.h"
-#include "kiln/Target/CpuTarget.h"
-#include "kiln/Target/GpuTarget.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/BuiltinOps.h"
@@ -71,8 +69,6 @@ private:
 /// One for each kernel that the cost model is to schedule. Those with a
 /// hand-written schedule have none.
 using SearchSpaces = std::vector<std::shared_ptr<const SearchSpace>>;
-SearchSpaces listSearchSpaces(ModuleOp module, const CpuTarget &target);
-SearchSpaces listSearchSpaces(ModuleOp module, const GpuTarget &target);
 
 /// Keeps errors from the user, and remembers the first.
 struct ErrorTrap : ScopedDiagnosticHandler {

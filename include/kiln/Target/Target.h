@@ -3,23 +3,78 @@
 
 #pragma once
 
+#include "kiln/Runtime/Format.h"
+#include "kiln/Target/Properties.h"
+#include "kiln/Target/SearchSpace.h"
 #include "kiln/Target/Stage.h"
 
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/PassManager.h"
 
+#include <any>
+#include <string>
+#include <vector>
+
 namespace kiln {
+
+/// A target as data.
+struct TargetInfo {
+  /// What `--target` calls it. Unlike "native", it means the same anywhere.
+  std::string name;
+  /// What tuning records call it.
+  std::string processor;
+  /// All that the code depends on besides the module, for the cache's key.
+  std::string fingerprint;
+  /// Equal for two targets if the same devices run both. A file keeps one.
+  std::string requirements;
+  /// A file offers its targets from the greatest rank down. The first number is
+  /// 0 for a CPU and 1 for an accelerator.
+  std::vector<int64_t> rank;
+  /// What `print` can write, as `--emit` names it.
+  std::vector<std::string> forms;
+  /// The device that runs its code with no special hardware, if any does.
+  std::string hostDevice;
+  TargetProperties properties;
+  /// What its own passes read, such as a `CpuTarget`.
+  std::any description;
+};
+
+/// The kernels of a model, as they go into a file.
+struct TargetCode {
+  struct Blob {
+    /// The artifact writer fills in its place.
+    runtime::Code header;
+    std::string bytes;
+  };
+  /// As in `runtime::Variant::code`.
+  std::vector<Blob> blobs;
+  /// In any order. Empty if a launch needs no more than a kernel's name.
+  std::vector<runtime::KernelInfo> kernels = {};
+};
 
 class Target {
 public:
+  explicit Target(TargetInfo info) : info(std::move(info)) {}
   virtual ~Target() = default;
+
+  const TargetInfo info;
 
   /// Adds the target's passes for `stage`, which follow those that all targets
   /// share. `schedule`, `tile`, `loops` and `llvm` have only the target's.
-  virtual void buildStage(mlir::OpPassManager &manager, Stage stage) const = 0;
+  virtual void buildStage(OpPassManager &manager, Stage stage) const = 0;
   /// The same for `-O0`.
-  virtual void buildPlainStage(mlir::OpPassManager &manager,
-                               Stage stage) const = 0;
+  virtual void buildPlainStage(OpPassManager &manager, Stage stage) const = 0;
+
+  /// What the tuner may try in a module that has been through `linalg`.
+  virtual SearchSpaces listSearchSpaces(ModuleOp module) const { return {}; }
+
+  // These two take `module @kernels` after the last stage, and report their
+  // errors as diagnostics.
+
+  /// `form` is one of `info.forms`.
+  virtual LogicalResult print(ModuleOp kernels, StringRef form,
+                              raw_ostream &os) const = 0;
+  virtual FailureOr<TargetCode> generateCode(ModuleOp kernels) const = 0;
 };
 
 } // namespace kiln

@@ -26,6 +26,8 @@ kiln_library(KilnBackendCPU
   Winograd.cpp
   WinogradGuard.cpp
   WinogradNest.cpp
+  CpuTarget.cpp
+  ObjectCode.cpp
   Target.cpp
-  LINK KilnBackend KilnBackendLLVM
+  LINK KilnBackend KilnBackendLLVM KilnRuntime
 )

@@ -29,6 +29,8 @@
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/Schedule.h"
 
+#include "llvm/Support/Error.h"
+
 namespace kiln::cpu {
 
 /// Whether a contraction's schedule asks for an encoding.

@@ -7,9 +7,9 @@
 #include "Winograd.h"
 #include "kiln/Linalg/Launches.h"
 
+#include "kiln/Backends/CPU/CpuTarget.h"
 #include "kiln/Backends/CPU/Passes.h"
 #include "kiln/Dialect/Program.h"
-#include "kiln/Target/CpuTarget.h"
 
 #include "mlir/Dialect/AMX/AMXDialect.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -96,7 +96,7 @@ namespace {
 struct GenerateLoopsPass : impl::GenerateLoopsPassBase<GenerateLoopsPass> {
   void runOnOperation() override {
     ShapeAnalysis shapes;
-    if (failed(forEachKernel(getOperation(), getTarget(getOperation()),
+    if (failed(forEachKernel(getOperation(), getCpuTarget(getOperation()),
                              generateLoops, shapes)))
       return signalPassFailure();
     for (func::FuncOp entry : getEntryPoints(getOperation()))

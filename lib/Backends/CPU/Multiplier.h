@@ -6,7 +6,7 @@
 
 #include "kiln/Backends/Common/KernelBuilder.h"
 
-#include "kiln/Target/CpuTarget.h"
+#include "kiln/Backends/CPU/CpuTarget.h"
 
 namespace kiln::cpu {
 

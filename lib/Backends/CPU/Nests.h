@@ -5,7 +5,7 @@
 
 #include "Tasks.h"
 
-#include "kiln/Target/CpuTarget.h"
+#include "kiln/Backends/CPU/CpuTarget.h"
 
 namespace kiln::cpu {
 

@@ -179,7 +179,7 @@ namespace {
 struct PackOperandsPass : impl::PackOperandsPassBase<PackOperandsPass> {
   void runOnOperation() override {
     SymbolTableCollection tables;
-    if (failed(forEachKernel(getOperation(), getTarget(getOperation()), pack,
+    if (failed(forEachKernel(getOperation(), getCpuTarget(getOperation()), pack,
                              tables)))
       signalPassFailure();
   }

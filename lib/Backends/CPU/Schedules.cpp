@@ -146,7 +146,7 @@ struct SeparateSparsePass : impl::SeparateSparsePassBase<SeparateSparsePass> {
 
 struct AddVariantsPass : impl::AddVariantsPassBase<AddVariantsPass> {
   void runOnOperation() override {
-    FailureOr<CpuTarget> target = getTarget(getOperation());
+    FailureOr<CpuTarget> target = getCpuTarget(getOperation());
     if (failed(target))
       return signalPassFailure();
     cpu::addVariants(getOperation(), *target);
@@ -165,15 +165,15 @@ struct SelectSchedulePass : impl::SelectSchedulePassBase<SelectSchedulePass> {
         kernel->setAttr(ScheduleAttr::kName, *schedule);
       return schedule;
     };
-    if (failed(
-            forEachKernel(getOperation(), getTarget(getOperation()), select)))
+    if (failed(forEachKernel(getOperation(), getCpuTarget(getOperation()),
+                             select)))
       signalPassFailure();
   }
 };
 
 struct VerifySchedulePass : impl::VerifySchedulePassBase<VerifySchedulePass> {
   void runOnOperation() override {
-    if (failed(forEachKernel(getOperation(), getTarget(getOperation()),
+    if (failed(forEachKernel(getOperation(), getCpuTarget(getOperation()),
                              verifySchedule)))
       signalPassFailure();
     markAllAnalysesPreserved();

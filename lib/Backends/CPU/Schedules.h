@@ -5,8 +5,8 @@
 #include "kiln/Backends/Common/Choice.h"
 #include "kiln/Linalg/Analysis.h"
 
+#include "kiln/Backends/CPU/CpuTarget.h"
 #include "kiln/Dialect/Schedule.h"
-#include "kiln/Target/CpuTarget.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 

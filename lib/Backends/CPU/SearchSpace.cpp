@@ -1,10 +1,10 @@
 // Changes one decision of a schedule at a time. The verifier alone says which
 // of the results are legal.
 
-#include "kiln/Target/SearchSpace.h"
 #include "CostModel.h"
 #include "Encoding.h"
 #include "Winograd.h"
+#include "kiln/Backends/CPU/Target.h"
 #include "kiln/Linalg/Launches.h"
 #include "kiln/Linalg/Packing.h"
 

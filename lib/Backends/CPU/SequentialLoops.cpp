@@ -7,9 +7,9 @@
 #include "kiln/Backends/Common/AxisKernel.h"
 #include "kiln/Linalg/Launches.h"
 
+#include "kiln/Backends/CPU/CpuTarget.h"
 #include "kiln/Backends/CPU/Passes.h"
 #include "kiln/Dialect/Program.h"
-#include "kiln/Target/CpuTarget.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -284,7 +284,7 @@ struct SequentialLoopsPass
       return success();
     };
     if (failed(forEachKernel<getSequentialKernels>(
-            getOperation(), getTarget(getOperation()), lower)))
+            getOperation(), getCpuTarget(getOperation()), lower)))
       signalPassFailure();
   }
 };

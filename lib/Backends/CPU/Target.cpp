@@ -1,19 +1,48 @@
 // A CPU as a target: the passes of each stage, and the way to its code.
 
 #include "kiln/Backends/CPU/Target.h"
+#include "ObjectCode.h"
 #include "kiln/Backends/CPU/Passes.h"
 #include "kiln/Backends/LLVM/Passes.h"
 #include "kiln/Linalg/Passes.h"
-#include "kiln/Target/CpuTarget.h"
 
 #include "mlir/Dialect/AMX/AMXDialect.h"
 #include "mlir/Transforms/Passes.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/TargetParser/Triple.h"
 
 namespace kiln {
+
+static TargetInfo describeCpu(const CpuTarget &cpu) {
+  std::string requirements = cpu.triple + " " + cpu.features;
+  return {.name = cpu.name == "native" ? cpu.cpu : cpu.name,
+          .processor = cpu.cpu,
+          // The rest of the description follows from these.
+          .fingerprint =
+              llvm::formatv("{0} {1} {2} {3} {4}", requirements, cpu.cpu,
+                            cpu.l1Bytes, cpu.l2Bytes, cpu.l3Bytes),
+          .requirements = requirements,
+          .rank = {0, cpu.vectorBytes, std::ssize(cpu.getFeatureNames())},
+          .forms = {"llvm", "asm"},
+          .hostDevice = "cpu",
+          .properties = {.dotsBytes = cpu.hasFeature("avxvnni") ||
+                                      cpu.hasFeature("avx512vnni") ||
+                                      cpu.hasFeature("dotprod"),
+                         .attentionParallelism = 24,
+                         .hasFma = cpu.hasFma,
+                         .hasLibm = true,
+                         .convertsF16 =
+                             cpu.hasFeature("f16c") || cpu.hasFeature("neon"),
+                         .hasNanMaximum = !cpu.hasFeature("sse2")},
+          .description = cpu};
+}
+
 namespace {
 
 class Cpu final : public Target {
 public:
+  explicit Cpu(const CpuTarget &cpu) : Target(describeCpu(cpu)), cpu(cpu) {}
+
   void buildStage(OpPassManager &manager, Stage stage) const override {
     switch (stage) {
     case Stage::Linalg:
@@ -60,26 +89,52 @@ public:
       break;
     }
   }
+
+  SearchSpaces listSearchSpaces(ModuleOp module) const override {
+    return kiln::listSearchSpaces(module, cpu);
+  }
+
+  LogicalResult print(ModuleOp kernels, StringRef form,
+                      raw_ostream &os) const override {
+    return form == "llvm" ? printLLVMIR(kernels, cpu, os)
+                          : printAssembly(kernels, cpu, os);
+  }
+
+  FailureOr<TargetCode> generateCode(ModuleOp kernels) const override {
+    CpuTarget used = dropUnusedAmx(kernels, cpu);
+    FailureOr<std::string> library = createSharedObject(kernels, used);
+    if (failed(library))
+      return failure();
+    runtime::Code header{std::string(runtime::cpuCodeKind),
+                         llvm::Triple(used.triple).getArchName().str(),
+                         used.cpu};
+    for (StringRef feature : used.getFeatureNames())
+      header.features.push_back(feature.str());
+    return TargetCode{{{std::move(header), std::move(*library)}}};
+  }
+
+private:
+  CpuTarget cpu;
 };
 
 } // namespace
 
 static std::unique_ptr<Target> createCpu(StringRef name) {
-  if (!llvm::expectedToOptional(lookupCpuTarget(name)))
-    return nullptr;
-  return std::make_unique<Cpu>();
+  std::optional<CpuTarget> cpu = lookupCpuTarget(name);
+  return cpu ? std::make_unique<Cpu>(*cpu) : nullptr;
 }
 
 static void registerCpuDialects(DialectRegistry &registry) {
   registry.insert<amx::AMXDialect>();
 }
 
-void registerCpuTargets(TargetRegistry &registry) {
-  registry.add({.name = "cpu",
-                .targets = {"native", "avx2", "avx512", "neon"},
-                .create = createCpu,
-                .registerDialects = registerCpuDialects,
-                .registerPasses = registerCpuPasses});
+TargetFamily getCpuFamily() {
+  return {.name = "cpu",
+          .targets = {"native", "avx2", "avx512", "neon"},
+          .otherTargets = "LLVM's name for an x86-64 or AArch64 CPU",
+          .create = createCpu,
+          .registerDialects = registerCpuDialects,
+          .registerPasses = registerCpuPasses};
 }
 
 } // namespace kiln

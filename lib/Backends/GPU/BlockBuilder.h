@@ -4,8 +4,8 @@
 
 #include "kiln/Backends/Common/ElementEmitter.h"
 
+#include "kiln/Backends/GPU/GpuTarget.h"
 #include "kiln/Backends/GPU/Layout.h"
-#include "kiln/Target/GpuTarget.h"
 
 namespace kiln::gpu {
 

@@ -30,6 +30,7 @@ kiln_library(KilnBackendGPU
   TileArithmetic.cpp
   TileBuilder.cpp
   VerifyEngine.cpp
+  GpuTarget.cpp
   Target.cpp
   LINK KilnBackend KilnBackendCPU KilnBackendLLVM
 )

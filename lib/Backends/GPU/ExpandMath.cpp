@@ -1,8 +1,8 @@
 // Replaces each op that NVPTX would leave to libdevice by its definition in
 // Functions.h.
 
-#include "../LLVM/Lowering.h"
 #include "Functions.h"
+#include "kiln/Backends/LLVM/Lowering.h"
 
 #include "kiln/Backends/GPU/Passes.h"
 

@@ -1,14 +1,14 @@
 // Puts each kernel on buffers behind the GPU's kernel ABI, lowers it to the
 // LLVM and NVVM dialects, and checks that nothing is left over.
 
-#include "../LLVM/Lowering.h"
 #include "KernelAttributes.h"
+#include "kiln/Backends/LLVM/Lowering.h"
 
+#include "kiln/Backends/GPU/GpuTarget.h"
 #include "kiln/Backends/GPU/Passes.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Runtime/Format.h"
-#include "kiln/Target/GpuTarget.h"
 
 #include "mlir/Conversion/GPUToNVVM/GPUToNVVMPass.h"
 #include "mlir/Conversion/NVVMToLLVM/NVVMToLLVM.h"

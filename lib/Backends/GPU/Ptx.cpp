@@ -1,11 +1,12 @@
 // Optimises GPU kernels with LLVM, and hands the result to the NVPTX back end
 // and to the emulator's recompiler.
 
-#include "kiln/Backends/GPU/Ptx.h"
-#include "../LLVM/Backend.h"
+#include "Ptx.h"
 #include "KernelAttributes.h"
+#include "kiln/Backends/LLVM/Backend.h"
 
 #include "kiln/Backends/GPU/Recompile.h"
+#include "kiln/Runtime/CpuFeatures.h"
 #include "kiln/Runtime/kiln.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -122,21 +123,26 @@ static runtime::KernelInfo describe(LLVM::LLVMFuncOp entry) {
   return info;
 }
 
-FailureOr<GpuKernels> compileGpuKernels(ModuleOp kernels,
+FailureOr<TargetCode> compileGpuKernels(ModuleOp kernels,
                                         const GpuTarget &target) {
   Backend backend = createBackend(target);
   if (failed(backend.load(kernels)))
     return failure();
-  GpuKernels compiled;
+  TargetCode::Blob emulated{{std::string(runtime::emulatorCodeKind),
+                             std::string(runtime::getHostArch())},
+                            ""};
   if (llvm::Error error =
-          recompileForEmulator(backend.getModule()).moveInto(compiled.emulated))
+          recompileForEmulator(backend.getModule()).moveInto(emulated.bytes))
     return emitError(UnknownLoc::get(kernels.getContext()),
                      "cannot compile the kernels for the emulator: ")
            << llvm::toString(std::move(error));
-  compiled.ptx = backend.emit(llvm::CodeGenFileType::AssemblyFile);
+  TargetCode::Blob ptx{
+      {std::string(runtime::ptxCodeKind), "nvptx64", target.name.str()},
+      backend.emit(llvm::CodeGenFileType::AssemblyFile)};
+  TargetCode code{{std::move(ptx), std::move(emulated)}};
   for (auto entry : kernels.getOps<LLVM::LLVMFuncOp>())
-    compiled.table.push_back(describe(entry));
-  return compiled;
+    code.kernels.push_back(describe(entry));
+  return code;
 }
 
 } // namespace kiln

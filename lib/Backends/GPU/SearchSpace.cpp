@@ -1,9 +1,9 @@
 // Doubles, halves or flips one decision of a GPU schedule at a time. The
 // verifier alone says which of the results are legal.
 
-#include "kiln/Target/SearchSpace.h"
 #include "Engine.h"
 #include "kiln/Backends/Common/Choice.h"
+#include "kiln/Backends/GPU/Target.h"
 #include "kiln/Linalg/Launches.h"
 #include "kiln/Linalg/Variants.h"
 

@@ -1,19 +1,39 @@
 // A GPU as a target: the passes of each stage, and the way to its code.
 
 #include "kiln/Backends/GPU/Target.h"
+#include "Ptx.h"
 #include "kiln/Backends/CPU/Passes.h"
 #include "kiln/Backends/GPU/Passes.h"
 #include "kiln/Backends/LLVM/Passes.h"
 #include "kiln/Linalg/Passes.h"
-#include "kiln/Target/GpuTarget.h"
 
 #include "mlir/Transforms/Passes.h"
 
 namespace kiln {
+
+static TargetInfo describeGpu(const GpuTarget &gpu) {
+  std::string name = gpu.name.str();
+  return {.name = name,
+          .processor = name,
+          .fingerprint = name,
+          .requirements = name,
+          .rank = {1, gpu.computeCapability},
+          .forms = {"llvm", "asm", "ptx"},
+          .hostDevice = "emulator",
+          .properties = {.multipliesFp8 = gpu.hasFP8,
+                         .decodesWeightsToFloats = true,
+                         .attentionParallelism = 512,
+                         .hasFma = true,
+                         .convertsF16 = true},
+          .description = gpu};
+}
+
 namespace {
 
 class Gpu final : public Target {
 public:
+  explicit Gpu(const GpuTarget &gpu) : Target(describeGpu(gpu)), gpu(gpu) {}
+
   void buildStage(OpPassManager &manager, Stage stage) const override {
     switch (stage) {
     case Stage::Linalg:
@@ -60,22 +80,41 @@ public:
       break;
     }
   }
+
+  SearchSpaces listSearchSpaces(ModuleOp module) const override {
+    return kiln::listSearchSpaces(module, gpu);
+  }
+
+  LogicalResult print(ModuleOp kernels, StringRef form,
+                      raw_ostream &os) const override {
+    return form == "llvm" ? printLLVMIR(kernels, gpu, os)
+                          : printAssembly(kernels, gpu, os);
+  }
+
+  FailureOr<TargetCode> generateCode(ModuleOp kernels) const override {
+    return compileGpuKernels(kernels, gpu);
+  }
+
+private:
+  GpuTarget gpu;
 };
 
 } // namespace
 
 static std::unique_ptr<Target> createGpu(StringRef name) {
-  if (!llvm::expectedToOptional(lookupGpuTarget(name)))
-    return nullptr;
-  return std::make_unique<Gpu>();
+  const GpuTarget *gpu = lookupGpuTarget(name);
+  return gpu ? std::make_unique<Gpu>(*gpu) : nullptr;
 }
 
-void registerGpuTargets(TargetRegistry &registry) {
-  registry.add({.name = "gpu",
-                .targets = {"sm_80", "sm_89", "sm_90a"},
-                .create = createGpu,
-                .registerDialects = registerGpuDialects,
-                .registerPasses = registerGpuPasses});
+TargetFamily getGpuFamily() {
+  TargetFamily family{.name = "gpu",
+                      .targets = {},
+                      .create = createGpu,
+                      .registerDialects = registerGpuDialects,
+                      .registerPasses = registerGpuPasses};
+  for (const GpuTarget &gpu : listGpuTargets())
+    family.targets.push_back(gpu.name.str());
+  return family;
 }
 
 } // namespace kiln

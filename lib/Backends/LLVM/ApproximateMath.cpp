@@ -6,7 +6,7 @@
 #include "Arithmetic.h"
 
 #include "kiln/Backends/LLVM/Passes.h"
-#include "kiln/Target/GpuTarget.h"
+#include "kiln/Target/Properties.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -251,21 +251,12 @@ struct ApproximateMathPass
                                   kTanhDenominator);
   }
 
-  FailureOr<bool> targetHasFma() {
-    if (targetsGpu(getOperation()))
-      return true;
-    FailureOr<CpuTarget> target = getTarget(getOperation());
-    if (failed(target))
-      return failure();
-    return target->hasFma;
-  }
-
   void runOnOperation() override {
-    FailureOr<bool> hasFma = targetHasFma();
-    if (failed(hasFma))
+    FailureOr<TargetProperties> target = getTargetProperties(getOperation());
+    if (failed(target))
       return signalPassFailure();
-    // A GPU has no libm to turn to, so `kiln-gpu-expand-math` takes these.
-    bool takesAngles = *hasFma && !targetsGpu(getOperation());
+    // Far angles go to libm. A target without it expands sin and cos itself.
+    bool takesAngles = target->hasFma && target->hasLibm;
     IRRewriter rewriter(&getContext());
     getOperation()->walk([&](Operation *op) {
       // The tail of erfc is accurate enough for GELU, but not for every use.
@@ -277,7 +268,7 @@ struct ApproximateMathPass
            isa<math::ExpOp, math::LogOp, math::Log1pOp, math::ErfOp,
                math::TanhOp>(op)) &&
           getElementTypeOrSelf(op->getResult(0)).isF32())
-        rewriter.replaceOp(op, approximate(op, *hasFma));
+        rewriter.replaceOp(op, approximate(op, target->hasFma));
     });
   }
 };

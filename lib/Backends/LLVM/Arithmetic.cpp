@@ -2,7 +2,7 @@
 // constant.
 
 #include "Arithmetic.h"
-#include "Lowering.h"
+#include "kiln/Backends/LLVM/Lowering.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -225,15 +225,14 @@ void widenNarrowFloats(Operation *kernel) {
   });
 }
 
-void legalizeArithmetic(Operation *kernel, const CpuTarget &target) {
+void legalizeArithmetic(Operation *kernel, const TargetProperties &target) {
   widenNarrowFloats(kernel);
-  bool hasF16 = convertsF16(target), isX86 = target.hasFeature("sse2");
   IRRewriter rewriter(kernel->getContext());
   kernel->walk([&](Operation *op) {
     Value replacement;
     if (isa<ExtFOp, TruncFOp>(op))
-      replacement = expandConversion(op, hasF16);
-    else if (isX86 && isa<MaximumFOp, MinimumFOp>(op))
+      replacement = expandConversion(op, target.convertsF16);
+    else if (!target.hasNanMaximum && isa<MaximumFOp, MinimumFOp>(op))
       replacement = expandBound(op);
     if (replacement)
       rewriter.replaceOp(op, replacement);

@@ -3,7 +3,7 @@
 
 #pragma once
 
-#include "kiln/Target/CpuTarget.h"
+#include "kiln/Target/Properties.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
@@ -58,11 +58,6 @@ private:
 
 /// Rewrites the arithmetic in `kernel` that LLVM would lower slowly, or through
 /// the compiler's support library, which a kernel is not linked with.
-void legalizeArithmetic(Operation *kernel, const CpuTarget &target);
-
-/// Whether `target` has instructions that convert between f16 and f32.
-inline bool convertsF16(const CpuTarget &target) {
-  return target.hasFeature("f16c") || target.hasFeature("neon");
-}
+void legalizeArithmetic(Operation *kernel, const TargetProperties &target);
 
 } // namespace kiln

@@ -1,15 +1,42 @@
 // Runs LLVM's optimiser and code generator, for a CPU, a GPU or the emulator.
 
-#include "Backend.h"
+#include "kiln/Backends/LLVM/Backend.h"
 #include "kiln/Dialect/InternalErrors.h"
-#include "kiln/Target/CpuTarget.h"
 
+#include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
+#include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Passes/PassBuilder.h"
+#include "llvm/Support/TargetSelect.h"
+
+#include <mutex>
 
 namespace kiln {
+
+void registerLLVMTranslations(DialectRegistry &registry) {
+  registerBuiltinDialectTranslation(registry);
+  registerLLVMDialectTranslation(registry);
+}
+
+void initializeCpuBackEnds() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    LLVMInitializeX86TargetInfo();
+    LLVMInitializeX86Target();
+    LLVMInitializeX86TargetMC();
+    LLVMInitializeX86AsmPrinter();
+    LLVMInitializeAArch64TargetInfo();
+    LLVMInitializeAArch64Target();
+    LLVMInitializeAArch64TargetMC();
+    LLVMInitializeAArch64AsmPrinter();
+  });
+}
+
+std::string getCpuTriple(StringRef arch) {
+  return (arch + "-unknown-linux-gnu").str();
+}
 
 Machine createCpuMachine(StringRef tripleName, StringRef features,
                          const llvm::TargetOptions &options,

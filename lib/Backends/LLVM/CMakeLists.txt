@@ -8,6 +8,5 @@ kiln_library(KilnBackendLLVM
   Backend.cpp
   Linker.cpp
   LowerToLLVM.cpp
-  ObjectCode.cpp
   LINK KilnLinalg KilnTarget ${KILN_LLD_LIBRARIES}
 )

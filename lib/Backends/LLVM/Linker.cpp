@@ -1,7 +1,7 @@
 // Hands files to lld, and links kernels into the shared object of an artifact.
 
 #include "kiln/Backends/LLVM/Linker.h"
-#include "Backend.h"
+#include "kiln/Backends/LLVM/Backend.h"
 
 #include "lld/Common/Driver.h"
 #include "llvm/ADT/STLExtras.h"

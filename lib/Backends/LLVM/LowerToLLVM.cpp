@@ -2,8 +2,8 @@
 // the LLVM dialect.
 
 #include "Arithmetic.h"
-#include "Lowering.h"
-#include "Parallel.h"
+#include "kiln/Backends/LLVM/Lowering.h"
+#include "kiln/Backends/LLVM/Parallel.h"
 
 #include "kiln/Backends/LLVM/Passes.h"
 #include "kiln/Dialect/EntryPoint.h"
@@ -264,14 +264,15 @@ static void markInBounds(LLVM::GEPOp address) {
                            LLVM::GEPNoWrapFlags::inbounds);
 }
 
-static LogicalResult lowerGroup(ModuleOp kernels, const CpuTarget &target) {
+static LogicalResult lowerGroup(ModuleOp kernels,
+                                const TargetProperties &target) {
   // Once legalised, the floats that the target cannot convert are only moved.
   // LLVM would call a library to move them, unless they are integers.
   LLVMTypeConverter converter(kernels.getContext());
   converter.addConversion([&](Type type) -> std::optional<Type> {
     auto vector = dyn_cast<VectorType>(type);
     Type element = vector ? vector.getElementType() : type;
-    if (!element.isBF16() && (!element.isF16() || convertsF16(target)))
+    if (!element.isBF16() && (!element.isF16() || target.convertsF16))
       return std::nullopt;
     Type bits = IntegerType::get(type.getContext(), 16);
     return vector ? converter.convertType(vector.clone(bits)) : bits;
@@ -298,7 +299,8 @@ static LogicalResult lowerGroup(ModuleOp kernels, const CpuTarget &target) {
 
 /// A conversion adds declarations to its module, so each group of kernels is
 /// lowered in a module of its own.
-static LogicalResult lowerKernels(ModuleOp kernels, const CpuTarget &target) {
+static LogicalResult lowerKernels(ModuleOp kernels,
+                                  const TargetProperties &target) {
   auto functions = llvm::to_vector(kernels.getOps<func::FuncOp>());
   SmallVector<OwningOpRef<ModuleOp>> groups;
   size_t groupSize = llvm::divideCeil(functions.size(), kMaxKernelGroups);
@@ -338,7 +340,7 @@ struct VerifyKernelsPass : impl::VerifyKernelsPassBase<VerifyKernelsPass> {
 struct LowerToLLVMPass : impl::LowerToLLVMPassBase<LowerToLLVMPass> {
   void runOnOperation() override {
     auto kernels = getOperation().lookupSymbol<ModuleOp>(kKernelsModule);
-    FailureOr<CpuTarget> target = getTarget(getOperation());
+    FailureOr<TargetProperties> target = getTargetProperties(getOperation());
     if (failed(target) || (kernels && failed(lowerKernels(kernels, *target))))
       signalPassFailure();
   }

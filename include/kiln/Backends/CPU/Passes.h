@@ -9,9 +9,6 @@
 
 namespace kiln {
 
-/// On the outermost module: no schedule is to use Winograd's algorithm unasked.
-constexpr llvm::StringLiteral kNoWinogradAttr = "kiln.no_winograd";
-
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION
 #include "kiln/Backends/CPU/Passes.h.inc"

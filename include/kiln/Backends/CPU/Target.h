@@ -2,10 +2,13 @@
 
 #pragma once
 
+#include "kiln/Backends/CPU/CpuTarget.h"
 #include "kiln/Target/Registry.h"
 
 namespace kiln {
 
-void registerCpuTargets(TargetRegistry &registry);
+TargetFamily getCpuFamily();
+
+SearchSpaces listSearchSpaces(ModuleOp module, const CpuTarget &target);
 
 } // namespace kiln

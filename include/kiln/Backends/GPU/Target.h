@@ -2,10 +2,13 @@
 
 #pragma once
 
+#include "kiln/Backends/GPU/GpuTarget.h"
 #include "kiln/Target/Registry.h"
 
 namespace kiln {
 
-void registerGpuTargets(TargetRegistry &registry);
+TargetFamily getGpuFamily();
+
+SearchSpaces listSearchSpaces(ModuleOp module, const GpuTarget &target);
 
 } // namespace kiln

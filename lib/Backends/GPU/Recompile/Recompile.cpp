@@ -3,9 +3,9 @@
 
 #include "kiln/Backends/GPU/Recompile.h"
 
-#include "../../LLVM/Backend.h"
 #include "Instrument.h"
-#include "kiln/Target/CpuTarget.h"
+#include "kiln/Backends/LLVM/Backend.h"
+#include "kiln/Runtime/CpuFeatures.h"
 
 #include "llvm/Analysis/TargetTransformInfo.h"
 #include "llvm/IR/DebugInfo.h"
@@ -268,7 +268,7 @@ llvm::Expected<std::string>
 kiln::recompileForEmulator(const llvm::Module &module) {
   // Most of a run's time is spent in the emulator, so optimising would not pay.
   Machine machine =
-      createCpuMachine(llvm::cantFail(lookupCpuTarget("native")).triple,
+      createCpuMachine(getCpuTriple(runtime::getHostArch()),
                        /*features=*/"", {}, llvm::CodeGenOptLevel::None);
   std::unique_ptr<llvm::Module> host = CloneModule(module);
   llvm::Module empty("", module.getContext());

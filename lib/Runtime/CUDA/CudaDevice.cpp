@@ -2,7 +2,7 @@
 
 #include "CudaDevice.h"
 
-#include "Devices.h"
+#include "../Drivers.h"
 #include "kiln/Runtime/Support.h"
 
 #include <dlfcn.h>
@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <charconv>
 #include <utility>
 
 namespace kiln::runtime::cuda {
@@ -119,17 +120,30 @@ kiln_status CudaDevice::open() {
   return check(result, "describe the GPU");
 }
 
-std::string CudaDevice::findObstacle(const Variant &variant) const {
+/// 90 for "sm_90a", and 0 for what is no such name.
+static uint32_t parseCapability(std::string_view processor) {
+  constexpr std::string_view prefix = "sm_";
+  uint32_t capability = 0;
+  if (processor.starts_with(prefix))
+    std::from_chars(processor.data() + prefix.size(),
+                    processor.data() + processor.size(), capability);
+  return capability;
+}
+
+std::string
+CudaDevice::findObstacle(const Code &code,
+                         std::span<const KernelInfo> kernels) const {
+  uint32_t needed = parseCapability(code.processor);
+  if (needed == 0)
+    return concat("is PTX for '", code.processor, "', which is no known GPU");
   std::string has = concat(", and ", getName(), " (", productName, ") has ");
   // PTX runs on later GPUs too, unless its target ends in "a".
-  bool isExact = variant.target.ends_with('a');
-  if (isExact ? computeCapability != variant.computeCapability
-              : computeCapability < variant.computeCapability)
-    return concat("needs compute capability ",
-                  formatCapability(variant.computeCapability),
+  bool isExact = code.processor.ends_with('a');
+  if (isExact ? computeCapability != needed : computeCapability < needed)
+    return concat("needs compute capability ", formatCapability(needed),
                   isExact ? "" : " or later", has,
                   formatCapability(computeCapability));
-  for (const KernelInfo &kernel : variant.kernels)
+  for (const KernelInfo &kernel : kernels)
     if (kernel.sharedBytes > maxSharedBytes)
       return concat("needs ", kernel.sharedBytes,
                     " bytes of shared memory in a block", has, maxSharedBytes);
@@ -175,20 +189,19 @@ kiln_status CudaDevice::loadFunction(const KernelInfo &kernel) {
   return check(result, concat("load kernel '", kernel.name, "'"));
 }
 
-kiln_status CudaDevice::load(const Variant &variant,
-                             std::span<const char> code) {
+kiln_status CudaDevice::load(std::span<const char> code,
+                             std::span<const KernelInfo> kernels) {
   Context retained = nullptr;
   if (kiln_status status = check(
           driver.cuDevicePrimaryCtxRetain(&retained, handle), "open the GPU"))
     return status;
   context = retained;
-  if (variant.kernels.empty())
+  if (kernels.empty())
     return KILN_OK;
   ContextScope scope(*this);
-  if (kiln_status status =
-          loadModule(code.subspan(variant.ptxOffset, variant.ptxBytes)))
+  if (kiln_status status = loadModule(code))
     return status;
-  for (const KernelInfo &kernel : variant.kernels)
+  for (const KernelInfo &kernel : kernels)
     if (kiln_status status = loadFunction(kernel))
       return status;
   return KILN_OK;
@@ -235,13 +248,20 @@ kiln_status CudaDevice::checkPointer(const void *address, size_t bytes) const {
   return KILN_OK;
 }
 
-} // namespace kiln::runtime::cuda
-
-kiln_status kiln::runtime::openCuda(int ordinal,
-                                    std::unique_ptr<Device> &device) {
-  auto opened = std::make_unique<cuda::CudaDevice>(ordinal);
+/// Asks the driver about the GPU, which stays untouched until `load`.
+static kiln_status openCuda(int ordinal, std::unique_ptr<Device> &device) {
+  auto opened = std::make_unique<CudaDevice>(ordinal);
   if (kiln_status status = opened->open())
     return status;
   device = std::move(opened);
   return KILN_OK;
 }
+
+} // namespace kiln::runtime::cuda
+
+constinit const kiln::runtime::Driver kiln::runtime::cudaDriver = {
+    .name = "cuda",
+    .isNumbered = true,
+    .codeKind = ptxCodeKind,
+    .exampleTarget = "sm_80",
+    .open = cuda::openCuda};

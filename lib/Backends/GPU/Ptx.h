@@ -3,13 +3,10 @@
 
 #pragma once
 
-#include "kiln/Runtime/Format.h"
-#include "kiln/Target/GpuTarget.h"
+#include "kiln/Backends/GPU/GpuTarget.h"
+#include "kiln/Target/Target.h"
 
 #include "mlir/IR/BuiltinOps.h"
-
-#include <string>
-#include <vector>
 
 namespace kiln {
 using namespace mlir;
@@ -22,15 +19,9 @@ LogicalResult printLLVMIR(ModuleOp kernels, const GpuTarget &target,
 LogicalResult printAssembly(ModuleOp kernels, const GpuTarget &target,
                             raw_ostream &os);
 
-/// Two forms of one optimised LLVM module, and how to launch its kernels.
-struct GpuKernels {
-  std::string ptx;
-  /// A shared object for the emulator.
-  std::string emulated;
-  std::vector<runtime::KernelInfo> table;
-};
-
-FailureOr<GpuKernels> compileGpuKernels(ModuleOp kernels,
+/// One optimised LLVM module as PTX and as code for the emulator, and how to
+/// launch its kernels.
+FailureOr<TargetCode> compileGpuKernels(ModuleOp kernels,
                                         const GpuTarget &target);
 
 } // namespace kiln

@@ -18,16 +18,18 @@ inline Address toDeviceAddress(const void *pointer) {
 
 class CudaDevice final : public Device {
 public:
-  explicit CudaDevice(int ordinal) : ordinal(ordinal) {}
+  explicit CudaDevice(int ordinal)
+      : Device({.launchesGrids = true}), ordinal(ordinal) {}
   CudaDevice(const CudaDevice &) = delete;
   CudaDevice &operator=(const CudaDevice &) = delete;
   ~CudaDevice() override;
 
   kiln_status open();
 
-  Kind getKind() const override { return Kind::Cuda; }
-  std::string findObstacle(const Variant &variant) const override;
-  kiln_status load(const Variant &variant, std::span<const char> code) override;
+  std::string findObstacle(const Code &code,
+                           std::span<const KernelInfo> kernels) const override;
+  kiln_status load(std::span<const char> code,
+                   std::span<const KernelInfo> kernels) override;
   kiln_status allocate(size_t bytes, const char *purpose,
                        Allocation &memory) override;
   kiln_status checkPointer(const void *address, size_t bytes) const override;

@@ -1,12 +1,10 @@
 // Compiles kernels with LLVM, on all cores.
 
-#include "kiln/Backends/LLVM/ObjectCode.h"
-#include "Backend.h"
-#include "Parallel.h"
+#include "ObjectCode.h"
+#include "kiln/Backends/LLVM/Backend.h"
+#include "kiln/Backends/LLVM/Parallel.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
-#include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
-#include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/IR/Module.h"
@@ -18,7 +16,7 @@ namespace kiln {
 
 /// Loops arrive vectorised and unrolled, so LLVM only cleans up after the
 /// lowering and hoists address arithmetic.
-constexpr llvm::StringLiteral kPipeline =
+constexpr llvm::StringLiteral kLLVMPipeline =
     "function(sroa,early-cse<memssa>,instcombine<no-verify-fixpoint>,"
     "simplifycfg,loop-mssa(loop-rotate,licm),early-cse<memssa>,"
     "instcombine<no-verify-fixpoint>,simplifycfg,"
@@ -35,11 +33,6 @@ constexpr StringRef kLibmFunctions[] = {
     "log10",  "log1p", "log2", "pow",   "rint", "round", "roundeven", "sin",
     "sincos", "sinh",  "sqrt", "tan",   "tanh", "trunc"};
 
-void registerLLVMTranslations(DialectRegistry &registry) {
-  registerBuiltinDialectTranslation(registry);
-  registerLLVMDialectTranslation(registry);
-}
-
 static Backend createBackend(const CpuTarget &target) {
   llvm::TargetOptions options;
   options.LoopAlignment = 32;
@@ -51,8 +44,8 @@ static Backend createBackend(const CpuTarget &target) {
     function.addFnAttr("prefer-vector-width", vectorBits);
     function.addFnAttr("min-legal-vector-width", vectorBits);
   };
-  return {createCpuMachine(target.triple, target.features, options), kPipeline,
-          addAttributes};
+  return {createCpuMachine(target.triple, target.features, options),
+          kLLVMPipeline, addAttributes};
 }
 
 LogicalResult printLLVMIR(ModuleOp kernels, const CpuTarget &target,

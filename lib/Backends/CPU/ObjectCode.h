@@ -3,21 +3,14 @@
 
 #pragma once
 
-#include "kiln/Target/CpuTarget.h"
+#include "kiln/Backends/CPU/CpuTarget.h"
 
 #include "mlir/IR/BuiltinOps.h"
 
 #include <string>
 
 namespace kiln {
-
-/// The tag of the MLIR action that lowers or compiles one group of kernels. If
-/// a context's handler skips it, the group has failed.
-constexpr llvm::StringLiteral kKernelGroupTag = "compile-kernel-group";
 using namespace mlir;
-
-/// Registers what the functions below need in a context.
-void registerLLVMTranslations(DialectRegistry &registry);
 
 /// Prints the kernels' LLVM IR, as it goes to the back end.
 LogicalResult printLLVMIR(ModuleOp kernels, const CpuTarget &target,

@@ -3,16 +3,13 @@
 
 #pragma once
 
-#include "mlir/IR/Operation.h"
-#include "llvm/Support/Error.h"
+#include "kiln/Target/Attributes.h"
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 namespace kiln {
-
-/// On the outermost module: the name of the target.
-constexpr llvm::StringLiteral kTargetAttr = "kiln.target";
 
 struct CpuTarget {
   /// As the user spelled it.
@@ -42,17 +39,14 @@ struct CpuTarget {
   bool hasFeature(llvm::StringRef feature) const;
 };
 
+/// The target `native`.
+CpuTarget describeHostCpu();
+
 /// Describes `native`, `avx2`, `avx512`, `neon`, or any x86-64 or AArch64 CPU
 /// that LLVM knows.
-llvm::Expected<CpuTarget> lookupCpuTarget(llvm::StringRef name);
+std::optional<CpuTarget> lookupCpuTarget(llvm::StringRef name);
 
-/// The CPU or GPU that the modules around `op` name, or `native` if none does.
-llvm::StringRef getTargetName(mlir::Operation *op);
-
-/// Describes the target of that name. Emits an error if it is no known CPU.
-mlir::FailureOr<CpuTarget> getTarget(mlir::Operation *op);
-
-/// Registers LLVM's x86 and AArch64 back ends, once.
-void initializeCpuBackEnds();
+/// The CPU that the modules around `op` name. Emits an error if they name none.
+mlir::FailureOr<CpuTarget> getCpuTarget(mlir::Operation *op);
 
 } // namespace kiln

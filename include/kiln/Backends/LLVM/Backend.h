@@ -17,6 +17,15 @@ using namespace mlir;
 
 using Machine = std::unique_ptr<llvm::TargetMachine>;
 
+/// Registers what `Backend::load` needs in a context.
+void registerLLVMTranslations(DialectRegistry &registry);
+
+/// Registers LLVM's x86 and AArch64 back ends, once.
+void initializeCpuBackEnds();
+
+/// That of Linux on `arch`, which is "x86_64" or "aarch64".
+std::string getCpuTriple(StringRef arch);
+
 /// Makes position-independent code that uses `features` and no others.
 Machine
 createCpuMachine(StringRef triple, StringRef features,

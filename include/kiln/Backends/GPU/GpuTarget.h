@@ -3,15 +3,11 @@
 
 #pragma once
 
-#include "mlir/IR/Operation.h"
-#include "llvm/Support/Error.h"
+#include "kiln/Target/Attributes.h"
 
 #include <cstdint>
 
 namespace kiln {
-
-/// On the module: present if f32 contractions may round their operands to TF32.
-constexpr llvm::StringLiteral kTF32Attr = "kiln.tf32";
 
 struct GpuTarget {
   static constexpr int64_t kMaxBlockThreads = 1024;
@@ -31,15 +27,13 @@ struct GpuTarget {
   bool hasWgmma;
   /// Whether its tensor cores multiply 8-bit floats.
   bool hasFP8;
+  /// The most that a multiprocessor holds at once.
+  int64_t residentWarps, residentBlocks;
 };
 
-/// Whether `name` is meant for a GPU, known or not.
-inline bool isGpuName(llvm::StringRef name) { return name.starts_with("sm_"); }
-
-llvm::Expected<GpuTarget> lookupGpuTarget(llvm::StringRef name);
-
-/// Whether the modules around `op` name a GPU, known or not.
-bool targetsGpu(mlir::Operation *op);
+llvm::ArrayRef<GpuTarget> listGpuTargets();
+/// Null if there is none of that name.
+const GpuTarget *lookupGpuTarget(llvm::StringRef name);
 
 /// The GPU that the modules around `op` name. Emits an error if they name none.
 mlir::FailureOr<GpuTarget> getGpuTarget(mlir::Operation *op);

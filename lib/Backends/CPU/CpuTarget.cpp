@@ -1,19 +1,18 @@
 // Describes the host, or a CPU that LLVM knows by name.
 
-#include "kiln/Target/CpuTarget.h"
+#include "kiln/Backends/CPU/CpuTarget.h"
+#include "kiln/Backends/LLVM/Backend.h"
 #include "kiln/Runtime/CpuFeatures.h"
+#include "kiln/Target/Registry.h"
 
-#include "mlir/IR/BuiltinAttributes.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
 #include "llvm/MC/MCSubtargetInfo.h"
 #include "llvm/MC/TargetRegistry.h"
-#include "llvm/Support/TargetSelect.h"
 #include "llvm/TargetParser/AArch64TargetParser.h"
 #include "llvm/TargetParser/Host.h"
 #include "llvm/TargetParser/X86TargetParser.h"
 
-#include <mutex>
 #include <unistd.h>
 
 namespace kiln {
@@ -29,29 +28,11 @@ bool CpuTarget::hasFeature(StringRef feature) const {
   return llvm::is_contained(getFeatureNames(), feature);
 }
 
-void initializeCpuBackEnds() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    LLVMInitializeX86TargetInfo();
-    LLVMInitializeX86Target();
-    LLVMInitializeX86TargetMC();
-    LLVMInitializeX86AsmPrinter();
-    LLVMInitializeAArch64TargetInfo();
-    LLVMInitializeAArch64Target();
-    LLVMInitializeAArch64TargetMC();
-    LLVMInitializeAArch64AsmPrinter();
-  });
-}
-
-static std::string getTriple(StringRef arch) {
-  return (arch + "-unknown-linux-gnu").str();
-}
-
 /// Those features of `cpu` that the runtime can check.
 static std::vector<std::string_view> getFeatures(StringRef arch,
                                                  StringRef cpu) {
   initializeCpuBackEnds();
-  llvm::Triple triple(getTriple(arch));
+  llvm::Triple triple(getCpuTriple(arch));
   std::string error;
   std::unique_ptr<llvm::MCSubtargetInfo> subtarget(
       llvm::TargetRegistry::lookupTarget(triple, error)
@@ -70,7 +51,7 @@ static CpuTarget describe(StringRef name, StringRef arch, StringRef cpu,
                           ArrayRef<std::string_view> features) {
   CpuTarget target;
   target.name = name;
-  target.triple = getTriple(arch);
+  target.triple = getCpuTriple(arch);
   target.cpu = cpu;
   target.features = llvm::join(
       llvm::map_range(features,
@@ -91,7 +72,7 @@ static CpuTarget describe(StringRef name, StringRef arch, StringRef cpu,
   return target;
 }
 
-static CpuTarget describeHost() {
+CpuTarget describeHostCpu() {
   CpuTarget target =
       describe("native", runtime::getHostArch(), llvm::sys::getHostCPUName(),
                runtime::getHostFeatures());
@@ -105,9 +86,9 @@ static CpuTarget describeHost() {
   return target;
 }
 
-llvm::Expected<CpuTarget> lookupCpuTarget(StringRef name) {
+std::optional<CpuTarget> lookupCpuTarget(StringRef name) {
   if (name == "native")
-    return describeHost();
+    return describeHostCpu();
   StringRef cpu = llvm::StringSwitch<StringRef>(name)
                       .Case("avx2", "x86-64-v3")
                       .Case("avx512", "x86-64-v4")
@@ -117,24 +98,11 @@ llvm::Expected<CpuTarget> lookupCpuTarget(StringRef name) {
     return describe(name, "x86_64", cpu, getFeatures("x86_64", cpu));
   if (name != "generic" && llvm::AArch64::parseCpu(cpu))
     return describe(name, "aarch64", cpu, getFeatures("aarch64", cpu));
-  return llvm::createStringError(
-      "unknown target '" + name +
-      "'; use native, avx2, avx512, neon, LLVM's name for an x86-64 or "
-      "AArch64 CPU, or sm_80, sm_89 or sm_90a for a GPU");
+  return std::nullopt;
 }
 
-StringRef getTargetName(Operation *op) {
-  for (; op; op = op->getParentOp())
-    if (auto name = op->getAttrOfType<StringAttr>(kTargetAttr))
-      return name.getValue();
-  return "native";
-}
-
-FailureOr<CpuTarget> getTarget(Operation *op) {
-  llvm::Expected<CpuTarget> target = lookupCpuTarget(getTargetName(op));
-  if (!target)
-    return emitError(op->getLoc(), llvm::toString(target.takeError()));
-  return std::move(*target);
+FailureOr<CpuTarget> getCpuTarget(Operation *op) {
+  return getTargetDescription<CpuTarget>(op, "CPU");
 }
 
 } // namespace kiln

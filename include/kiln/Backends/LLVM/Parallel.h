@@ -2,7 +2,6 @@
 
 #pragma once
 
-#include "kiln/Backends/LLVM/ObjectCode.h"
 #include "kiln/Dialect/InternalErrors.h"
 
 #include "mlir/IR/Action.h"
@@ -11,6 +10,10 @@
 #include "llvm/Support/CrashRecoveryContext.h"
 
 namespace kiln {
+
+/// The tag of the MLIR action that lowers or compiles one group of kernels. If
+/// a context's handler skips it, the group has failed.
+constexpr llvm::StringLiteral kKernelGroupTag = "compile-kernel-group";
 
 /// Kernels are dealt into at most this many groups whatever the machine, so the
 /// result is the same on all.
