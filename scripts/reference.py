@@ -23,7 +23,10 @@ def render_pages() -> dict[Path, str]:
         for source in sorted((ROOT / "include" / "kiln").rglob("Passes.td"))
     ]
     sections = [f"## {path.parent.relative_to(GENERATED)}\n{path.read_text()}" for path in passes]
-    dialects = [(GENERATED / name / "Ops.md").read_text() for name in ("Dialect", "Composite")]
+    dialects = [
+        (GENERATED / name / "Ops.md").read_text()
+        for name in ("Dialect", "Composite", "Dialect/Tile")
+    ]
     return {
         ROOT / "docs" / "dialect.md": _tidy("\n".join(dialects)),
         ROOT / "docs" / "passes.md": _tidy("\n".join([PASSES_INTRODUCTION, *sections])),

@@ -7,9 +7,11 @@
 #include "kiln/Backends/LLVM/Backend.h"
 #include "kiln/Backends/LLVM/Passes.h"
 #include "kiln/Composite/Passes.h"
+#include "kiln/Dialect/Tile/Ops.h"
 #include "kiln/Graph/Passes.h"
 #include "kiln/Host/Passes.h"
 #include "kiln/Linalg/Passes.h"
+#include "kiln/Tile/Passes.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -108,6 +110,9 @@ struct StagePass : PassWrapper<StagePass, OperationPass<ModuleOp>> {
 
   OpPassManager build(const Target &target) const {
     OpPassManager manager(ModuleOp::getOperationName());
+    // Tiling leaves tile kernels as they are, and `loops` cannot do without it.
+    if (stage == Stage::Loops)
+      buildStage(manager, Stage::Tile, target, optimize);
     buildStage(manager, stage, target, optimize);
     return manager;
   }
@@ -178,11 +183,11 @@ void buildStage(OpPassManager &manager, Stage stage, const Target &target,
 
 void registerDialects(DialectRegistry &registry,
                       const TargetRegistry &targets) {
-  registry.insert<KilnDialect, host::HostDialect, affine::AffineDialect,
-                  arith::ArithDialect, func::FuncDialect, linalg::LinalgDialect,
-                  LLVM::LLVMDialect, math::MathDialect, memref::MemRefDialect,
-                  scf::SCFDialect, tensor::TensorDialect, ub::UBDialect,
-                  vector::VectorDialect>();
+  registry.insert<KilnDialect, host::HostDialect, tile::TileDialect,
+                  affine::AffineDialect, arith::ArithDialect, func::FuncDialect,
+                  linalg::LinalgDialect, LLVM::LLVMDialect, math::MathDialect,
+                  memref::MemRefDialect, scf::SCFDialect, tensor::TensorDialect,
+                  ub::UBDialect, vector::VectorDialect>();
   composite::registerDialect(registry);
   registerLLVMTranslations(registry);
   targets.attachTo(registry);
@@ -206,6 +211,7 @@ void registerPassesAndPipelines(const TargetRegistry &targets) {
   registerCanonicalizerPass();
   registerCSEPass();
   registerLinalgPasses();
+  registerTilePasses();
   registerLLVMBackendPasses();
   composite::registerCompositePasses();
   registerGraphPasses();

@@ -39,8 +39,9 @@ Operation *getSequentialOp(func::FuncOp kernel) {
 }
 
 SmallVector<func::FuncOp> getLinalgKernels(ModuleOp module) {
-  return llvm::filter_to_vector(getKernels(module),
-                                std::not_fn(getSequentialOp));
+  return llvm::filter_to_vector(getKernels(module), [](func::FuncOp kernel) {
+    return kernel.getNumResults() > 0 && !getSequentialOp(kernel);
+  });
 }
 
 SymbolRefAttr getKernelSymbol(func::FuncOp kernel) {

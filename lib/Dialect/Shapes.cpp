@@ -132,10 +132,11 @@ Shape ShapeAnalysis::compute(Value value) {
 
 Dim ShapeAnalysis::computeIndex(Value index) {
   Operation *op = index.getDefiningOp();
-  if (auto dim = dyn_cast_if_present<tensor::DimOp>(op)) {
-    std::optional<int64_t> axis = dim.getConstantIndex();
-    if (axis && *axis >= 0 && *axis < dim.getSource().getType().getRank())
-      return getDim(dim.getSource(), *axis);
+  if (auto dim = dyn_cast_if_present<ShapedDimOpInterface>(op)) {
+    std::optional<int64_t> axis = getConstantIntValue(dim.getDimension());
+    auto type = cast<ShapedType>(dim.getShapedValue().getType());
+    if (axis && *axis >= 0 && *axis < type.getRank())
+      return getDim(dim.getShapedValue(), *axis);
   }
   if (isa_and_present<arith::AddIOp, arith::SubIOp, arith::MulIOp,
                       arith::FloorDivSIOp, arith::MinSIOp, arith::MaxSIOp>(

@@ -67,13 +67,16 @@ SmallVector<Value> KernelAnalysis::getComputedResults() {
                              });
 }
 
+bool isLongChain(Operation *op) {
+  return isa<math::ExpOp, math::LogOp, math::Log1pOp, math::ErfOp, math::ErfcOp,
+             math::TanhOp>(op);
+}
+
 bool KernelAnalysis::hasLongChain() {
   return kernel
       .walk([](Operation *op) {
-        return isa<math::ExpOp, math::LogOp, math::Log1pOp, math::ErfOp,
-                   math::ErfcOp, math::TanhOp>(op)
-                   ? WalkResult::interrupt()
-                   : WalkResult::advance();
+        return isLongChain(op) ? WalkResult::interrupt()
+                               : WalkResult::advance();
       })
       .wasInterrupted();
 }

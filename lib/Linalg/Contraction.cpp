@@ -10,10 +10,6 @@
 
 namespace kiln::codegen {
 
-Type Contraction::getAccumulatorType() const {
-  return getElementTypeOrSelf(op->getResult(0));
-}
-
 Access Contraction::getInit() const {
   linalg::GenericOp generic = op;
   return {generic.getDpsInits()[0],
@@ -21,7 +17,7 @@ Access Contraction::getInit() const {
 }
 
 /// Whether some scale or zero point changes along `loop`.
-static bool changesParameters(const Contraction &c, const Loop &loop) {
+static bool changesParameters(const Product &c, const Loop &loop) {
   return llvm::any_of(std::array{&c.a.scale, &c.a.zero, &c.b.scale, &c.b.zero},
                       [&](const std::optional<Reading> *parameter) {
                         return *parameter &&
@@ -29,7 +25,7 @@ static bool changesParameters(const Contraction &c, const Loop &loop) {
                       });
 }
 
-ArrayRef<Loop> Contraction::getGroups() const {
+ArrayRef<Loop> Product::getGroups() const {
   return ArrayRef(depth).take_while(
       [&](const Loop &loop) { return changesParameters(*this, loop); });
 }
@@ -161,11 +157,7 @@ static void sortDepth(Contraction &match) {
 static LogicalResult mergeLoops(KernelAnalysis &analysis, Contraction &match) {
   Footprint footprint(analysis, match.op.getNumLoops(), match.op.getResult(0));
   footprint.trace(match.getInit());
-  match.destination = footprint.traceResult(match.result, 0);
-  for (const StridedAccess &read : ArrayRef(footprint.memory).drop_back())
-    if (read.strides[match.columns.position] == 1 && !match.wholeRows.empty() &&
-        read.strides[match.wholeRows.back().position] != 0)
-      match.residuals.push_back(read);
+  footprint.traceResult(match.result, 0);
   footprint.memory.append({match.a.memory, match.b.memory});
   if (failed(locateParameters(analysis, match, footprint)))
     return failure();
@@ -188,6 +180,7 @@ std::optional<Contraction> KernelAnalysis::matchContraction() {
 
   Contraction match;
   linalg::GenericOp op = match.op = reductions[0];
+  match.accumulator = getElementTypeOrSelf(op.getResult(0));
   OpOperand *inputOfA = matchFactor(op, product->getOperand(0), match.a);
   OpOperand *inputOfB = matchFactor(op, product->getOperand(1), match.b);
   std::optional<Access> result =

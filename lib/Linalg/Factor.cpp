@@ -47,15 +47,15 @@ static bool isInteger(Value value, int64_t expected) {
          constant.trySExtValue() == expected;
 }
 
-OpOperand *matchFactor(linalg::GenericOp op, Value value, Factor &factor) {
+bool matchFactor(Value value, Factor &factor, MatchReading matchReading) {
   if (auto product = value.getDefiningOp<arith::MulFOp>()) {
-    if (!matchReading(op, product.getRhs(), factor.scale.emplace()))
-      return nullptr;
+    if (!matchReading(product.getRhs(), factor.scale.emplace()))
+      return false;
     value = product.getLhs();
   }
   if (auto difference = value.getDefiningOp<arith::SubFOp>()) {
-    if (!matchReading(op, difference.getRhs(), factor.zero.emplace()))
-      return nullptr;
+    if (!matchReading(difference.getRhs(), factor.zero.emplace()))
+      return false;
     value = difference.getLhs();
   }
   if (auto select = value.getDefiningOp<arith::SelectOp>();
@@ -64,8 +64,17 @@ OpOperand *matchFactor(linalg::GenericOp op, Value value, Factor &factor) {
     factor.isSign = true;
     value = select.getCondition();
   }
-  OpOperand *input = matchReading(op, value, factor);
-  return factor.isSign && !factor.decode.empty() ? nullptr : input;
+  return matchReading(value, factor) &&
+         (!factor.isSign || factor.decode.empty());
+}
+
+OpOperand *matchFactor(linalg::GenericOp op, Value value, Factor &factor) {
+  OpOperand *input = nullptr;
+  auto matchInput = [&](Value read, Reading &reading) {
+    input = matchReading(op, read, reading);
+    return input != nullptr;
+  };
+  return matchFactor(value, factor, matchInput) ? input : nullptr;
 }
 
 } // namespace kiln::codegen

@@ -51,15 +51,14 @@ void Footprint::trace(const Access &viewed) {
   computed.push_back(access);
 }
 
-StridedAccess Footprint::traceResult(const Access &result, unsigned index) {
+void Footprint::traceResult(const Access &result, unsigned index) {
   trace(result);
   Value stored = analysis.kernel.front().getTerminator()->getOperand(index);
   Indices indices = result.indices;
   if (auto pad = stored.getDefiningOp<tensor::PadOp>())
     for (auto [at, low] : llvm::zip_equal(indices, pad.getStaticLow()))
       at = at + low;
-  return memory.emplace_back(
-      *analysis.getStrided({stored, indices}, numLoops + 2));
+  memory.push_back(*analysis.getStrided({stored, indices}, numLoops + 2));
 }
 
 Loops Footprint::merge(ArrayRef<Loop> loops) const {

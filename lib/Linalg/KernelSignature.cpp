@@ -14,6 +14,12 @@ Type getStorageType(Type elementType) {
   return elementType;
 }
 
+Type getSignlessType(Type elementType) {
+  auto integer = dyn_cast<IntegerType>(elementType);
+  return integer ? IntegerType::get(integer.getContext(), integer.getWidth())
+                 : elementType;
+}
+
 MemRefType getBufferType(RankedTensorType type) {
   return MemRefType::get(type.getShape(),
                          getStorageType(type.getElementType()));

@@ -2,6 +2,8 @@
 
 #include "LinalgBuilder.h"
 
+#include "kiln/Linalg/KernelSignature.h"
+
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
 
@@ -22,12 +24,6 @@ Type getComputeType(Type elementType) {
   if (isa<Float8E4M3FNType, Float16Type, BFloat16Type>(elementType))
     return Float32Type::get(elementType.getContext());
   return elementType;
-}
-
-static Type getSignlessType(Type type) {
-  if (!type.isUnsignedInteger())
-    return type;
-  return IntegerType::get(type.getContext(), type.getIntOrFloatBitWidth());
 }
 
 /// The one value of a splat constant, or null.

@@ -98,7 +98,7 @@ std::vector<int64_t> listOffsets(const StridedAccess &memory,
   return offsets;
 }
 
-ConstantOperand::ConstantOperand(const Contraction &c, const Reading &operand,
+ConstantOperand::ConstantOperand(const Product &c, const Reading &operand,
                                  ArrayRef<Loop> depth, LaunchOp launch)
     : data(*getConstantData(getOperandAt(operand, launch))),
       batches(listOffsets(operand.memory, c.batch)),

@@ -50,29 +50,20 @@ struct MapNest {
   int64_t work = 1;
 };
 
-/// result[batch, rows, columns] = epilogue(sum over depth of a * b), where `b`
-/// is the same for every row. Matmuls and all convolutions have this form.
-struct Contraction {
-  linalg::GenericOp op;
-  Access result;
+/// sums[batch, rows, columns] = sum over depth of a * b, where `b` is the same
+/// for every row. Matmuls and all convolutions have this form.
+struct Product {
   Loops batch, rows, depth;
   Loop columns;
-  /// The loops before any were merged. Only the rows omit those of size 1.
-  Loops wholeRows, wholeDepth;
+
   /// `a` has a column stride of 0, or of 1 as in a depthwise convolution. If
   /// `b` is packed, its column stride only holds from panel to panel.
   Factor a, b;
-  unsigned operandOfB = 0;
   /// The columns in each panel of `b`, or 0 if it is not packed.
   int64_t panelWidth = 0;
-  bool startsAtZero = false;
-  /// Where the result goes, and what else the epilogue reads a row at a time.
-  StridedAccess destination;
-  SmallVector<StridedAccess, 1> residuals;
+  Type accumulator;
 
-  Type getAccumulatorType() const;
-  /// What the sums start from.
-  Access getInit() const;
+  Type getAccumulatorType() const { return accumulator; }
   /// Whether a factor has a scale or a zero point. Only a product with 8-bit
   /// integers for `b` may.
   bool hasParameters() const { return a.scale || a.zero || b.scale || b.zero; }
@@ -83,6 +74,19 @@ struct Contraction {
   /// The first loops of the depth, along which those parameters change.
   ArrayRef<Loop> getGroups() const;
   bool isDepthwise() const { return a.memory.strides[columns.position] != 0; }
+};
+
+/// A kernel whose result is the epilogue of a product.
+struct Contraction : Product {
+  linalg::GenericOp op;
+  Access result;
+  /// The loops before any were merged. Only the rows omit those of size 1.
+  Loops wholeRows, wholeDepth;
+  unsigned operandOfB = 0;
+  bool startsAtZero = false;
+
+  /// What the sums start from.
+  Access getInit() const;
   /// The row loops that no tile spans: for a depthwise convolution, all but the
   /// last.
   ArrayRef<Loop> getLines() const {
@@ -101,6 +105,10 @@ struct Attention {
 
   Type getAccumulatorType() const;
 };
+
+/// Whether `op` is a function such as exp: a chain so long that only several
+/// vectors side by side keep a CPU busy.
+bool isLongChain(Operation *op);
 
 class KernelAnalysis : public ShapeAnalysis {
 public:
@@ -122,8 +130,7 @@ public:
   /// The kernel's results, without the `tensor.pad` that may surround one.
   SmallVector<Value> getComputedResults();
 
-  /// Whether the kernel computes a function such as exp: a chain so long that
-  /// only several vectors side by side keep the CPU busy.
+  /// Whether the kernel has an op that `isLongChain` holds for.
   bool hasLongChain();
 
   func::FuncOp kernel;

@@ -26,6 +26,11 @@ struct Factor : Reading {
   bool isSign = false;
 };
 
+using MatchReading = function_ref<bool(Value, Reading &)>;
+
+/// Takes `value` apart as a factor. Its elements are the last to be matched.
+bool matchFactor(Value value, Factor &factor, MatchReading matchReading);
+
 /// Fills in all of `factor` but its `memory`, from a `value` in the body of
 /// `op`. Returns the input that holds the elements, or null.
 OpOperand *matchFactor(linalg::GenericOp op, Value value, Factor &factor);

@@ -21,8 +21,8 @@ public:
 
   /// Adds all that it takes to evaluate an element.
   void trace(const Access &viewed);
-  /// The same for the kernel's result `index`. Returns where that is stored.
-  StridedAccess traceResult(const Access &result, unsigned index);
+  /// The same for the kernel's result `index`.
+  void traceResult(const Access &result, unsigned index);
 
   /// Drops the loops of one iteration, and joins each to the next if it can.
   Loops merge(ArrayRef<Loop> loops) const;

@@ -10,6 +10,9 @@ using namespace mlir;
 
 /// How an element is kept in memory: integers are signless, and `i1` is `i8`.
 Type getStorageType(Type elementType);
+/// How an element is computed with: integers are signless.
+Type getSignlessType(Type elementType);
+
 /// The dense row-major buffer that holds a tensor.
 MemRefType getBufferType(RankedTensorType type);
 

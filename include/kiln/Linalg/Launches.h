@@ -73,27 +73,30 @@ inline bool hasConstantB(const Contraction &contraction,
   });
 }
 
-/// A size over a kernel's arguments, as one over the caller's symbols.
+/// A size over a kernel's arguments, as one over the caller's symbols. On
+/// buffers, the results follow the operands.
 inline Dim getSizeAt(LaunchOp launch, const Dim &size, ShapeAnalysis &shapes) {
   return size.substitute([&](DimSymbol symbol) {
-    Value operand =
-        launch.getArguments()[cast<BlockArgument>(symbol.value).getArgNumber()];
-    return operand.getType().isIndex() ? shapes.getIndex(operand)
-                                       : shapes.getDim(operand, symbol.axis);
+    size_t index = cast<BlockArgument>(symbol.value).getArgNumber();
+    ValueRange operands = launch.getArguments();
+    Value value = index < operands.size()
+                      ? operands[index]
+                      : launch.getResult(index - operands.size());
+    return value.getType().isIndex() ? shapes.getIndex(value)
+                                     : shapes.getDim(value, symbol.axis);
   });
 }
 
-/// Gives `launch` its tasks and scratch, which are sizes of its kernel.
-inline void setTasks(LaunchOp launch, const Dim &tasks, const Dim &scratchBytes,
-                     ShapeAnalysis &shapes) {
+/// Computes such a size, just before `launch`.
+inline Value materializeAt(LaunchOp launch, const Dim &size,
+                           ShapeAnalysis &shapes) {
   OpBuilder host(launch);
-  auto getSize = [&](const Dim &size) {
-    return getSizeAt(launch, size, shapes)
-        .materializeValue(host, launch.getLoc());
-  };
-  launch.getTasksMutable().assign(getSize(tasks));
-  if (scratchBytes != 0)
-    launch.getScratchMutable().assign(getSize(scratchBytes));
+  return getSizeAt(launch, size, shapes)
+      .materializeValue(host, launch.getLoc());
+}
+
+inline void setTasks(LaunchOp launch, const Dim &tasks, ShapeAnalysis &shapes) {
+  launch.getTasksMutable().assign(materializeAt(launch, tasks, shapes));
 }
 
 /// Stops passing what the loops do not read, such as weights that were packed.
@@ -102,7 +105,10 @@ inline void eraseUnusedOperands(const BufferKernel &kernel,
                                 ArrayRef<Value> kept = {}) {
   func::FuncOp function = kernel.function;
   eraseDeadOps(function);
-  for (unsigned index : llvm::reverse(llvm::seq(kernel.operands.size()))) {
+  size_t count =
+      launches.empty() ? 0 : LaunchOp(launches[0]).getArguments().size();
+  for (unsigned index :
+       llvm::reverse(llvm::seq(std::min(count, kernel.operands.size())))) {
     Value operand = kernel.operands[index];
     bool isUpdated = index == 0 && llvm::any_of(launches, [](LaunchOp launch) {
                        return launch.getUpdates();

@@ -37,7 +37,7 @@ private:
 /// A constant B, or one of its parameters, at one launch.
 struct ConstantOperand {
   /// `depth` is the loops along the depth that `locate` counts through.
-  ConstantOperand(const Contraction &contraction, const Reading &operand,
+  ConstantOperand(const Product &product, const Reading &operand,
                   ArrayRef<Loop> depth, LaunchOp launch);
 
   /// The index of an element of `data`.

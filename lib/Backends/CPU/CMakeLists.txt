@@ -2,32 +2,32 @@ kiln_passes(kiln/Backends/CPU Cpu)
 
 kiln_library(KilnBackendCPU
   AmxTile.cpp
-  AttentionNest.cpp
-  AttentionOperands.cpp
   ChooseEncoding.cpp
-  ContractionNest.cpp
   CostModel.cpp
   CountWork.cpp
+  CpuTarget.cpp
+  Dot.cpp
+  DotOperands.cpp
   EncodedOperands.cpp
   EncodeWeights.cpp
   Encoding.cpp
-  GenerateLoops.cpp
-  MapNest.cpp
+  FuseEpilogue.cpp
+  Lowering.cpp
+  LowerTiles.cpp
   Multiplier.cpp
+  ObjectCode.cpp
   PackOperands.cpp
   PagedNests.cpp
   Prefetch.cpp
   RegisterTile.cpp
+  RowTiles.cpp
   Schedules.cpp
   SearchSpace.cpp
   SequentialLoops.cpp
-  Tasks.cpp
-  Variants.cpp
-  Winograd.cpp
-  WinogradGuard.cpp
-  WinogradNest.cpp
-  CpuTarget.cpp
-  ObjectCode.cpp
+  Sinks.cpp
+  StageOperands.cpp
   Target.cpp
+  Tilings.cpp
+  Variants.cpp
   LINK KilnBackend KilnBackendLLVM KilnRuntime
 )

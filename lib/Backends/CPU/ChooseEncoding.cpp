@@ -109,7 +109,7 @@ static SmallVector<Choice> listForms(const Contraction &c, int64_t bits,
 /// Sets the tasks and loop order, for a tile that takes `cycles` over a panel.
 static void chooseTasks(Choice &choice, const Encoding &e, double cycles,
                         const CpuTarget &target) {
-  const Contraction &c = *e.c;
+  const Product &c = *e.c;
   Dim rowCount = getTripCount(c.rows);
   int64_t tiles = ceilDiv(estimate(rowCount), choice.tile[0]);
   int64_t panels = ceilDiv(estimate(c.columns.size), e.columns);

@@ -2,8 +2,8 @@
 
 #include "CostModel.h"
 #include "Multiplier.h"
-#include "Winograd.h"
 #include "kiln/Linalg/Launches.h"
+#include "kiln/Tile/Winograd.h"
 
 #include "kiln/Backends/CPU/Passes.h"
 #include "kiln/Dialect/Constants.h"

@@ -3,9 +3,9 @@
 // them is a bound on its speed.
 
 #include "Encoding.h"
-#include "Winograd.h"
 #include "kiln/Linalg/Analysis.h"
 #include "kiln/Linalg/Launches.h"
+#include "kiln/Tile/Winograd.h"
 
 #include "kiln/Backends/CPU/Passes.h"
 #include "kiln/Dialect/Constants.h"
@@ -58,8 +58,8 @@ public:
       return;
     if (std::optional<Winograd> winograd = Winograd::get(schedule))
       applyWinograd(*c, *winograd);
-    if (auto encoded = kernel->getAttrOfType<IntegerAttr>(kEncodedAttr))
-      applyEncoding(*c, schedule, encoded.getInt());
+    if (int64_t encoded = std::ssize(getEncodedArguments(kernel)))
+      applyEncoding(*c, schedule, encoded);
   }
 
   void attachTo(LaunchOp launch, ShapeAnalysis &shapes) const {
@@ -182,6 +182,8 @@ struct CountWorkPass : impl::CountWorkPassBase<CountWorkPass> {
     auto launches = findLaunches(getOperation());
     ShapeAnalysis shapes;
     for (func::FuncOp kernel : getKernels(getOperation())) {
+      if (kernel.getNumResults() == 0)
+        continue;
       Work work(kernel);
       for (LaunchOp launch : launches[kernel.getNameAttr()])
         work.attachTo(launch, shapes);

@@ -261,10 +261,11 @@ void encodeWeights(func::FuncOp kernel, const Encoding &e,
            join(context, longestList * e.getStepBytes(), lists,
                 &StepList::bytes)});
     }
-  for (ElementsAttr constant : results.front().constants)
+  for (ElementsAttr constant : results.front().constants) {
     appendArgument(kernel, constant.getType());
-  kernel->setAttr(kEncodedAttr, builder.getI64IntegerAttr(
-                                    std::ssize(results.front().constants)));
+    kernel.setArgAttr(kernel.getNumArguments() - 1, kEncodedAttr,
+                      builder.getUnitAttr());
+  }
   for (LaunchOp launch : launches)
     for (ElementsAttr constant : results[indices[getKey(launch)]].constants)
       appendConstant(launch, constant);

@@ -32,7 +32,7 @@ EncodedOperands::EncodedOperands(KernelBuilder &b, const Encoding &encoding,
         b.viewAs(words, b.getIntegerType(kWordBits / e.multiplier.getDepth()));
 
   auto constants = llvm::map_to_vector(
-      b.analysis.kernel.getArguments().take_back(e.hasList() ? 4 : 1),
+      getEncodedArguments(b.analysis.kernel),
       [&](Value argument) { return b.getArgument(argument); });
   panels = constants[0];
   if (e.hasList())
@@ -72,6 +72,8 @@ void EncodedOperands::copyElements(const Dim &source, Buffer to,
   }
 
   Buffer from = b.getArgument(c.a.memory.buffer);
+  if (c.a.isSign)
+    from.elementType = b.getI1Type();
   auto descend = [&](auto &self, ArrayRef<DepthLoop> rest, const Dim &offset,
                      const Dim &runs) -> void {
     const DepthLoop &loop = rest.front();
@@ -141,6 +143,13 @@ Value EncodedOperands::countNonFinite(const Dim &word, int64_t count) {
             in[0], b.convert<arith::ExtUIOp>(isBad, b.getI32Type()))};
       })[0];
   return b.make<vector::ReductionOp>(vector::CombiningKind::ADD, counts);
+}
+
+static Dim locate(const StridedAccess &memory, const Position &point) {
+  Dim address = memory.offset;
+  for (auto [index, stride] : llvm::zip_first(point, memory.strides))
+    address = address + index.base * stride;
+  return address;
 }
 
 void EncodedOperands::stage(const Dim &slot, const Position &point) {

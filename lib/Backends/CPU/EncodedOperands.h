@@ -68,7 +68,7 @@ private:
 
   KernelBuilder &b;
   Encoding e;
-  const Contraction &c;
+  const Product &c;
   Encoding::RowLayout row;
   Encoding::GroupLayout group;
   int64_t width, unroll;

@@ -13,11 +13,10 @@ constexpr int64_t kNarrowLimit = std::numeric_limits<int16_t>::max();
 constexpr int64_t kMaxPopcountParts = 4, kMaxParts = 64;
 
 static bool hasStaticLayout(const Reading &operand) {
-  return getTensorType(operand.memory.buffer).hasStaticShape();
+  return cast<ShapedType>(operand.memory.buffer.getType()).hasStaticShape();
 }
 
-llvm::Expected<Encoding> Encoding::get(const Contraction &c,
-                                       ScheduleAttr schedule,
+llvm::Expected<Encoding> Encoding::get(const Product &c, ScheduleAttr schedule,
                                        const CpuTarget &target) {
   std::optional<Multiplier> multiplier =
       Multiplier::get(schedule.getInstruction(), target);

@@ -44,9 +44,8 @@ class Encoding {
 public:
   /// Says why not, if the contraction or the target does not suit `schedule`.
   /// The values of the weights are for `countWeightBits` to check.
-  static llvm::Expected<Encoding> get(const Contraction &contraction,
-                                      ScheduleAttr schedule,
-                                      const CpuTarget &target);
+  static llvm::Expected<Encoding>
+  get(const Product &product, ScheduleAttr schedule, const CpuTarget &target);
 
   int64_t getParts() const { return step / multiplier.getDepth(); }
   /// The parts that share their bytes.
@@ -88,7 +87,7 @@ public:
   int64_t getStepBytes() const { return step * columns * bits / 8; }
   int64_t getPanelBytes() const { return groupCount * getGroupLayout().bytes; }
 
-  const Contraction *c;
+  const Product *c;
   Multiplier multiplier;
   /// The bits of an element of B, the depth of a step, and a panel's columns.
   int64_t bits, step, columns;
@@ -112,7 +111,15 @@ double estimateListedSteps(const Encoding &encoding,
 void encodeWeights(func::FuncOp kernel, const Encoding &encoding,
                    ArrayRef<LaunchOp> launches);
 
-/// On a kernel: how many arguments `encodeWeights` has given it.
-constexpr StringLiteral kEncodedAttr = "kiln.encoded";
+/// On each argument that `encodeWeights` has given a kernel.
+constexpr StringLiteral kEncodedAttr = "tile.encoded";
+
+inline SmallVector<Value> getEncodedArguments(func::FuncOp kernel) {
+  SmallVector<Value> found;
+  for (BlockArgument argument : kernel.getArguments())
+    if (kernel.getArgAttr(argument.getArgNumber(), kEncodedAttr))
+      found.push_back(argument);
+  return found;
+}
 
 } // namespace kiln::cpu

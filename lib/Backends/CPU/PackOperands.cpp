@@ -3,10 +3,10 @@
 
 #include "Encoding.h"
 #include "Schedules.h"
-#include "WinogradGuard.h"
 #include "kiln/Linalg/Analysis.h"
 #include "kiln/Linalg/Launches.h"
 #include "kiln/Linalg/Packing.h"
+#include "kiln/Tile/Winograd.h"
 
 #include "kiln/Backends/CPU/Passes.h"
 #include "kiln/Dialect/Constants.h"
@@ -158,7 +158,7 @@ static LogicalResult pack(func::FuncOp kernel, ArrayRef<LaunchOp> launches,
   if (!schedule || !schedule.getPack())
     return success();
   std::optional<Contraction> c = KernelAnalysis(kernel).matchContraction();
-  if (!c || c->panelWidth || kernel->hasAttr(kEncodedAttr))
+  if (!c || c->panelWidth || !getEncodedArguments(kernel).empty())
     return success();
 
   // Any B can be cut into panels, but only some can be transformed.

@@ -5,13 +5,9 @@
 namespace kiln::cpu {
 
 Values prefetchNextPanel(KernelBuilder &b, const Stream &next, const Dim &tile,
-                         const TaskGrid::Block &task, ScheduleAttr schedule,
-                         EmitDepth emitDepth) {
-  if (!schedule.getPrefetch())
-    return emitDepth(nullptr);
-  Dim tiles = task.endTile - task.firstTile;
-  Dim pace = b.divide(next.stepLength + tiles - 1, tiles).first;
-  Dim start = b.pin(next.start + (tile - task.firstTile) * next.steps * pace);
+                         const Sharers &tiles, EmitDepth emitDepth) {
+  Dim pace = b.divide(next.stepLength + tiles.count - 1, tiles.count).first;
+  Dim start = b.pin(next.start + tile * next.steps * pace);
   auto emitFor = [&](int64_t sharers) {
     return emitDepth([&](const Dim &done) {
       b.prefetch(next.weights, start + done * pace,
@@ -19,36 +15,31 @@ Values prefetchNextPanel(KernelBuilder &b, const Stream &next, const Dim &tile,
                      next.stepsInRound);
     });
   };
-  if (task.fewestTiles)
-    return emitFor(std::max<int64_t>(*task.fewestTiles, 1));
+  if (tiles.fewest)
+    return emitFor(std::max<int64_t>(*tiles.fewest, 1));
   // Few tiles must each fetch many lines, which would only hold up more tiles.
   constexpr int64_t kFewTiles = 4;
   return b.branch(
-      b.isLess(tiles, kFewTiles), [&] { return emitFor(1); },
+      b.isLess(tiles.count, kFewTiles), [&] { return emitFor(1); },
       [&] { return emitFor(kFewTiles); });
 }
 
-Values prefetchNextRows(KernelBuilder &b, const Contraction &c,
-                        const Position &lastRow, const Dim &panel,
-                        ScheduleAttr schedule, EmitDepth emitDepth) {
-  if (!schedule.getPrefetch() || c.rows.empty() || c.depth.empty())
+Values prefetchNextRows(KernelBuilder &b, const Rows &rows, const Dim &panel,
+                        int64_t columns, ScheduleAttr schedule,
+                        EmitDepth emitDepth) {
+  const auto &[input, last, modes, depth] = rows;
+  int64_t pitch =
+      modes.empty() ? 0 : modes.back().stride.getConstant().value_or(0);
+  if (depth.empty() || pitch < input.getLineLength())
     return emitDepth(nullptr);
-  auto getStride = [&](const Loop &loop) {
-    return c.a.memory.strides[loop.position];
-  };
-  Buffer input = b.getArgument(c.a.memory.buffer);
-  int64_t pitch = getStride(c.rows.back()).getConstant().value_or(0);
-  if (pitch < input.getLineLength())
-    return emitDepth(nullptr);
-  int64_t share = llvm::divideCeilSigned(schedule.getTileRows() * pitch *
-                                             schedule.getTileColumns(),
-                                         schedule.getTaskColumns());
-  Dim next = b.pin(locate(c.a.memory, lastRow) + pitch + panel * share);
 
+  int64_t share = llvm::divideCeilSigned(
+      schedule.getTileRows() * pitch * schedule.getTileColumns(), columns);
+  Dim next = b.pin(last + pitch + panel * share);
   // More lines at once than the CPU can have on their way would stall it.
   constexpr int64_t kMaxBurst = 20;
   if (share > kMaxBurst * input.getLineLength()) {
-    if (c.depth.size() > 1 || c.depth[0].size != pitch)
+    if (depth.size() > 1 || depth[0].count != pitch)
       return emitDepth(nullptr);
     int64_t pace = llvm::divideCeilSigned(share, pitch);
     return emitDepth([&](const Dim &done) {
@@ -58,31 +49,16 @@ Values prefetchNextRows(KernelBuilder &b, const Contraction &c,
 
   // Of a window, only the rows below those of the line before are new.
   int64_t windowRows = 1, newRows = 1;
-  if (c.rows.size() > 1 && c.depth.size() > 1 && getStride(c.depth[0]) != 0) {
-    Dim lineStep =
-        Dim::floorDiv(getStride(c.rows.end()[-2]), getStride(c.depth[0]));
-    windowRows = c.depth[0].size.getConstant().value_or(1);
+  if (depth.size() > 1 && depth[0].strideOfA != 0) {
+    Dim lineStep = Dim::floorDiv(modes.size() > 1 ? modes.end()[-2].stride
+                                                  : depth[0].strideOfA,
+                                 depth[0].strideOfA);
+    windowRows = depth[0].count.getConstant().value_or(1);
     newRows = std::min(lineStep.getConstant().value_or(1), windowRows);
   }
   for (int64_t row = windowRows - newRows; row < windowRows; ++row)
-    b.prefetch(input, next + row * getStride(c.depth[0]), share);
+    b.prefetch(input, next + row * depth[0].strideOfA, share);
   return emitDepth(nullptr);
-}
-
-void prefetchEpilogue(KernelBuilder &b, const Contraction &c,
-                      ArrayRef<Position> rows, const Dim &firstColumn,
-                      ScheduleAttr schedule) {
-  if (!schedule.getPrefetch())
-    return;
-  auto fetchRows = [&](Buffer buffer, const StridedAccess &memory) {
-    Dim offset = firstColumn * memory.strides[c.columns.position];
-    for (const Position &row : rows)
-      b.prefetch(buffer, locate(memory, row) + offset,
-                 schedule.getTileColumns());
-  };
-  for (const StridedAccess &residual : c.residuals)
-    fetchRows(b.getArgument(residual.buffer), residual);
-  fetchRows(b.getResult(0), c.destination);
 }
 
 } // namespace kiln::cpu

@@ -4,7 +4,10 @@
 
 #pragma once
 
-#include "Tasks.h"
+#include "RegisterTile.h"
+#include "RowTiles.h"
+
+#include "kiln/Tile/Slices.h"
 
 namespace kiln::cpu {
 
@@ -20,22 +23,30 @@ struct Stream {
   int64_t stepLength, stepsInRound;
 };
 
-/// Where panels are the outer loop: has each tile of `task` fetch its share of
-/// the `next` panel.
+/// The tiles that take turns at a panel.
+struct Sharers {
+  Dim count;
+  /// The fewest that there are as a rule, if that is known.
+  std::optional<int64_t> fewest;
+};
+
+/// Where panels are the outer loop: has each `tile` fetch its share of the
+/// `next` panel.
 Values prefetchNextPanel(KernelBuilder &b, const Stream &next, const Dim &tile,
-                         const TaskGrid::Block &task, ScheduleAttr schedule,
-                         EmitDepth emitDepth);
+                         const Sharers &tiles, EmitDepth emitDepth);
 
-/// Where rows are the outer loop: has each `panel`, counted within its task,
-/// fetch its share of the input that the tile after `lastRow` is first to read.
-Values prefetchNextRows(KernelBuilder &b, const Contraction &contraction,
-                        const Position &lastRow, const Dim &panel,
-                        ScheduleAttr schedule, EmitDepth emitDepth);
+/// The rows of A, and where the last row of a tile starts.
+struct Rows {
+  Buffer input;
+  Dim last;
+  ArrayRef<Mode> modes;
+  ArrayRef<DepthLoop> depth;
+};
 
-/// Fetches what the epilogue of a tile reads and writes, since its rows are
-/// more streams than the hardware follows.
-void prefetchEpilogue(KernelBuilder &b, const Contraction &contraction,
-                      ArrayRef<Position> rows, const Dim &firstColumn,
-                      ScheduleAttr schedule);
+/// Where rows are the outer loop: has each `panel` of so many `columns` fetch
+/// its share of the input that the next tile is first to read.
+Values prefetchNextRows(KernelBuilder &b, const Rows &rows, const Dim &panel,
+                        int64_t columns, ScheduleAttr schedule,
+                        EmitDepth emitDepth);
 
 } // namespace kiln::cpu

@@ -4,9 +4,9 @@
 #include "AmxTile.h"
 #include "CostModel.h"
 #include "Encoding.h"
-#include "Winograd.h"
 #include "kiln/Linalg/Launches.h"
 #include "kiln/Linalg/Packing.h"
+#include "kiln/Tile/Winograd.h"
 
 #include "kiln/Backends/CPU/Passes.h"
 #include "kiln/Dialect/Constants.h"

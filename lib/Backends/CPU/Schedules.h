@@ -7,6 +7,7 @@
 
 #include "kiln/Backends/CPU/CpuTarget.h"
 #include "kiln/Dialect/Schedule.h"
+#include "kiln/Dialect/Tile/Ops.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
@@ -26,6 +27,9 @@ FailureOr<ScheduleAttr> selectSchedule(func::FuncOp kernel,
 ScheduleAttr selectPackSchedule(func::FuncOp kernel,
                                 const Contraction &contraction,
                                 const CpuTarget &target);
+
+/// The register tile and loop order of `dot`: its own, or else a default.
+ScheduleAttr getDotSchedule(tile::DotOp dot, const CpuTarget &target);
 
 /// Emits the reason if the kernel has no schedule that can be obeyed.
 LogicalResult verifySchedule(func::FuncOp kernel, ArrayRef<LaunchOp> launches,

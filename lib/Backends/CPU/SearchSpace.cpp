@@ -3,10 +3,10 @@
 
 #include "CostModel.h"
 #include "Encoding.h"
-#include "Winograd.h"
 #include "kiln/Backends/CPU/Target.h"
 #include "kiln/Linalg/Launches.h"
 #include "kiln/Linalg/Packing.h"
+#include "kiln/Tile/Winograd.h"
 
 #include "kiln/Backends/CPU/Passes.h"
 #include "kiln/Dialect/Constants.h"

@@ -10,6 +10,7 @@
 #include "kiln/Backends/CPU/CpuTarget.h"
 #include "kiln/Backends/CPU/Passes.h"
 #include "kiln/Dialect/Program.h"
+#include "kiln/Tile/Passes.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -276,11 +277,13 @@ struct SequentialLoopsPass
     auto lower = [&](func::FuncOp kernel, ArrayRef<LaunchOp> launches,
                      const CpuTarget &target) {
       KernelAnalysis analysis(kernel);
-      KernelBuilder b(analysis, createBufferKernel(kernel), target.vectorBytes);
+      BufferKernel buffers = createBufferKernel(kernel);
+      KernelBuilder b(analysis, buffers, target.vectorBytes);
       Dim tasks = emitTasks(b, getSequentialOp(kernel), target);
       for (LaunchOp launch : launches)
-        setTasks(launch, tasks, b.scratchBytes, shapes);
+        setTasks(launch, tasks, shapes);
       kernel.erase();
+      planScratch(buffers.function, launches, shapes);
       return success();
     };
     if (failed(forEachKernel<getSequentialKernels>(

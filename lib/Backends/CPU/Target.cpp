@@ -5,8 +5,10 @@
 #include "kiln/Backends/CPU/Passes.h"
 #include "kiln/Backends/LLVM/Passes.h"
 #include "kiln/Linalg/Passes.h"
+#include "kiln/Tile/Passes.h"
 
 #include "mlir/Dialect/AMX/AMXDialect.h"
+#include "mlir/Pass/PassRegistry.h"
 #include "mlir/Transforms/Passes.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/TargetParser/Triple.h"
@@ -37,6 +39,14 @@ static TargetInfo describeCpu(const CpuTarget &cpu) {
           .description = cpu};
 }
 
+static void buildTileLowering(OpPassManager &manager) {
+  manager.addPass(createVerifyTilesPass());
+  manager.addPass(createCpuStageOperandsPass());
+  manager.addPass(createCpuFuseEpiloguePass());
+  manager.addPass(createCpuLowerTilesPass());
+  manager.addPass(createPlanScratchPass());
+}
+
 namespace {
 
 class Cpu final : public Target {
@@ -54,13 +64,15 @@ public:
       manager.addPass(createVerifySchedulePass());
       break;
     case Stage::Tile:
-      break;
-    case Stage::Loops:
-      // The schedule may have been edited in a compile that is now resuming.
-      manager.addPass(createVerifySchedulePass());
+      manager.addPass(createCpuGuardAttentionPass());
+      manager.addPass(createSelectSchedulePass());
       manager.addPass(createPackOperandsPass());
       manager.addPass(createCountWorkPass());
-      manager.addPass(createGenerateLoopsPass());
+      manager.addPass(createCpuTilePass());
+      manager.addPass(createCSEPass());
+      break;
+    case Stage::Loops:
+      buildTileLowering(manager);
       manager.addPass(createSequentialLoopsPass());
       manager.addPass(createCSEPass());
       break;
@@ -128,13 +140,24 @@ static void registerCpuDialects(DialectRegistry &registry) {
   registry.insert<amx::AMXDialect>();
 }
 
+static void registerCpuPipelines() {
+  registerCpuPasses();
+  PassPipelineRegistration<>(
+      "kiln-generate-loops",
+      "Takes scheduled kernels through tiles to loops over vectors",
+      [](OpPassManager &manager) {
+        manager.addPass(createCpuTilePass());
+        buildTileLowering(manager);
+      });
+}
+
 TargetFamily getCpuFamily() {
   return {.name = "cpu",
           .targets = {"native", "avx2", "avx512", "neon"},
           .otherTargets = "LLVM's name for an x86-64 or AArch64 CPU",
           .create = createCpu,
           .registerDialects = registerCpuDialects,
-          .registerPasses = registerCpuPasses};
+          .registerPasses = registerCpuPipelines};
 }
 
 } // namespace kiln

@@ -1,10 +1,14 @@
 kiln_library(KilnBackend
   AxisKernel.cpp
+  Demand.cpp
   ElementEmitter.cpp
+  Evaluator.cpp
   KernelBuilder.cpp
   Lanes.cpp
   LongSum.cpp
   PagedCache.cpp
   Reductions.cpp
-  LINK KilnLinalg KilnTarget
+  TileLowering.cpp
+  TilePlan.cpp
+  LINK KilnTile KilnTarget
 )

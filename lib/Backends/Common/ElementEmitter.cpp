@@ -11,10 +11,6 @@
 
 namespace kiln::codegen {
 
-static Type getSignlessType(Type type) {
-  return type.isInteger(1) || type.isIndex() ? type : getStorageType(type);
-}
-
 ElementEmitter ElementEmitter::on(LaneSet others) const {
   ElementEmitter copy = *this;
   copy.lanes = others;

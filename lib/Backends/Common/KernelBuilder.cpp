@@ -3,6 +3,7 @@
 #include "kiln/Backends/Common/KernelBuilder.h"
 
 #include "kiln/Dialect/Constants.h"
+#include "kiln/Dialect/Tile/Ops.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -12,11 +13,6 @@
 #include "mlir/IR/TypeUtilities.h"
 
 namespace kiln::codegen {
-
-Dim toDim(Value index) {
-  std::optional<int64_t> constant = getConstantIntValue(index);
-  return constant ? Dim(*constant) : Dim(DimSymbol{index});
-}
 
 Lanes::Lanes(Value value) {
   if (value.getType().isIndex())
@@ -31,23 +27,12 @@ int64_t Buffer::getLineLength() const {
 
 KernelBuilder::KernelBuilder(KernelAnalysis &analysis,
                              const BufferKernel &target, int64_t vectorBytes)
-    : ImplicitLocOpBuilder(
-          analysis.kernel.getLoc(),
-          func::FuncOp(target.function).front().getTerminator()),
-      analysis(analysis), task(DimSymbol{target.task}), target(target),
-      vectorBytes(vectorBytes) {
-  for (auto [argument, operand] :
-       llvm::zip_equal(analysis.kernel.getArguments(), target.operands)) {
-    auto type = dyn_cast<RankedTensorType>(argument.getType());
-    if (!type)
-      sizes[{argument, 0}] = operand;
-    for (int64_t axis : llvm::seq(type ? type.getRank() : 0))
-      if (type.isDynamicDim(axis))
-        sizes[{argument, axis}] = make<memref::DimOp>(operand, axis);
-  }
-  for (auto [argument, operand] :
-       llvm::zip_equal(analysis.kernel.getArguments(), target.operands))
-    if (isa<RankedTensorType>(argument.getType()))
+    : LoopBuilder(analysis, target.function, target.operands.size()),
+      task(DimSymbol{target.task}), target(target), vectorBytes(vectorBytes) {
+  prefersAffine = true;
+  for (auto [operand, argument] :
+       llvm::zip_first(target.operands, analysis.kernel.getArguments()))
+    if (isa<ShapedType>(argument.getType()))
       buffers[argument] = flatten(operand, argument);
   for (auto [tensor, result] :
        llvm::zip_equal(analysis.kernel.front().getTerminator()->getOperands(),
@@ -56,39 +41,8 @@ KernelBuilder::KernelBuilder(KernelAnalysis &analysis,
 }
 
 //===----------------------------------------------------------------------===//
-// Indices
+// Indices and lanes
 //===----------------------------------------------------------------------===//
-
-Value KernelBuilder::materialize(const Dim &index) {
-  return index
-      .substitute([&](DimSymbol symbol) {
-        Value size = sizes.lookup({symbol.value, symbol.axis});
-        return Dim(size ? DimSymbol{size} : symbol);
-      })
-      .materializeValue(*this, getLoc());
-}
-
-Dim KernelBuilder::pin(const Dim &index) {
-  return index.isConstant() ? index : toDim(materialize(index));
-}
-
-SmallVector<Dim, 8> KernelBuilder::pinAll(ArrayRef<Dim> addresses) {
-  Dim first = pin(addresses.front());
-  return llvm::map_to_vector<8>(addresses, [&](const Dim &address) {
-    Dim distance = address - addresses.front();
-    return distance.isConstant() ? first + distance : pin(address);
-  });
-}
-
-std::pair<Dim, Dim> KernelBuilder::divide(const Dim &index,
-                                          const Dim &divisor) {
-  // An empty loop has no index to split.
-  if (divisor == 0)
-    return {0, 0};
-  Dim quotient =
-      toDim(make<arith::DivUIOp>(materialize(index), materialize(divisor)));
-  return {quotient, divisor == 1 ? 0 : pin(index - quotient * divisor)};
-}
 
 void KernelBuilder::delinearize(Dim index, ArrayRef<Loop> loops,
                                 MutableArrayRef<Lanes> positions) {
@@ -99,95 +53,44 @@ void KernelBuilder::delinearize(Dim index, ArrayRef<Loop> loops,
   positions[loops.front().position].base = index;
 }
 
-Value KernelBuilder::isLess(const Dim &lhs, const Dim &rhs) {
-  if (std::optional<int64_t> gap = (rhs - lhs).getConstant())
-    return make<arith::ConstantOp>(getBoolAttr(*gap > 0));
-  return make<arith::CmpIOp>(arith::CmpIPredicate::slt, materialize(lhs),
-                             materialize(rhs));
+static bool isInside(Block *block, Block *outer) {
+  while (block && block != outer)
+    block = block->getParentOp()->getBlock();
+  return block != nullptr;
 }
 
-Dim KernelBuilder::select(Value condition, const Dim &onTrue,
-                          const Dim &onFalse) {
-  return toDim(make<arith::SelectOp>(condition, materialize(onTrue),
-                                     materialize(onFalse)));
+std::pair<Dim, Dim> KernelBuilder::split(const Dim &index, const Dim &divisor) {
+  if (Dim quotient = Dim::floorDiv(index, divisor);
+      divisor.isConstant() && divisor != 0 &&
+      (index - quotient * divisor).isConstant())
+    return {quotient, index - quotient * divisor};
+  constexpr size_t kRemembered = 48;
+  for (const Division &earlier :
+       llvm::reverse(ArrayRef(divisions).take_back(kRemembered)))
+    if (earlier.index == index && earlier.divisor == divisor &&
+        isInside(getBlock(), earlier.block))
+      return earlier.parts;
+  divisions.push_back({index, divisor, getBlock(), divide(index, divisor)});
+  return divisions.back().parts;
 }
 
-//===----------------------------------------------------------------------===//
-// Control flow
-//===----------------------------------------------------------------------===//
-
-Values KernelBuilder::loop(const Dim &begin, const Dim &end, int64_t step,
-                           ValueRange carried,
-                           function_ref<Values(const Dim &, ValueRange)> body) {
-  if (std::optional<int64_t> span = (end - begin).getConstant();
-      span && *span <= step)
-    return *span > 0 ? body(begin, carried) : Values(carried);
-
-  auto fill = [&](Value variable, ValueRange values, Block *block) {
-    InsertionGuard guard(*this);
-    setInsertionPointToStart(block);
-    return body(toDim(variable), values);
-  };
-  Value lower = materialize(begin), upper = materialize(end);
-  // A bound that changes with an outer loop, as at a causal mask's diagonal, is
-  // beyond the affine dialect.
-  if (!affine::isValidSymbol(lower) || !affine::isValidSymbol(upper))
-    return scf::ForOp::create(*this, lower, upper, materialize(step), carried,
-                              [&](OpBuilder &nested, Location loc, Value i,
-                                  ValueRange values) {
-                                scf::YieldOp::create(
-                                    nested, loc,
-                                    fill(i, values, nested.getBlock()));
-                              })
-        .getResults();
-  auto getBound = [&](const Dim &bound, Value &value) {
-    std::optional<int64_t> constant = bound.getConstant();
-    return constant ? std::pair(ValueRange(), getConstantAffineMap(*constant))
-                    : std::pair(ValueRange(value), getSymbolIdentityMap());
-  };
-  auto [lowerOperands, lowerMap] = getBound(begin, lower);
-  auto [upperOperands, upperMap] = getBound(end, upper);
-  // The body is built afterwards, so that it can tell which scope it is in.
-  auto op = affine::AffineForOp::create(
-      *this, lowerOperands, lowerMap, upperOperands, upperMap, step, carried,
-      [](OpBuilder &nested, Location loc, Value, ValueRange values) {
-        affine::AffineYieldOp::create(nested, loc, values);
-      });
-  op.getBody()->getTerminator()->setOperands(
-      fill(op.getInductionVar(), op.getRegionIterArgs(), op.getBody()));
-  return op.getResults();
-}
-
-void KernelBuilder::loop(const Dim &begin, const Dim &end,
-                         function_ref<void(const Dim &)> body) {
-  loopBy(begin, end, 1, body);
-}
-
-void KernelBuilder::loopBy(const Dim &begin, const Dim &end, int64_t step,
-                           function_ref<void(const Dim &)> body) {
-  loop(begin, end, step, {}, [&](const Dim &i, ValueRange) {
-    body(i);
-    return Values();
-  });
-}
-
-Values KernelBuilder::unrolledLoop(
-    const Dim &count, int64_t unroll, ValueRange carried,
-    function_ref<Values(const Dim &, int64_t, ValueRange)> body) {
-  auto repeat = [&](const Dim &first, int64_t copies, Values values) {
-    for (int64_t copy : llvm::seq(copies))
-      values = body(first + copy, copy, values);
-    return values;
-  };
-  auto [rounds, left] = divide(count, unroll);
-  Dim end = rounds * unroll;
-  Values values =
-      loop(0, end, unroll, carried,
-           [&](const Dim &i, ValueRange in) { return repeat(i, unroll, in); });
-  if (std::optional<int64_t> copies = left.getConstant())
-    return repeat(end, *copies, values);
-  return loop(end, count, 1, values,
-              [&](const Dim &i, ValueRange in) { return body(i, 0, in); });
+std::pair<Lanes, Lanes>
+KernelBuilder::divide(const Lanes &index, const Dim &divisor, LaneSet lanes) {
+  if (index.isUniform())
+    return split(index.base, divisor);
+  // Lanes within an aligned run have one quotient.
+  constexpr int64_t kLongestRun = 64;
+  if (index.isLinear() && index.step == 1)
+    for (int64_t run = lanes.width; run <= std::max(lanes.width, kLongestRun);
+         run = static_cast<int64_t>(llvm::NextPowerOf2(run))) {
+      if (!isMultiple(index.base, run) || !isMultiple(divisor, run))
+        continue;
+      auto [quotient, rest] =
+          split(Dim::floorDiv(index.base, run), Dim::floorDiv(divisor, run));
+      return {quotient, {rest * run, 1}};
+    }
+  return {combine<arith::DivUIOp>(index, divisor, lanes),
+          combine<arith::RemUIOp>(index, divisor, lanes)};
 }
 
 LaneSet KernelBuilder::getFirstLanes(const Dim &count, int64_t width) {
@@ -211,7 +114,9 @@ void KernelBuilder::forEachVector(
 Values KernelBuilder::forEachVector(
     const Dim &count, int64_t width, int64_t unroll, ValueRange carried,
     function_ref<Values(const Dim &, LaneSet, ValueRange)> body) {
-  auto [vectors, left] = divide(count, width);
+  auto [vectors, left] = isMultiple(count, width)
+                             ? std::pair(Dim::floorDiv(count, width), Dim(0))
+                             : divide(count, width);
   Values whole = unrolledLoop(vectors, unroll, carried,
                               [&](const Dim &i, int64_t, ValueRange in) {
                                 return body(i * width, {width}, in);
@@ -220,41 +125,6 @@ Values KernelBuilder::forEachVector(
       isLess(0, left),
       [&] { return body(vectors * width, getFirstLanes(left, width), whole); },
       [&] { return whole; });
-}
-
-Values KernelBuilder::branch(Value condition, function_ref<Values()> onTrue,
-                             function_ref<Values()> onFalse) {
-  if (std::optional<int64_t> constant = getConstantIntValue(condition))
-    return *constant ? onTrue() : onFalse();
-
-  // The types of the results are only known once the branches are built.
-  auto draft = scf::IfOp::create(*this, TypeRange(), condition,
-                                 /*addThenBlock=*/true, /*addElseBlock=*/true);
-  Values results;
-  for (auto [region, body] :
-       llvm::zip_equal(draft->getRegions(), std::array{onTrue, onFalse})) {
-    InsertionGuard guard(*this);
-    setInsertionPointToStart(&region.front());
-    results = body();
-    scf::YieldOp::create(*this, results);
-  }
-  auto op = scf::IfOp::create(*this, ValueRange(results).getTypes(), condition,
-                              /*addThenBlock=*/false, /*addElseBlock=*/false);
-  op.getThenRegion().takeBody(draft.getThenRegion());
-  if (!results.empty() || !llvm::hasSingleElement(*draft.elseBlock()))
-    op.getElseRegion().takeBody(draft.getElseRegion());
-  draft.erase();
-  return op.getResults();
-}
-
-void KernelBuilder::when(Value condition, function_ref<void()> onTrue,
-                         function_ref<void()> onFalse) {
-  auto run = [](function_ref<void()> body) {
-    if (body)
-      body();
-    return Values();
-  };
-  branch(condition, [&] { return run(onTrue); }, [&] { return run(onFalse); });
 }
 
 //===----------------------------------------------------------------------===//
@@ -278,13 +148,14 @@ Buffer KernelBuilder::getResult(unsigned index) {
 }
 
 Buffer KernelBuilder::allocateScratch(Type elementType, const Dim &count) {
-  Value view = memref::ViewOp::create(
-      *this, MemRefType::get(ShapedType::kDynamic, getStorageType(elementType)),
-      target.scratch, materialize(scratchBytes), materialize(count));
-  scratchBytes = scratchBytes + Dim::ceilDiv(count * getByteWidth(elementType),
-                                             kCacheLineBytes) *
-                                    kCacheLineBytes;
-  return {view, elementType};
+  Value bytes = tile::AllocOp::create(
+      *this, MemRefType::get(ShapedType::kDynamic, getI8Type()),
+      materialize(count * getByteWidth(elementType)));
+  return {memref::ViewOp::create(*this,
+                                 MemRefType::get(ShapedType::kDynamic,
+                                                 getStorageType(elementType)),
+                                 bytes, materialize(0), materialize(count)),
+          elementType};
 }
 
 Buffer KernelBuilder::viewAs(Buffer scratch, Type elementType) {
@@ -337,7 +208,6 @@ Dim KernelBuilder::loadIndex(Buffer buffer, const Dim &address) {
 
 void KernelBuilder::store(Value value, Buffer buffer, const Lanes &address,
                           LaneSet lanes) {
-  assert(address.isLinear() && "results are stored at affine positions");
   value = toStorage(*this, getLoc(), value);
   if (address.isUniform() && !isa<VectorType>(value.getType())) {
     memref::StoreOp::create(*this, value, buffer.memref,
@@ -346,7 +216,12 @@ void KernelBuilder::store(Value value, Buffer buffer, const Lanes &address,
   }
   value = toVector(value, lanes.width);
   Value first = materialize(address.base);
-  if (address.step == 1 && !lanes.mask) {
+  if (!address.isLinear()) {
+    vector::ScatterOp::create(
+        *this, Type(), buffer.memref, first, address.value,
+        lanes.mask ? lanes.mask : createSplat(getI1Type(), 1, lanes.width),
+        value);
+  } else if (address.step == 1 && !lanes.mask) {
     vector::StoreOp::create(*this, value, buffer.memref, first);
   } else if (address.step == 1) {
     vector::MaskedStoreOp::create(*this, buffer.memref, first, lanes.mask,

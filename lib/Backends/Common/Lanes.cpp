@@ -10,6 +10,11 @@
 
 namespace kiln::codegen {
 
+bool isIntegerDivision(Operation *op) {
+  return isa<arith::DivSIOp, arith::DivUIOp, arith::RemSIOp, arith::RemUIOp,
+             arith::FloorDivSIOp, arith::CeilDivSIOp, arith::CeilDivUIOp>(op);
+}
+
 int64_t KernelBuilder::getVectorWidth(Type elementType) const {
   return vectorBytes / getByteWidth(elementType);
 }
@@ -113,13 +118,15 @@ SmallVector<Lanes, 1> KernelBuilder::vectorize(Operation *op,
   // Unsigned values are signless from the moment they are loaded.
   if (isa<UnrealizedConversionCastOp>(op))
     return {operands[0]};
-  if (op->getResult(0).getType().isIndex()) {
+  if (getElementTypeOrSelf(op->getResult(0)).isIndex()) {
     if (isa<arith::AddIOp>(op))
       return {add(operands[0], operands[1], lanes)};
     if (isa<arith::SubIOp>(op))
       return {add(operands[0], multiply(operands[1], -1, lanes), lanes)};
     if (isa<arith::MulIOp>(op) && operands[1].isUniform())
       return {multiply(operands[0], operands[1].base, lanes)};
+    if (isa<arith::MulIOp>(op) && operands[0].isUniform())
+      return {multiply(operands[1], operands[0].base, lanes)};
   }
 
   if (auto compare = dyn_cast<arith::CmpIOp>(op);
@@ -131,9 +138,7 @@ SmallVector<Lanes, 1> KernelBuilder::vectorize(Operation *op,
     return isScalar ? toValue(operand, 1) : toVector(operand, lanes.width);
   });
   // A lane that is off must not divide by the zero that it holds.
-  if (!isScalar && lanes.mask &&
-      isa<arith::DivSIOp, arith::DivUIOp, arith::RemSIOp, arith::RemUIOp,
-          arith::FloorDivSIOp, arith::CeilDivSIOp, arith::CeilDivUIOp>(op)) {
+  if (!isScalar && lanes.mask && isIntegerDivision(op)) {
     Value one = make<arith::ConstantOp>(
         getIntegerAttr(getElementTypeOrSelf(values[1]), 1));
     values[1] = make<arith::SelectOp>(lanes.mask, values[1],
@@ -141,9 +146,10 @@ SmallVector<Lanes, 1> KernelBuilder::vectorize(Operation *op,
   }
   Operation *copy = cloneWithoutRegions(*op);
   copy->setOperands(values);
-  if (!isScalar)
-    for (Value result : copy->getResults())
-      result.setType(VectorType::get(lanes.width, result.getType()));
+  for (Value result : copy->getResults()) {
+    Type type = getElementTypeOrSelf(result);
+    result.setType(isScalar ? type : VectorType::get(lanes.width, type));
+  }
   return llvm::map_to_vector<1>(copy->getResults(),
                                 [](Value result) { return Lanes(result); });
 }

@@ -178,7 +178,7 @@ static LogicalResult generateKernel(func::FuncOp kernel,
   Dim blocks = emitBlocks(b, schedule);
 
   for (LaunchOp launch : launches) {
-    setTasks(launch, blocks, b.scratchBytes, shapes);
+    setTasks(launch, blocks, shapes);
     if (schedule)
       launch->setAttr(ScheduleAttr::kName, schedule);
   }

@@ -2,8 +2,8 @@
 // weight of 0 times a value that is not finite is NaN.
 
 #include "Engine.h"
-#include "FirstKernels.h"
 #include "KernelAttributes.h"
+#include "kiln/Linalg/FirstKernels.h"
 
 #include "kiln/Linalg/Packing.h"
 

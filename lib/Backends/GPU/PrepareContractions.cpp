@@ -2,7 +2,7 @@
 // `slices` and `pack`.
 
 #include "Engine.h"
-#include "FirstKernels.h"
+#include "kiln/Linalg/FirstKernels.h"
 
 #include "kiln/Backends/Common/Choice.h"
 #include "kiln/Linalg/Launches.h"

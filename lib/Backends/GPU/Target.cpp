@@ -6,6 +6,7 @@
 #include "kiln/Backends/GPU/Passes.h"
 #include "kiln/Backends/LLVM/Passes.h"
 #include "kiln/Linalg/Passes.h"
+#include "kiln/Tile/Passes.h"
 
 #include "mlir/Transforms/Passes.h"
 
@@ -53,6 +54,7 @@ public:
       manager.addPass(createGpuPrepareContractionsPass());
       manager.addPass(createGpuGuardAttentionPass());
       manager.addPass(createGpuGenerateKernelsPass());
+      manager.addPass(createPlanScratchPass());
       manager.addPass(createCSEPass());
       break;
     case Stage::LLVM:
@@ -70,6 +72,7 @@ public:
       manager.addPass(createCountWorkPass());
       manager.addPass(createPlainLoopsPass());
       manager.addPass(createGpuGenerateKernelsPass());
+      manager.addPass(createPlanScratchPass());
       break;
     case Stage::LLVM:
       manager.addPass(createGpuExpandMathPass());

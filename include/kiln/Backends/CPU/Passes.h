@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kiln/Dialect/Ops.h"
+#include "kiln/Dialect/Tile/Ops.h"
 
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"

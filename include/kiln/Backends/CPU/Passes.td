@@ -60,14 +60,57 @@ def CountWorkPass : Pass<"kiln-count-work", "::mlir::ModuleOp"> {
   let dependentDialects = ["::mlir::arith::ArithDialect"];
 }
 
-def GenerateLoopsPass : Pass<"kiln-generate-loops", "::mlir::ModuleOp"> {
-  let summary = "Turns each kernel into one task's loops over vectors";
+def CpuGuardAttentionPass : Pass<"kiln-cpu-guard-attention", "::mlir::ModuleOp"> {
+  let summary = "Finds the heads in which attention cannot skip hidden keys";
   let description = [{
-    Replaces each kernel on tensors by a function on buffers, as its schedule
-    says, and gives each launch its number of tasks and its scratch size.
+    A kernel that would skip keys gets one before it, which finds the heads that
+    have a value that is not finite, or under a mask such a key. In those heads
+    every task reads every key, as the unfused graph does.
+  }];
+  let dependentDialects = ["KilnDialect", "::mlir::linalg::LinalgDialect"];
+}
+
+def CpuTilePass : Pass<"kiln-cpu-tile", "::mlir::ModuleOp"> {
+  let summary = "Turns each kernel into one task's tiles";
+  let description = [{
+    Runs the algorithm that each kernel's schedule names, with the tiles that it
+    gives, and tells each launch its number of tasks.
   }];
   let dependentDialects = [
-    "::mlir::affine::AffineDialect", "::mlir::amx::AMXDialect",
+    "::kiln::tile::TileDialect", "::mlir::math::MathDialect",
+    "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect",
+    "::mlir::tensor::TensorDialect"
+  ];
+}
+
+def CpuStageOperandsPass : Pass<"kiln-cpu-stage-operands", "::mlir::ModuleOp"> {
+  let summary = "Copies operands to scratch, in the order of the register tile";
+  let description = [{
+    For a `tile.dot` whose schedule says `stage`, the task's rows of the left
+    operand are copied, tile by tile. For one that says `pack`, the whole right
+    operand becomes panels, unless it is panels already. Ops that convert or transpose
+    an operand move into the copy, which is a `tile.cached` before the loops.
+  }];
+  let dependentDialects = ["KilnDialect", "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect"];
+}
+
+def CpuFuseEpiloguePass : Pass<"kiln-cpu-fuse-epilogue", "::mlir::ModuleOp"> {
+  let summary = "Moves what follows a loop of products into its last step";
+  let description = [{
+    The sums then wait in scratch only between steps, and the epilogue runs on
+    the registers.
+  }];
+  let dependentDialects = ["::mlir::memref::MemRefDialect"];
+}
+
+def CpuLowerTilesPass : Pass<"kiln-cpu-lower-tiles", "::mlir::ModuleOp"> {
+  let summary = "Turns each tile kernel into loops over vectors";
+  let description = [{
+    A `tile.dot` becomes loops around a register tile. Other tiles are computed
+    where they are needed, a vector at a time, or are kept in scratch.
+  }];
+  let dependentDialects = [
+    "KilnDialect", "::mlir::affine::AffineDialect", "::mlir::amx::AMXDialect",
     "::mlir::LLVM::LLVMDialect", "::mlir::math::MathDialect",
     "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect",
     "::mlir::vector::VectorDialect"
@@ -87,7 +130,7 @@ def SequentialLoopsPass : Pass<"kiln-sequential-loops", "::mlir::ModuleOp"> {
            "Use vectors where elements are contiguous">
   ];
   let dependentDialects = [
-    "::mlir::affine::AffineDialect", "::mlir::memref::MemRefDialect",
+    "::kiln::tile::TileDialect", "::mlir::affine::AffineDialect", "::mlir::memref::MemRefDialect",
     "::mlir::scf::SCFDialect", "::mlir::vector::VectorDialect"
   ];
 }

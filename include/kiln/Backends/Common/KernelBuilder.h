@@ -1,29 +1,13 @@
-// Builds the loops, loads and stores of a kernel on buffers.
-//
-// Indices and addresses are Dims, whose symbols are loop variables and the
-// sizes of the kernel on tensors. Whatever is known at compile time therefore
-// folds before it becomes IR, and the same code serves static and dynamic
-// shapes.
+// Builds the vector loads, stores and arithmetic of a kernel on buffers.
 
 #pragma once
 
-#include "kiln/Linalg/Analysis.h"
-
 #include "kiln/Linalg/KernelSignature.h"
-
-#include "mlir/IR/ImplicitLocOpBuilder.h"
-#include "mlir/IR/TypeUtilities.h"
+#include "kiln/Tile/LoopBuilder.h"
 
 namespace kiln::codegen {
 
 constexpr int64_t kCacheLineBytes = 64;
-
-/// An index value as a constant or a symbol.
-Dim toDim(Value index);
-
-inline Dim roundUp(const Dim &size, int64_t multiple) {
-  return Dim::ceilDiv(size, multiple) * multiple;
-}
 
 /// The lanes that an operation works on: the first `width`, less those that
 /// `mask` turns off.
@@ -66,47 +50,25 @@ struct Buffer {
   Type elementType;
 };
 
-using Values = SmallVector<Value>;
+/// Whether `op` traps on a divisor of 0.
+bool isIntegerDivision(Operation *op);
 
-class KernelBuilder : public ImplicitLocOpBuilder {
+class KernelBuilder : public LoopBuilder {
 public:
   KernelBuilder(KernelAnalysis &analysis, const BufferKernel &target,
                 int64_t vectorBytes);
   virtual ~KernelBuilder() = default;
 
-  template <typename Op, typename... Args>
-  Value make(Args &&...args) {
-    return createOrFold<Op>(std::forward<Args>(args)...);
-  }
-
-  Value materialize(const Dim &index);
-  /// Computes `index` here, once, and returns it as a symbol.
-  Dim pin(const Dim &index);
-  /// Pins the addresses that a loop is about to advance, so that it keeps one
-  /// register for each, or one for all that lie a constant apart.
-  SmallVector<Dim, 8> pinAll(ArrayRef<Dim> addresses);
-  /// The quotient and remainder of two indices that are not negative.
-  std::pair<Dim, Dim> divide(const Dim &index, const Dim &divisor);
+  using LoopBuilder::delinearize;
+  using LoopBuilder::divide;
+  /// The same for lanes, which stay linear if they are sure to have one
+  /// quotient.
+  std::pair<Lanes, Lanes> divide(const Lanes &index, const Dim &divisor,
+                                 LaneSet lanes);
   /// Splits a flat index among `loops`, and stores each part by position.
   void delinearize(Dim index, ArrayRef<Loop> loops,
                    MutableArrayRef<Lanes> positions);
-  Value isLess(const Dim &lhs, const Dim &rhs);
-  Dim select(Value condition, const Dim &onTrue, const Dim &onFalse);
 
-  /// Runs `body` for `begin`, `begin + step`, ... below `end`, and threads
-  /// `carried` through it.
-  Values loop(const Dim &begin, const Dim &end, int64_t step,
-              ValueRange carried,
-              function_ref<Values(const Dim &, ValueRange)> body);
-  void loop(const Dim &begin, const Dim &end,
-            function_ref<void(const Dim &)> body);
-  void loopBy(const Dim &begin, const Dim &end, int64_t step,
-              function_ref<void(const Dim &)> body);
-  /// Runs `body` for 0 to `count - 1`, with `unroll` copies of it in a row. It
-  /// also gets which of the copies it is.
-  Values
-  unrolledLoop(const Dim &count, int64_t unroll, ValueRange carried,
-               function_ref<Values(const Dim &, int64_t, ValueRange)> body);
   /// Covers `count` elements with vectors, the last of which may be partial.
   void forEachVector(const Dim &count, int64_t width, int64_t unroll,
                      function_ref<void(const Dim &, LaneSet)> body);
@@ -117,15 +79,9 @@ public:
   /// The first `count` of `width` lanes; all of them if `count` is more.
   LaneSet getFirstLanes(const Dim &count, int64_t width);
 
-  /// Emits only one side if `condition` is a constant.
-  Values branch(Value condition, function_ref<Values()> onTrue,
-                function_ref<Values()> onFalse);
-  void when(Value condition, function_ref<void()> onTrue,
-            function_ref<void()> onFalse = nullptr);
-
   Buffer getArgument(Value tensor);
   Buffer getResult(unsigned index);
-  /// Reserves the next `count` elements of scratch, which belongs to a thread
+  /// Reserves `count` elements of scratch, which belongs to a thread
   /// on a CPU and to the whole launch on a GPU.
   Buffer allocateScratch(Type elementType, const Dim &count);
   /// A part of scratch, as elements of another type.
@@ -166,14 +122,6 @@ public:
   SmallVector<Lanes, 1> vectorize(Operation *op, ArrayRef<Lanes> operands,
                                   LaneSet lanes);
 
-  /// Casts a scalar or a vector with `Op`, unless it has `elementType` already.
-  template <typename Op>
-  Value convert(Value value, Type elementType) {
-    if (getElementTypeOrSelf(value) == elementType)
-      return value;
-    auto vector = dyn_cast<VectorType>(value.getType());
-    return make<Op>(vector ? vector.clone(elementType) : elementType, value);
-  }
   /// Widens a vector of integers that hold the type `from`, if `to` is wider.
   Value extend(Value vector, Type from, Type to);
   /// Applies the conversions of `reading` to elements that were loaded.
@@ -181,21 +129,27 @@ public:
 
   int64_t getVectorWidth(Type elementType) const;
 
-  KernelAnalysis &analysis;
   Dim task;
-  /// The bytes reserved so far, in the sizes of the kernel on tensors.
-  Dim scratchBytes;
+  /// Whether the word of scratch that the runtime clears has been taken.
+  bool usesClearedWord = false;
 
 protected:
   BufferKernel target;
 
 private:
+  struct Division {
+    Dim index, divisor;
+    Block *block;
+    std::pair<Dim, Dim> parts;
+  };
+
+  /// As `divide`, but finds exact quotients and those that it has just made.
+  std::pair<Dim, Dim> split(const Dim &index, const Dim &divisor);
   Buffer flatten(Value memref, Value tensor);
 
   int64_t vectorBytes;
+  SmallVector<Division, 0> divisions;
   DenseMap<Value, Buffer> buffers;
-  /// The value of each symbol of the kernel on tensors.
-  DenseMap<std::pair<Value, int64_t>, Value> sizes;
 };
 
 } // namespace kiln::codegen

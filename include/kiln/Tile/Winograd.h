@@ -20,9 +20,7 @@
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/Schedule.h"
 
-namespace kiln::cpu {
-
-using namespace codegen;
+namespace kiln::codegen {
 
 /// A contraction that is a dense 3x3 convolution, with stride 1 and its
 /// channels innermost: of f32, or of an even number of 8-bit channels and i8
@@ -82,4 +80,8 @@ private:
   double getPoint(int64_t point) const;
 };
 
-} // namespace kiln::cpu
+/// The gain of each input channel, by which a kernel finds the blocks that it
+/// must compute directly.
+ElementsAttr measureGains(const Contraction &contraction, LaunchOp launch);
+
+} // namespace kiln::codegen

@@ -5,7 +5,7 @@
 
 #include "kiln/Linalg/Launches.h"
 
-namespace kiln::gpu {
+namespace kiln::codegen {
 
 inline func::FuncOp cloneKernel(func::FuncOp kernel, StringRef prefix) {
   func::FuncOp first = kernel.clone();
@@ -23,8 +23,8 @@ inline LaunchOp launchFirst(func::FuncOp first, ArrayRef<Dim> shape,
   SmallVector<Value> sizes;
   for (const Dim &size : shape)
     if (!size.isConstant())
-      sizes.push_back(codegen::getSizeAt(launch, size, shapes)
-                          .materializeValue(b, b.getLoc()));
+      sizes.push_back(
+          getSizeAt(launch, size, shapes).materializeValue(b, b.getLoc()));
   auto earlier =
       LaunchOp::create(b, first.getResultTypes(), getKernelSymbol(first),
                        launch.getArguments(), sizes);
@@ -32,4 +32,4 @@ inline LaunchOp launchFirst(func::FuncOp first, ArrayRef<Dim> shape,
   return earlier;
 }
 
-} // namespace kiln::gpu
+} // namespace kiln::codegen

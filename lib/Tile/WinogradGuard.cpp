@@ -1,7 +1,6 @@
 // Measures the gains at compile time, and the energies as the kernel runs.
 
 #include "WinogradGuard.h"
-#include "Tasks.h"
 #include "kiln/Linalg/Packing.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -9,7 +8,7 @@
 
 #include <cmath>
 
-namespace kiln::cpu {
+namespace kiln::codegen {
 
 constexpr int64_t kCellSide = 2;
 /// The most energy that a block may have for each of its cells, over that of
@@ -54,84 +53,101 @@ ElementsAttr measureGains(const Contraction &c, LaunchOp launch) {
       RankedTensorType::get(channels, c.getAccumulatorType()), ArrayRef(gains));
 }
 
-/// Whether most of the first `lanes` of `energy` are faint.
-static Value isDominated(KernelBuilder &b, Value energy, int64_t lanes) {
-  int64_t width = cast<VectorType>(energy.getType()).getNumElements();
-  Value greatest = b.reduceLanes(
-      energy, [&](Value x, Value y) { return b.make<arith::MaxNumFOp>(x, y); });
-  Value isFaint = b.make<arith::CmpFOp>(
-      arith::CmpFPredicate::OLT,
-      b.make<arith::MulFOp>(
-          energy, b.createSplat(b.getF32Type(), kMaxDominance, width)),
-      greatest);
-  Value count = b.make<vector::ReductionOp>(
-      vector::CombiningKind::ADD,
-      b.convert<arith::ExtUIOp>(b.resize(isFaint, lanes), b.getI32Type()));
-  return b.isLess(lanes / 2,
-                  toDim(b.make<arith::IndexCastOp>(b.getIndexType(), count)));
+Dim locate(const StridedAccess &memory, const Point &point) {
+  Dim address = memory.offset;
+  for (auto [index, stride] : llvm::zip_first(point, memory.strides))
+    address = address + index.base * stride;
+  return address;
 }
 
-Value isUneven(KernelBuilder &b, const Contraction &c, const Winograd &winograd,
-               Buffer gains, const Position &corner) {
+static Value loadChannels(TileBuilder &b, Value argument, const Dim &start,
+                          const Sweep &channels) {
+  return b.load(
+      {b.getView({argument, start, {1}}, {{}, Loop{0, channels.getCount()}}),
+       {0, channels.span.first},
+       {1, channels.size},
+       {1, channels.span.count}});
+}
+
+Value loadPixel(TileBuilder &b, const Contraction &c, const Dim &start,
+                const Sweep &channels) {
+  return loadChannels(b, c.a.memory.buffer, start, channels);
+}
+
+Value multiplyAdd(TileBuilder &b, Value x, Value y, Value z) {
+  constexpr auto kContract = arith::FastMathFlags::contract;
+  return b.map<arith::AddFOp>(b.map<arith::MulFOp>(x, y, kContract), z,
+                              kContract);
+}
+
+/// Whether most of the first `lanes` of `energy` are faint.
+static Value isDominated(TileBuilder &b, Value energy, int64_t lanes) {
+  using enum vector::CombiningKind;
+  Value isFaint = b.map<arith::CmpFOp>(
+      arith::CmpFPredicate::OLT,
+      b.map<arith::MulFOp>(energy, b.getScalar(b.getF32Type(), kMaxDominance)),
+      b.reduce(MAXNUMF, energy, 1));
+  Value count = b.reduce(
+      ADD, b.convert<arith::ExtUIOp>(isFaint, b.getI32Type()), 1, lanes);
+  return b.map<arith::CmpIOp>(
+      arith::CmpIPredicate::sgt, count,
+      b.getScalar(b.getI32Type(), std::floor(lanes / 2.0)));
+}
+
+Value isUneven(TileBuilder &b, const Contraction &c, const Winograd &winograd,
+               Value gains, const Point &corner, int64_t width) {
   Convolution3x3 conv = *match3x3(c);
-  Type type = c.getAccumulatorType();
-  int64_t width = b.getVectorWidth(type);
   int64_t cells = winograd.getPoints() / kCellSide;
   const Dim &down = c.a.memory.strides[conv.height.position];
   const Dim &right = c.a.memory.strides[conv.width.position];
+  auto scalar = [&](double value) { return b.getScalar(c.accumulator, value); };
 
   // A cell that would cross the edge of the image moves back inside.
   auto starts = llvm::map_to_vector(llvm::seq(cells * cells), [&](int64_t i) {
-    Position cell = corner;
+    Point cell = corner;
     auto move = [&](const Loop &side, int64_t steps) {
       Dim &index = cell[side.position].base;
       index = index + steps * kCellSide;
       if (steps > 0 && !isMultiple(side.size, winograd.getOutputs()))
-        index = Dim::min(index, side.size);
+        index = b.pin(Dim::min(index, side.size));
     };
     move(conv.height, i / cells);
     move(conv.width, i % cells);
     return locate(c.a.memory, cell);
   });
-  auto pinned = b.pinAll(starts);
-
-  auto addChannels = [&](const Dim &channel, LaneSet lanes, ValueRange before) {
-    Value gain = b.load(gains, {channel, 1}, lanes);
+  auto addChannels = [&](const Sweep &channels, int64_t, ValueRange before) {
+    Value gain = loadChannels(b, gains, 0, channels);
     Values energies(before);
-    for (int64_t pixel : llvm::seq(kCellSide * kCellSide)) {
-      Dim offset =
-          pixel / kCellSide * down + pixel % kCellSide * right + channel;
-      for (auto [start, energy] : llvm::zip_equal(pinned, energies)) {
-        Value input = b.load(b.getArgument(c.a.memory.buffer),
-                             {start + offset, 1}, lanes);
-        Value term = b.resize(b.make<arith::MulFOp>(input, gain), width);
-        energy = b.make<vector::FMAOp>(term, term, energy);
+    for (auto [start, energy] : llvm::zip_equal(starts, energies))
+      for (int64_t pixel : llvm::seq(kCellSide * kCellSide)) {
+        Dim at = start + pixel / kCellSide * down + pixel % kCellSide * right;
+        Value term = b.map<arith::MulFOp>(loadPixel(b, c, at, channels), gain);
+        energy = multiplyAdd(b, term, term, energy);
       }
-    }
     return energies;
   };
-  Values energies = b.forEachVector(
-      conv.channels.size, width, 1,
-      Values(starts.size(), b.createSplat(type, 0, width)), addChannels);
+  Values energies = forEachTile(
+      b, Sweep::of(conv.channels, width), {0, conv.channels.size}, 1,
+      Values(starts.size(), b.broadcast(scalar(0), {1, width})), addChannels);
 
   using enum arith::CmpFPredicate;
-  auto add = [&](Value x, Value y) { return b.make<arith::AddFOp>(x, y); };
-  Value byLane = energies.front(), least = b.reduceLanes(byLane, add);
+  auto sum = [&](Value lanes) {
+    return b.reduce(vector::CombiningKind::ADD, lanes, 1);
+  };
+  Value byLane = energies.front(), least = sum(byLane);
   for (Value lanes : llvm::drop_begin(energies)) {
-    byLane = add(byLane, lanes);
-    Value energy = b.reduceLanes(lanes, add);
-    least = b.make<arith::SelectOp>(b.make<arith::CmpFOp>(OLT, energy, least),
-                                    energy, least);
+    byLane = b.map<arith::AddFOp>(byLane, lanes);
+    Value energy = sum(lanes);
+    least = b.map<arith::SelectOp>(b.map<arith::CmpFOp>(OLT, energy, least),
+                                   energy, least);
   }
   // An infinite total is greater than the least energy, or else leaves NaN.
-  Value excess = b.make<arith::SubFOp>(
-      b.reduceLanes(byLane, add),
-      b.make<arith::MulFOp>(
-          least, b.createSplat(type, kMaxImbalance * cells * cells, width)));
-  Value hasWeakCell = b.make<vector::ExtractOp>(
-      b.make<arith::CmpFOp>(UGT, excess, b.createSplat(type, 0, width)), 0);
+  Value limit =
+      b.map<arith::MulFOp>(least, scalar(kMaxImbalance * cells * cells));
+  Value excess = b.map<arith::SubFOp>(sum(byLane), limit);
+  Value hasWeakCell = b.map<arith::CmpFOp>(UGT, excess, scalar(0));
   int64_t lanes = std::min(width, conv.channels.size.getStaticSize());
-  return b.make<arith::OrIOp>(hasWeakCell, isDominated(b, byLane, lanes));
+  return b.map<arith::OrIOp>(hasWeakCell, isDominated(b, byLane, lanes));
 }
 
-} // namespace kiln::cpu
+} // namespace kiln::codegen

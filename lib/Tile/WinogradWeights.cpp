@@ -1,11 +1,11 @@
 // Recognises 3x3 convolutions, and transforms their weights at compile time.
 
-#include "Winograd.h"
 #include "kiln/Linalg/Packing.h"
+#include "kiln/Tile/Winograd.h"
 
 #include "mlir/IR/TypeUtilities.h"
 
-namespace kiln::cpu {
+namespace kiln::codegen {
 
 std::optional<Convolution3x3> match3x3(const Contraction &c) {
   Type sums = c.getAccumulatorType();
@@ -169,4 +169,4 @@ ElementsAttr Winograd::transformWeights(const Contraction &c,
                          });
 }
 
-} // namespace kiln::cpu
+} // namespace kiln::codegen

@@ -16,17 +16,26 @@
 
 #pragma once
 
-#include "Winograd.h"
+#include "TileEmitter.h"
 
-#include "kiln/Backends/Common/KernelBuilder.h"
+#include "kiln/Tile/Winograd.h"
 
-namespace kiln::cpu {
+namespace kiln::codegen {
 
-/// The gain of each input channel.
-ElementsAttr measureGains(const Contraction &contraction, LaunchOp launch);
+/// Whether the block whose first output is at `corner` is uneven, as a tile of
+/// one boolean. It takes `width` channels at a time.
+Value isUneven(TileBuilder &b, const Contraction &contraction,
+               const Winograd &winograd, Value gains, const Point &corner,
+               int64_t width);
 
-/// Whether the block whose first output is at `corner` is uneven, as an i1.
-Value isUneven(KernelBuilder &b, const Contraction &contraction,
-               const Winograd &winograd, Buffer gains, const Position &corner);
+/// Some channels of the pixel at `start` of the convolution's image.
+Value loadPixel(TileBuilder &b, const Contraction &contraction,
+                const Dim &start, const Sweep &channels);
 
-} // namespace kiln::cpu
+/// Where `memory` is at a point whose indices are all the same for the tile.
+Dim locate(const StridedAccess &memory, const Point &point);
+
+/// `x * y + z`, which a target may round once.
+Value multiplyAdd(TileBuilder &b, Value x, Value y, Value z);
+
+} // namespace kiln::codegen

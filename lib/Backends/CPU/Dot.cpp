@@ -1,0 +1,519 @@
+// The loops around the register tile.
+//
+// The rows of a product are cut into tiles, and its columns into panels. The
+// sink runs on each tile's sums while they are in registers. One that calls a
+// function such as exp would wait on its own latency there, so then the sums go
+// to scratch, and it runs over several panels at once.
+
+#include "Dot.h"
+#include "EncodedOperands.h"
+#include "Schedules.h"
+#include "ScratchMemo.h"
+
+#include "kiln/Dialect/Constants.h"
+#include "kiln/Tile/Product.h"
+
+namespace kiln::cpu {
+
+/// The distance from each address to the next, if it is one constant.
+static std::optional<int64_t> getCommonStride(ArrayRef<Dim> addresses) {
+  Dim stride = addresses.size() > 1 ? addresses[1] - addresses[0] : 0;
+  for (auto [address, next] : llvm::zip(addresses, addresses.drop_front()))
+    if (next - address != stride)
+      return std::nullopt;
+  return stride.getConstant();
+}
+
+/// What `extent` leaves over whole panels if it leaves anything, where that is
+/// known. An extent is often the least of whole panels and what remains.
+static std::optional<int64_t> getRemainder(const Dim &extent, int64_t panel) {
+  std::optional<std::pair<Dim, Dim>> least = extent.getMinOperands();
+  if (!least)
+    return (extent - Dim::floorDiv(extent, panel) * panel).getConstant();
+  std::optional<int64_t> first = getRemainder(least->first, panel),
+                         second = getRemainder(least->second, panel);
+  return first == 0 ? second : second == 0 ? first : std::nullopt;
+}
+
+/// The least value of a choice between two constants, or else 0.
+static int64_t getLeastChoice(const Dim &extent) {
+  int64_t least = 0;
+  if (extent.isSymbol())
+    extent.substitute([&](DimSymbol symbol) {
+      if (auto choice = symbol.value.getDefiningOp<arith::SelectOp>())
+        least =
+            std::min(getConstantIntValue(choice.getTrueValue()).value_or(0),
+                     getConstantIntValue(choice.getFalseValue()).value_or(0));
+      return 0;
+    });
+  return least;
+}
+
+/// Two operands that are zero beyond one extent add nothing there.
+static Dim getDepth(Lowering &lowering, tile::DotOp dot) {
+  if (dot.getDepth())
+    return lowering.b.analysis.getIndex(dot.getDepth());
+  auto lhs = dot.getLhs().getDefiningOp<tile::LoadOp>(),
+       rhs = dot.getRhs().getDefiningOp<tile::LoadOp>();
+  if (lhs && rhs &&
+      lowering.plan.getSlice(lhs).extents[1] ==
+          lowering.plan.getSlice(rhs).extents[0])
+    return lowering.plan.getSlice(rhs).extents[0];
+  return tile::getShape(dot.getRhs())[0];
+}
+
+namespace {
+class DotLowering {
+public:
+  DotLowering(Lowering &lowering, const Sink &sink, ScheduleAttr schedule,
+              const TileProduct *product, const Encoding *encoding)
+      : lowering(lowering), b(lowering.b), sink(sink), dot(sink.dot),
+        schedule(schedule), product(product), encoding(encoding),
+        type(dot.getType().getElementType()), width(b.getVectorWidth(type)),
+        height(schedule.getTileRows()), panelWidth(schedule.getTileColumns()),
+        isDepthwise(tile::getShape(dot.getLhs()).size() == 3),
+        usesAmx(encoding && encoding->usesAmx()),
+        defersSink(usesAmx || lowering.hasLongChain(sink)) {}
+
+  void run() {
+    if (!encoding)
+      operands.emplace(
+          lowering, dot,
+          Shape{sink.extents[0], getDepth(lowering, dot), sink.extents[1]},
+          panelWidth);
+    cutRows();
+    cutColumns();
+    if (encoding)
+      stageEncoded();
+    if (defersSink)
+      allocateWaitingSums();
+
+    if (schedule.getOuter() == Side::Rows)
+      return forEachTile([&](const Tile &tile) {
+        forEachPanel([&](const Panel &panel) { emitTile(tile, panel); });
+        emitDeferredSink(tile);
+      });
+    forEachPanel([&](const Panel &panel) {
+      forEachTile([&](const Tile &tile) { emitTile(tile, panel); });
+    });
+    if (defersSink)
+      forEachTile([&](const Tile &tile) { emitDeferredSink(tile); });
+  }
+
+private:
+  struct Tile {
+    Dim index;
+    ArrayRef<Dim> rows;
+  };
+  /// Some columns, as one set of lanes for each vector.
+  struct Panel {
+    Dim index;
+    SmallVector<LaneSet> vectors;
+  };
+
+  //===--------------------------------------------------------------------===//
+  // Tiles and panels
+  //===--------------------------------------------------------------------===//
+
+  /// The rows of the whole operand, of which the product has some.
+  Dim countAllRows() const {
+    return product ? getTripCount(product->rows) : getSize(operands->a.side);
+  }
+
+  void cutRows() {
+    const Dim &extent = sink.extents[0];
+    rows = lowering.translate(extent);
+    rows = isMultiple(rows, height)
+               ? b.pin(Dim::floorDiv(rows, height)) * height
+               : b.pin(rows);
+    using enum RowTiles::Special;
+    bool isOneTile =
+        sink.getShape()[0] <= height && getLeastChoice(extent) >= height - 1;
+    tiles.emplace(rows, height,
+                  isOneTile                                  ? OneTile
+                  : isDepthwise                              ? RepeatedRows
+                  : encoding && !countAllRows().isConstant() ? SingleRow
+                                                             : None);
+  }
+
+  void cutColumns() {
+    const Dim &extent = sink.extents[1];
+    columns = b.pin(lowering.translate(extent));
+    remainder = getRemainder(extent, panelWidth);
+    // Scratch has room for whole panels, which need no code of their own.
+    overshoots = !remainder && sink.stores.empty() && !isDepthwise &&
+                 operands && operands->b.side.size() > 1 &&
+                 sink.getShape()[1] % panelWidth == 0;
+    panels = b.divide(columns + panelWidth - 1, panelWidth).first;
+    wholePanels = overshoots || remainder == 0
+                      ? panels
+                      : b.divide(columns, panelWidth).first;
+  }
+
+  /// The columns of the last panel, where that is not whole.
+  Dim countLastColumns() const {
+    return remainder ? *remainder : columns - wholePanels * panelWidth;
+  }
+
+  void whenLastPanelIsPartial(function_ref<void()> body) {
+    if (wholePanels != panels)
+      b.when(b.isLess(wholePanels, panels), body);
+  }
+
+  void forEachPanel(function_ref<void(const Panel &)> body) {
+    if (sink.getShape()[1] >= panelWidth)
+      b.loop(0, wholePanels, [&](const Dim &index) {
+        body({index, SmallVector<LaneSet>(panelWidth / width, {width})});
+      });
+    whenLastPanelIsPartial([&] {
+      Panel last{wholePanels, {}};
+      for (int64_t lane = 0;
+           lane < remainder.value_or(std::min(panelWidth, sink.getShape()[1]));
+           lane += width)
+        last.vectors.push_back(
+            b.getFirstLanes(countLastColumns() - lane, width));
+      body(last);
+    });
+  }
+
+  void forEachTile(function_ref<void(const Tile &)> body) {
+    tiles->forEach(b, [&](const Dim &index, ArrayRef<Dim> indices) {
+      body({index, indices});
+    });
+  }
+
+  /// The tiles that take turns at a panel.
+  Sharers getSharers() const {
+    std::optional<int64_t> fewest = tiles->count.getConstant();
+    if (!fewest && countAllRows().isConstant())
+      fewest = sink.getShape()[0] / height - 1;
+    return {tiles->count, fewest};
+  }
+
+  //===--------------------------------------------------------------------===//
+  // Products
+  //===--------------------------------------------------------------------===//
+
+  void stageEncoded() {
+    Evaluator evaluator(lowering);
+    Shape ofA = evaluator.getOrigin(product->loadOfA);
+    Shape ofB = evaluator.getOrigin(product->loadOfB);
+    firstPanel =
+        b.pin(ofA[0] * Dim::ceilDiv(product->columns.size, panelWidth) +
+              Dim::floorDiv(ofB[2], panelWidth));
+    // AMX reads whole registers of rows.
+    encoded.emplace(b, *encoding,
+                    sink.getShape()[0] + (usesAmx ? AmxTile::kSide : 0),
+                    schedule.getUnroll());
+    ScratchMemo(b).update(ofA[0] * countAllRows() + ofA[1], [&] {
+      b.loop(0, rows, [&](const Dim &row) {
+        Position point(product->numLoops);
+        b.delinearize(ofA[0], product->batch, point);
+        b.delinearize(ofA[1] + row, product->rows, point);
+        encoded->stage(row, point);
+      });
+    });
+  }
+
+  /// AMX leaves its sums waiting in scratch, and returns none.
+  Values multiplyEncoded(const Tile &tile, const Panel &panel) {
+    Dim index = firstPanel + panel.index;
+    auto emitDepth = [&](EachRound eachRound) {
+      int64_t vectors = std::ssize(panel.vectors);
+      if (!usesAmx)
+        return encoded->multiply(tile.rows, index, vectors, eachRound);
+      encoded->multiplyInto(
+          {waitingSums, locateSums(tile, 0, panel.index), sumPitch},
+          {std::ssize(tile.rows), vectors}, tile.rows.front(), index,
+          eachRound);
+      return Values();
+    };
+    if (schedule.getOuter() == Side::Rows || !schedule.getPrefetch())
+      return emitDepth(nullptr);
+    return prefetchNextPanel(b, encoded->getStream(index, tiles->count),
+                             tile.index, getSharers(), emitDepth);
+  }
+
+  /// The part of B that this thread is likely to need after `panel`: the next
+  /// panel, or the first one's next terms, or the first terms of the next task.
+  Dim locateNextPanel(const Panel &panel, const Dim &terms) {
+    const Operand &rhs = operands->b;
+    Dim following = rhs.locate(lowering, (panel.index + 1) * panelWidth);
+    if (rhs.depth.empty() || terms == rhs.allTerms)
+      return following;
+    Dim stride = lowering.translate(rhs.depth.back().stride);
+    return b.select(b.isLess(panel.index + 1, panels), following,
+                    b.select(b.isLess(rhs.firstTerm + terms, rhs.allTerms),
+                             rhs.locate(lowering, 0) + terms * stride,
+                             following - rhs.firstTerm * stride));
+  }
+
+  Values multiply(const Tile &tile, const Panel &panel) {
+    const auto &[lhs, rhs, depth, arePairs] = *operands;
+    Dim column = panel.index * panelWidth;
+    auto startsOfA =
+        b.pinAll(llvm::map_to_vector<8>(tile.rows, [&](const Dim &row) {
+          return lhs.locate(lowering, row) + column * lhs.laneStride;
+        }));
+    Dim startOfB = b.pin(rhs.locate(lowering, column));
+    auto load = [&](const Operand &operand, const Dim &start, int64_t vector) {
+      if (arePairs)
+        return operand.loadPairs(b,
+                                 start + operand.laneStride * vector * width);
+      Value value = operand.load(
+          b, {start + operand.laneStride * vector * width, operand.laneStride},
+          operand.isPadded ? LaneSet{width} : panel.vectors[vector]);
+      return isa<VectorType>(value.getType()) ? b.resize(value, width) : value;
+    };
+
+    RegisterTile registers{std::ssize(tile.rows), std::ssize(panel.vectors),
+                           schedule.getUnroll(), isDepthwise};
+    registers.rowStride = getCommonStride(startsOfA);
+    registers.mayBeLong = needsTotals(tile::getShape(dot.getRhs())[0]);
+    if (arePairs)
+      registers.multiplier =
+          *Multiplier::get(Instruction::Dot2, lowering.target);
+    auto emitDepth = [&](EachRound eachRound) {
+      return registers.accumulate(
+          b,
+          Values(registers.rows * registers.vectors,
+                 b.createSplat(type, 0, width)),
+          depth,
+          [&](int64_t row, int64_t vector, const Dim &offset) {
+            return load(lhs, startsOfA[row] + offset, vector);
+          },
+          [&](int64_t vector, const Dim &offset) {
+            return load(rhs, startOfB + offset, vector);
+          },
+          eachRound);
+    };
+    if (!schedule.getPrefetch())
+      return emitDepth(nullptr);
+
+    if (schedule.getOuter() == Side::Rows) {
+      Modes side = llvm::map_to_vector<3>(lhs.side, [&](const Mode &mode) {
+        return Mode{mode.size, lowering.translate(mode.stride)};
+      });
+      Dim lastRow = startsOfA.back() - column * lhs.laneStride;
+      return prefetchNextRows(b, {lhs.buffer, lastRow, side, depth},
+                              panel.index, sink.getShape()[1], schedule,
+                              emitDepth);
+    }
+    int64_t together = registers.multiplier.getDepth();
+    Dim terms = Dim::product(
+        llvm::map_to_vector(depth, std::mem_fn(&DepthLoop::count)));
+    return prefetchNextPanel(b,
+                             {rhs.buffer,
+                              locateNextPanel(panel, terms * together), terms,
+                              panelWidth * together, schedule.getUnroll()},
+                             tile.index, getSharers(), emitDepth);
+  }
+
+  //===--------------------------------------------------------------------===//
+  // Sums
+  //===--------------------------------------------------------------------===//
+
+  /// Fetches what the sink of a tile reads and writes, since its rows are more
+  /// streams than the hardware follows.
+  void prefetchSink(const Tile &tile, const Panel &panel) {
+    lowering.walk(sink, [&](Operation *op, Value condition) {
+      if (!isa<tile::LoadOp, tile::StoreOp>(op) ||
+          op->getBlock() != dot->getBlock() ||
+          !isa<BlockArgument>(getAccessedBuffer(op)))
+        return;
+      const Slice &slice = lowering.plan.getSlice(op);
+      const Modes &along = slice.view.axes.back();
+      if (ArrayRef(slice.shape) != sink.getShape() || along.size() != 1 ||
+          along[0].stride != 1)
+        return;
+      b.when(condition ? lowering.findScalar(condition)->value : b.isLess(0, 1),
+             [&] {
+               for (const Dim &row : tile.rows)
+                 b.prefetch(lowering.getBuffer(op),
+                            Evaluator(lowering)
+                                .locate(op, {row, panel.index * panelWidth})
+                                .base,
+                            panelWidth);
+             });
+    });
+  }
+
+  /// Adds the accumulator only now, so that each product's rounding errors
+  /// start from nothing.
+  void addAccumulator(MutableArrayRef<Place> places) {
+    Value before = dot.getAccumulator();
+    if (isZero(before))
+      return;
+    Operation *op = before.getDefiningOp();
+    Value condition =
+        op && lowering.plan.isLazy(op) ? getCondition(op) : nullptr;
+    auto add = [&](const Place &place) {
+      Evaluator evaluator = lowering.getEvaluator(sink, place);
+      if (condition)
+        evaluator.define(condition, b.isLess(0, 1));
+      return vector::makeArithReduction(
+          b, b.getLoc(), vector::CombiningKind::ADD,
+          b.toVector(evaluator.read(before, place.at), place.lanes.width),
+          place.elements);
+    };
+    Values sums = b.branch(
+        condition ? lowering.findScalar(condition)->value : b.isLess(0, 1),
+        [&] { return llvm::map_to_vector(places, add); },
+        [&] {
+          return llvm::map_to_vector(places, std::mem_fn(&Place::elements));
+        });
+    for (auto [place, sum] : llvm::zip_equal(places, sums))
+      place.elements = sum;
+  }
+
+  Place getPlace(const Dim &row, const Dim &column, LaneSet lanes, Value sums) {
+    return {{row, Lanes(column, 1)},
+            lanes,
+            dot,
+            b.resize(sums, lanes.width),
+            overshoots};
+  }
+
+  void emitSink(MutableArrayRef<Place> places) {
+    addAccumulator(places);
+    lowering.emit(sink, places);
+  }
+
+  void emitTile(const Tile &tile, const Panel &panel) {
+    if (usesAmx) {
+      multiplyEncoded(tile, panel);
+      return;
+    }
+    if (schedule.getPrefetch())
+      prefetchSink(tile, panel);
+    Values sums =
+        encoded ? multiplyEncoded(tile, panel) : multiply(tile, panel);
+
+    // Two neighbours become one if their results are narrow, since it takes
+    // fewer shuffles to pack them together.
+    bool pairs = encoded && getElementTypeOrSelf(sink.tiles[0]).isInteger(8);
+    int64_t vectors = std::ssize(panel.vectors);
+    SmallVector<Place, 0> places;
+    for (int64_t i = 0; i < std::ssize(sums); ++i) {
+      int64_t row = i / vectors, v = i % vectors;
+      Dim column = panel.index * panelWidth + v * width;
+      if (defersSink) {
+        b.store(sums[i], waitingSums,
+                {locateSums(tile, row, panel.index) + v * width, 1}, {width});
+      } else if (pairs && v + 1 < vectors &&
+                 panel.vectors[v + 1] == LaneSet{width}) {
+        Value both = b.make<vector::ShuffleOp>(
+            sums[i], sums[i + 1], llvm::to_vector(llvm::seq(2 * width)));
+        places.push_back(getPlace(tile.rows[row], column, {2 * width}, both));
+        ++i;
+      } else {
+        places.push_back(
+            getPlace(tile.rows[row], column, panel.vectors[v], sums[i]));
+      }
+    }
+    if (!defersSink)
+      emitSink(places);
+  }
+
+  /// AMX stores whole registers of rows, and more at once than one set of the
+  /// cache holds.
+  void allocateWaitingSums() {
+    sumPitch = llvm::alignTo(sink.getShape()[1], panelWidth);
+    slotRows = height;
+    if (usesAmx) {
+      sumPitch = (sumPitch / width | 1) * width;
+      slotRows = llvm::alignTo(height, AmxTile::kSide);
+    }
+    int64_t slots = schedule.getOuter() == Side::Rows
+                        ? 1
+                        : llvm::divideCeilSigned(sink.getShape()[0], height);
+    waitingSums = b.allocateScratch(type, slots * slotRows * sumPitch);
+  }
+
+  /// Where the sums of a tile's row and a panel wait in scratch.
+  Dim locateSums(const Tile &tile, const Dim &row, const Dim &panel) const {
+    Dim slot = schedule.getOuter() == Side::Rows ? 0 : tile.index;
+    return (slot * slotRows + row) * sumPitch + panel * panelWidth;
+  }
+
+  void emitDeferredSink(const Tile &tile) {
+    if (!defersSink)
+      return;
+    int64_t group = llvm::divideCeilSigned(kChains * width, panelWidth);
+    Dim endOfGroups = wholePanels - b.divide(wholePanels, group).second;
+    b.loop(tile.rows.front(), tile.rows.back() + 1, [&](const Dim &row) {
+      auto emitAt = [&](const Dim &panel, LaneSet lanes) {
+        Lanes address(locateSums(tile, row - tile.rows.front(), panel), 1);
+        Place place = getPlace(row, panel * panelWidth, lanes,
+                               b.load(waitingSums, address, {lanes.width}));
+        emitSink(place);
+      };
+      b.loopBy(0, endOfGroups, group,
+               [&](const Dim &panel) { emitAt(panel, {group * panelWidth}); });
+      if (group > 1)
+        b.loop(endOfGroups, wholePanels,
+               [&](const Dim &panel) { emitAt(panel, {panelWidth}); });
+      whenLastPanelIsPartial([&] {
+        emitAt(wholePanels, b.getFirstLanes(countLastColumns(), panelWidth));
+      });
+    });
+  }
+
+  Lowering &lowering;
+  KernelBuilder &b;
+  const Sink &sink;
+  tile::DotOp dot;
+  ScheduleAttr schedule;
+  const TileProduct *product;
+  const Encoding *encoding;
+  Type type;
+  int64_t width, height, panelWidth;
+  bool isDepthwise, usesAmx, defersSink;
+
+  /// One or the other.
+  std::optional<Operands> operands;
+  std::optional<EncodedOperands> encoded;
+  /// Among the encoded panels of all batches.
+  Dim firstPanel;
+
+  Dim rows, columns, panels, wholePanels;
+  std::optional<RowTiles> tiles;
+  /// As `getRemainder` gives it.
+  std::optional<int64_t> remainder;
+  bool overshoots = false;
+
+  Buffer waitingSums;
+  int64_t sumPitch = 0, slotRows = 0;
+};
+} // namespace
+
+void lowerDot(Lowering &lowering, const Sink &sink) {
+  tile::DotOp dot = sink.dot;
+  ScheduleAttr schedule = getDotSchedule(dot, lowering.target);
+  auto refuse = [&] { return lowering.refuse(dot) << "illegal schedule: "; };
+  int64_t width = lowering.b.getVectorWidth(dot.getType().getElementType());
+  if (schedule.getTileColumns() % width != 0 ||
+      schedule.getTileRows() * schedule.getTileColumns() >
+          lowering.target.vectorRegisters * width * AmxTile::kSide) {
+    refuse() << "the tile of a product must be whole vectors of " << width
+             << " lanes that fit the registers";
+    return;
+  }
+  if (!isEncoded(schedule))
+    return DotLowering(lowering, sink, schedule, nullptr, nullptr).run();
+
+  std::optional<TileProduct> product = matchProduct(dot, lowering.b.analysis);
+  if (!product || getEncodedArguments(lowering.b.analysis.kernel).empty()) {
+    refuse() << "the product's weights are not encoded";
+    return;
+  }
+  llvm::Expected<Encoding> encoding =
+      Encoding::get(*product, schedule, lowering.target);
+  if (!encoding) {
+    refuse() << llvm::toString(encoding.takeError());
+    return;
+  }
+  DotLowering(lowering, sink, schedule, &*product, &*encoding).run();
+}
+
+} // namespace kiln::cpu

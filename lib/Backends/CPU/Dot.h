@@ -1,0 +1,56 @@
+// The lowering of `tile.dot`: loops over register tiles, whose sums go straight
+// to the sink that the product is part of.
+
+#pragma once
+
+#include "Lowering.h"
+#include "RegisterTile.h"
+
+#include "kiln/Dialect/Schedule.h"
+
+namespace kiln::cpu {
+
+void lowerDot(Lowering &lowering, const Sink &sink);
+
+/// An operand of a product, as it lies in an argument or in scratch.
+struct Operand {
+  /// Where row `index` of A starts, or column `index` of B.
+  Dim locate(Lowering &lowering, const Dim &index) const;
+  /// Elements as they are multiplied.
+  Value load(KernelBuilder &b, const Lanes &address, LaneSet lanes) const;
+
+  /// Two 16-bit elements in each lane, as they are stored.
+  Value loadPairs(KernelBuilder &b, const Dim &address) const;
+
+  Buffer buffer;
+  /// The conversions after a load, and the type that floats then widen to.
+  Reading reading;
+  Type type;
+  /// The address of the side's start, at the start of the depth.
+  Dim start;
+  /// The modes along the rows of A or the columns of B, over the values of the
+  /// tile kernel, and the first of those in the tile.
+  Modes side;
+  Dim first;
+  /// The tile's own terms, and where they start among all those of the view.
+  Modes depth;
+  Dim firstTerm, allTerms;
+  /// From one column to the next: 0 for an A that is not depthwise.
+  Dim laneStride;
+  /// Whether whole vectors may be read at the last column.
+  bool isPadded = false;
+};
+
+struct Operands {
+  /// Reads each operand in place if it can, and copies it to scratch if not.
+  /// `extents` are the rows, the depth and the columns.
+  Operands(Lowering &lowering, tile::DotOp dot, ArrayRef<Dim> extents,
+           int64_t panelWidth);
+
+  Operand a, b;
+  SmallVector<DepthLoop> depth;
+  /// Whether each step takes two 16-bit integers that lie side by side.
+  bool arePairs = false;
+};
+
+} // namespace kiln::cpu

@@ -1,0 +1,213 @@
+// Finds the operands of a product in memory, and the loops along their depth.
+
+#include "Dot.h"
+
+#include "kiln/Dialect/Constants.h"
+
+namespace kiln::cpu {
+
+Dim Operand::locate(Lowering &lowering, const Dim &index) const {
+  return start + Evaluator(lowering).locate(side, first + index).base;
+}
+
+Value Operand::load(KernelBuilder &b, const Lanes &address,
+                    LaneSet lanes) const {
+  return b.convert<arith::ExtFOp>(
+      b.decode(reading, b.load(buffer, address, lanes), lanes), type);
+}
+
+Value Operand::loadPairs(KernelBuilder &b, const Dim &address) const {
+  int64_t lanes = laneStride == 0 ? 1 : b.getVectorWidth(type);
+  Value pairs = reinterpret(b, b.load(buffer, {address, 1}, {2 * lanes}), type);
+  return lanes == 1 ? b.make<vector::ExtractOp>(pairs, 0) : pairs;
+}
+
+static bool isSigned16(const Operand &operand) {
+  return operand.buffer.elementType.isInteger(16) &&
+         operand.type.isInteger(32) && operand.reading.decode.size() == 1 &&
+         isa<arith::ExtSIOp>(operand.reading.decode.front());
+}
+
+/// The modes of `count` elements from `first` on, which are part of a tile of
+/// `size`. None if they are not a whole number of steps of each inner mode.
+static std::optional<Modes> restrict(ArrayRef<Mode> modes, Dim first, Dim count,
+                                     int64_t size) {
+  Modes inner;
+  for (; modes.size() > 1; modes = modes.drop_back()) {
+    if (isMultiple(modes.back().size, size) && isMultiple(first, size))
+      break;
+    int64_t steps = modes.back().size.getConstant().value_or(0);
+    if (steps == 0 || size % steps != 0 || !isMultiple(first, steps) ||
+        !isMultiple(count, steps))
+      return std::nullopt;
+    inner.insert(inner.begin(), modes.back());
+    first = Dim::floorDiv(first, steps);
+    count = Dim::floorDiv(count, steps);
+    size /= steps;
+  }
+  if (count != 1)
+    inner.insert(inner.begin(),
+                 {count, modes.empty() ? 0 : modes.back().stride});
+  return inner;
+}
+
+/// One nest of loops that steps through the modes of both operands, if one's
+/// modes always divide the other's.
+static std::optional<SmallVector<DepthLoop>> zip(Modes a, Modes b) {
+  SmallVector<DepthLoop> loops;
+  auto divides = [](const Dim &part, const Dim &whole) {
+    return Dim::floorDiv(whole, part) * part == whole;
+  };
+  while (!a.empty() && !b.empty()) {
+    Dim count = a.back().size;
+    if (count != b.back().size && !divides(count, b.back().size)) {
+      count = b.back().size;
+      if (!divides(count, a.back().size))
+        return std::nullopt;
+    }
+    loops.insert(loops.begin(), {count, a.back().stride, b.back().stride});
+    for (Modes *modes : {&a, &b}) {
+      Mode last = modes->pop_back_val();
+      if (last.size != count)
+        modes->push_back(
+            {Dim::floorDiv(last.size, count), last.stride * count});
+    }
+  }
+  return loops;
+}
+
+namespace {
+class OperandFinder {
+public:
+  OperandFinder(Lowering &lowering, tile::DotOp dot, ArrayRef<Dim> all,
+                int64_t panelWidth, bool isLhs)
+      : lowering(lowering), tile(isLhs ? dot.getLhs() : dot.getRhs()),
+        type(dot.getType().getElementType()), panelWidth(panelWidth),
+        isLhs(isLhs), sideAxis(isLhs ? 0 : 1), depthAxis(isLhs ? 1 : 0),
+        extents(isLhs ? all.take_front(tile::getShape(tile).size())
+                      : all.drop_front()),
+        columns(all.back()) {}
+
+  Operand find() {
+    if (std::optional<Spilled> kept = lowering.findSpilled(tile))
+      return describe(*kept);
+    std::optional<Operand> loaded = findLoad();
+    return loaded ? *loaded : copy();
+  }
+
+  Operand copy() { return describe(lowering.spill(tile, extents)); }
+
+private:
+  Operand describe(const Spilled &kept) const {
+    Operand operand;
+    operand.buffer = kept.buffer;
+    operand.type = type;
+    operand.side = {{tile::getShape(tile)[sideAxis], kept.strides[sideAxis]}};
+    if (extents[depthAxis] != 1)
+      operand.depth = {{extents[depthAxis], kept.strides[depthAxis]}};
+    operand.laneStride = hasLanes() ? 1 : 0;
+    return operand;
+  }
+
+  bool hasLanes() const { return !isLhs || extents.size() == 3; }
+
+  /// Converting a small A once beats converting it for each panel.
+  bool isBetterCopied(const Operand &operand) const {
+    constexpr int64_t kSmallTile = 2048;
+    return !hasLanes() && isa<FloatType>(type) &&
+           !columns.isAtMost(panelWidth) &&
+           (!operand.reading.decode.empty() ||
+            operand.buffer.elementType != type) &&
+           cast<ShapedType>(tile.getType()).getNumElements() <= kSmallTile;
+  }
+
+  std::optional<Operand> findLoad() const {
+    Operand operand;
+    operand.type = type;
+    Operation *op = tile.getDefiningOp();
+    for (; op && lowering.plan.isLazy(op) && op->getNumOperands() == 1 &&
+           OpTrait::hasElementwiseMappableTraits(op);
+         op = op->getOperand(0).getDefiningOp())
+      operand.reading.decode.insert(operand.reading.decode.begin(), op);
+    if (!isa_and_present<tile::LoadOp>(op) || !lowering.plan.isLazy(op))
+      return std::nullopt;
+    const Slice &slice = lowering.plan.getSlice(op);
+    operand.buffer = lowering.getBuffer(op);
+    if (slice.mask || isBetterCopied(operand) ||
+        !std::ranges::equal(extents, slice.extents, &Dim::isAtMost))
+      return std::nullopt;
+
+    Evaluator evaluator(lowering);
+    Shape whole = evaluator.getOrigin(op);
+    ArrayRef<Dim> origin = ArrayRef(whole).take_back(extents.size());
+    ArrayRef<Modes> axes = slice.getTileAxes();
+    std::optional<Modes> depth =
+        restrict(axes[depthAxis], origin[depthAxis], extents[depthAxis],
+                 slice.shape[depthAxis]);
+    if (!depth ||
+        (hasLanes() && !findLanes(operand, axes.back(), origin.back())))
+      return std::nullopt;
+
+    operand.depth = *depth;
+    operand.side = axes[sideAxis];
+    operand.first = origin[sideAxis];
+    operand.firstTerm = origin[depthAxis];
+    operand.allTerms = lowering.translate(getSize(axes[depthAxis]));
+    operand.start = lowering.translate(slice.view.offset);
+    for (auto [modes, index] : llvm::zip_equal(slice.view.axes, whole))
+      if (&modes != &axes[sideAxis])
+        operand.start = operand.start + evaluator.locate(modes, index).base;
+    return operand;
+  }
+
+  /// Each panel must lie within the last mode, and for A, all of them.
+  bool findLanes(Operand &operand, ArrayRef<Mode> modes,
+                 const Dim &first) const {
+    if (modes.empty()) {
+      operand.laneStride = 1;
+      return true;
+    }
+    int64_t width = lowering.b.getVectorWidth(type);
+    operand.laneStride = lowering.translate(modes.back().stride);
+    operand.isPadded =
+        isMultiple(modes.back().size, width) && isMultiple(first, width);
+    return modes.size() == 1 ||
+           (!isLhs && isMultiple(modes.back().size, panelWidth) &&
+            isMultiple(first, panelWidth));
+  }
+
+  Lowering &lowering;
+  Value tile;
+  Type type;
+  int64_t panelWidth;
+  bool isLhs;
+  size_t sideAxis, depthAxis;
+  Shape extents;
+  Dim columns;
+};
+} // namespace
+
+Operands::Operands(Lowering &lowering, tile::DotOp dot, ArrayRef<Dim> extents,
+                   int64_t panelWidth) {
+  OperandFinder ofA(lowering, dot, extents, panelWidth, /*isLhs=*/true);
+  OperandFinder ofB(lowering, dot, extents, panelWidth, /*isLhs=*/false);
+  a = ofA.find();
+  b = ofB.find();
+  std::optional<SmallVector<DepthLoop>> loops = zip(a.depth, b.depth);
+  if (!loops) {
+    a = ofA.copy();
+    loops = zip(a.depth, b.depth);
+  }
+  arePairs = isSigned16(a) && isSigned16(b) && a.laneStride == 0 &&
+             b.laneStride == 2 && b.isPadded && !loops->empty() &&
+             loops->back().count == 2 && loops->back().strideOfA == 1 &&
+             loops->back().strideOfB == 1;
+  if (arePairs)
+    loops->pop_back();
+  for (const DepthLoop &loop : *loops)
+    depth.push_back({lowering.b.pin(lowering.translate(loop.count)),
+                     lowering.translate(loop.strideOfA),
+                     lowering.translate(loop.strideOfB)});
+}
+
+} // namespace kiln::cpu

@@ -1,0 +1,113 @@
+// Lowers a tile kernel to loops over vectors.
+//
+// A sink visits its tile a row at a time, with the lanes along the last axis.
+// A kept tile lies in scratch, unless it is one vector that is read as such. A
+// sink that computes a product visits it by register tiles instead; see Dot.h.
+
+#pragma once
+
+#include "kiln/Backends/Common/TileLowering.h"
+#include "kiln/Backends/CPU/CpuTarget.h"
+
+namespace kiln::cpu {
+using namespace codegen;
+
+/// The most lanes in one value. LLVM splits it into the target's vectors.
+constexpr int64_t kMaxLanes = 64;
+
+inline bool isOneVector(ArrayRef<int64_t> shape) {
+  return llvm::product_of(shape) == shape.back() && shape.back() <= kMaxLanes;
+}
+
+/// A kept tile in scratch, in row-major order.
+struct Spilled {
+  Buffer buffer;
+  SmallVector<int64_t, 3> strides;
+};
+
+/// Where the elements of some tiles of one shape go.
+struct Sink {
+  Values tiles;
+  /// For each tile, one or the other.
+  ArrayRef<tile::StoreOp> stores;
+  SmallVector<Spilled, 1> spills;
+  /// Over the values of the tile kernel.
+  Shape extents;
+  /// The product that its tiles are made from, if it computes one.
+  tile::DotOp dot = nullptr;
+
+  ArrayRef<int64_t> getShape() const { return tile::getShape(tiles.front()); }
+};
+
+/// One vector of a sink's elements.
+struct Place {
+  Position at;
+  LaneSet lanes;
+  /// What is at hand there, and of which tile.
+  Value tile = nullptr, elements = nullptr;
+  /// Whether the lanes may reach beyond the sink's extent.
+  bool overshoots = false;
+};
+
+class Lowering final : public TileLowering {
+public:
+  Lowering(KernelBuilder &b, const CpuTarget &target);
+
+  bool isKept(Value tile) const override {
+    return registers.contains(tile) || spilled.contains(tile);
+  }
+  Lanes readKept(Value tile, const Position &at, LaneSet lanes) override;
+
+  /// Where `tile` is in scratch, if it is.
+  std::optional<Spilled> findSpilled(Value tile) const;
+  /// Computes `tile` into new scratch, within `extents`.
+  Spilled spill(Value tile, ArrayRef<Dim> extents);
+  Evaluator getEvaluator(const Sink &sink, const Place &place);
+  /// Computes the sink's tiles at `places`, and writes them.
+  void emit(const Sink &sink, ArrayRef<Place> places);
+  /// Calls `visit` with each store of `sink` and each lazy op that it takes,
+  /// and with the condition under which it runs, or null.
+  void walk(const Sink &sink, function_ref<void(Operation *, Value)> visit);
+  bool hasLongChain(const Sink &sink);
+  using TileLowering::refuse;
+
+  const CpuTarget &target;
+
+private:
+  void keep(Operation *op) override;
+  void store(ArrayRef<tile::StoreOp> group) override;
+  void reserve(ValueRange results) override;
+  Values carry(ValueRange tiles, ValueRange results) override;
+  void receive(ValueRange tiles, ValueRange results,
+               ValueRange yielded) override;
+  void lower(Operation *op) override;
+
+  /// Whether `tile` is one vector, and nothing reads it in parts.
+  bool fitsRegister(Value tile) const;
+  /// `tiles` as one vector each, with the lanes that `like` needs.
+  SmallVector<Lanes> evaluateWhole(ValueRange tiles, ValueRange like);
+  Spilled allocate(Value tile);
+  void write(const Spilled &to, Value elements, const Position &at,
+             LaneSet lanes);
+  void copy(Value tile, const Spilled &to, ArrayRef<Dim> extents);
+
+  // In Sinks.cpp.
+  void fill(const Sink &sink);
+  void fillTransposed(const Sink &sink, Value source);
+  int64_t chooseWidth(const Sink &sink, size_t axis);
+  /// Calls `body` for each position within `extents`, but along `skipped`.
+  void forEachLine(ArrayRef<Dim> extents, size_t skipped,
+                   function_ref<void(Position)> body);
+  void forEachRun(const Dim &extent, int64_t width, int64_t unroll,
+                  function_ref<void(const Dim &, LaneSet)> body);
+  void reduce(tile::ReduceOp op);
+  Value reduceLine(tile::ReduceOp op, const Sink &source, Position at);
+
+  DenseMap<Value, Lanes> registers;
+  DenseMap<Value, Spilled> spilled;
+};
+
+/// The scalar on which all of an access depends, if its mask is one.
+Value getCondition(Operation *access);
+
+} // namespace kiln::cpu

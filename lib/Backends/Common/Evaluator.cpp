@@ -1,0 +1,300 @@
+// Follows positions through lazy tiles, and emits their ops on vectors.
+
+#include "kiln/Backends/Common/Evaluator.h"
+
+#include "kiln/Backends/Common/TileLowering.h"
+
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/IR/Matchers.h"
+
+namespace kiln::codegen {
+
+Evaluator::Evaluator(TileLowering &lowering, LaneSet lanes)
+    : lanes(lanes), lowering(lowering), b(lowering.b) {}
+
+Evaluator Evaluator::nest(LaneSet others) const {
+  Evaluator nested(lowering, others);
+  nested.outer = this;
+  nested.bounds = bounds;
+  return nested;
+}
+
+Dim Evaluator::translate(const Dim &index) {
+  if (index.isConstant())
+    return index;
+  return index.substitute([&](DimSymbol symbol) {
+    return symbol.value.getType().isIndex() ? get(symbol.value).base
+                                            : Dim(symbol);
+  });
+}
+
+//===----------------------------------------------------------------------===//
+// Values
+//===----------------------------------------------------------------------===//
+
+std::optional<Lanes> Evaluator::recall(Value value, const Position &at) const {
+  LaneSet readers = isUniform(at) ? LaneSet() : lanes;
+  for (const Evaluator *scope = this; scope; scope = scope->outer) {
+    if (auto found = scope->given.find(value); found != scope->given.end())
+      return found->second;
+    if (auto found = scope->known.find(value); found != scope->known.end())
+      for (const Known &entry : found->second)
+        if (entry.lanes == readers && entry.at == at)
+          return entry.elements;
+  }
+  return lowering.findScalar(value);
+}
+
+Lanes Evaluator::read(Value tile, const Position &at) {
+  if (!tile::isTile(tile) && !at.empty())
+    return get(tile);
+  if (std::optional<Lanes> elements = recall(tile, at))
+    return *elements;
+  if (lowering.isKept(tile))
+    return lowering.readKept(tile, at, lanes);
+
+  auto result = cast<OpResult>(tile);
+  Results results = evaluate(result.getOwner(), at);
+  for (auto [sibling, elements] :
+       llvm::zip_equal(result.getOwner()->getResults(), results))
+    known[sibling].push_back({at, isUniform(at) ? LaneSet() : lanes, elements});
+  return results[result.getResultNumber()];
+}
+
+Evaluator::Results Evaluator::evaluate(Operation *op, const Position &at) {
+  return llvm::TypeSwitch<Operation *, Results>(op)
+      .Case([&](arith::ConstantOp constant) -> Results {
+        auto splat = dyn_cast<SplatElementsAttr>(constant.getValue());
+        TypedAttr number =
+            splat ? splat.getSplatValue<TypedAttr>() : constant.getValue();
+        if (number.getType().isIndex())
+          return {Dim(cast<IntegerAttr>(number).getInt())};
+        return {b.make<arith::ConstantOp>(number)};
+      })
+      .Case([&](memref::DimOp dim) -> Results {
+        return {translate(b.analysis.getIndex(dim.getResult()))};
+      })
+      .Case([&](tile::IotaOp iota) -> Results { return {at[iota.getAxis()]}; })
+      .Case([&](tile::BroadcastOp broadcast) -> Results {
+        Position from = at;
+        for (auto [index, size] :
+             llvm::zip(from, tile::getShape(broadcast.getSource())))
+          if (size == 1)
+            index = {};
+        return {read(broadcast.getSource(), from)};
+      })
+      .Case([&](tile::TransposeOp transpose) -> Results {
+        return {read(transpose.getSource(), {at[1], at[0]})};
+      })
+      .Case([&](tile::LoadOp access) -> Results {
+        const Slice &slice = lowering.plan.getSlice(op);
+        Guard guard = getGuard(access, slice.extents, slice.mask, at);
+        return {load(lowering.getBuffer(op), locate(op, at), guard)};
+      })
+      .Case([&](tile::GatherOp gather) -> Results {
+        Guard guard =
+            getGuard(gather, getExtents(op, b.analysis), gather.getMask(), at);
+        return {
+            load(lowering.getBuffer(op), read(gather.getIndices(), at), guard)};
+      })
+      .Case<scf::IfOp, tile::WhereOp>(
+          [&](auto) { return evaluateBranch(op, at); })
+      .Case([&](scf::ForOp loop) { return evaluateLoop(loop, at); })
+      .Default([&](Operation *) { return evaluateArithmetic(op, at); });
+}
+
+Evaluator::Results Evaluator::evaluateArithmetic(Operation *op,
+                                                 const Position &at) {
+  Position operands = llvm::map_to_vector<4>(
+      op->getOperands(), [&](Value operand) { return read(operand, at); });
+  if (!isIntegerDivision(op))
+    return b.vectorize(op, operands, lanes);
+
+  Lanes &divisor = operands[1];
+  if (divisor.isLinear() && divisor.isUniform()) {
+    if (isa<arith::DivUIOp, arith::RemUIOp>(op) && !operands[0].isUniform()) {
+      auto [quotient, rest] = b.divide(operands[0], divisor.base, lanes);
+      return {isa<arith::DivUIOp>(op) ? quotient : rest};
+    }
+  } else if (Value value = b.toValue(divisor, lanes.width);
+             !matchPattern(value, m_Constant())) {
+    // Beyond its extent, a divisor that was loaded is 0.
+    Value isZero = b.make<arith::CmpIOp>(
+        arith::CmpIPredicate::eq, value,
+        b.make<arith::ConstantOp>(b.getZeroAttr(value.getType())));
+    divisor = b.make<arith::SelectOp>(
+        isZero, b.make<arith::ConstantOp>(b.getOneAttr(value.getType())),
+        value);
+  }
+  return b.vectorize(op, operands, lanes);
+}
+
+/// Scalars if the position is uniform, and otherwise vectors.
+Values Evaluator::evaluateYields(Region &region, const Position &at) {
+  return llvm::map_to_vector(
+      region.front().getTerminator()->getOperands(), [&](Value yielded) {
+        return isUniform(at) ? readValue(yielded, at)
+                             : b.toVector(read(yielded, at), lanes.width);
+      });
+}
+
+/// Where lanes disagree, each side runs for its own, if it has any, and the
+/// results are blended.
+Evaluator::Results Evaluator::evaluateBranch(Operation *op,
+                                             const Position &at) {
+  Lanes condition = read(op->getOperand(0), at);
+  auto evaluateSide = [&](unsigned side, LaneSet active) {
+    return nest(active).evaluateYields(op->getRegion(side), at);
+  };
+  if (condition.isUniform())
+    return Results(ArrayRef(b.branch(
+        condition.value, [&] { return evaluateSide(0, lanes); },
+        [&] { return evaluateSide(1, lanes); })));
+
+  auto evaluateWhere = [&](unsigned side, Value mask) {
+    if (llvm::all_of(
+            op->getRegion(side).front().getTerminator()->getOperands(),
+            [](Value tile) { return matchPattern(tile, m_Constant()); }))
+      return evaluateSide(side, lanes);
+    if (lanes.mask)
+      mask = b.make<arith::AndIOp>(mask, lanes.mask);
+    return b.branch(
+        b.make<vector::ReductionOp>(vector::CombiningKind::OR, mask),
+        [&] { return evaluateSide(side, {lanes.width, mask}); },
+        [&] {
+          return llvm::map_to_vector(op->getResults(), [&](Value result) {
+            return b.make<arith::ConstantOp>(b.getZeroAttr(
+                VectorType::get(lanes.width, getElementTypeOrSelf(result))));
+          });
+        });
+  };
+  Value allOn = b.createSplat(b.getI1Type(), 1, lanes.width);
+  Values onTrue = evaluateWhere(0, condition.value);
+  Values onFalse =
+      evaluateWhere(1, b.make<arith::XOrIOp>(condition.value, allOn));
+
+  Results blended;
+  for (auto [first, second] : llvm::zip_equal(onTrue, onFalse))
+    blended.push_back(b.make<arith::SelectOp>(condition.value, first, second));
+  return blended;
+}
+
+Evaluator::Results Evaluator::evaluateLoop(scf::ForOp loop,
+                                           const Position &at) {
+  Values inits = llvm::map_to_vector(loop.getInitArgs(), [&](Value init) {
+    return isUniform(at) ? readValue(init, at)
+                         : b.toVector(read(init, at), lanes.width);
+  });
+  auto step = [&](const Dim &index, ValueRange carried) {
+    Evaluator body = nest();
+    body.define(loop.getInductionVar(), index);
+    for (auto [argument, value] :
+         llvm::zip_equal(loop.getRegionIterArgs(), carried))
+      body.define(argument, value);
+    return body.evaluateYields(loop.getRegion(), at);
+  };
+  return Results(ArrayRef(
+      b.loop(get(loop.getLowerBound()).base, get(loop.getUpperBound()).base,
+             *getConstantIntValue(loop.getStep()), inits, step)));
+}
+
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+Shape Evaluator::getOrigin(Operation *access) {
+  return llvm::map_to_vector<4>(
+      codegen::getOrigin(access), [&](OpFoldResult index) {
+        std::optional<int64_t> constant = getConstantIntValue(index);
+        return constant ? Dim(*constant) : get(cast<Value>(index)).base;
+      });
+}
+
+Lanes Evaluator::locate(ArrayRef<Mode> modes, Lanes index) {
+  Lanes address;
+  for (const Mode &mode : llvm::reverse(modes)) {
+    Lanes digit = index;
+    if (&mode != modes.begin())
+      std::tie(index, digit) = b.divide(index, translate(mode.size), lanes);
+    if (mode.stride != 0)
+      address = b.add(address, b.multiply(digit, translate(mode.stride), lanes),
+                      lanes);
+  }
+  return address;
+}
+
+Lanes Evaluator::locate(Operation *access, const Position &at) {
+  const View &view = lowering.plan.getSlice(access).view;
+  Position indices(view.axes.size() - at.size());
+  indices.append(at);
+  Lanes address = translate(view.offset);
+  for (auto [modes, first, index] :
+       llvm::zip_equal(view.axes, getOrigin(access), indices))
+    address = b.add(address, locate(modes, b.add(first, index, lanes)), lanes);
+  return address;
+}
+
+bool Evaluator::isWithin(const Lanes &index, const Dim &extent,
+                         int64_t size) const {
+  if (extent == size ||
+      (index.base + index.step * (lanes.width - 1) + 1).isAtMost(extent))
+    return true;
+  return llvm::any_of(bounds, [&](const std::pair<Lanes, Dim> &bound) {
+    return bound.first == index && bound.second.isAtMost(extent);
+  });
+}
+
+Evaluator::Guard Evaluator::getGuard(Value tile, ArrayRef<Dim> extents,
+                                     Value mask, const Position &at) {
+  Guard guard{nullptr, lanes};
+  auto require = [&](Value holds) {
+    Value &all =
+        isa<VectorType>(holds.getType()) ? guard.lanes.mask : guard.condition;
+    all = all ? b.make<arith::AndIOp>(all, holds) : holds;
+  };
+  for (auto [index, extent, size] :
+       llvm::zip_equal(at, extents, tile::getShape(tile))) {
+    if (isWithin(index, extent, size))
+      continue;
+    Dim left = translate(extent) - index.base;
+    if (index.isUniform() || (isMultiple(index.base, lanes.width) &&
+                              isWholeRuns(extent, lanes.width)))
+      require(b.isLess(0, left));
+    else
+      require(b.make<vector::CreateMaskOp>(
+          VectorType::get(lanes.width, b.getI1Type()), b.materialize(left)));
+  }
+  if (mask)
+    require(readValue(mask, at));
+  return guard;
+}
+
+Value Evaluator::load(Buffer buffer, Lanes address, const Guard &guard) {
+  // Lanes that share an address still differ in whether they are zero.
+  if (address.isUniform() && guard.lanes != lanes)
+    address = b.toVector(address, lanes.width);
+  if (!guard.condition)
+    return b.load(buffer, address, guard.lanes);
+  Type type = buffer.elementType;
+  if (!address.isUniform())
+    type = VectorType::get(lanes.width, type);
+  return b.branch(
+      guard.condition,
+      [&] { return Values{b.load(buffer, address, guard.lanes)}; },
+      [&] {
+        return Values{b.make<arith::ConstantOp>(b.getZeroAttr(type))};
+      })[0];
+}
+
+void Evaluator::store(tile::StoreOp op, Value elements, const Position &at) {
+  const Slice &slice = lowering.plan.getSlice(op);
+  Guard guard = getGuard(op.getTile(), slice.extents, slice.mask, at);
+  Lanes address = locate(op, at);
+  if (address.isUniform() && !isUniform(at))
+    address = b.toVector(address, lanes.width);
+  b.when(guard.condition ? guard.condition : b.isLess(0, 1), [&] {
+    b.store(elements, lowering.getBuffer(op), address, guard.lanes);
+  });
+}
+
+} // namespace kiln::codegen

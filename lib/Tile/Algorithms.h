@@ -1,0 +1,27 @@
+// The algorithms, each written once on tiles. Each function builds the body of
+// task number `task`, and returns the number of tasks in the sizes of the
+// kernel on tensors.
+
+#pragma once
+
+#include "kiln/Tile/TileBuilder.h"
+#include "kiln/Tile/Tiling.h"
+
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
+namespace kiln::codegen {
+
+Dim buildTask(TileBuilder &b, const MapTiling &tiling, const Dim &task);
+Dim buildTask(TileBuilder &b, const ContractionTiling &tiling, const Dim &task);
+Dim buildTask(TileBuilder &b, const WinogradTiling &tiling, const Dim &task);
+Dim buildTask(TileBuilder &b, const AttentionTiling &tiling, const Dim &task);
+
+/// Fills the border of a result that `pad` surrounds.
+Dim buildBorder(TileBuilder &b, tensor::PadOp pad, const MapTiling &tiling,
+                const Dim &task);
+
+/// On an attention: which of its kernel's arguments is NaN for each head in
+/// which no key may be skipped.
+constexpr llvm::StringLiteral kGuardAttr = "guard";
+
+} // namespace kiln::codegen

@@ -1,0 +1,22 @@
+kiln_passes(kiln/Tile Tile)
+
+kiln_library(KilnTile
+  Attention.cpp
+  Blocks.cpp
+  Contraction.cpp
+  GuardAttention.cpp
+  LoopBuilder.cpp
+  Map.cpp
+  PlanScratch.cpp
+  Product.cpp
+  Reductions.cpp
+  Slices.cpp
+  TileBuilder.cpp
+  TileEmitter.cpp
+  TileKernels.cpp
+  VerifyTiles.cpp
+  Winograd.cpp
+  WinogradGuard.cpp
+  WinogradWeights.cpp
+  LINK KilnLinalg KilnTileDialect
+)

@@ -1,0 +1,74 @@
+// Replaces each kernel on tensors by one task's tiles, and tells its launches
+// how many tasks there are.
+
+#include "Algorithms.h"
+
+#include "kiln/Linalg/KernelSignature.h"
+#include "kiln/Linalg/Launches.h"
+
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
+namespace kiln::codegen {
+
+static Dim buildInterior(TileBuilder &b, const Tiling &tiling,
+                         const Dim &task) {
+  if (llvm::is_contained(
+          b.analysis.getShape(b.analysis.getComputedResults()[0]), 0))
+    return 0;
+  return std::visit(
+      [&](const auto &algorithm) { return buildTask(b, algorithm, task); },
+      tiling.algorithm);
+}
+
+/// Returns the number of tasks. The border of a padded result has its own: one
+/// that loops, and so goes first, or many short ones, which go last.
+static Dim buildTasks(TileBuilder &b, const Tiling &tiling, const Dim &task) {
+  auto pads = b.analysis.kernel.getOps<tensor::PadOp>();
+  if (pads.empty())
+    return buildInterior(b, tiling, task);
+  auto build = [&](bool isBorder, const Dim &own) {
+    return isBorder ? buildBorder(b, *pads.begin(), tiling.border, own)
+                    : buildInterior(b, tiling, own);
+  };
+  bool bordersFirst = tiling.border.task.has_value();
+  // The condition is only known once the first side is built.
+  auto branch = scf::IfOp::create(b, b.isLess(0, 1), /*withElseRegion=*/true);
+  b.setInsertionPointToStart(branch.thenBlock());
+  Dim first = build(bordersFirst, task);
+  b.setInsertionPoint(branch);
+  branch.getConditionMutable().assign(b.isLess(task, first));
+  b.setInsertionPointToStart(branch.elseBlock());
+  return first + build(!bordersFirst, b.pin(task - first));
+}
+
+static void tileKernel(KernelAnalysis &analysis, const Tiling &tiling,
+                       ArrayRef<LaunchOp> launches, ShapeAnalysis &shapes) {
+  func::FuncOp kernel = analysis.kernel;
+  BufferKernel buffers = createBufferKernel(kernel);
+  func::FuncOp function = buffers.function;
+  (void)function.eraseArgument(function.getNumArguments() - 2);
+  function->setAttr(tile::kKernelAttr, UnitAttr::get(kernel.getContext()));
+  for (unsigned index : llvm::seq(kernel.getNumArguments()))
+    function.setArgAttrs(index, kernel.getArgAttrDict(index));
+
+  TileBuilder b(analysis, function);
+  Dim tasks = buildTasks(b, tiling, toDim(buffers.task));
+  for (LaunchOp launch : launches) {
+    setTasks(launch, tasks, shapes);
+    launch->setAttr(ScheduleAttr::kName, getSchedule(kernel));
+  }
+  kernel.erase();
+  eraseDeadOps(function);
+}
+
+void tileKernels(ModuleOp module, GetTiling getTiling) {
+  auto launches = findLaunches(module);
+  ShapeAnalysis shapes;
+  for (func::FuncOp kernel : getLinalgKernels(module)) {
+    KernelAnalysis analysis(kernel);
+    if (std::optional<Tiling> tiling = getTiling(analysis))
+      tileKernel(analysis, *tiling, launches[kernel.getNameAttr()], shapes);
+  }
+}
+
+} // namespace kiln::codegen
