@@ -17,7 +17,7 @@ BUILDS = {
     "plain": {"opt_level": 0},
     "gpu": {"target": "sm_80", "device": "emulator"},
 }
-MISH = ROOT / "examples/mish.mlir"
+MISH = ROOT / "examples/operators/mish.mlir"
 MISH_NODES = "s = Softplus(x) t = Tanh(s) y = Mul(x, t)"
 OPS = """
 #each = affine_map<(i, j) -> (i, j)>

@@ -9,7 +9,7 @@ from torch_support import BUILDS, ROUTES, Function, assert_same
 
 import kiln
 
-MISH = ROOT / "examples/mish.mlir"
+MISH = ROOT / "examples/operators/mish.mlir"
 OPS = """
 !m = tensor<?x?xf32>
 func.func @stats(%x: !m, %scale: tensor<f32>, %shift: tensor<1xf32> {kiln.name = "shift"})
