@@ -54,9 +54,9 @@ def test_commands_that_do_not_run_have_real_flags_and_tests():
     """Those in the middle of a sentence or a table too."""
     inline = [span for page in PAGES for span in re.findall(r"`([^`\n]+)`", page.read_text())]
     tests = "".join(f"{path.name}\n{path.read_text()}" for path in ROOT.glob("test/*/test_*.py"))
-    # The help of bench-llm and opinfo needs PyTorch.
+    # The help of bench-llm, opinfo and bench.speech needs PyTorch's environment.
     dev = r"\./dev (?!python|bench-llm|opinfo)[\w-]+"
-    tool = rf"(kiln [a-z]+|{dev}|python3? -m bench\.\w+)(?= |$)([^#]*)"
+    tool = rf"(kiln [a-z]+|{dev}|python3? -m bench\.(?!speech)\w+)(?= |$)([^#]*)"
     for command in [snippet.text for snippet in SNIPPETS if snippet.is_excluded] + inline:
         if match := re.search(tool, command):
             known = re.findall(r"--[\w-]+", get_help(match[1]))

@@ -1,0 +1,42 @@
+// RUN: kiln-opt %s | kiln-opt | FileCheck %s
+// RUN: kiln-opt %s --mlir-print-op-generic | kiln-opt | FileCheck %s
+
+// CHECK-LABEL: func.func @memory
+func.func @memory(%buffer: memref<?x8xf32>, %n: index, %mask: tensor<4x8xi1>) {
+  // CHECK: tile.view %arg0 offset %arg1 axes [], [%arg1 : 80, 8 : 8], [24 : 1] : memref<?x8xf32> -> !tile.view<f32>
+  %view = tile.view %buffer offset %n axes [], [%n : 80, 8 : 8], [24 : 1] : memref<?x8xf32> -> !tile.view<f32>
+  // CHECK: tile.load %0[0, %arg1, 8] extent [%arg1, 8] mask %arg2 : tensor<4x8xf32>
+  %0 = tile.load %view[0, %n, 8] extent [%n, 8] mask %mask : tensor<4x8xf32>
+  // CHECK: tile.alloc %arg1 : memref<?xf32>
+  %own = tile.alloc %n : memref<?xf32>
+  // CHECK:      tile.cached %arg1 {
+  // CHECK-NEXT:   tile.store %1, %0[0, 0, 0] : tensor<4x8xf32>
+  tile.cached %n {
+    tile.store %0, %view[0, 0, 0] : tensor<4x8xf32>
+  }
+  // CHECK: %[[IOTA:.*]] = tile.iota axis 1 : tensor<4x8xindex>
+  %indices = tile.iota axis 1 : tensor<4x8xindex>
+  // CHECK:      tile.where %arg2 : tensor<4x8xi1> -> tensor<4x8xf32> {
+  // CHECK-NEXT:   tile.gather %2[%[[IOTA]]] : memref<?xf32>, tensor<4x8xf32>
+  // CHECK:      } else {
+  %1 = tile.where %mask : tensor<4x8xi1> -> tensor<4x8xf32> {
+    %found = tile.gather %own[%indices] : memref<?xf32>, tensor<4x8xf32>
+    tile.yield %found : tensor<4x8xf32>
+  } else {
+    tile.yield %0 : tensor<4x8xf32>
+  }
+  return
+}
+
+// CHECK-LABEL: func.func @arithmetic
+func.func @arithmetic(%a: tensor<4x8xf16>, %x: f32, %n: index) {
+  // CHECK: tile.transpose %arg0 : tensor<4x8xf16> to tensor<8x4xf16>
+  %b = tile.transpose %a : tensor<4x8xf16> to tensor<8x4xf16>
+  // CHECK: tile.broadcast %arg1 : f32 to tensor<4x4xf32>
+  %c = tile.broadcast %x : f32 to tensor<4x4xf32>
+  // CHECK: tile.dot %arg0, %0, %1 depth %arg2 : tensor<4x8xf16>, tensor<8x4xf16> -> tensor<4x4xf32>
+  %0 = tile.dot %a, %b, %c depth %n : tensor<4x8xf16>, tensor<8x4xf16> -> tensor<4x4xf32>
+  // CHECK: tile.reduce <maxnumf> %2 axis 1 length %arg2 : tensor<4x4xf32> to tensor<4x1xf32>
+  %1 = tile.reduce <maxnumf> %0 axis 1 length %n : tensor<4x4xf32> to tensor<4x1xf32>
+  return
+}
