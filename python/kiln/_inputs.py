@@ -1,7 +1,5 @@
 """Turns what a caller passes into the arrays that the runtime takes."""
 
-import sys
-from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -116,11 +114,3 @@ def as_input(name: str, value: ArrayLike) -> Input:
     if (code := _ML_TYPE_CODES.get(array.dtype.name)) is not None:
         return str(name), code, array.view(f"u{array.itemsize}")
     raise Error(f"input '{name}' has elements of type {array.dtype}, which Kiln does not support")
-
-
-def read_inputs(values: Mapping[str, Any]) -> list[Input]:
-    """Takes PyTorch's tensors too, on any device."""
-    read: Callable[[str, Any], Input] = as_input
-    if "torch" in sys.modules:
-        from kiln._torch.tensors import as_plain_input as read
-    return [read(name, value) for name, value in values.items()]

@@ -16,7 +16,8 @@ from numpy.typing import ArrayLike, NDArray
 from kiln import _dlpack, _runtime
 from kiln._errors import Error
 from kiln._files import SourceFiles
-from kiln._inputs import ML_TYPES, Input, as_array, as_input, has_no_type, numpy_type, read_inputs
+from kiln._inputs import ML_TYPES, Input, as_array, as_input, has_no_type, numpy_type
+from kiln._samples import read_inputs
 
 StrPath = str | os.PathLike[str]
 Team = tuple[_runtime.OpenMP, int]

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kiln._errors import Error
-from kiln._inputs import Input, read_inputs
+from kiln._inputs import Input
 from kiln._model import Layer, StrPath, check_path, check_run_options
+from kiln._samples import read_inputs
 
 Shapes = Mapping[str, Sequence[int | str]]
 SCHEMES = ("int8", "fp8", "w8", "w4", "ternary", "binary")

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kiln._errors import Error
-from kiln._inputs import Input, read_inputs
+from kiln._inputs import Input
 from kiln._model import Kernel, Model, StrPath, Team, TensorInfo, check_seed
 from kiln._options import Shapes
 from kiln._protobuf import serialise
+from kiln._samples import read_inputs
 
 if TYPE_CHECKING:
     import onnx

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from kiln._compile import check_shapes, find_source_files, is_from_torch, read_source
 from kiln._errors import Error
 from kiln._files import SourceFiles, is_artifact
-from kiln._inputs import Input, read_inputs
+from kiln._inputs import Input
 from kiln._model import Model, check_run_options, check_seed, loaded_drivers
 from kiln._node_definitions import NodeDefinitions
 from kiln._options import Options, Source
+from kiln._samples import read_inputs
 
 if TYPE_CHECKING:
     from kiln._torch.subject import TorchSubject

@@ -9,8 +9,9 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from kiln._errors import Error
-from kiln._inputs import Input, read_inputs
+from kiln._inputs import Input
 from kiln._options import Options, Shapes
+from kiln._samples import read_inputs
 from kiln._torch import nodes
 from kiln._torch.boundary import Boundary, find_ports, name_new_value
 from kiln._torch.call import flatten_results
