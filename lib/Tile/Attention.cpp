@@ -273,8 +273,11 @@ private:
 
   /// `scores` for the first `count` keys of the tile, and `rest` beyond.
   Value keepFirst(Value count, Value scores, Value rest) {
+    // It pays to narrow the indices where every tile compares them.
     auto narrow = [&](Value index) {
-      return b.convert<arith::IndexCastOp>(index, b.getI32Type());
+      return tiling.keyUnit
+                 ? b.convert<arith::IndexCastOp>(index, b.getI32Type())
+                 : index;
     };
     Value key = narrow(b.iota(1, tiling.keys));
     return b.map<arith::SelectOp>(

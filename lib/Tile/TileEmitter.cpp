@@ -262,7 +262,10 @@ Value TileEmitter::load(Value argument, const Element &address) {
 
 void TileEmitter::store(Value value, Value buffer, const Element &address) {
   assert(address.isLinear() && "results are stored at affine positions");
-  b.store(value, getSlice(buffer, getElementTypeOrSelf(value), address));
+  Slice slice = getSlice(buffer, getElementTypeOrSelf(value), address);
+  // A tile may have more rows than the one that a sweep over no loops has.
+  TileBuilder::join(slice.shape, value);
+  b.store(value, slice);
 }
 
 void TileEmitter::write(ArrayRef<Access> results, const Point &loops) {

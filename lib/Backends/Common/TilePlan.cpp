@@ -164,7 +164,8 @@ static bool isCheap(Operation *op) {
 }
 
 bool TilePlan::isWorthKeeping(Operation *op, const Uses &uses) const {
-  if (isCheap(op) || uses.sinks.empty())
+  if (uses.sinks.empty() ||
+      (isCheap(op) && !(options.keepsLoads && isa<tile::LoadOp>(op))))
     return false;
   if (uses.sinks.size() > 1 || (uses.isBroadcast && options.keepsBroadcasts))
     return true;

@@ -27,6 +27,23 @@ Dim BlockBuilder::forEachThread(const Dim &count,
   return Dim::ceilDiv(count, threads);
 }
 
+void BlockBuilder::hoist(ArrayRef<Dim> needs, function_ref<void()> build) {
+  InsertionGuard guard(*this);
+  for (Operation *op = getBlock()->getParentOp(); op != target.function;
+       op = op->getParentOp()) {
+    bool isInvariant = isa<LoopLikeOpInterface>(op);
+    for (const Dim &index : needs)
+      index.substitute([&](DimSymbol symbol) {
+        isInvariant &=
+            !op->isAncestor(symbol.value.getParentBlock()->getParentOp());
+        return 1;
+      });
+    if (isInvariant)
+      setInsertionPoint(op);
+  }
+  build();
+}
+
 //===----------------------------------------------------------------------===//
 // Global memory
 //===----------------------------------------------------------------------===//
@@ -146,7 +163,7 @@ Value BlockBuilder::addTensorMap(TensorMap map) {
 // Between threads
 //===----------------------------------------------------------------------===//
 
-Value BlockBuilder::allocateShared(int64_t bytes, int64_t alignment) {
+Value BlockBuilder::getSharedMemory() {
   auto kernels = target.function->getParentOfType<ModuleOp>();
   if (!kernels.lookupSymbol(kSharedMemory)) {
     InsertionGuard guard(*this);
@@ -156,13 +173,8 @@ Value BlockBuilder::allocateShared(int64_t bytes, int64_t alignment) {
                            kSharedMemory, Attribute(), kSharedAlignment,
                            kSharedSpace);
   }
-  auto offset = static_cast<int32_t>(llvm::alignTo(sharedBytes, alignment));
-  sharedBytes = offset + bytes;
-  Type pointer = getType<LLVM::LLVMPointerType>(kSharedSpace);
-  return LLVM::GEPOp::create(
-      *this, pointer, getI8Type(),
-      LLVM::AddressOfOp::create(*this, pointer, kSharedMemory),
-      ArrayRef<LLVM::GEPArg>{offset});
+  return LLVM::AddressOfOp::create(
+      *this, getType<LLVM::LLVMPointerType>(kSharedSpace), kSharedMemory);
 }
 
 void BlockBuilder::barrier() { mlir::gpu::BarrierOp::create(*this); }
@@ -200,42 +212,11 @@ Value BlockBuilder::shuffle(Value value, Shuffle mode, int64_t offset) {
       .getShuffleResult();
 }
 
-Value BlockBuilder::reduceThreads(Value value, int64_t count, int64_t spacing,
-                                  Combiner combine) {
-  int64_t span = count * spacing;
-  for (; spacing < std::min(span, kWarpLanes); spacing *= 2)
-    value = combine(value, shuffle(value, Shuffle::Xor, spacing));
-  if (spacing == span)
-    return value;
-
-  // Each thread reads what the same lane of the other warps has found.
-  Type elementType = getElementTypeOrSelf(value);
-  Value stored = toStorage(*this, getLoc(), value);
-  auto vector = dyn_cast<VectorType>(value.getType());
-  int64_t bytes =
-      getByteWidth(elementType) * (vector ? vector.getNumElements() : 1);
-  int64_t alignment = std::min(bytes, GpuTarget::kAccessBytes);
-  Value slots = allocateShared(threads * bytes, alignment);
-  auto getSlot = [&](const Dim &index) -> Value {
-    Value offset =
-        make<arith::IndexCastOp>(getI32Type(), materialize(index * bytes));
-    return LLVM::GEPOp::create(*this, slots.getType(), getI8Type(), slots,
-                               ValueRange(offset));
-  };
-  LLVM::StoreOp::create(*this, stored, getSlot(thread), alignment);
-  barrier();
-  Dim first =
-      divide(thread, span).first * span + divide(thread, spacing).second;
-  Value total;
-  for (int64_t offset = 0; offset < span; offset += spacing) {
-    Value part =
-        fromStorage(*this, getLoc(),
-                    LLVM::LoadOp::create(*this, stored.getType(),
-                                         getSlot(first + offset), alignment),
-                    elementType);
-    total = total ? combine(total, part) : part;
-  }
-  return total;
+Value BlockBuilder::reduceThreads(Value value, int64_t mask, Combiner combine) {
+  for (int64_t distance = 1; distance < kWarpLanes; distance *= 2)
+    if (mask & distance)
+      value = combine(value, shuffle(value, Shuffle::Xor, distance));
+  return value;
 }
 
 } // namespace kiln::gpu

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "kiln/Backends/Common/ElementEmitter.h"
+#include "kiln/Backends/Common/KernelBuilder.h"
 
 #include "kiln/Backends/GPU/GpuTarget.h"
 #include "kiln/Backends/GPU/Layout.h"
@@ -11,10 +11,12 @@ namespace kiln::gpu {
 
 using namespace codegen;
 
-/// How TMA sees an argument of the kernel on tensors. Lists start with the
+using Combiner = function_ref<Value(Value, Value)>;
+
+/// How TMA sees an argument of a tile kernel. Lists start with the
 /// innermost dimension, which is dense and has no stride.
 struct TensorMap {
-  Value tensor;
+  Value buffer;
   Dim offsetBytes;
   Shape sizes, strideBytes;
   /// The elements that one copy spans.
@@ -48,8 +50,8 @@ public:
 
   /// The start of a buffer, as a `!llvm.ptr<1>`.
   Value getGlobalPointer(Buffer buffer);
-  /// Reserves the next bytes of shared memory, and gives a `!llvm.ptr<3>`.
-  Value allocateShared(int64_t bytes, int64_t alignment = kSharedAlignment);
+  /// The start of the block's shared memory, as a `!llvm.ptr<3>`.
+  Value getSharedMemory();
   /// Makes `map` a parameter of the kernel, and gives a generic pointer to it.
   Value addTensorMap(TensorMap map);
 
@@ -59,18 +61,19 @@ public:
   /// The `value`, a scalar or a vector, of another thread of the warp. Every
   /// thread of the warp must get here.
   Value shuffle(Value value, Shuffle mode, int64_t offset);
-  /// Combines `value` among `count` threads that are `spacing` apart, and gives
-  /// each the same result. Both are powers of two. Every thread of the block
-  /// must get here, and only once.
-  Value reduceThreads(Value value, int64_t count, int64_t spacing,
-                      Combiner combine);
+  /// Combines `value` over the threads of a warp whose numbers differ in the
+  /// bits of `mask`, and gives each the result.
+  Value reduceThreads(Value value, int64_t mask, Combiner combine);
+
+  /// Runs `build` before the loops around this point that change none of
+  /// `needs`.
+  void hoist(ArrayRef<Dim> needs, function_ref<void()> build);
 
   const GpuTarget &gpu;
   /// This thread's place in its block.
   Dim thread;
-  /// In a block. Each nest sets it first.
+  /// In a block. Each kernel sets it first.
   int64_t threads = kWarpLanes;
-  int64_t sharedBytes = 0;
   SmallVector<TensorMap, 0> tensorMaps;
 
 private:

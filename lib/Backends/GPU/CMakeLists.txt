@@ -1,36 +1,49 @@
+kiln_tablegen(kiln/Backends/GPU/Ops.td Dialect.h.inc -gen-dialect-decls -dialect=block)
+kiln_tablegen(kiln/Backends/GPU/Ops.td Dialect.cpp.inc -gen-dialect-defs -dialect=block)
+kiln_tablegen(kiln/Backends/GPU/Ops.td Attributes.h.inc -gen-attrdef-decls -attrdefs-dialect=block)
+kiln_tablegen(kiln/Backends/GPU/Ops.td Attributes.cpp.inc -gen-attrdef-defs -attrdefs-dialect=block)
+kiln_tablegen(kiln/Backends/GPU/Ops.td Ops.h.inc -gen-op-decls)
+kiln_tablegen(kiln/Backends/GPU/Ops.td Ops.cpp.inc -gen-op-defs)
 kiln_passes(kiln/Backends/GPU Gpu)
 
 kiln_library(KilnBackendGPU
-  AttentionNest.cpp
+  AssignLayouts.cpp
   BlockBuilder.cpp
-  ContractionNest.cpp
+  Copies.cpp
   CostModel.cpp
   Decoder.cpp
   Encoding.cpp
   ExpandMath.cpp
   Functions.cpp
   GenerateKernels.cpp
-  GuardAttention.cpp
+  GpuTarget.cpp
   Layout.cpp
+  LongSums.cpp
+  LowerBlockOps.cpp
   LowerToNVVM.cpp
-  MapNest.cpp
+  Lowering.cpp
   MapSchedule.cpp
   Matrix.cpp
   Multiplier.cpp
+  Ops.cpp
   PagedNests.cpp
-  Pipeline.cpp
+  Pipelining.cpp
+  PlanShared.cpp
   Plans.cpp
   PrepareContractions.cpp
   Ptx.cpp
   Recompile/Instrument.cpp
   Recompile/Recompile.cpp
+  ReuseLoads.cpp
   Schedules.cpp
   SearchSpace.cpp
   SequentialNests.cpp
-  TileArithmetic.cpp
-  TileBuilder.cpp
-  VerifyEngine.cpp
-  GpuTarget.cpp
+  StageOperands.cpp
   Target.cpp
+  Tiles.cpp
+  Tilings.cpp
+  VerifyEngine.cpp
+  WarpArithmetic.cpp
+  WarpBuilder.cpp
   LINK KilnBackend KilnBackendCPU KilnBackendLLVM
 )

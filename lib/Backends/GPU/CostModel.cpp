@@ -367,7 +367,7 @@ static double estimate(const AttentionPlan &plan, const GpuTarget &target) {
   // The special-function units make this many exponentials in a cycle.
   constexpr double kExponentials = 16;
   ScheduleAttr schedule = plan.schedule;
-  const Extents &batch = plan.queries.batch;
+  const Modes &batch = plan.queries.batch;
   double blocks =
       static_cast<double>(getTypicalSize(batch[0].size * batch[1].size)) *
       countTiles(plan.queries.getSize(Row), plan.queryTile.rows);

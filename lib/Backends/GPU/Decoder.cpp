@@ -2,6 +2,7 @@
 // feeds sparse ones to `mma.sp`.
 
 #include "Decoder.h"
+#include "Copies.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
@@ -24,7 +25,7 @@ static uint32_t repeat(uint32_t pattern, int64_t fields) {
   return word;
 }
 
-static Value getWord(TileBuilder &t, uint32_t bits) {
+static Value getWord(WarpBuilder &t, uint32_t bits) {
   return t.getInt(static_cast<int32_t>(bits));
 }
 
@@ -32,12 +33,15 @@ static Value getWord(TileBuilder &t, uint32_t bits) {
 // Narrow weights
 //===----------------------------------------------------------------------===//
 
-Decoder::Decoder(TileBuilder &t, const Contraction &contraction,
-                 const Encoding &encoding, const Stream &words)
-    : t(t), c(contraction), encoding(encoding), stream(words),
-      signBit(getNumberType(c.b).isUnsignedInteger()
-                  ? 0
-                  : 1U << (encoding.bits - 1)) {}
+Decoder::Decoder(WarpBuilder &t, const WordFormat &format, Type type,
+                 std::optional<GlobalTile> zeros,
+                 std::optional<GlobalTile> scales)
+    : t(t), format(format), weightType(type), zeroTile(std::move(zeros)),
+      scaleTile(std::move(scales)),
+      signBit(type.isUnsignedInteger() ? 0 : 1U << (format.bits - 1)) {
+  if (zeroTile)
+    zeroTile->matrix.type = type;
+}
 
 Value Decoder::Parameters::at(const Point &point) const {
   return values[*fragment.find(
@@ -46,32 +50,37 @@ Value Decoder::Parameters::at(const Point &point) const {
 }
 
 /// They are few, and come straight from global memory.
-std::optional<Decoder::Parameters>
-Decoder::read(const std::optional<Reading> &parameter, const Layout &fragment,
-              int64_t depth, const Dim &index) const {
-  if (!parameter)
+std::optional<Decoder::Parameters> Decoder::read(std::optional<GlobalTile> tile,
+                                                 const Layout &fragment,
+                                                 int64_t depth,
+                                                 const Dim &first) const {
+  if (!tile)
     return std::nullopt;
-  int64_t uniform = getUniformDepth(c, depth);
+  Matrix &matrix = tile->matrix;
+  Dim part = Dim::floorDiv(tile->origin.back() + first, depth);
+  // A part of the last tile may lie beyond the last group.
+  if (Dim all = matrix.getSize(Column);
+      first != 0 && !isMultiple(all, tile->shape.columns))
+    part = t.b.pin(Dim::min(part, Dim::floorDiv(all - 1, depth)));
+  tile->shape.columns = depth;
+  int64_t uniform = getUniformDepth(*tile);
   Layout coarse =
-      fragment.then(Layout::identity(Row, encoding.width, Row) *
+      fragment.then(Layout::identity(Row, tile->shape.rows, Row) *
                     Layout::broadcast(Column, uniform) *
                     Layout::identity(Column, depth / uniform, Column));
   SmallVector<Point, 0> registers(coarse.getImages(Register));
   llvm::erase(registers, Point());
   coarse = coarse.with(Register, registers);
 
-  Loops along(c.getGroups());
-  Dim groupSize = getTripCount(ArrayRef(c.depth).drop_front(along.size()));
-  if (groupSize != 1)
-    along.push_back(
-        {c.depth.back().position, Dim::ceilDiv(groupSize, uniform)});
-  Matrix matrix(parameter->memory, c.batch, c.columns, along);
-  matrix.type = parameter->getNumberType();
-  Stream parameters{matrix, matrix.getTile(encoding.width, depth / uniform),
-                    stream.batch, Column, stream.across};
-  return Parameters{
-      coarse, uniform,
-      t.widen(Reader(t, parameters, coarse).load(index), matrix.type)};
+  // Each `uniform` terms become one column.
+  Modes columns = matrix.columns;
+  columns.back().size = Dim::ceilDiv(columns.back().size, uniform);
+  matrix = {matrix.buffer, matrix.type, matrix.offset,
+            matrix.batch,  matrix.rows, columns};
+  tile->shape = matrix.getTile(tile->shape.rows, depth / uniform);
+  tile->origin.back() = part * (depth / uniform);
+  return Parameters{coarse, uniform,
+                    t.widen(Reader(t, *tile, coarse).load(), matrix.type)};
 }
 
 /// In each of the word's `fields`, the weight `shift` bits up, plus the sign
@@ -80,7 +89,7 @@ Value Decoder::extract(Value word, int64_t shift, int64_t fields,
                        uint32_t pattern) const {
   Value weights = t.b.make<arith::AndIOp>(
       t.b.make<arith::ShRUIOp>(word, t.getInt(shift)),
-      getWord(t, repeat((1U << encoding.bits) - 1, fields)));
+      getWord(t, repeat((1U << format.bits) - 1, fields)));
   return t.b.make<arith::XOrIOp>(weights,
                                  getWord(t, repeat(pattern | signBit, fields)));
 }
@@ -92,7 +101,7 @@ Value Decoder::getOffset(double base, Value zero) const {
 }
 
 Value Decoder::toFloat(Value word, int64_t index, Value zero) const {
-  Value bits = extract(word, encoding.getShift(index), 1, kF32Base);
+  Value bits = extract(word, format.getShift(index), 1, kF32Base);
   return t.b.make<arith::AddFOp>(
       t.b.make<arith::BitcastOp>(t.b.getF32Type(), bits),
       getOffset(0x1p23, zero));
@@ -102,7 +111,7 @@ Value Decoder::toFloat(Value word, int64_t index, Value zero) const {
 Value Decoder::toOperand(Value word, int64_t part, Type type,
                          Value zero) const {
   BlockBuilder &b = t.b;
-  int64_t first = part * encoding.run, shift = encoding.getShift(first);
+  int64_t first = part * format.run, shift = format.getShift(first);
   if (type.isF32())
     return b.make<arith::BitcastOp>(b.getI32Type(), toFloat(word, first, zero));
   if (type.isBF16())
@@ -114,7 +123,7 @@ Value Decoder::toOperand(Value word, int64_t part, Type type,
                       getWord(t, repeat(kF16One, 2)),
                       t.roundPair(offset, offset, type));
   }
-  if (encoding.bits == 8)
+  if (format.bits == 8)
     return word;
   Value bytes = extract(word, shift, 4, 0);
   if (signBit == 0)
@@ -126,16 +135,16 @@ Value Decoder::toOperand(Value word, int64_t part, Type type,
       getWord(t, repeat(kHighBit, 4)));
 }
 
-Layout Decoder::spread(const Encoding &encoding, const Layout &ofWords) {
-  return Layout::identity(Register, encoding.getWordDepth(), Column) * ofWords;
+Layout Decoder::spread(const Layout &ofWords) const {
+  return Layout::identity(Register, format.getWordDepth(), Column) * ofWords;
 }
 
 Values Decoder::toFloats(ValueRange words, const Layout &ofWords, int64_t depth,
-                         const Dim &index) const {
-  Layout fragment = spread(encoding, ofWords);
-  std::optional<Parameters> zeros = read(c.b.zero, fragment, depth, index),
-                            scales = read(c.b.scale, fragment, depth, index);
-  int64_t each = encoding.getWordDepth();
+                         const Dim &first) const {
+  Layout fragment = spread(ofWords);
+  std::optional<Parameters> zeros = read(zeroTile, fragment, depth, first),
+                            scales = read(scaleTile, fragment, depth, first);
+  int64_t each = format.getWordDepth();
   return llvm::map_to_vector(
       llvm::seq(fragment.getInputSize(Register)), [&](int64_t slot) {
         Point point = fragment({Register, slot});
@@ -147,23 +156,22 @@ Values Decoder::toFloats(ValueRange words, const Layout &ofWords, int64_t depth,
 }
 
 Values Decoder::runMma(const Multiplier &multiplier, const SharedTile &lhs,
-                       const SharedTile &rhs, ValueRange sums,
-                       const Dim &index) const {
+                       const SharedTile &rhs, ValueRange sums) const {
   int64_t depth = lhs.shape.columns;
   int64_t stepDepth =
-      getGranule(Instruction::Mma, lhs.shape.elementBytes).depth;
+      getInstructionShape(Instruction::Mma, lhs.shape.elementBytes).depth;
   const Layout &ofSums = multiplier.getLayout();
   Layout tiles =
       multiplier.getOperandLayout(Column, rhs.shape).project(Row, Row);
   Layout along = Layout::identity(Register, depth, Column);
-  std::optional<Parameters> zeros = read(c.b.zero, tiles * along, depth, index);
+  std::optional<Parameters> zeros = read(zeroTile, tiles * along, depth);
   std::optional<Parameters> scales =
-      read(c.b.scale, ofSums.project(Column, Row) * along, depth, index);
+      read(scaleTile, ofSums.project(Column, Row) * along, depth);
 
   // A load gives each tile two words. The first has `parts` registers, each for
   // half a step, and the second has the next ones.
-  int64_t parts = encoding.getWordDepth() / encoding.run;
-  Type type = isa<FloatType>(lhs.type) ? lhs.type : getNumberType(c.b);
+  int64_t parts = format.getWordDepth() / format.run;
+  Type type = isa<FloatType>(lhs.type) ? lhs.type : weightType;
   Values words;
   auto decode = [&](int64_t step) {
     if (step % parts == 0)
@@ -182,7 +190,7 @@ Values Decoder::runMma(const Multiplier &multiplier, const SharedTile &lhs,
   Values total(sums);
   int64_t span = scales ? scales->uniformDepth : depth;
   for (int64_t first = 0; first < depth; first += span) {
-    Values part = scales ? multiplier.getZeros(t, t.b.getF32Type()) : total;
+    Values part = scales ? Values(total.size(), t.getFloat(0)) : total;
     for (int64_t step :
          llvm::seq(first / stepDepth, (first + span) / stepDepth)) {
       Fragment left = multiplier.load(t, lhs, Row, step);
@@ -200,24 +208,17 @@ Values Decoder::runMma(const Multiplier &multiplier, const SharedTile &lhs,
 }
 
 Values Decoder::multiply(const Multiplier &multiplier, const SharedTile &lhs,
-                         const SharedTile &rhs, ValueRange sums,
-                         const Dim &index) const {
+                         const SharedTile &rhs, ValueRange sums) const {
   if (multiplier.getInstruction() == Instruction::Mma)
-    return runMma(multiplier, lhs, rhs, sums, index);
+    return runMma(multiplier, lhs, rhs, sums);
   Layout ofWords = multiplier.getLayout().project(Column, Row);
-  int64_t steps = rhs.shape.columns;
-  Dim depth = getTripCount(c.wholeDepth);
+  Layout steps = ofWords * Layout::identity(Step, rhs.shape.columns, Column);
+  int64_t depth = format.getWordDepth();
   auto decode = [&](const Dim &step) {
-    // The last tile may reach beyond the last group.
-    Dim word = index * steps + step;
-    if (!isMultiple(depth, lhs.shape.columns))
-      word = t.b.pin(
-          Dim::min(word, Dim::floorDiv(depth - 1, encoding.getWordDepth())));
-    return toFloats(t.load(rhs, ofWords * Layout::identity(Step, steps, Column),
-                           t.toInt(step)),
-                    ofWords, encoding.getWordDepth(), word);
+    return toFloats(t.load(rhs, steps, t.toInt(step)), ofWords, depth,
+                    step * depth);
   };
-  return multiplier.runFma(t, lhs, spread(encoding, ofWords), decode, sums,
+  return multiplier.runFma(t, lhs, spread(ofWords), decode, sums,
                            lhs.shape.columns);
 }
 
@@ -225,16 +226,9 @@ Values Decoder::multiply(const Multiplier &multiplier, const SharedTile &lhs,
 // Sparse weights
 //===----------------------------------------------------------------------===//
 
-SparseProduct::SparseProduct(TileBuilder &t, const Multiplier &transposed,
+SparseProduct::SparseProduct(WarpBuilder &t, const Multiplier &transposed,
                              Type type)
     : t(t), multiplier(transposed), type(type) {}
-
-Layout SparseProduct::getLayout() const {
-  const Layout &layout = multiplier.getLayout();
-  return layout.then(
-      Layout::identity(Row, layout.getOutputSize(Row), Column) *
-      Layout::identity(Column, layout.getOutputSize(Column), Row));
-}
 
 /// Each four lanes hold the positions of two rows, eight apart, for two steps.
 Layout SparseProduct::getPositionLayout(int64_t words) const {

@@ -4,7 +4,6 @@
 
 #include "Encoding.h"
 #include "Multiplier.h"
-#include "Pipeline.h"
 
 namespace kiln::gpu {
 
@@ -13,21 +12,17 @@ namespace kiln::gpu {
 /// sums.
 class Decoder {
 public:
-  /// `words` is the stream of this block's panel.
-  Decoder(TileBuilder &t, const Contraction &contraction,
-          const Encoding &encoding, const Stream &words);
+  /// `type` is that of the weights. `zeros` and `scales` are `[N, K]`.
+  Decoder(WarpBuilder &t, const WordFormat &format, Type type,
+          std::optional<GlobalTile> zeros, std::optional<GlobalTile> scales);
 
-  /// The weights of a fragment of words, in the registers of `toFloats`.
-  static Layout spread(const Encoding &encoding, const Layout &ofWords);
   /// `(weight - zero) * scale` for each weight in `words`, which are this
-  /// thread's part of tile number `index` among tiles `depth` deep.
+  /// thread's part of the `depth` terms from `first` on.
   Values toFloats(ValueRange words, const Layout &ofWords, int64_t depth,
-                  const Dim &index) const;
+                  const Dim &first = 0) const;
 
-  /// Adds the products of the pipeline's step number `index`.
   Values multiply(const Multiplier &multiplier, const SharedTile &lhs,
-                  const SharedTile &rhs, ValueRange sums,
-                  const Dim &index) const;
+                  const SharedTile &rhs, ValueRange sums) const;
 
 private:
   /// The scales or zero points that a thread needs for one tile, as f32.
@@ -39,9 +34,11 @@ private:
     int64_t uniformDepth;
     Values values;
   };
-  std::optional<Parameters> read(const std::optional<Reading> &parameter,
+  std::optional<Parameters> read(std::optional<GlobalTile> tile,
                                  const Layout &fragment, int64_t depth,
-                                 const Dim &index) const;
+                                 const Dim &first = 0) const;
+  /// The weights of a fragment of words, in the registers of `toFloats`.
+  Layout spread(const Layout &ofWords) const;
 
   Value extract(Value word, int64_t shift, int64_t fields,
                 uint32_t pattern) const;
@@ -49,12 +46,12 @@ private:
   Value toFloat(Value word, int64_t index, Value zero) const;
   Value toOperand(Value word, int64_t part, Type type, Value zero) const;
   Values runMma(const Multiplier &multiplier, const SharedTile &lhs,
-                const SharedTile &rhs, ValueRange sums, const Dim &index) const;
+                const SharedTile &rhs, ValueRange sums) const;
 
-  TileBuilder &t;
-  const Contraction &c;
-  const Encoding &encoding;
-  const Stream &stream;
+  WarpBuilder &t;
+  WordFormat format;
+  Type weightType;
+  std::optional<GlobalTile> zeroTile, scaleTile;
   /// The sign bit of a weight, or 0. Flipping it adds as much to the weight.
   uint32_t signBit;
 };
@@ -66,10 +63,8 @@ private:
 /// activations also computes the products that it would skip.
 class SparseProduct {
 public:
-  SparseProduct(TileBuilder &t, const Multiplier &transposed, Type type);
+  SparseProduct(WarpBuilder &t, const Multiplier &transposed, Type type);
 
-  /// (register, lane, warp) -> (row, column) of the product as it is meant.
-  Layout getLayout() const;
   /// `tiles` are the activations, the words and the positions.
   Values add(ArrayRef<SharedTile> tiles, ValueRange sums) const;
 
@@ -81,7 +76,7 @@ private:
                   function_ref<Values(int64_t)> getWeights, ValueRange sums,
                   Value *probe = nullptr) const;
 
-  TileBuilder &t;
+  WarpBuilder &t;
   const Multiplier &multiplier;
   Type type;
 };

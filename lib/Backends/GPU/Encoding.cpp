@@ -36,25 +36,41 @@ int64_t getUniformDepth(const Contraction &c, int64_t depth) {
       getTripCount(ArrayRef(c.depth).drop_front(groups)).getStaticSize());
 }
 
-Encoding::Encoding(const Contraction &c, ScheduleAttr schedule)
-    : context(schedule.getContext()), bits(schedule.getBits()),
-      isSparse(schedule.getSparse() != 0),
-      run(schedule.getInstruction() == Instruction::Fma
-              ? getWordDepth()
-              : kWordBits / 8 / getByteWidth(getNumberType(c.a))),
-      width(schedule.getTaskColumns()),
-      batch(getTripCount(c.batch).getStaticSize()),
-      panels(llvm::divideCeilSigned(c.columns.size.getStaticSize(), width)) {
-  Dim depth = getTripCount(c.wholeDepth);
-  // What a copy does not find it fills with zeros, which are no positions.
-  if (isSparse)
-    depth = Dim::ceilDiv(depth, schedule.getDepth()) * schedule.getDepth();
-  chunks = Dim::ceilDiv(depth, kChunkWords * getWordDepth()).getStaticSize();
-  for (const Loop &loop : c.batch)
-    batchSizes.push_back(loop.size);
+int64_t getUniformDepth(const GlobalTile &parameter) {
+  const Modes &modes = parameter.matrix.columns;
+  if (modes.back().stride != 0)
+    return 1;
+  if (modes.size() == 1)
+    return parameter.shape.columns;
+  return std::gcd(parameter.shape.columns, modes.back().size.getStaticSize());
 }
 
-Layout Encoding::getChunkLayout() const {
+WordFormat::WordFormat(ScheduleAttr schedule, int64_t lhsBytes)
+    : bits(schedule.getBits()), isSparse(schedule.getSparse() != 0),
+      run(schedule.getInstruction() == Instruction::Fma
+              ? getWordDepth()
+              : kWordBits / 8 / lhsBytes) {}
+
+Encoding::Encoding(ScheduleAttr schedule, int64_t lhsBytes,
+                   ArrayRef<int64_t> sizes)
+    : WordFormat(schedule, lhsBytes), context(schedule.getContext()),
+      width(schedule.getTaskColumns()), batch(sizes[0]),
+      panels(llvm::divideCeilSigned(sizes[1], width)) {
+  // What a copy does not find it fills with zeros, which are no positions.
+  uint64_t depth = llvm::alignTo(sizes[2], isSparse ? schedule.getDepth() : 1);
+  chunks = llvm::divideCeil(depth, kChunkWords * getWordDepth());
+}
+
+Encoding::Encoding(const Contraction &c, ScheduleAttr schedule)
+    : Encoding(schedule, getByteWidth(getNumberType(c.a)),
+               getStaticShape({getTripCount(c.batch), c.columns.size,
+                               getTripCount(c.wholeDepth)})) {}
+
+int64_t Encoding::countAll() const {
+  return countWords() + (isSparse ? countWords() / kWordsPerPosition : 0);
+}
+
+Layout WordFormat::getChunkLayout() const {
   return Layout::identity(Register, run, Column) *
          Layout::identity(Lane, kChunkWords, Column) *
          Layout::identity(Register, getWordDepth() / run, Column);
@@ -63,15 +79,10 @@ Layout Encoding::getChunkLayout() const {
 static Matrix getPanels(const Encoding &e, Value buffer, int64_t offset,
                         int64_t width, int64_t chunks) {
   int64_t panelWords = chunks * width * kChunkWords;
-  Extents batch(e.batchSizes.size());
-  Dim stride = e.panels * panelWords;
-  for (auto [extent, size] :
-       llvm::reverse(llvm::zip_equal(batch, e.batchSizes)))
-    extent = {size, std::exchange(stride, stride * size)};
   return {buffer,
           IntegerType::get(e.context, Encoding::kWordBits),
           offset,
-          batch,
+          {{e.batch, e.panels * panelWords}},
           {{e.panels, panelWords}, {width, kChunkWords}},
           {{chunks, width * kChunkWords}, {kChunkWords, 1}}};
 }
@@ -193,14 +204,19 @@ static ElementsAttr encode(const Encoding &e, const Weights &weights,
   });
 }
 
+Value findWords(func::FuncOp kernel, ScheduleAttr schedule) {
+  for (BlockArgument argument : kernel.getArguments())
+    if (kernel.getArgAttr(argument.getArgNumber(), kWordsAttr) == schedule)
+      return argument;
+  return nullptr;
+}
+
 void encodeWeights(func::FuncOp kernel, ScheduleAttr schedule,
                    ArrayRef<LaunchOp> launches) {
   Contraction c = *KernelAnalysis(kernel).matchContraction();
   Encoding e(c, schedule);
-  int64_t words = e.countWords();
   auto type = RankedTensorType::get(
-      e.isSparse ? words + words / kWordsPerPosition : words,
-      IntegerType::get(e.context, Encoding::kWordBits));
+      e.countAll(), IntegerType::get(e.context, Encoding::kWordBits));
   DenseMap<Attribute, ElementsAttr> encoded;
   for (LaunchOp launch : launches) {
     ElementsAttr &constant =
@@ -210,6 +226,7 @@ void encodeWeights(func::FuncOp kernel, ScheduleAttr schedule,
     appendConstant(launch, constant);
   }
   appendArgument(kernel, type);
+  kernel.setArgAttr(kernel.getNumArguments() - 1, kWordsAttr, schedule);
 }
 
 } // namespace kiln::gpu

@@ -36,12 +36,17 @@ int64_t getLeastDepth(Instruction instruction, int64_t bits, bool isSparse);
 /// The depth that shares a scale and a zero point, in a step of `depth`.
 int64_t getUniformDepth(const Contraction &contraction, int64_t depth);
 
-struct Encoding {
+/// The same for a tile of `[N, K]` of those parameters.
+int64_t getUniformDepth(const GlobalTile &parameter);
+
+/// What one word holds.
+struct WordFormat {
   static constexpr int64_t kWordBits = 32, kChunkWords = 4;
   /// The depth whose positions fill half a word.
   static constexpr int64_t kPositionDepth = 16;
 
-  Encoding(const Contraction &contraction, ScheduleAttr schedule);
+  /// `lhsBytes` is the size of an element of A.
+  WordFormat(ScheduleAttr schedule, int64_t lhsBytes);
 
   /// The depth that one word stands for.
   int64_t getWordDepth() const {
@@ -54,26 +59,40 @@ struct Encoding {
     return index % run * (kWordBits / run) + index / run * bits;
   }
 
-  /// The parts of `buffer`. A word of positions serves two columns, 8 apart.
-  Matrix getWords(Value buffer) const;
-  Matrix getPositions(Value buffer) const;
-  int64_t countWords() const { return batch * panels * getPanelWords(); }
-  int64_t getPanelWords() const { return chunks * width * kChunkWords; }
-
-  MLIRContext *context;
   int64_t bits;
   bool isSparse;
   /// The neighbours along the depth that are decoded together.
   int64_t run;
+};
+
+/// Where each word is.
+struct Encoding : WordFormat {
+  /// `sizes` are the batch, N and K.
+  Encoding(ScheduleAttr schedule, int64_t lhsBytes, ArrayRef<int64_t> sizes);
+  Encoding(const Contraction &contraction, ScheduleAttr schedule);
+
+  /// The parts of `buffer`. A word of positions serves two columns, 8 apart.
+  Matrix getWords(Value buffer) const;
+  Matrix getPositions(Value buffer) const;
+  int64_t countWords() const { return batch * panels * getPanelWords(); }
+  /// With those of the positions.
+  int64_t countAll() const;
+  int64_t getPanelWords() const { return chunks * width * kChunkWords; }
+
+  MLIRContext *context;
   /// The columns of a panel, and the size of each dimension outside them.
   int64_t width, batch, panels, chunks;
-  Shape batchSizes;
 };
 
 /// Whether, at every launch, B has two zeros in every four along the depth.
 bool isTwoOfFour(const Contraction &contraction, ArrayRef<LaunchOp> launches);
 
-/// Gives `kernel` the encoded weights of each launch as its last argument.
+/// On an argument of a kernel: the schedule for which it holds encoded weights.
+constexpr llvm::StringLiteral kWordsAttr = "block.words";
+
+/// That argument, or null.
+Value findWords(func::FuncOp kernel, ScheduleAttr schedule);
+/// Gives `kernel` the encoded weights of each launch as one more argument.
 void encodeWeights(func::FuncOp kernel, ScheduleAttr schedule,
                    ArrayRef<LaunchOp> launches);
 

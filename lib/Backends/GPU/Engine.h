@@ -1,7 +1,7 @@
 // The kernels that multiply tiles: matmuls, convolutions and attention.
 //
 // A plan is what a schedule makes of a kernel: its tiles, its warps and its
-// shared memory. The cost model, the verifier and the emitters all read it.
+// shared memory. The cost model, the verifier and the tiling all read it.
 
 #pragma once
 
@@ -20,31 +20,18 @@ struct Resources {
   int64_t registers;
 };
 
-/// A schedule with no stages reads its operands straight into registers, which
-/// suits a product of so few rows that no element is used often.
-inline bool isGemv(ScheduleAttr schedule) { return schedule.getStages() == 0; }
-
 struct ContractionPlan {
-  /// For the contraction as it is once split and packed. `encoded` is the
-  /// argument that holds its weights, if they are encoded already.
-  ContractionPlan(const Contraction &contraction, ScheduleAttr schedule,
-                  Value encoded = nullptr);
+  /// For the contraction as it is once split, packed and encoded.
+  ContractionPlan(const Contraction &contraction, ScheduleAttr schedule);
 
-  /// For sparse weights, that of the transposed product.
-  Multiplier getMultiplier() const;
-  /// The elements or words of B that each thread of a GEMV reads in one step.
-  Layout getGemvFragment() const;
   Resources getResources() const;
-
-  /// The positions of sparse weights in one step.
-  TileShape getPositionTile() const;
 
   ScheduleAttr schedule;
   bool hasScale;
   std::optional<Encoding> encoding;
   /// With an encoding, the right operand is its words.
   Matrix lhs, rhs;
-  TileShape lhsTile, rhsTile;
+  MatrixShape lhsTile, rhsTile;
 };
 
 /// Features are padded with zeros to a power of two.
@@ -55,15 +42,11 @@ struct AttentionPlan {
   /// Queries by keys, and weights by values.
   Multiplier getScorer() const;
   Multiplier getMixer() const;
-  /// Where the parts of shared memory start.
-  int64_t getQueryStart() const;
-  int64_t getWeightStart() const;
-  int64_t getRingStart() const;
   Resources getResources() const;
 
   ScheduleAttr schedule;
   Matrix queries, keys, values;
-  TileShape queryTile, keyTile, valueTile, weightTile;
+  MatrixShape queryTile, keyTile, valueTile, weightTile;
 };
 
 /// The loop that `slices` cuts up: that of the groups, or else the longest
@@ -72,6 +55,9 @@ const Loop &getSlicedLoop(const Contraction &contraction);
 /// Whether that many slices are each a whole number of steps of `depth`.
 bool canSlice(const Contraction &contraction, int64_t slices, int64_t depth);
 
+bool hasEngineTypes(const Product &product);
+/// Whether the weights can only be multiplied once they are encoded.
+bool needsBits(const Product &product);
 bool suitsEngine(const Contraction &contraction);
 bool suitsEngine(AttentionOp op);
 bool canPack(const Contraction &contraction, ArrayRef<LaunchOp> launches);
@@ -89,6 +75,9 @@ Obstacle findObstacle(const Contraction &contraction, ScheduleAttr schedule,
                       ArrayRef<LaunchOp> launches, const GpuTarget &target);
 Obstacle findObstacle(KernelAnalysis &analysis, const Attention &attention,
                       ScheduleAttr schedule, const GpuTarget &target);
+/// The same for one product of numbers of `type`. `schedule` may be null.
+Obstacle findObstacle(tile::DotOp dot, Type type, ScheduleAttr schedule,
+                      const GpuTarget &target);
 
 /// Whether two schedules of a contraction lay out its weights alike.
 bool haveSameWeights(ScheduleAttr first, ScheduleAttr second);
@@ -103,10 +92,5 @@ LogicalResult verifyEngineSchedule(KernelAnalysis &analysis,
                                    ScheduleAttr schedule,
                                    ArrayRef<LaunchOp> launches,
                                    const GpuTarget &target, Refusal refuse);
-
-Dim emitContraction(BlockBuilder &b, const Contraction &contraction,
-                    ScheduleAttr schedule);
-Dim emitAttention(BlockBuilder &b, const Attention &attention,
-                  ScheduleAttr schedule);
 
 } // namespace kiln::gpu

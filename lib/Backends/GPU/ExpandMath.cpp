@@ -7,6 +7,7 @@
 #include "kiln/Backends/GPU/Passes.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -26,7 +27,18 @@ static Real ofFirst(Real x, Real) {
   return Unary(x);
 }
 
+static Real approximateExp2(Real x) {
+  return {x.b, LLVM::CallIntrinsicOp::create(
+                   *x.b, x.value.getType(),
+                   x.b->getStringAttr("llvm.nvvm.ex2.approx.ftz"), x.value)
+                   .getResult(0)};
+}
+
 static Function findFunction(Operation *op) {
+  if (auto power = dyn_cast<math::Exp2Op>(op);
+      power && getElementTypeOrSelf(power).isF32() &&
+      bitEnumContainsAll(power.getFastmath(), arith::FastMathFlags::afn))
+    return ofFirst<approximateExp2>;
   return llvm::StringSwitch<Function>(op->getName().getStringRef())
       .Case("arith.remf", gpu::fmod)
       .Case("math.acos", ofFirst<gpu::acos>)

@@ -1,8 +1,8 @@
-// Replaces each kernel on tensors by the code of one thread, and says how it is
-// to be launched.
+// Replaces each tile kernel, and each sequential one, by the code of one
+// thread, and says how it is to be launched.
 
-#include "Engine.h"
 #include "KernelAttributes.h"
+#include "Lowering.h"
 #include "Nests.h"
 #include "kiln/Linalg/Launches.h"
 
@@ -20,53 +20,20 @@
 
 namespace kiln {
 #define GEN_PASS_DEF_GPUGENERATEKERNELSPASS
+#define GEN_PASS_DEF_GPULOWERTILESPASS
 #include "kiln/Backends/GPU/Passes.h.inc"
 
 using namespace gpu;
 
-static bool isPrepared(func::FuncOp kernel) {
-  ScheduleAttr schedule = getSchedule(kernel);
-  if (!schedule || schedule.getStrategy() != Strategy::Contraction)
-    return true;
-  return schedule.getSlices() == 1 &&
-         (!schedule.getPack() ||
-          KernelAnalysis(kernel).matchContraction()->panelWidth);
-}
-
-static Dim emitNest(BlockBuilder &b, ScheduleAttr schedule) {
-  if (llvm::is_contained(
-          b.analysis.getShape(b.analysis.getComputedResults()[0]), 0))
-    return 0;
-  if (Operation *op = getSequentialOp(b.analysis.kernel))
-    return emitSequential(b, op);
-  switch (schedule.getStrategy()) {
-  case Strategy::Map:
-    return emitMap(b, *b.analysis.matchMap(), schedule);
-  case Strategy::Contraction:
-    return emitContraction(b, *b.analysis.matchContraction(), schedule);
-  case Strategy::Attention:
-    return emitAttention(b, *b.analysis.matchAttention(), schedule);
-  default:
-    llvm_unreachable("the schedule has been verified");
-  }
-}
-
-/// Emits the kernel's body, and returns its number of blocks. The border of a
-/// padded result gets blocks of its own, the last.
-static Dim emitBlocks(BlockBuilder &b, ScheduleAttr schedule) {
-  auto pads = b.analysis.kernel.getOps<tensor::PadOp>();
-  if (pads.empty())
-    return emitNest(b, schedule);
-  // The condition is only known once the nest is built.
-  Value unknown = b.make<arith::ConstantOp>(b.getBoolAttr(true));
-  auto branch = scf::IfOp::create(b, unknown, /*withElseRegion=*/true);
-  Dim block = b.task;
-  b.setInsertionPointToStart(branch.thenBlock());
-  Dim interior = emitNest(b, schedule);
-  b.setInsertionPoint(branch);
-  branch.getConditionMutable().assign(b.isLess(block, interior));
-  b.setInsertionPointToStart(branch.elseBlock());
-  return interior + emitBorder(b, *pads.begin(), block - interior);
+/// Gives `function` one more operand, which `getSize` computes for each launch.
+static Value appendSize(func::FuncOp function, ArrayRef<LaunchOp> launches,
+                        function_ref<Value(LaunchOp)> getSize) {
+  unsigned index = LaunchOp(launches.front()).getArguments().size();
+  (void)function.insertArgument(index, IndexType::get(function.getContext()),
+                                {}, function.getLoc());
+  for (LaunchOp launch : launches)
+    launch.getArgumentsMutable().append(getSize(launch));
+  return function.getArgument(index);
 }
 
 namespace {
@@ -79,25 +46,23 @@ public:
       : kernel(kernel), function(kernel.function), launches(launches),
         shapes(shapes), builder(function) {}
 
-  /// Must come before any operand is erased.
-  void addOperands(const TensorMap &map) {
-    kept.push_back(getBuffer(map));
-    for (const Dim &size : llvm::concat<const Dim>(
-             ArrayRef(map.offsetBytes), map.sizes, map.strideBytes)) {
-      if (size.isConstant() || llvm::is_contained(sizes, size))
-        continue;
-      unsigned index = kernel.operands.size() + sizes.size();
-      (void)function.insertArgument(index, builder.getIndexType(), {},
-                                    function.getLoc());
-      sizes.push_back(size);
-      arguments.push_back(function.getArgument(index));
-      for (LaunchOp launch : launches) {
-        OpBuilder host(launch);
-        launch.getArgumentsMutable().append(
-            getSizeAt(launch, size, shapes)
-                .materializeValue(host, launch.getLoc()));
-      }
+  /// Must come before any operand is added or erased.
+  void addOperands(ArrayRef<TensorMap> maps) {
+    for (const TensorMap &map : maps) {
+      kept.push_back(getBuffer(map));
+      for (const Dim &size : llvm::concat<const Dim>(
+               ArrayRef(map.offsetBytes), map.sizes, map.strideBytes))
+        if (!size.isConstant() && !llvm::is_contained(sizes, size))
+          sizes.push_back(size);
     }
+    DenseMap<Operation *, Values> values;
+    for (LaunchOp launch : launches)
+      for (const Dim &size : sizes)
+        values[launch].push_back(materializeAt(launch, size, shapes));
+    for (size_t index : llvm::seq(sizes.size()))
+      arguments.push_back(appendSize(function, launches, [&](LaunchOp launch) {
+        return values[launch][index];
+      }));
   }
 
   Attribute describe(const TensorMap &map) {
@@ -124,7 +89,7 @@ public:
 
 private:
   Value getBuffer(const TensorMap &map) {
-    return kernel.operands[cast<BlockArgument>(map.tensor).getArgNumber()];
+    return kernel.operands[cast<BlockArgument>(map.buffer).getArgNumber()];
   }
 
   ArrayRef<Type> getTypesBefore(Value argument) {
@@ -154,69 +119,141 @@ private:
 };
 } // namespace
 
-static LogicalResult generateKernel(func::FuncOp kernel,
-                                    ArrayRef<LaunchOp> launches,
-                                    const GpuTarget &target,
-                                    ShapeAnalysis &shapes) {
-  // The plain path has already lowered all but the sequential kernels.
-  if (kernel.getNumResults() == 0)
-    return success();
-  if (!getSequentialOp(kernel) &&
-      failed(kiln::gpu::verifySchedule(kernel, launches, target)))
-    return failure();
-  if (!isPrepared(kernel))
-    return kernel.emitError("kiln-gpu-prepare-contractions must run first");
+/// A launch has one scratch, so each of its blocks takes a part of what the
+/// kernel allocates.
+static void giveEachBlockItsMemory(const BufferKernel &kernel,
+                                   ArrayRef<LaunchOp> launches) {
+  func::FuncOp function = kernel.function;
+  Value tasks;
+  function.walk([&](tile::AllocOp alloc) {
+    if (!tasks)
+      tasks = appendSize(function, launches, [](LaunchOp launch) -> Value {
+        OpBuilder host(launch);
+        return launch.getTasks()
+                   ? Value(launch.getTasks())
+                   : Dim(1).materializeValue(host, launch.getLoc());
+      });
+    OpBuilder b(alloc);
+    Dim bytes = roundUp(toDim(alloc.getCount()), GpuTarget::kAccessBytes);
+    auto times = [&](Value count) {
+      return (bytes * toDim(count)).materializeValue(b, alloc.getLoc());
+    };
+    alloc.getCountMutable().assign(times(tasks));
+    for (Operation *user : alloc->getUsers())
+      cast<memref::ViewOp>(user).getByteShiftMutable().assign(
+          times(kernel.task));
+  });
+}
 
-  ScheduleAttr schedule = getSchedule(kernel);
-  if (schedule && schedule.getStrategy() == Strategy::Contraction &&
-      isEncoded(schedule))
-    encodeWeights(kernel, schedule, launches);
-  KernelAnalysis analysis(kernel);
-  BufferKernel buffers = createBufferKernel(kernel);
-  func::FuncOp function = buffers.function;
-  BlockBuilder b(analysis, buffers, target);
-  Dim blocks = emitBlocks(b, schedule);
-
-  for (LaunchOp launch : launches) {
-    setTasks(launch, blocks, shapes);
-    if (schedule)
-      launch->setAttr(ScheduleAttr::kName, schedule);
-  }
-  for (auto [index, operand] : llvm::enumerate(buffers.operands))
-    if (isa<MemRefType>(operand.getType()))
+/// Settles the operands of a kernel on buffers, and describes its launches.
+static void finishKernel(BlockBuilder &b, BufferKernel kernel, bool isTiled,
+                         ArrayRef<LaunchOp> launches, ShapeAnalysis &shapes) {
+  func::FuncOp function = kernel.function;
+  function->setAttr(kThreadsAttr, b.getI64IntegerAttr(b.threads));
+  if (launches.empty())
+    return;
+  LaunchOp first = launches.front();
+  kernel.operands.truncate(first.getArguments().size());
+  for (auto [index, operand] : llvm::enumerate(kernel.operands))
+    if (isa<MemRefType>(operand.getType()) &&
+        (index > 0 || !first.getUpdates()))
       function.setArgAttr(index, LLVM::LLVMDialect::getReadonlyAttrName(),
                           b.getUnitAttr());
-  RecipeWriter recipes(buffers, launches, shapes);
-  for (const TensorMap &map : b.tensorMaps)
-    recipes.addOperands(map);
-  eraseUnusedOperands(buffers, launches, recipes.kept);
+  RecipeWriter recipes(kernel, launches, shapes);
+  recipes.addOperands(b.tensorMaps);
+  if (isTiled)
+    giveEachBlockItsMemory(kernel, launches);
+  eraseUnusedOperands(kernel, launches, recipes.kept);
 
-  function->setAttr(kThreadsAttr, b.getI64IntegerAttr(b.threads));
-  if (std::optional<int64_t> count = blocks.getConstant())
-    function->setAttr(kBlocksAttr, b.getI64IntegerAttr(*count));
-  if (b.sharedBytes > 0)
-    function->setAttr(kSharedBytesAttr, b.getI64IntegerAttr(b.sharedBytes));
+  auto getBlocks = [](LaunchOp launch) -> std::optional<int64_t> {
+    return launch.getTasks() ? getConstantIntValue(launch.getTasks()) : 1;
+  };
+  if (getBlocks(first) && llvm::all_equal(llvm::map_range(launches, getBlocks)))
+    function->setAttr(kBlocksAttr, b.getI64IntegerAttr(*getBlocks(first)));
   if (!b.tensorMaps.empty())
     function->setAttr(kTensorMapsAttr,
                       b.getArrayAttr(llvm::map_to_vector(
                           b.tensorMaps, [&](const TensorMap &map) {
                             return recipes.describe(map);
                           })));
+}
+
+/// x + c < y  ->  c < y - x, for indices. A thread's elements differ only in c,
+/// so they then share one register, and LLVM has none for each to hoist.
+static void compareWithConstant(arith::CmpIOp compare) {
+  auto sum = compare.getLhs().getDefiningOp<arith::AddIOp>();
+  if (!sum || !sum.getType().isIndex() || !getConstantIntValue(sum.getRhs()) ||
+      compare.getPredicate() != arith::CmpIPredicate::slt)
+    return;
+  OpBuilder b(compare);
+  compare->setOperands(
+      {sum.getRhs(), arith::SubIOp::create(b, compare.getLoc(),
+                                           compare.getRhs(), sum.getLhs())});
+}
+
+static LogicalResult lowerTiles(func::FuncOp kernel,
+                                ArrayRef<LaunchOp> launches,
+                                const GpuTarget &target,
+                                ShapeAnalysis &shapes) {
+  if (!kernel->hasAttr(kWarpsAttr))
+    return emitError(kernel.getLoc(), "kiln-gpu-assign-layouts must run first");
+  KernelAnalysis analysis(kernel);
+  BufferKernel buffers = createLoweredKernel(kernel);
+  buffers.function->removeAttr(kWarpsAttr);
+  BlockBuilder b(analysis, buffers, target);
+  if (failed(ThreadLowering(b).run())) {
+    buffers.function.erase();
+    return failure();
+  }
+  buffers.function.walk(compareWithConstant);
+  finishKernel(b, buffers, /*isTiled=*/true, launches, shapes);
   kernel.erase();
   return success();
 }
 
+static LogicalResult generateKernel(func::FuncOp kernel,
+                                    ArrayRef<LaunchOp> launches,
+                                    const GpuTarget &target,
+                                    ShapeAnalysis &shapes) {
+  Operation *op = getSequentialOp(kernel);
+  if (!op)
+    return success();
+  KernelAnalysis analysis(kernel);
+  BufferKernel buffers = createBufferKernel(kernel);
+  BlockBuilder b(analysis, buffers, target);
+  Dim blocks = llvm::is_contained(analysis.getShape(op->getResult(0)), 0)
+                   ? 0
+                   : emitSequential(b, op);
+  for (LaunchOp launch : launches)
+    setTasks(launch, blocks, shapes);
+  finishKernel(b, buffers, /*isTiled=*/false, launches, shapes);
+  kernel.erase();
+  return success();
+}
+
+template <auto List>
+static LogicalResult replaceKernels(ModuleOp module, auto replace) {
+  ShapeAnalysis shapes;
+  if (failed(
+          forEachKernel<List>(module, getGpuTarget(module), replace, shapes)))
+    return failure();
+  llvm::for_each(getEntryPoints(module), eraseDeadOps);
+  return success();
+}
+
 namespace {
+struct GpuLowerTilesPass : impl::GpuLowerTilesPassBase<GpuLowerTilesPass> {
+  void runOnOperation() override {
+    if (failed(replaceKernels<getTileKernels>(getOperation(), lowerTiles)))
+      signalPassFailure();
+  }
+};
+
 struct GpuGenerateKernelsPass
     : impl::GpuGenerateKernelsPassBase<GpuGenerateKernelsPass> {
   void runOnOperation() override {
-    ShapeAnalysis shapes;
-    if (failed(forEachKernel<getKernels>(getOperation(),
-                                         getGpuTarget(getOperation()),
-                                         generateKernel, shapes)))
-      return signalPassFailure();
-    for (func::FuncOp entry : getEntryPoints(getOperation()))
-      eraseDeadOps(entry);
+    if (failed(replaceKernels<getKernels>(getOperation(), generateKernel)))
+      signalPassFailure();
   }
 };
 } // namespace

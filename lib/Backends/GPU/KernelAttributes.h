@@ -23,8 +23,4 @@ constexpr llvm::StringLiteral kSharedMemory = "__shared";
 /// NVPTX's address spaces.
 constexpr unsigned kGlobalSpace = 1, kSharedSpace = 3;
 
-/// On a causal attention: which of its kernel's arguments is NaN for each head
-/// whose later keys cannot be skipped.
-constexpr llvm::StringLiteral kGuardAttr = "guard";
-
 } // namespace kiln::gpu

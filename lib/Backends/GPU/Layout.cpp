@@ -88,6 +88,24 @@ Layout Layout::project(Axis kept, Axis to) const {
   return projected;
 }
 
+Layout Layout::fold(Axis side, int64_t bits) const {
+  Layout folded = *this;
+  for (Axis from : kAxes)
+    for (Point &image : folded.imagesOf(from))
+      if (int64_t &bit = image[side]; bit != 0)
+        bit = (bit & ~bits) >> llvm::popcount<uint64_t>(bits & (bit - 1));
+  llvm::erase(folded.imagesOf(Register), Point());
+  return folded;
+}
+
+Layout Layout::transpose() const {
+  Layout swapped = *this;
+  for (Axis from : kAxes)
+    for (Point &image : swapped.imagesOf(from))
+      std::swap(image[Row], image[Column]);
+  return swapped;
+}
+
 Point Layout::operator()(const Point &point) const {
   Point result;
   for (Axis from : kAxes) {
@@ -99,12 +117,16 @@ Point Layout::operator()(const Point &point) const {
   return result;
 }
 
-int64_t Layout::getOutputSize(Axis to) const {
-  uint64_t bits = 0;
+int64_t Layout::getOutputBits(Axis to) const {
+  int64_t bits = 0;
   for (Axis from : kAxes)
     for (const Point &image : getImages(from))
       bits |= image[to];
-  return static_cast<int64_t>(llvm::NextPowerOf2(bits));
+  return bits;
+}
+
+int64_t Layout::getOutputSize(Axis to) const {
+  return static_cast<int64_t>(llvm::NextPowerOf2(getOutputBits(to)));
 }
 
 int64_t Layout::getMask(Axis from, Axis to) const {
@@ -123,6 +145,13 @@ int64_t Layout::getBroadcastMask(Axis from) const {
 }
 
 std::optional<int64_t> Layout::find(Axis from, const Point &image) const {
+  // Where no two images share a bit, each says whether its own bit is set.
+  int64_t guess = 0;
+  for (auto [bit, own] : llvm::enumerate(getImages(from)))
+    if (llvm::any_of(kAxes, [&](Axis to) { return own[to] & image[to]; }))
+      guess |= int64_t{1} << bit;
+  if ((*this)({from, guess}) == image)
+    return guess;
   for (int64_t coordinate : llvm::seq(getInputSize(from)))
     if ((*this)({from, coordinate}) == image)
       return coordinate;
@@ -165,11 +194,11 @@ int64_t Layout::getBankConflicts(int64_t elementBytes,
 // Tiles
 //===----------------------------------------------------------------------===//
 
-int64_t TileShape::getSpan() const {
+int64_t MatrixShape::getSpan() const {
   return std::min(getSize(inner), kBankRowBytes / elementBytes);
 }
 
-Layout getSharedLayout(const TileShape &tile) {
+Layout getSharedLayout(const MatrixShape &tile) {
   Axis outer = getOther(tile.inner);
   int64_t span = tile.getSpan();
   Layout panels =
@@ -196,7 +225,7 @@ Layout getExchangeLayout(int64_t rows, int64_t columns) {
   return layout.then(Layout::swizzle(size, 1, kBankRowBit, kChunkBit));
 }
 
-Layout getCoalescedLayout(const TileShape &tile, int64_t width, int64_t span,
+Layout getCoalescedLayout(const MatrixShape &tile, int64_t width, int64_t span,
                           int64_t warps) {
   Axis outer = getOther(tile.inner);
   std::array<std::pair<Axis, int64_t>, 3> left{
@@ -246,7 +275,7 @@ Layout getMmaRhs(int64_t elementBytes) {
 }
 
 /// Each eight lanes name the chunks of one core matrix.
-Layout getLdmatrixLayout(const Layout &fragment, const TileShape &tile) {
+Layout getLdmatrixLayout(const Layout &fragment, const MatrixShape &tile) {
   constexpr int kChunkBits = 3, kMatrixBits = 2;
   ArrayRef<Point> registers = fragment.getImages(Register).drop_front(
       getLog2(kRegisterBytes / tile.elementBytes));

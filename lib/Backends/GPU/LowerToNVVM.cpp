@@ -34,7 +34,7 @@ using LLVM::LLVMDialect;
 using NVVM::NVVMDialect;
 
 void registerGpuDialects(DialectRegistry &registry) {
-  registry.insert<mlir::gpu::GPUDialect, NVVMDialect>();
+  registry.insert<block::BlockDialect, mlir::gpu::GPUDialect, NVVMDialect>();
   registerNVVMDialectTranslation(registry);
 }
 

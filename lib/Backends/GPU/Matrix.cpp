@@ -12,24 +12,17 @@ namespace kiln::gpu {
 
 using enum Axis;
 
-/// Drops the extents of size 1 and joins those that continue each other.
-static Extents merge(ArrayRef<Extent> extents) {
-  Extents merged;
-  for (Extent extent : extents) {
-    if (extent.size == 1)
-      continue;
-    if (!merged.empty() && merged.back().stride == extent.stride * extent.size)
-      extent.size = extent.size * merged.pop_back_val().size;
-    merged.push_back(extent);
-  }
+/// As `coalesce`, but leaves a mode.
+static Modes merge(ArrayRef<Mode> modes) {
+  Modes merged = coalesce(modes);
   if (merged.empty())
     merged.push_back({1, 0});
   return merged;
 }
 
-static Extents measure(const StridedAccess &memory, ArrayRef<Loop> nest) {
+static Modes measure(const StridedAccess &memory, ArrayRef<Loop> nest) {
   return llvm::map_to_vector<3>(nest, [&](const Loop &loop) {
-    return Extent{loop.size, memory.strides[loop.position]};
+    return Mode{loop.size, memory.strides[loop.position]};
   });
 }
 
@@ -39,10 +32,35 @@ Matrix::Matrix(const StridedAccess &memory, ArrayRef<Loop> batch,
              measure(memory, batch), measure(memory, rows),
              measure(memory, columns)) {}
 
-Matrix::Matrix(Value buffer, Type type, Dim offset, Extents batch,
-               ArrayRef<Extent> rows, ArrayRef<Extent> columns)
+Matrix::Matrix(Value buffer, Type type, Dim offset, Modes batch,
+               ArrayRef<Mode> rows, ArrayRef<Mode> columns)
     : buffer(buffer), type(type), offset(std::move(offset)),
       batch(std::move(batch)), rows(merge(rows)), columns(merge(columns)) {}
+
+static Modes flatten(ArrayRef<Modes> axes) {
+  Modes all;
+  for (const Modes &modes : axes)
+    all.append(modes);
+  return all;
+}
+
+GlobalTile::GlobalTile(const Slice &slice)
+    : batchAxes(llvm::map_to_vector<2>(ArrayRef(slice.view.axes).drop_back(2),
+                                       coalesce)),
+      matrix(slice.view.buffer, slice.view.elementType, slice.view.offset,
+             flatten(batchAxes), slice.getTileAxes()[0],
+             slice.getTileAxes()[1]),
+      shape(matrix.getTile(slice.shape[0], slice.shape[1])),
+      origin(slice.origin) {}
+
+bool GlobalTile::hasTensorMap() const {
+  std::optional<TensorMapAxes> axes = matrix.getTensorMapAxes(shape);
+  return axes && dependsOnlyOnSizes(matrix.offset) &&
+         llvm::all_of(*axes, [](const TensorMapAxis &axis) {
+           return dependsOnlyOnSizes(axis.mode.size) &&
+                  dependsOnlyOnSizes(axis.mode.stride);
+         });
+}
 
 Type getNumberType(const Factor &factor) {
   Type type = factor.getNumberType();
@@ -69,30 +87,27 @@ Matrix getRhs(const Contraction &contraction) {
 }
 
 Dim Matrix::getSize(Axis side) const {
-  Dim size = 1;
-  for (const Extent &extent : getExtents(side))
-    size = size * extent.size;
-  return size;
+  return codegen::getSize(getModes(side));
 }
 
 Axis Matrix::getInner() const {
   return rows.back().stride == 1 && columns.back().stride != 1 ? Row : Column;
 }
 
-TileShape Matrix::getTile(int64_t tileRows, int64_t tileColumns) const {
+MatrixShape Matrix::getTile(int64_t tileRows, int64_t tileColumns) const {
   return {tileRows, tileColumns, getInner(), getByteWidth(type)};
 }
 
 Shape Matrix::getAlignments() const {
-  ArrayRef<Extent> inner = getExtents(getInner());
+  ArrayRef<Mode> inner = getModes(getInner());
   if (inner.back().stride != 1)
     return {1};
   Shape alignments{offset, inner.back().size};
-  for (ArrayRef<Extent> extents : {ArrayRef<Extent>(batch), inner.drop_back(),
-                                   getExtents(getOther(getInner()))})
-    for (const Extent &extent : extents)
-      if (extent.size != 1)
-        alignments.push_back(extent.stride);
+  for (ArrayRef<Mode> modes : {ArrayRef<Mode>(batch), inner.drop_back(),
+                               getModes(getOther(getInner()))})
+    for (const Mode &mode : modes)
+      if (mode.size != 1)
+        alignments.push_back(mode.stride);
   return alignments;
 }
 
@@ -105,12 +120,12 @@ int64_t Matrix::getRun() const {
 }
 
 bool Matrix::isLinearWithin(Axis side, int64_t tileSize) const {
-  ArrayRef<Extent> extents = getExtents(side);
-  return extents.size() == 1 || isMultiple(extents.back().size, tileSize);
+  ArrayRef<Mode> modes = getModes(side);
+  return modes.size() == 1 || isMultiple(modes.back().size, tileSize);
 }
 
 /// Whether `outer` steps over whole copies of `inner`, padded or not.
-static bool encloses(const Extent &outer, const Extent &inner) {
+static bool encloses(const Mode &outer, const Mode &inner) {
   Dim pitch = Dim::floorDiv(outer.stride, inner.stride);
   return pitch * inner.stride == outer.stride && inner.size.isAtMost(pitch);
 }
@@ -119,25 +134,25 @@ static bool encloses(const Extent &outer, const Extent &inner) {
 /// go in the order of their strides, and a convolution's windows, which
 /// overlap, have no tensor map.
 std::optional<TensorMapAxes>
-Matrix::getTensorMapAxes(const TileShape &tile) const {
+Matrix::getTensorMapAxes(const MatrixShape &tile) const {
   constexpr size_t kMaxAxes = 5;
   if (getRun() != tile.getChunk() || !isLinearWithin(Row, tile.rows) ||
       !isLinearWithin(Column, tile.columns))
     return std::nullopt;
   TensorMapAxes axes;
-  for (auto [loop, extent] : llvm::enumerate(batch))
-    if (extent.size != 1 && extent.stride != 0)
-      axes.push_back({extent, 1, loop});
+  for (auto [loop, mode] : llvm::enumerate(batch))
+    if (mode.size != 1 && mode.stride != 0)
+      axes.push_back({mode, 1, loop});
   size_t loop = batch.size();
   for (Axis side : {Row, Column}) {
-    for (const Extent &extent : getExtents(side))
-      axes.push_back({extent, 1, loop++});
+    for (const Mode &mode : getModes(side))
+      axes.push_back({mode, 1, loop++});
     axes.back().box = side == tile.inner ? tile.getSpan() : tile.getSize(side);
     if (side == tile.inner)
       std::swap(axes.front(), axes.back());
   }
   auto moves = [](const TensorMapAxis &axis) {
-    return axis.extent.stride != 0 && Dim(0).isAtMost(axis.extent.stride);
+    return axis.mode.stride != 0 && Dim(0).isAtMost(axis.mode.stride);
   };
   if (axes.size() > kMaxAxes || !llvm::all_of(axes, moves))
     return std::nullopt;
@@ -147,7 +162,7 @@ Matrix::getTensorMapAxes(const TileShape &tile) const {
     return lhs.loop < rhs.loop;
   };
   auto overlap = [](const TensorMapAxis &inner, const TensorMapAxis &outer) {
-    return !encloses(outer.extent, inner.extent);
+    return !encloses(outer.mode, inner.mode);
   };
   llvm::sort(axes.begin() + 1, axes.end(), byLoop);
   do {

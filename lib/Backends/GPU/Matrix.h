@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kiln/Linalg/Analysis.h"
+#include "kiln/Tile/Slices.h"
 
 #include "kiln/Backends/GPU/Layout.h"
 
@@ -10,14 +11,9 @@ namespace kiln::gpu {
 
 using namespace codegen;
 
-struct Extent {
-  Dim size, stride;
-};
-using Extents = SmallVector<Extent, 3>;
-
 /// One dimension of a tensor map.
 struct TensorMapAxis {
-  Extent extent;
+  Mode mode;
   /// The size of a box along it.
   int64_t box;
   /// Its position among a matrix's batch loops, rows and columns, in that
@@ -29,20 +25,20 @@ using TensorMapAxes = SmallVector<TensorMapAxis, 3>;
 
 /// A batch of matrices in a kernel's argument. A side may be several loops, the
 /// outermost first, which is all that sets a convolution apart from a matmul.
-/// As in a TileShape, the columns of a product's operand are its depth.
+/// As in a MatrixShape, the columns of a product's operand are its depth.
 struct Matrix {
   Matrix(const StridedAccess &memory, ArrayRef<Loop> batch, ArrayRef<Loop> rows,
          ArrayRef<Loop> columns);
-  Matrix(Value buffer, Type type, Dim offset, Extents batch,
-         ArrayRef<Extent> rows, ArrayRef<Extent> columns);
+  Matrix(Value buffer, Type type, Dim offset, Modes batch, ArrayRef<Mode> rows,
+         ArrayRef<Mode> columns);
 
-  ArrayRef<Extent> getExtents(Axis side) const {
+  ArrayRef<Mode> getModes(Axis side) const {
     return side == Axis::Row ? rows : columns;
   }
   Dim getSize(Axis side) const;
   /// The side along which elements are neighbours, or else the columns.
   Axis getInner() const;
-  TileShape getTile(int64_t tileRows, int64_t tileColumns) const;
+  MatrixShape getTile(int64_t tileRows, int64_t tileColumns) const;
 
   /// What must all be multiples of a number of elements, for the matrix to
   /// consist of aligned runs of that many. A 1 if no side is contiguous.
@@ -52,13 +48,31 @@ struct Matrix {
   /// Whether each tile stays within the last loop of `side`.
   bool isLinearWithin(Axis side, int64_t tileSize) const;
   /// The tensor map through which TMA can copy `tile`, if there is one.
-  std::optional<TensorMapAxes> getTensorMapAxes(const TileShape &tile) const;
+  std::optional<TensorMapAxes> getTensorMapAxes(const MatrixShape &tile) const;
 
   Value buffer;
   /// That of the numbers that the elements stand for.
   Type type;
   Dim offset;
-  Extents batch, rows, columns;
+  Modes batch, rows, columns;
+};
+
+/// One tile of such a matrix, whose origin is a multiple of its size.
+struct GlobalTile {
+  explicit GlobalTile(const Slice &slice);
+
+  const Dim &getOrigin(Axis side) const {
+    return origin.end()[side == Axis::Row ? -2 : -1];
+  }
+  /// Whether TMA can copy it, through a map that the host can describe.
+  bool hasTensorMap() const;
+
+  /// The matrix's batch, as the axes of the view before its last two.
+  SmallVector<Modes, 2> batchAxes;
+  Matrix matrix;
+  MatrixShape shape;
+  /// Along each axis of the view.
+  Shape origin;
 };
 
 /// i1 for a boolean that stands for 1 or -1, and null for what is no plain

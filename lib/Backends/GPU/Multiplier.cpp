@@ -3,7 +3,6 @@
 #include "Multiplier.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
@@ -16,7 +15,8 @@ constexpr int64_t kMmaColumns = 8;
 /// The depth of one tensor-core instruction.
 constexpr int64_t kStepBytes = 32;
 
-Granule getGranule(Instruction instruction, int64_t elementBytes) {
+InstructionShape getInstructionShape(Instruction instruction,
+                                     int64_t elementBytes) {
   switch (instruction) {
   case Instruction::Fma:
     return {4, 8, 4};
@@ -30,20 +30,20 @@ Granule getGranule(Instruction instruction, int64_t elementBytes) {
   }
 }
 
-Multiplier::Multiplier(Instruction instruction, const TileShape &lhs,
-                       const TileShape &rhs, int64_t warpRows,
+Multiplier::Multiplier(Instruction instruction, const MatrixShape &lhs,
+                       const MatrixShape &rhs, int64_t warpRows,
                        int64_t warpColumns)
     : instruction(instruction), elementBytes(rhs.elementBytes),
-      granule(getGranule(instruction, elementBytes)),
-      rowTiles(warpRows / granule.rows) {
+      unit(getInstructionShape(instruction, elementBytes)),
+      rowTiles(warpRows / unit.rows) {
   if (instruction == Instruction::Fma) {
     // Neighbouring lanes read neighbouring chunks, whichever way these run.
-    int64_t each = warpColumns / granule.columns;
+    int64_t each = warpColumns / unit.columns;
     int64_t run = rhs.inner == Row ? std::min(each, rhs.getChunk()) : 1;
     layout = Layout::identity(Register, run, Column) *
-             Layout::identity(Lane, granule.columns, Column) *
+             Layout::identity(Lane, unit.columns, Column) *
              Layout::identity(Register, each / run, Column) *
-             Layout::identity(Lane, granule.rows, Row);
+             Layout::identity(Lane, unit.rows, Row);
   } else {
     layout = getMmaSums() *
              Layout::identity(Register, warpColumns / kMmaColumns, Column) *
@@ -58,7 +58,7 @@ int64_t Multiplier::getOperandRegisters() const {
   int64_t rows = layout.project(Row, Row).getInputSize(Register);
   switch (instruction) {
   case Instruction::Fma:
-    return granule.depth * rows + getRegisters() / rows;
+    return unit.depth * rows + getRegisters() / rows;
   case Instruction::Mma:
     return rowTiles * kLhsWords + getRegisters() / rows;
   case Instruction::Wgmma:
@@ -68,13 +68,7 @@ int64_t Multiplier::getOperandRegisters() const {
   }
 }
 
-Values Multiplier::getZeros(TileBuilder &t, Type type) const {
-  Values zeros(getRegisters(),
-               t.b.make<arith::ConstantOp>(t.b.getZeroAttr(type)));
-  return isAsynchronous() ? t.pin(zeros) : zeros;
-}
-
-Values Multiplier::finish(TileBuilder &t, ValueRange sums) const {
+Values Multiplier::finish(WarpBuilder &t, ValueRange sums) const {
   if (!isAsynchronous())
     return sums;
   t.waitForWgmma(0);
@@ -86,21 +80,21 @@ Values Multiplier::finish(TileBuilder &t, ValueRange sums) const {
 //===----------------------------------------------------------------------===//
 
 /// What a thread needs of an operand for one step of `depth`.
-Layout Multiplier::getFmaLayout(Axis side, const TileShape &tile,
+Layout Multiplier::getFmaLayout(Axis side, const MatrixShape &tile,
                                 int64_t depth) const {
   Layout rows = layout.project(side, Row);
   Layout run = Layout::identity(Register, depth, Column);
   return tile.inner == Column ? run * rows : rows * run;
 }
 
-static Values loadStep(TileBuilder &t, const SharedTile &tile,
+static Values loadStep(WarpBuilder &t, const SharedTile &tile,
                        const Layout &fragment, const Dim &step) {
   int64_t steps = tile.shape.columns / fragment.getOutputSize(Column);
   return t.load(tile, fragment * Layout::identity(Step, steps, Column),
                 t.toInt(step));
 }
 
-Values Multiplier::runFma(TileBuilder &t, const SharedTile &lhs,
+Values Multiplier::runFma(WarpBuilder &t, const SharedTile &lhs,
                           const Layout &ofRhs,
                           function_ref<Values(const Dim &)> rhs,
                           ValueRange sums, int64_t depth) const {
@@ -131,7 +125,7 @@ Values Multiplier::runFma(TileBuilder &t, const SharedTile &lhs,
 
 /// Registers come in the order of one instruction's, then the instructions
 /// along `side`, then the steps along the depth.
-Layout Multiplier::getOperandLayout(Axis side, const TileShape &tile) const {
+Layout Multiplier::getOperandLayout(Axis side, const MatrixShape &tile) const {
   int64_t bytes = tile.elementBytes;
   Layout single = side == Row ? getMmaLhs(bytes) : getMmaRhs(bytes);
   Layout spread = layout.project(side, Row);
@@ -142,7 +136,7 @@ Layout Multiplier::getOperandLayout(Axis side, const TileShape &tile) const {
 }
 
 /// A register of the elements from `first` on, each read on its own.
-static Value gatherWord(TileBuilder &t, const TileBuilder::Locator &locate,
+static Value gatherWord(WarpBuilder &t, const WarpBuilder::Locator &locate,
                         int64_t first, int64_t elementBytes) {
   Type type = t.b.getIntegerType(8 * elementBytes);
   auto elements = llvm::map_to_vector(
@@ -150,13 +144,11 @@ static Value gatherWord(TileBuilder &t, const TileBuilder::Locator &locate,
       [&](int64_t slot) { return t.load(locate(slot), type, 1).front(); });
   if (elements.size() == 1)
     return elements.front();
-  return t.b.make<LLVM::BitcastOp>(
-      t.b.getI32Type(),
-      t.b.make<vector::FromElementsOp>(
-          VectorType::get(std::ssize(elements), type), elements));
+  return t.toWord(t.b.make<vector::FromElementsOp>(
+      VectorType::get(std::ssize(elements), type), elements));
 }
 
-Fragment Multiplier::load(TileBuilder &t, const SharedTile &tile, Axis side,
+Fragment Multiplier::load(WarpBuilder &t, const SharedTile &tile, Axis side,
                           int64_t step) const {
   BlockBuilder &b = t.b;
   int64_t bytes = tile.shape.elementBytes;
@@ -165,7 +157,7 @@ Fragment Multiplier::load(TileBuilder &t, const SharedTile &tile, Axis side,
   Layout fragment = getOperandLayout(side, tile.shape);
   Layout accesses =
       isPlain ? fragment : getLdmatrixLayout(fragment, tile.shape);
-  TileBuilder::Locator locate(t, tile, accesses);
+  WarpBuilder::Locator locate(t, tile, accesses);
   int64_t count = accesses.getInputSize(Register) * kStepBytes /
                   (tile.shape.columns * bytes);
   Values words;
@@ -184,7 +176,7 @@ Fragment Multiplier::load(TileBuilder &t, const SharedTile &tile, Axis side,
   return {tile.type, words};
 }
 
-Values Multiplier::runMma(TileBuilder &t, const Fragment &lhs,
+Values Multiplier::runMma(WarpBuilder &t, const Fragment &lhs,
                           const Fragment &rhs, ValueRange sums) const {
   auto take = [](const Fragment &all, int64_t tile, int64_t words) {
     return Fragment{all.type,
@@ -205,13 +197,13 @@ Values Multiplier::runMma(TileBuilder &t, const Fragment &lhs,
 
 /// The descriptor of the part of `tile` that starts `origin` after the first
 /// row that `groups` gives this warp.
-static TileBuilder::WgmmaOperand describe(TileBuilder &t,
+static WarpBuilder::WgmmaOperand describe(WarpBuilder &t,
                                           const SharedTile &tile,
                                           const Layout &groups, Point origin) {
   constexpr int kLeadingShift = 16, kStrideShift = 32, kSwizzleShift = 62;
   constexpr int64_t kAddressMask = 0x3FFFF, kCoreRows = 8;
   BlockBuilder &b = t.b;
-  const TileShape &shape = tile.shape;
+  const MatrixShape &shape = tile.shape;
   auto countChunks = [&](Axis side, int64_t distance) -> uint64_t {
     if (distance >= shape.getSize(side))
       return 1;
@@ -239,14 +231,14 @@ static TileBuilder::WgmmaOperand describe(TileBuilder &t,
           shape.inner == Row};
 }
 
-Values Multiplier::runWgmma(TileBuilder &t, OperandAt lhs,
+Values Multiplier::runWgmma(WarpBuilder &t, OperandAt lhs,
                             const SharedTile &rhs, ValueRange sums,
                             int64_t depth) const {
   int64_t each = getRegisters() / rowTiles;
   Values current(sums);
   t.fenceWgmma();
-  for (int64_t step : llvm::seq(llvm::divideCeilSigned(depth, granule.depth))) {
-    auto right = describe(t, rhs, {}, {Column, step * granule.depth});
+  for (int64_t step : llvm::seq(llvm::divideCeilSigned(depth, unit.depth))) {
+    auto right = describe(t, rhs, {}, {Column, step * unit.depth});
     for (int64_t tile : llvm::seq(rowTiles)) {
       auto part = MutableArrayRef(current).slice(tile * each, each);
       llvm::copy(t.wgmma(rhs.type, lhs(tile, step), right, ValueRange(part)),
@@ -261,11 +253,11 @@ Values Multiplier::runWgmma(TileBuilder &t, OperandAt lhs,
 // Products
 //===----------------------------------------------------------------------===//
 
-Values Multiplier::multiply(TileBuilder &t, const SharedTile &lhs,
+Values Multiplier::multiply(WarpBuilder &t, const SharedTile &lhs,
                             const SharedTile &rhs, ValueRange sums,
                             int64_t depth) const {
   if (instruction == Instruction::Fma) {
-    Layout ofRhs = getFmaLayout(Column, rhs.shape, granule.depth);
+    Layout ofRhs = getFmaLayout(Column, rhs.shape, unit.depth);
     return runFma(
         t, lhs, ofRhs,
         [&](const Dim &step) { return loadStep(t, rhs, ofRhs, step); }, sums,
@@ -273,8 +265,7 @@ Values Multiplier::multiply(TileBuilder &t, const SharedTile &lhs,
   }
   if (instruction == Instruction::Mma) {
     Values current(sums);
-    for (int64_t step :
-         llvm::seq(llvm::divideCeilSigned(depth, granule.depth))) {
+    for (int64_t step : llvm::seq(llvm::divideCeilSigned(depth, unit.depth))) {
       Fragment left = load(t, lhs, Row, step);
       current = runMma(t, left, load(t, rhs, Column, step), current);
     }
@@ -288,30 +279,21 @@ Values Multiplier::multiply(TileBuilder &t, const SharedTile &lhs,
       t,
       [&](int64_t tile, int64_t step) {
         return describe(t, lhs, groups,
-                        Point(Row, tile * granule.rows) ^
-                            Point(Column, step * granule.depth));
+                        Point(Row, tile * unit.rows) ^
+                            Point(Column, step * unit.depth));
       },
       rhs, sums, depth);
 }
 
-Values Multiplier::multiply(TileBuilder &t, const Multiplier &source,
-                            ValueRange lhs, const SharedTile &rhs,
+Values Multiplier::multiply(WarpBuilder &t, Values words, const SharedTile &rhs,
                             ValueRange sums) const {
   int64_t depth = rhs.shape.columns;
-  Layout fragment = getOperandLayout(Row, rhs.shape);
-  auto getElement = [&](int64_t slot) {
-    return lhs[*source.layout.find(Register, fragment({Register, slot}))];
-  };
-  Values words;
-  for (int64_t slot = 0; slot < fragment.getInputSize(Register); slot += 2)
-    words.push_back(
-        t.roundPair(getElement(slot), getElement(slot + 1), rhs.type));
   auto getWords = [&](int64_t first, int64_t tiles) {
     return Values(ArrayRef(words).slice(first * kLhsWords, tiles * kLhsWords));
   };
   if (instruction == Instruction::Mma) {
     Values current(sums);
-    for (int64_t step : llvm::seq(depth / granule.depth))
+    for (int64_t step : llvm::seq(depth / unit.depth))
       current = runMma(t, {rhs.type, getWords(step * rowTiles, rowTiles)},
                        load(t, rhs, Column, step), current);
     return current;
@@ -320,9 +302,71 @@ Values Multiplier::multiply(TileBuilder &t, const Multiplier &source,
   return runWgmma(
       t,
       [&](int64_t tile, int64_t step) {
-        return TileBuilder::WgmmaOperand{getWords(step * rowTiles + tile, 1)};
+        return WarpBuilder::WgmmaOperand{getWords(step * rowTiles + tile, 1)};
       },
       rhs, t.pin(sums), depth);
+}
+
+Multiplier getMultiplier(ScheduleAttr schedule, const MatrixShape &lhs,
+                         const MatrixShape &rhs) {
+  Instruction instruction = schedule.getInstruction();
+  // In attention, a warp has whole rows of both products.
+  int64_t rows = schedule.getTileRows();
+  int64_t columns = schedule.getStrategy() == Strategy::Attention
+                        ? rhs.rows
+                        : schedule.getTileColumns();
+  MatrixShape decoded{rhs.rows, lhs.columns, rhs.inner, lhs.elementBytes};
+  if (schedule.getSparse() != 0)
+    return {instruction, decoded, lhs, columns, rows};
+  return {instruction, lhs, decoded, rows, columns};
+}
+
+//===----------------------------------------------------------------------===//
+// GEMV
+//===----------------------------------------------------------------------===//
+
+/// Neighbouring chunks of encoded weights are those of different columns.
+Gemv::Gemv(const MatrixShape &a, const MatrixShape &b) : rows(a.rows) {
+  int64_t wordDepth = a.columns / b.columns;
+  int64_t span = wordDepth > 1 ? b.getChunk() : b.getSize(b.inner);
+  stored = getCoalescedLayout(b, std::min(b.getChunk(), span), span, kWarps);
+  rhs = Layout::identity(Register, wordDepth, Column) * stored;
+  Layout allRows = Layout::identity(Register, rows, Row);
+  lhs = rhs.project(Column, Column) * allRows;
+  sums = rhs.project(Row, Column) * allRows;
+}
+
+Layout Gemv::getLayout() const {
+  Layout layout = sums;
+  int64_t row = rows;
+  for (Axis from : {Warp, Lane}) {
+    SmallVector<Point, 0> images(sums.getImages(from));
+    for (auto [image, source] : llvm::zip_equal(images, rhs.getImages(from)))
+      if (source[Column] != 0)
+        image = {Row, std::exchange(row, 2 * row)};
+    layout = layout.with(from, images);
+  }
+  return layout;
+}
+
+int64_t Gemv::getWarpParts() const {
+  return int64_t{1} << llvm::popcount<uint64_t>(rhs.getMask(Warp, Column));
+}
+
+Values Gemv::multiply(WarpBuilder &t, ValueRange x, ValueRange y,
+                      ValueRange before) const {
+  Values after(before);
+  for (int64_t slot : llvm::seq(std::ssize(y))) {
+    Point at = rhs({Register, slot});
+    for (int64_t row : llvm::seq(rows)) {
+      auto find = [&](const Layout &layout, int64_t column) {
+        return *layout.find(Register, Point(Row, row) ^ Point(Column, column));
+      };
+      Value &sum = after[find(sums, at[Row])];
+      sum = t.b.make<math::FmaOp>(x[find(lhs, at[Column])], y[slot], sum);
+    }
+  }
+  return after;
 }
 
 } // namespace kiln::gpu

@@ -6,7 +6,7 @@
 
 #pragma once
 
-#include "TileBuilder.h"
+#include "WarpBuilder.h"
 
 #include "kiln/Dialect/Schedule.h"
 
@@ -16,10 +16,11 @@ constexpr int64_t kWarpsInGroup = 4;
 
 /// The least rows, columns and depth of one warp's tile, or for `wgmma` one
 /// warpgroup's.
-struct Granule {
+struct InstructionShape {
   int64_t rows, columns, depth;
 };
-Granule getGranule(Instruction instruction, int64_t elementBytes);
+InstructionShape getInstructionShape(Instruction instruction,
+                                     int64_t elementBytes);
 
 class Multiplier {
 public:
@@ -27,8 +28,8 @@ public:
   static constexpr int64_t kLhsWords = 4, kRhsWords = 2, kSums = 4;
 
   /// Each warp, or warpgroup, takes `warpRows` by `warpColumns` of the sums.
-  Multiplier(Instruction instruction, const TileShape &lhs,
-             const TileShape &rhs, int64_t warpRows, int64_t warpColumns);
+  Multiplier(Instruction instruction, const MatrixShape &lhs,
+             const MatrixShape &rhs, int64_t warpRows, int64_t warpColumns);
 
   Instruction getInstruction() const { return instruction; }
   /// (register, lane, warp) -> (row, column)
@@ -44,47 +45,83 @@ public:
     return instruction != Instruction::Fma && elementBytes == 2;
   }
 
-  Values getZeros(TileBuilder &t, Type type) const;
   /// Adds the products over the first `depth` columns of the operands, and
   /// perhaps more.
-  Values multiply(TileBuilder &t, const SharedTile &lhs, const SharedTile &rhs,
+  Values multiply(WarpBuilder &t, const SharedTile &lhs, const SharedTile &rhs,
                   ValueRange sums, int64_t depth) const;
-  /// The same for a left operand of f32 that `source` has computed.
-  Values multiply(TileBuilder &t, const Multiplier &source, ValueRange lhs,
-                  const SharedTile &rhs, ValueRange sums) const;
+  /// The same for a left operand in registers, as `getOperandLayout` has them.
+  Values multiply(WarpBuilder &t, Values words, const SharedTile &rhs,
+                  ValueRange sums) const;
   /// Waits until `sums` may be read.
-  Values finish(TileBuilder &t, ValueRange sums) const;
+  Values finish(WarpBuilder &t, ValueRange sums) const;
 
   // The steps of `multiply`, for operands that have to be decoded between them.
 
   /// The `mma.sync` instructions that lie side by side in a warp's tile.
   int64_t getColumnTiles() const { return getRegisters() / kSums / rowTiles; }
   /// The fragments of an operand that gives the sums their `side`.
-  Layout getOperandLayout(Axis side, const TileShape &tile) const;
+  Layout getOperandLayout(Axis side, const MatrixShape &tile) const;
   /// Those for one step of 32 bytes along the depth.
-  Fragment load(TileBuilder &t, const SharedTile &tile, Axis side,
+  Fragment load(WarpBuilder &t, const SharedTile &tile, Axis side,
                 int64_t step) const;
-  Values runMma(TileBuilder &t, const Fragment &lhs, const Fragment &rhs,
+  Values runMma(WarpBuilder &t, const Fragment &lhs, const Fragment &rhs,
                 ValueRange sums) const;
   /// Loops over steps as deep as `ofRhs`, whose elements `rhs` gives.
-  Values runFma(TileBuilder &t, const SharedTile &lhs, const Layout &ofRhs,
+  Values runFma(WarpBuilder &t, const SharedTile &lhs, const Layout &ofRhs,
                 function_ref<Values(const Dim &step)> rhs, ValueRange sums,
                 int64_t depth) const;
 
 private:
   /// The left operand of one `wgmma`, by its first row and step.
   using OperandAt =
-      function_ref<TileBuilder::WgmmaOperand(int64_t tile, int64_t step)>;
+      function_ref<WarpBuilder::WgmmaOperand(int64_t tile, int64_t step)>;
 
-  Layout getFmaLayout(Axis side, const TileShape &tile, int64_t depth) const;
-  Values runWgmma(TileBuilder &t, OperandAt lhs, const SharedTile &rhs,
+  Layout getFmaLayout(Axis side, const MatrixShape &tile, int64_t depth) const;
+  Values runWgmma(WarpBuilder &t, OperandAt lhs, const SharedTile &rhs,
                   ValueRange sums, int64_t depth) const;
 
   Instruction instruction;
   int64_t elementBytes;
-  Granule granule;
+  InstructionShape unit;
   int64_t rowTiles;
   Layout layout;
+};
+
+/// `rhs` is as it is stored, which may be as words. For sparse weights, the
+/// multiplier is that of the transposed product.
+Multiplier getMultiplier(ScheduleAttr schedule, const MatrixShape &lhs,
+                         const MatrixShape &rhs);
+
+/// A schedule with no stages reads its operands straight into registers, which
+/// suits a product of so few rows that no element is used often.
+inline bool isGemv(ScheduleAttr schedule) { return schedule.getStages() == 0; }
+
+/// Such a product. Threads share out B in the order in which it lies in memory,
+/// and each reads what it needs of A. Those that differ along K have sums of
+/// their own.
+class Gemv {
+public:
+  static constexpr int64_t kWarps = 8;
+
+  /// The shapes of the operands as they are stored.
+  Gemv(const MatrixShape &a, const MatrixShape &b);
+
+  /// That of all threads' sums, one tile of them below the other: first those
+  /// of different warps, and then those of different lanes.
+  Layout getLayout() const;
+  /// The number of warps that differ along K.
+  int64_t getWarpParts() const;
+  /// Takes both operands as f32.
+  Values multiply(WarpBuilder &t, ValueRange x, ValueRange y,
+                  ValueRange before) const;
+
+  /// What a thread reads of B, the elements that this stands for, and what it
+  /// reads of A.
+  Layout stored, rhs, lhs;
+
+private:
+  int64_t rows;
+  Layout sums;
 };
 
 } // namespace kiln::gpu

@@ -1,4 +1,4 @@
-// The schedule and the code of each kind of GPU kernel.
+// The schedules of GPU kernels, and the code of those that have none.
 
 #pragma once
 
@@ -22,12 +22,9 @@ LogicalResult verifyMapSchedule(ScheduleAttr schedule, Refusal refuse);
 // Each `emit` function builds the code of one thread, and returns the number of
 // blocks in the sizes of the kernel on tensors.
 
-Dim emitMap(BlockBuilder &b, const MapNest &nest, ScheduleAttr schedule);
 /// `op` is a scatter, a scan, a sort or one that `emitPaged` takes.
 Dim emitSequential(BlockBuilder &b, Operation *op);
 /// `op` writes to a paged cache, attends to one, or merges such an attention.
 Dim emitPaged(BlockBuilder &b, Operation *op);
-/// Fills the border of a result that `pad` surrounds, as block number `block`.
-Dim emitBorder(BlockBuilder &b, tensor::PadOp pad, const Dim &block);
 
 } // namespace kiln::gpu

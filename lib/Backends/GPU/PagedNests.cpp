@@ -86,7 +86,7 @@ private:
         computeScore(firstKey + Dim::min(lane, count - 1)), scalar(-INFINITY));
     auto greater = [&](Value x, Value y) { return softmax.getGreater(x, y); };
     Value maximum =
-        b.reduceThreads(greater(score, before.back()), kWarpLanes, 1, greater);
+        b.reduceThreads(greater(score, before.back()), kWarpLanes - 1, greater);
     Value weight = softmax.getWeight(score, maximum);
     Value decay = softmax.getWeight(before.back(), maximum);
 
@@ -126,7 +126,7 @@ private:
     int64_t features = cache.valueFeatures;
     Dim at = warp * (features + !!op.getParts());
     Value sum =
-        b.reduceThreads(totals[rounds], kWarpLanes, 1, [&](Value x, Value y) {
+        b.reduceThreads(totals[rounds], kWarpLanes - 1, [&](Value x, Value y) {
           return b.make<arith::AddFOp>(x, y);
         });
     Value factor = softmax.getReciprocal(sum);

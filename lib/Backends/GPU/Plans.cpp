@@ -2,13 +2,15 @@
 // contraction or an attention. It builds no IR.
 
 #include "Engine.h"
-#include "Pipeline.h"
 
 namespace kiln::gpu {
 
 using enum Axis;
 
-constexpr int64_t kGemvWarps = 8;
+/// The bytes at the start of shared memory that hold TMA's barriers.
+static int64_t getReservedBytes(ScheduleAttr schedule) {
+  return schedule.getTma() ? kTileAlignment : 0;
+}
 
 //===----------------------------------------------------------------------===//
 // Contractions
@@ -62,61 +64,37 @@ static std::optional<Encoding> findEncoding(const Contraction &contraction,
 }
 
 ContractionPlan::ContractionPlan(const Contraction &contraction,
-                                 ScheduleAttr schedule, Value encoded)
+                                 ScheduleAttr schedule)
     : schedule(schedule), hasScale(contraction.b.scale),
       encoding(findEncoding(contraction, schedule)),
       lhs(getLhs(foresee(contraction, schedule))),
-      rhs(encoding ? encoding->getWords(encoded)
+      rhs(encoding ? encoding->getWords(nullptr)
                    : getRhs(foresee(contraction, schedule))),
       lhsTile(lhs.getTile(schedule.getTaskRows(), schedule.getDepth())),
       rhsTile(rhs.getTile(schedule.getTaskColumns(),
                           schedule.getDepth() /
                               (encoding ? encoding->getWordDepth() : 1))) {}
 
-Multiplier ContractionPlan::getMultiplier() const {
-  Instruction instruction = schedule.getInstruction();
-  int64_t rows = schedule.getTileRows(), columns = schedule.getTileColumns();
-  TileShape decoded{rhsTile.rows, lhsTile.columns, rhsTile.inner,
-                    lhsTile.elementBytes};
-  if (schedule.getSparse() != 0)
-    return {instruction, decoded, lhsTile, columns, rows};
-  return {instruction, lhsTile, decoded, rows, columns};
-}
-
-TileShape ContractionPlan::getPositionTile() const {
-  return {rhsTile.rows / 2, lhsTile.columns / Encoding::kPositionDepth, Column,
-          rhsTile.elementBytes};
-}
-
-/// Neighbouring chunks of encoded weights are those of different columns.
-Layout ContractionPlan::getGemvFragment() const {
-  int64_t span = encoding ? rhsTile.getChunk() : rhsTile.getSize(rhsTile.inner);
-  return getCoalescedLayout(rhsTile, std::min(rhsTile.getChunk(), span), span,
-                            kGemvWarps);
-}
-
-/// The number of warps that have different parts of the depth.
-static int64_t countParts(const Layout &fragment) {
-  return int64_t{1} << llvm::popcount<uint64_t>(fragment.getMask(Warp, Column));
-}
-
 Resources ContractionPlan::getResources() const {
-  TileShape sums{lhsTile.rows, rhsTile.rows, Column, sizeof(float)};
+  MatrixShape sums{lhsTile.rows, rhsTile.rows, Column, sizeof(float)};
   int64_t wordDepth = encoding ? encoding->getWordDepth() : 1;
   if (isGemv(schedule)) {
-    Layout fragment = getGemvFragment();
+    Gemv gemv(lhsTile, rhsTile);
+    const Layout &fragment = gemv.stored;
     auto count = [&](Axis side) {
       return fragment.project(side, side).getInputSize(Register);
     };
-    return {kGemvWarps, sums.getBytes() * countParts(fragment),
+    return {Gemv::kWarps, sums.getBytes() * gemv.getWarpParts(),
             fragment.getInputSize(Register) +
                 lhsTile.rows * (count(Row) + count(Column) * wordDepth)};
   }
-  Multiplier multiplier = getMultiplier();
+  Multiplier multiplier = getMultiplier(schedule, lhsTile, rhsTile);
   int64_t slot = getAlignedBytes(lhsTile) + getAlignedBytes(rhsTile);
   int64_t operands = multiplier.getOperandRegisters();
   if (schedule.getSparse() != 0) {
-    slot += getAlignedBytes(getPositionTile());
+    slot += getAlignedBytes({rhsTile.rows / 2,
+                             lhsTile.columns / Encoding::kPositionDepth, Column,
+                             rhsTile.elementBytes});
     operands *= 2;
   } else if (encoding && schedule.getInstruction() == Instruction::Fma) {
     operands = operands * wordDepth / 4;
@@ -125,7 +103,7 @@ Resources ContractionPlan::getResources() const {
     operands = 2 * operands + multiplier.getRegisters();
   }
   return {multiplier.getWarps(),
-          Pipeline::getReservedBytes(schedule) +
+          getReservedBytes(schedule) +
               std::max(schedule.getStages() * slot, sums.getBytes()),
           multiplier.getRegisters() + operands};
 }
@@ -173,27 +151,17 @@ Multiplier AttentionPlan::getMixer() const {
           schedule.getTileRows(), valueTile.rows};
 }
 
-int64_t AttentionPlan::getQueryStart() const {
-  return Pipeline::getReservedBytes(schedule);
-}
-
-int64_t AttentionPlan::getWeightStart() const {
-  return getQueryStart() + getAlignedBytes(queryTile);
-}
-
-int64_t AttentionPlan::getRingStart() const {
-  return getWeightStart() +
-         (getMixer().takesRegisters() ? 0 : getAlignedBytes(weightTile));
-}
-
 Resources AttentionPlan::getResources() const {
   Multiplier scorer = getScorer(), mixer = getMixer();
-  int64_t ring = schedule.getStages() *
-                 (getAlignedBytes(keyTile) + getAlignedBytes(valueTile));
-  TileShape output{queryTile.rows, valueTile.rows, Column, sizeof(float)};
+  int64_t operands =
+      getAlignedBytes(queryTile) +
+      (mixer.takesRegisters() ? 0 : getAlignedBytes(weightTile)) +
+      schedule.getStages() *
+          (getAlignedBytes(keyTile) + getAlignedBytes(valueTile));
+  MatrixShape output{queryTile.rows, valueTile.rows, Column, sizeof(float)};
   // The weights are made while the scores are still there.
   return {scorer.getWarps(),
-          std::max(getRingStart() + ring, getQueryStart() + output.getBytes()),
+          getReservedBytes(schedule) + std::max(operands, output.getBytes()),
           mixer.getRegisters() + scorer.getRegisters() * 3 / 2 +
               mixer.getOperandRegisters()};
 }

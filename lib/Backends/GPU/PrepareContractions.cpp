@@ -1,5 +1,5 @@
 // Obeys the parts of a contraction's schedule that change what is launched:
-// `slices` and `pack`.
+// `slices`, `pack`, `bits` and `sparse`.
 
 #include "Engine.h"
 #include "kiln/Linalg/FirstKernels.h"
@@ -145,6 +145,9 @@ static LogicalResult prepare(func::FuncOp kernel,
     kernel = split(kernel, launches, target);
   if (schedule.getPack())
     pack(kernel, launches);
+  schedule = getSchedule(kernel);
+  if (isEncoded(schedule) && !findWords(kernel, schedule))
+    encodeWeights(kernel, schedule, launches);
   return success();
 }
 

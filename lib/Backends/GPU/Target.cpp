@@ -46,13 +46,25 @@ public:
       manager.addPass(createGpuVerifySchedulePass());
       break;
     case Stage::Tile:
-      break;
-    case Stage::Loops:
-      // The schedule may have been edited in a compile that is now resuming.
-      manager.addPass(createGpuVerifySchedulePass());
-      manager.addPass(createCountWorkPass());
       manager.addPass(createGpuPrepareContractionsPass());
       manager.addPass(createGpuGuardAttentionPass());
+      manager.addPass(createGpuSelectSchedulePass());
+      manager.addPass(createCountWorkPass());
+      manager.addPass(createGpuTilePass());
+      manager.addPass(createCSEPass());
+      break;
+    case Stage::Loops:
+      manager.addPass(createVerifyTilesPass());
+      manager.addPass(createGpuReuseLoadsPass());
+      manager.addPass(createCSEPass());
+      manager.addPass(createGpuStageOperandsPass());
+      manager.addPass(createGpuSpecializeWarpsPass());
+      manager.addPass(createGpuPipelineLoopsPass());
+      manager.addPass(createGpuWidenLongSumsPass());
+      manager.addPass(createGpuAssignLayoutsPass());
+      manager.addPass(createGpuPlanSharedPass());
+      manager.addPass(createGpuPlaceBarriersPass());
+      manager.addPass(createGpuLowerTilesPass());
       manager.addPass(createGpuGenerateKernelsPass());
       manager.addPass(createPlanScratchPass());
       manager.addPass(createCSEPass());

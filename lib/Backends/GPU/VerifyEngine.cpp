@@ -17,7 +17,7 @@ using llvm::formatv;
 
 /// The longest side of a box of TMA, and of a `wgmma`.
 constexpr int64_t kMaxSide = 256;
-constexpr int64_t kMaxWarps = 8;
+constexpr int64_t kMaxWarps = 8, kMaxGemvDepth = 4096;
 
 static bool isEngineType(Type type) {
   return type.isF16() || type.isBF16() || type.isF32();
@@ -31,7 +31,7 @@ bool allowsTF32(Operation *op) {
 }
 
 /// Floats by 8-bit weights, which may have a scale and a zero point.
-static bool isWeightOnly(const Contraction &c) {
+static bool isWeightOnly(const Product &c) {
   Type rhs = getNumberType(c.b);
   Type scale = c.b.scale ? c.b.scale->getNumberType() : getNumberType(c.a);
   return isEngineType(getNumberType(c.a)) && rhs.isInteger(8) && !c.a.scale &&
@@ -39,7 +39,12 @@ static bool isWeightOnly(const Contraction &c) {
          (!c.b.zero || c.b.zero->getNumberType() == rhs);
 }
 
-static bool hasEngineTypes(const Contraction &c) {
+/// The zeros that pad two tiles of booleans would multiply to 1.
+bool needsBits(const Product &c) {
+  return isWeightOnly(c) || (c.a.isSign && c.b.isSign);
+}
+
+bool hasEngineTypes(const Product &c) {
   Type lhs = getNumberType(c.a), rhs = getNumberType(c.b);
   Type sums = c.getAccumulatorType();
   if (!lhs || !rhs)
@@ -92,13 +97,14 @@ static Obstacle checkInstruction(ScheduleAttr schedule, Type type,
   return std::nullopt;
 }
 
-static bool isSide(int64_t size, int64_t least) {
-  return size >= least && size <= kMaxSide && llvm::isPowerOf2_64(size);
+static bool isSide(int64_t size, int64_t least, int64_t most = kMaxSide) {
+  return size >= least && size <= most && llvm::isPowerOf2_64(size);
 }
 
 static Obstacle checkTiles(ScheduleAttr schedule, Type type,
                            int64_t leastStages) {
-  Granule least = getGranule(schedule.getInstruction(), getByteWidth(type));
+  InstructionShape least =
+      getInstructionShape(schedule.getInstruction(), getByteWidth(type));
   if (!isSide(schedule.getTileRows(), least.rows) ||
       !isSide(schedule.getTileColumns(), least.columns))
     return formatv("the tile must be powers of two from [{0}, {1}] to {2}",
@@ -142,7 +148,7 @@ static Obstacle checkResources(const Resources &needs, ScheduleAttr schedule,
   return std::nullopt;
 }
 
-static Obstacle checkTma(const Matrix &matrix, const TileShape &tile) {
+static Obstacle checkTma(const Matrix &matrix, const MatrixShape &tile) {
   if (matrix.getTensorMapAxes(tile))
     return std::nullopt;
   return "`tma` needs operands whose tiles are boxes, with rows that are sure "
@@ -150,7 +156,6 @@ static Obstacle checkTma(const Matrix &matrix, const TileShape &tile) {
 }
 
 static Obstacle checkGemv(const Contraction &c, ScheduleAttr schedule) {
-  constexpr int64_t kMaxDepth = 4096;
   if (!isEngineType(getNumberType(c.a)))
     return "8-bit operands need stages, and the instruction `mma`";
   if (schedule.getInstruction() != Instruction::Fma || schedule.getTma() ||
@@ -160,10 +165,10 @@ static Obstacle checkGemv(const Contraction &c, ScheduleAttr schedule) {
   if (!isSide(schedule.getTaskRows(), 1) ||
       !isSide(schedule.getTaskColumns(), 1) ||
       !llvm::isPowerOf2_64(schedule.getDepth()) ||
-      schedule.getDepth() > kMaxDepth)
+      schedule.getDepth() > kMaxGemvDepth)
     return formatv("the task must be powers of two up to {0}, and the depth "
                    "one up to {1}",
-                   kMaxSide, kMaxDepth)
+                   kMaxSide, kMaxGemvDepth)
         .str();
   return std::nullopt;
 }
@@ -214,8 +219,7 @@ static Obstacle checkEncoding(const Contraction &c, ScheduleAttr schedule,
   Instruction instruction = schedule.getInstruction();
   int64_t bits = schedule.getBits(), depth = schedule.getDepth();
   bool isSparse = schedule.getSparse() != 0;
-  // The zeros that pad two tiles of booleans would multiply to 1.
-  if (bits == 0 && (isWeightOnly(c) || (c.a.isSign && c.b.isSign)))
+  if (bits == 0 && needsBits(c))
     return "these weights must be constants, with `bits` to say how to store "
            "them";
   if (!isEncoded(schedule))
@@ -232,7 +236,7 @@ static Obstacle checkEncoding(const Contraction &c, ScheduleAttr schedule,
   if (int64_t least = getLeastDepth(instruction, bits, isSparse); depth < least)
     return formatv("these weights need a depth of at least {0}", least).str();
   int64_t step =
-      getGranule(instruction, getByteWidth(getNumberType(c.a))).depth;
+      getInstructionShape(instruction, getByteWidth(getNumberType(c.a))).depth;
   if (instruction == Instruction::Mma && getUniformDepth(c, depth) < step)
     return formatv("`mma` needs groups that are a multiple of {0}", step).str();
   return std::nullopt;
@@ -297,6 +301,45 @@ Obstacle findObstacle(KernelAnalysis &analysis, const Attention &attention,
       return obstacle;
   }
   return checkResources(plan.getResources(), schedule, target);
+}
+
+Obstacle findObstacle(tile::DotOp dot, Type type, ScheduleAttr schedule,
+                      const GpuTarget &target) {
+  constexpr int64_t kLeastSide = 16;
+  int64_t m = dot.getType().getDimSize(0), n = dot.getType().getDimSize(1);
+  int64_t k = tile::getShape(dot.getLhs())[1], bytes = getByteWidth(type);
+  if (schedule && isGemv(schedule)) {
+    if (!isEngineType(type) || schedule.getInstruction() != Instruction::Fma ||
+        !isSide(m, 1) || !isSide(n, 1) || !isSide(k, 1, kMaxGemvDepth))
+      return "a tile.dot with no stages multiplies small tiles of f32, f16 or "
+             "bf16 with `fma`";
+    return std::nullopt;
+  }
+  int64_t leastK = bytes == 1 ? 2 * kLeastSide : kLeastSide;
+  if (!isSide(m, kLeastSide) || !isSide(n, kLeastSide) || !isSide(k, leastK))
+    return formatv("the M, N and K of this tile.dot must be powers of two from "
+                   "{0}, {0} and {1} to {2}",
+                   kLeastSide, leastK, kMaxSide)
+        .str();
+  if (!schedule)
+    return std::nullopt;
+  if (Obstacle obstacle = checkInstruction(schedule, type, dot, target))
+    return obstacle;
+  Instruction instruction = schedule.getInstruction();
+  InstructionShape least = getInstructionShape(instruction, bytes);
+  int64_t rows = schedule.getTileRows();
+  int64_t columns = schedule.getStrategy() == Strategy::Attention
+                        ? n
+                        : schedule.getTileColumns();
+  bool isWgmma = instruction == Instruction::Wgmma;
+  if (!isSide(rows, least.rows, m) ||
+      !isSide(columns, isWgmma ? n : least.columns, n) ||
+      m / rows * n / columns * (isWgmma ? kWarpsInGroup : 1) > kMaxWarps)
+    return formatv("the schedule's tile must cut this tile.dot into whole "
+                   "instructions for at most {0} warps",
+                   kMaxWarps)
+        .str();
+  return std::nullopt;
 }
 
 LogicalResult verifyEngineSchedule(KernelAnalysis &analysis,

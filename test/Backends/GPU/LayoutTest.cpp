@@ -74,7 +74,7 @@ static void testSharedTile() {
 }
 
 /// Copies reach each element once, and neither they nor `ldmatrix` conflict.
-static void testAccesses(const TileShape &tile) {
+static void testAccesses(const MatrixShape &tile) {
   Layout shared = getSharedLayout(tile);
   Layout copy = getCoalescedLayout(tile, tile.getChunk(), tile.getSpan(), 4);
   Layout stores = copy.then(shared);
@@ -98,7 +98,7 @@ static void testConflictsWithoutSwizzle() {
 }
 
 static void testExchange(int64_t columns) {
-  TileShape tile{16, columns, Column, 4};
+  MatrixShape tile{16, columns, Column, 4};
   Layout shared = getExchangeLayout(tile.rows, columns);
   EXPECT(getMmaSums().then(shared).getBankConflicts(4, 8) == 1);
   // The sums of FMA tiles.

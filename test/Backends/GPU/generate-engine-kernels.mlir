@@ -1,4 +1,4 @@
-// RUN: kiln-opt %s --kiln-fuse --kiln-to-linalg --kiln-gpu-generate-kernels --cse | FileCheck %s
+// RUN: kiln-opt %s --kiln-fuse --kiln-to-linalg --kiln-stage-tile --kiln-stage-loops | FileCheck %s
 
 #ampere = #kiln.schedule<contraction, tile = [16, 16], task = [32, 16], depth = 16, stages = 3, instruction = mma>
 #hopper = #kiln.schedule<contraction, tile = [64, 16], task = [64, 16], depth = 16, stages = 3, instruction = wgmma, tma = true>
@@ -15,17 +15,17 @@ func.func @main(%a: !a, %b: !b) -> (!c, !c) {
 // Two steps' copies are under way before the first product, and one stays so.
 // CHECK-LABEL: module @kernels
 // CHECK:       func.func {{.*}}threads = 64
-// CHECK:         affine.for {{.*}} = 0 to 2
+// CHECK:         .for {{.*}} = 0 to 2
 // CHECK:           nvvm.cp.async.shared.global {{.*}} 16, cache = cg
 // CHECK:           nvvm.cp.async.commit.group
-// CHECK:         affine.for {{.*}} = 0 to 13
+// CHECK:         .for {{.*}} = 0 to 13
 // CHECK-NEXT:      nvvm.cp.async.wait.group 1
 // CHECK-NEXT:      gpu.barrier
 // CHECK:           nvvm.cp.async.commit.group
 // CHECK:           nvvm.ldmatrix {{.*}}<row>
 // CHECK:           nvvm.ldmatrix {{.*}}<col>
 // CHECK-COUNT-2:   nvvm.mma.sync
-// CHECK:           affine.yield
+// CHECK:           .yield
 
 // A fifth warp copies, and a slot is released one step after its product began.
 // CHECK:       func.func {{.*}}threads = 160

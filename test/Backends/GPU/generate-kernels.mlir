@@ -1,4 +1,4 @@
-// RUN: kiln-opt %s --kiln-fuse --kiln-to-linalg --kiln-gpu-select-schedule --kiln-gpu-generate-kernels --cse \
+// RUN: kiln-opt %s --kiln-fuse --kiln-to-linalg --kiln-gpu-select-schedule --kiln-stage-tile --kiln-stage-loops \
 // RUN:   | kiln-opt | FileCheck %s --implicit-check-not=linalg
 
 module attributes {kiln.target = "sm_80"} {
@@ -35,7 +35,7 @@ func.func @running(%x: tensor<3x100xf32>) -> tensor<3x100xf32> {
 
 // Rows of an unknown length are only aligned if a check says so.
 // CHECK-LABEL: func.func {{.*}}@add(
-// CHECK:         vector.create_mask
+// CHECK:         arith.cmpi slt, {{.*}} : vector<4xindex>
 // CHECK:         scf.if {{.*}} -> (vector<4xf32>)
 // CHECK-NEXT:      vector.load {{.*}} {alignment = 16 : i64}
 // CHECK:         else
@@ -43,10 +43,10 @@ func.func @running(%x: tensor<3x100xf32>) -> tensor<3x100xf32> {
 
 // Two warps share a row.
 // CHECK-LABEL: func.func {{.*}}@reduce(
-// CHECK-SAME:    kiln.shared_bytes = 256 {{.*}} kiln.threads = 64
+// CHECK-SAME:    kiln.shared_bytes = 16 {{.*}} kiln.threads = 64
 // CHECK-COUNT-5: gpu.shuffle xor
 // CHECK:         llvm.store
-// CHECK-NEXT:    gpu.barrier
+// CHECK:         gpu.barrier
 // CHECK-COUNT-2: llvm.load
 
 // CHECK-LABEL: func.func {{.*}}@scan(

@@ -1,4 +1,4 @@
-// RUN: kiln-opt %s --kiln-fuse --kiln-to-linalg --kiln-gpu-select-schedule --kiln-gpu-guard-attention --kiln-gpu-guard-attention | FileCheck %s
+// RUN: kiln-opt %s --kiln-fuse --kiln-to-linalg --kiln-gpu-select-schedule --kiln-gpu-guard-attention --kiln-gpu-guard-attention --kiln-gpu-select-schedule | FileCheck %s
 
 !long = tensor<?x2x?x64xf16>
 !short = tensor<1x2x8x64xf16>

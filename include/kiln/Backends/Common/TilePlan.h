@@ -22,6 +22,8 @@ public:
     bool fusesDots = false;
     /// Whether a tile is kept for a broadcast, which reads it many times.
     bool keepsBroadcasts = false;
+    /// Whether a load is worth keeping, like any other work.
+    bool keepsLoads = false;
   };
 
   TilePlan(KernelAnalysis &analysis, Options options);

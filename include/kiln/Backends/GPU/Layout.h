@@ -75,6 +75,11 @@ public:
   /// Keeps only the coordinate along `kept`, now along `to`, and the registers
   /// that change it. This takes a product's fragment to that of an operand.
   Layout project(Axis kept, Axis to) const;
+  /// Removes `bits` from the coordinate along `side`, and the registers that
+  /// gave them. The bits above move down.
+  Layout fold(Axis side, int64_t bits) const;
+  /// Swaps the rows and the columns that it gives.
+  Layout transpose() const;
   bool operator==(const Layout &) const = default;
 
   Point operator()(const Point &point) const;
@@ -85,6 +90,8 @@ public:
   int64_t getInputSize(Axis from) const {
     return int64_t{1} << getImages(from).size();
   }
+  /// The bits that a coordinate along `to` may have.
+  int64_t getOutputBits(Axis to) const;
   /// The least power of two above all coordinates along `to`.
   int64_t getOutputSize(Axis to) const;
   /// The bits of `from` that change the coordinate along `to`.
@@ -124,7 +131,7 @@ constexpr Axis getOther(Axis axis) {
 /// A matrix of powers of two, whose elements are neighbours in memory along
 /// `inner`. The rows of a product's operand are the result's rows or columns,
 /// and its columns are the depth.
-struct TileShape {
+struct MatrixShape {
   int64_t rows, columns;
   Axis inner;
   int64_t elementBytes;
@@ -142,7 +149,7 @@ struct TileShape {
 /// (row, column) -> offset, in the form that TMA writes and `wgmma` reads:
 /// panels one span wide, whose chunks are swizzled so that eight neighbours in
 /// either direction lie in different banks.
-Layout getSharedLayout(const TileShape &tile);
+Layout getSharedLayout(const MatrixShape &tile);
 
 /// (row, column) -> offset for a row-major tile of f32, swizzled so that warps
 /// can write their accumulators to it and read back rows without conflicts.
@@ -151,7 +158,7 @@ Layout getExchangeLayout(int64_t rows, int64_t columns);
 /// Deals runs of `width` elements along `inner` out to the threads of `warps`
 /// warps, at most `span` elements side by side. Threads beyond the tile's size
 /// are broadcast.
-Layout getCoalescedLayout(const TileShape &tile, int64_t width, int64_t span,
+Layout getCoalescedLayout(const MatrixShape &tile, int64_t width, int64_t span,
                           int64_t warps);
 
 /// The fragments of one `mma.sync`, for operands of `elementBytes`. The sums
@@ -163,6 +170,6 @@ Layout getMmaRhs(int64_t elementBytes);
 /// The element whose address each lane gives to an `ldmatrix.x4` that fills
 /// the first registers of `fragment` from `tile`. Each further register of the
 /// result is one more `ldmatrix`.
-Layout getLdmatrixLayout(const Layout &fragment, const TileShape &tile);
+Layout getLdmatrixLayout(const Layout &fragment, const MatrixShape &tile);
 
 } // namespace kiln::gpu

@@ -2,8 +2,8 @@
 
 #pragma once
 
+#include "kiln/Backends/GPU/Ops.h"
 #include "kiln/Dialect/Ops.h"
-#include "kiln/Dialect/Tile/Ops.h"
 
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"
@@ -14,7 +14,7 @@ namespace kiln {
 #define GEN_PASS_REGISTRATION
 #include "kiln/Backends/GPU/Passes.h.inc"
 
-/// Registers the gpu and nvvm dialects, and their way to LLVM IR.
+/// Registers the block, gpu and nvvm dialects, and the way to LLVM IR.
 void registerGpuDialects(DialectRegistry &registry);
 
 } // namespace kiln

@@ -30,11 +30,12 @@ def GpuVerifySchedulePass : Pass<"kiln-gpu-verify-schedule", "::mlir::ModuleOp">
 
 def GpuPrepareContractionsPass
     : Pass<"kiln-gpu-prepare-contractions", "::mlir::ModuleOp"> {
-  let summary = "Splits contractions along their depth, and packs their weights";
+  let summary = "Splits contractions along their depth, and packs or encodes their weights";
   let description = [{
     A contraction whose schedule has `slices` becomes two kernels: one computes
     the sums of each slice, and a map adds them up in order and runs the
     epilogue. With `pack`, constant weights become panels as wide as a task.
+    With `bits` or `sparse`, they become words in one more argument.
   }];
   let dependentDialects = ["KilnDialect", "::mlir::linalg::LinalgDialect"];
 }
@@ -49,20 +50,94 @@ def GpuGuardAttentionPass : Pass<"kiln-gpu-guard-attention", "::mlir::ModuleOp">
   let dependentDialects = ["KilnDialect", "::mlir::linalg::LinalgDialect"];
 }
 
-def GpuGenerateKernelsPass : Pass<"kiln-gpu-generate-kernels", "::mlir::ModuleOp"> {
-  let summary = "Turns each kernel into the code of one thread";
-  let description = [{
-    Replaces each kernel on tensors, the sequential ones included, by a function
-    on buffers whose task is a block of threads. The function says how many
-    threads and how much shared memory a block has, and each launch gets its
-    number of blocks and its scratch size.
-  }];
+def GpuTilePass : Pass<"kiln-gpu-tile", "::mlir::ModuleOp"> {
+  let summary = "Turns each kernel with a schedule into the tiles of one block";
   let dependentDialects = [
-    "::kiln::tile::TileDialect", "::mlir::LLVM::LLVMDialect", "::mlir::NVVM::NVVMDialect",
-    "::mlir::affine::AffineDialect", "::mlir::gpu::GPUDialect",
-    "::mlir::math::MathDialect", "::mlir::memref::MemRefDialect",
-    "::mlir::scf::SCFDialect", "::mlir::vector::VectorDialect"
+    "::kiln::tile::TileDialect", "::mlir::math::MathDialect",
+    "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect"
   ];
+}
+
+def GpuReuseLoadsPass : Pass<"kiln-gpu-reuse-loads", "::mlir::ModuleOp"> {
+  let summary = "Loads each tile of an operand once, whatever is stored in between";
+}
+
+defvar GpuBlockDialects = [
+  "::kiln::block::BlockDialect", "KilnDialect", "::mlir::memref::MemRefDialect",
+  "::mlir::scf::SCFDialect"
+];
+
+def GpuStageOperandsPass : Pass<"kiln-gpu-stage-operands", "::mlir::ModuleOp"> {
+  let summary = "Puts the operands of each `tile.dot` where its instruction reads them";
+  let description = [{
+    Each product becomes a `block.dot`. A loaded operand is copied to shared memory,
+    before the loops that do not change it. A computed one is stored there, or stays in
+    registers. A product with no schedule gets `mma` or `fma` on 4 or 8 warps.
+  }];
+  let dependentDialects = GpuBlockDialects;
+}
+
+def GpuSpecializeWarpsPass : Pass<"kiln-gpu-specialize-warps", "::mlir::ModuleOp"> {
+  let summary = "Moves a loop's copies to one more warp, which has TMA fill a ring";
+  let description = [{
+    Takes the first loop whose products ask for `tma`, if it lies in no other loop and its
+    tiles are boxes. Any other is left to `kiln-gpu-pipeline-loops`.
+  }];
+  let dependentDialects = GpuBlockDialects;
+}
+
+def GpuPipelineLoopsPass : Pass<"kiln-gpu-pipeline-loops", "::mlir::ModuleOp"> {
+  let summary = "Starts a loop's copies several steps before their products";
+  let description = [{
+    Each buffer becomes a ring of `stages` slots. A loop is left as it is if the place of a
+    tile depends on what it carries.
+  }];
+  let dependentDialects = GpuBlockDialects;
+}
+
+def GpuWidenLongSumsPass : Pass<"kiln-gpu-widen-long-sums", "::mlir::ModuleOp"> {
+  let summary = "Adds products of more than 32,768 terms up in f64, 4,096 at a time";
+  let dependentDialects = GpuBlockDialects;
+}
+
+def GpuAssignLayoutsPass : Pass<"kiln-gpu-assign-layouts", "::mlir::ModuleOp"> {
+  let summary = "Says which thread holds each element of a tile";
+  let description = [{
+    Gives a `block.layout` to each op that keeps or stores a tile and has none. A tile that
+    is needed in another layout goes through shared memory. Each `tile.reduce` becomes a
+    `block.fold` within warps, which then meet in shared memory.
+  }];
+  let dependentDialects = GpuBlockDialects;
+}
+
+def GpuPlanSharedPass : Pass<"kiln-gpu-plan-shared", "::mlir::ModuleOp"> {
+  let summary = "Gives each `block.alloc` a place that is free while it is in use";
+}
+
+def GpuPlaceBarriersPass : Pass<"kiln-gpu-place-barriers", "::mlir::ModuleOp"> {
+  let summary = "Adds a barrier wherever one thread could overtake another's access";
+  let dependentDialects = GpuBlockDialects;
+}
+
+defvar GpuThreadDialects = [
+  "::kiln::tile::TileDialect", "::mlir::LLVM::LLVMDialect", "::mlir::NVVM::NVVMDialect",
+  "::mlir::affine::AffineDialect", "::mlir::gpu::GPUDialect",
+  "::mlir::math::MathDialect", "::mlir::memref::MemRefDialect",
+  "::mlir::scf::SCFDialect", "::mlir::vector::VectorDialect"
+];
+
+def GpuLowerTilesPass : Pass<"kiln-gpu-lower-tiles", "::mlir::ModuleOp"> {
+  let summary = "Turns each tile kernel into the code of one thread";
+  let description = [{
+    The new function says how many threads and how much shared memory a block has, and
+    which tensor maps it takes.
+  }];
+  let dependentDialects = GpuThreadDialects;
+}
+
+def GpuGenerateKernelsPass : Pass<"kiln-gpu-generate-kernels", "::mlir::ModuleOp"> {
+  let summary = "Turns each scatter, scan, sort or paged kernel into the code of one thread";
+  let dependentDialects = GpuThreadDialects;
 }
 
 def GpuExpandMathPass : Pass<"kiln-gpu-expand-math"> {
@@ -73,8 +148,8 @@ def GpuExpandMathPass : Pass<"kiln-gpu-expand-math"> {
     errors.
   }];
   let dependentDialects = [
-    "::mlir::arith::ArithDialect", "::mlir::scf::SCFDialect",
-    "::mlir::vector::VectorDialect"
+    "::mlir::LLVM::LLVMDialect", "::mlir::arith::ArithDialect",
+    "::mlir::scf::SCFDialect", "::mlir::vector::VectorDialect"
   ];
 }
 

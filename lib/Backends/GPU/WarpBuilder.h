@@ -12,12 +12,12 @@ namespace kiln::gpu {
 /// multiple of its period.
 constexpr int64_t kTileAlignment = BlockBuilder::kSharedAlignment;
 
-inline int64_t getAlignedBytes(const TileShape &shape) {
+inline int64_t getAlignedBytes(const MatrixShape &shape) {
   return static_cast<int64_t>(llvm::alignTo(shape.getBytes(), kTileAlignment));
 }
 
 struct SharedTile {
-  TileShape shape;
+  MatrixShape shape;
   Layout layout;
   Type type;
   /// Its first byte in the block's shared memory, as an i32.
@@ -30,10 +30,10 @@ struct Fragment {
   Values words;
 };
 
-class TileBuilder {
+class WarpBuilder {
 public:
   /// The first `warps` warps of the block compute. One more may copy for them.
-  TileBuilder(BlockBuilder &b, int64_t warps, bool hasProducer,
+  WarpBuilder(BlockBuilder &b, int64_t warps, bool hasProducer,
               int64_t sharedBytes);
 
   Value getInt(int64_t value);
@@ -48,27 +48,27 @@ public:
 
   /// This thread's coordinate along `to`, for register 0, as an i32.
   Value apply(const Layout &layout, Axis to, Value step = nullptr);
-  Dim getCoordinate(const Layout &layout, Axis to, Value step = nullptr) {
-    return toIndex(apply(layout, to, step));
-  }
+  /// The same as an index, whose form shows what it is a multiple of.
+  Dim getCoordinate(const Layout &layout, Axis to, Value step = nullptr);
   /// Whether this thread is the first of those that hold the same elements;
   /// null if none do.
   Value isFirstHolder(const Layout &fragment);
-  /// Combines `value` over the lanes that differ in the bits of `mask`.
-  Value reduceLanes(Value value, int64_t mask,
-                    function_ref<Value(Value, Value)> combine);
 
   /// Where each of this thread's registers of a fragment is in a tile.
   class Locator {
   public:
-    Locator(TileBuilder &t, const SharedTile &tile, const Layout &fragment,
+    Locator(WarpBuilder &t, const SharedTile &tile, const Layout &fragment,
             Value step = nullptr);
+    /// For a `run` of registers that starts at a multiple of its size.
+    Locator(WarpBuilder &t, const SharedTile &tile, const Layout &run,
+            const Dim &row, const Dim &column);
     Value operator()(int64_t slot) const;
     /// The registers that one access can move.
     int64_t getRun() const;
+    Values load() const;
 
   private:
-    TileBuilder &t;
+    WarpBuilder &t;
     const SharedTile &tile;
     Layout offsets;
     /// This thread's part of the offset, and the bits that it may have.
@@ -78,7 +78,9 @@ public:
 
   /// An element for each register of `fragment`.
   Values load(const SharedTile &tile, const Layout &fragment,
-              Value step = nullptr);
+              Value step = nullptr) {
+    return Locator(*this, tile, fragment, step).load();
+  }
   void store(ValueRange elements, const SharedTile &tile,
              const Layout &fragment);
 
@@ -91,6 +93,8 @@ public:
 
   /// Loaded elements of `type`, as f32.
   Values widen(ValueRange elements, Type type);
+  /// A vector of 32 bits, as an i32.
+  Value toWord(Value vector);
   /// Two f32 as a register of the 16-bit float `type`.
   Value roundPair(Value low, Value high, Type type);
   /// `x * y + z` on such registers.
@@ -111,7 +115,7 @@ public:
   void arrive(Value barrier);
   void arriveExpecting(Value barrier, int64_t bytes);
   void waitForPhase(Value barrier, Value parity);
-  Value addTensorMap(const Matrix &matrix, const TileShape &tile);
+  Value addTensorMap(const Matrix &matrix, const MatrixShape &tile);
   void copyBox(Value shared, Value tensorMap, ValueRange coordinates,
                Value barrier);
 
@@ -140,14 +144,14 @@ public:
   /// LLVM does not know that a `wgmma` goes on using them.
   Values pin(ValueRange registers);
 
-  Value exp2(Value exponent);
-
   BlockBuilder &b;
   const int64_t warps;
   const bool hasProducer;
   Value lane, warp;
 
 private:
+  Value apply(const Layout &layout, Axis to,
+              ArrayRef<std::pair<Axis, Value>> inputs);
   Values unpack(Value aggregate);
   Value callAssembly(Type result, StringRef text, StringRef constraints,
                      ValueRange operands);

@@ -1,6 +1,6 @@
 // Layouts as bit arithmetic, and copies and barriers as NVVM ops.
 
-#include "TileBuilder.h"
+#include "WarpBuilder.h"
 
 #include "kiln/Dialect/Constants.h"
 
@@ -15,44 +15,45 @@ namespace kiln::gpu {
 
 using enum Axis;
 
-TileBuilder::TileBuilder(BlockBuilder &b, int64_t warps, bool hasProducer,
+WarpBuilder::WarpBuilder(BlockBuilder &b, int64_t warps, bool hasProducer,
                          int64_t sharedBytes)
     : b(b), warps(warps), hasProducer(hasProducer) {
   b.threads = (warps + (hasProducer ? 1 : 0)) * kWarpLanes;
   Value thread = toInt(b.thread);
   lane = b.make<arith::RemUIOp>(thread, getInt(kWarpLanes));
   warp = b.make<arith::DivUIOp>(thread, getInt(kWarpLanes));
-  shared = b.allocateShared(sharedBytes);
+  if (sharedBytes > 0)
+    shared = b.getSharedMemory();
 }
 
-Value TileBuilder::getInt(int64_t value) {
+Value WarpBuilder::getInt(int64_t value) {
   return arith::ConstantIntOp::create(b, value, 32);
 }
 
-Value TileBuilder::getFloat(double value) {
+Value WarpBuilder::getFloat(double value) {
   return b.make<arith::ConstantOp>(b.getFloatAttr(b.getF32Type(), value));
 }
 
-Value TileBuilder::toInt(const Dim &index) {
+Value WarpBuilder::toInt(const Dim &index) {
   return b.make<arith::IndexCastOp>(b.getI32Type(), b.materialize(index));
 }
 
-Dim TileBuilder::toIndex(Value integer) {
+Dim WarpBuilder::toIndex(Value integer) {
   return toDim(b.make<arith::IndexCastUIOp>(b.getIndexType(), integer));
 }
 
-Value TileBuilder::isEqual(Value integer, int64_t constant) {
+Value WarpBuilder::isEqual(Value integer, int64_t constant) {
   return b.make<arith::CmpIOp>(arith::CmpIPredicate::eq, integer,
                                getInt(constant));
 }
 
-Value TileBuilder::both(Value first, Value second) {
+Value WarpBuilder::both(Value first, Value second) {
   if (!first || !second)
     return first ? first : second;
   return b.make<arith::AndIOp>(first, second);
 }
 
-void TileBuilder::when(Value condition, function_ref<void()> body) {
+void WarpBuilder::when(Value condition, function_ref<void()> body) {
   if (condition)
     b.when(condition, body);
   else
@@ -64,10 +65,10 @@ void TileBuilder::when(Value condition, function_ref<void()> body) {
 //===----------------------------------------------------------------------===//
 
 /// The bits that move by the same distance share one mask and one shift.
-Value TileBuilder::apply(const Layout &layout, Axis to, Value step) {
+Value WarpBuilder::apply(const Layout &layout, Axis to,
+                         ArrayRef<std::pair<Axis, Value>> inputs) {
   Value result = getInt(0);
-  for (auto [from, input] :
-       {std::pair(Lane, lane), {Warp, warp}, {Step, step}}) {
+  for (auto [from, input] : inputs) {
     std::map<int, int64_t> masks;
     for (auto [bit, image] : llvm::enumerate(layout.getImages(from)))
       for (uint64_t rest = image[to]; rest != 0; rest &= rest - 1)
@@ -82,7 +83,21 @@ Value TileBuilder::apply(const Layout &layout, Axis to, Value step) {
   return result;
 }
 
-Value TileBuilder::isFirstHolder(const Layout &fragment) {
+Value WarpBuilder::apply(const Layout &layout, Axis to, Value step) {
+  return apply(layout, to, {{Lane, lane}, {Warp, warp}, {Step, step}});
+}
+
+Dim WarpBuilder::getCoordinate(const Layout &layout, Axis to, Value step) {
+  uint64_t bits = layout.with(Register, {}).getOutputBits(to);
+  if (bits == 0)
+    return 0;
+  int zeros = llvm::countr_zero(bits);
+  return toIndex(
+             b.make<arith::ShRUIOp>(apply(layout, to, step), getInt(zeros))) *
+         (int64_t{1} << zeros);
+}
+
+Value WarpBuilder::isFirstHolder(const Layout &fragment) {
   Value isFirst;
   for (auto [from, input] : {std::pair(Lane, lane), {Warp, warp}})
     if (int64_t mask = fragment.getBroadcastMask(from))
@@ -91,27 +106,28 @@ Value TileBuilder::isFirstHolder(const Layout &fragment) {
   return isFirst;
 }
 
-Value TileBuilder::reduceLanes(Value value, int64_t mask,
-                               function_ref<Value(Value, Value)> combine) {
-  for (int64_t distance = 1; distance < kWarpLanes; distance *= 2)
-    if (mask & distance)
-      value = combine(value,
-                      b.shuffle(value, BlockBuilder::Shuffle::Xor, distance));
-  return value;
-}
-
-TileBuilder::Locator::Locator(TileBuilder &t, const SharedTile &tile,
+WarpBuilder::Locator::Locator(WarpBuilder &t, const SharedTile &tile,
                               const Layout &fragment, Value step)
     : t(t), tile(tile), offsets(fragment.then(tile.layout)),
-      base(t.apply(offsets, Offset, step)) {
-  for (Axis from : {Lane, Warp, Step})
-    for (const Point &image : offsets.getImages(from))
-      baseBits |= image[Offset];
+      base(t.apply(offsets, Offset, step)),
+      baseBits(offsets.with(Register, {}).getOutputBits(Offset)) {}
+
+/// The other bits of the row and the column stand in for those of the threads.
+WarpBuilder::Locator::Locator(WarpBuilder &t, const SharedTile &tile,
+                              const Layout &run, const Dim &row,
+                              const Dim &column)
+    : t(t), tile(tile), offsets(run.then(tile.layout)),
+      base(t.apply(tile.layout, Offset,
+                   {{Row, t.toInt(row)}, {Column, t.toInt(column)}})) {
+  for (Axis side : {Row, Column})
+    offsets = offsets.with(side, tile.layout.getImages(side).drop_front(
+                                     llvm::Log2_64(run.getOutputSize(side))));
+  baseBits = offsets.with(Register, {}).getOutputBits(Offset);
 }
 
 /// XOR is addition where bits do not meet, and additions cost nothing in an
 /// address.
-Value TileBuilder::Locator::operator()(int64_t slot) const {
+Value WarpBuilder::Locator::operator()(int64_t slot) const {
   BlockBuilder &b = t.b;
   int64_t offset = offsets({Register, slot})[Offset];
   int64_t bytes = tile.shape.elementBytes;
@@ -124,21 +140,19 @@ Value TileBuilder::Locator::operator()(int64_t slot) const {
                              LLVM::GEPNoWrapFlags::inbounds);
 }
 
-int64_t TileBuilder::Locator::getRun() const {
+int64_t WarpBuilder::Locator::getRun() const {
   return std::min(offsets.getRun(Register, Offset), tile.shape.getChunk());
 }
 
-Values TileBuilder::load(const SharedTile &tile, const Layout &fragment,
-                         Value step) {
-  Locator locate(*this, tile, fragment, step);
-  int64_t run = locate.getRun();
+Values WarpBuilder::Locator::load() const {
+  int64_t run = getRun();
   Values elements;
-  for (int64_t slot = 0; slot < fragment.getInputSize(Register); slot += run)
-    elements.append(load(locate(slot), tile.type, run));
+  for (int64_t slot = 0; slot < offsets.getInputSize(Register); slot += run)
+    elements.append(t.load((*this)(slot), tile.type, run));
   return elements;
 }
 
-void TileBuilder::store(ValueRange elements, const SharedTile &tile,
+void WarpBuilder::store(ValueRange elements, const SharedTile &tile,
                         const Layout &fragment) {
   Locator locate(*this, tile, fragment);
   int64_t run = locate.getRun();
@@ -152,16 +166,16 @@ void TileBuilder::store(ValueRange elements, const SharedTile &tile,
 // Memory
 //===----------------------------------------------------------------------===//
 
-Value TileBuilder::getShared(Value bytes) {
+Value WarpBuilder::getShared(Value bytes) {
   return LLVM::GEPOp::create(b, shared.getType(), b.getI8Type(), shared, bytes,
                              LLVM::GEPNoWrapFlags::inbounds);
 }
 
-Value TileBuilder::getSharedAddress(Value bytes) {
+Value WarpBuilder::getSharedAddress(Value bytes) {
   return LLVM::PtrToIntOp::create(b, b.getI32Type(), getShared(bytes));
 }
 
-Value TileBuilder::getGlobal(Value buffer, const Dim &address) {
+Value WarpBuilder::getGlobal(Value buffer, const Dim &address) {
   Value pointer = b.getGlobalPointer(b.getArgument(buffer));
   return LLVM::GEPOp::create(
       b, pointer.getType(),
@@ -169,7 +183,7 @@ Value TileBuilder::getGlobal(Value buffer, const Dim &address) {
       b.make<arith::IndexCastOp>(b.getI64Type(), b.materialize(address)));
 }
 
-Values TileBuilder::load(Value pointer, Type type, int64_t count) {
+Values WarpBuilder::load(Value pointer, Type type, int64_t count) {
   if (getByteWidth(type) == 1)
     type = b.getI8Type();
   unsigned bytes = count * getByteWidth(type);
@@ -182,7 +196,7 @@ Values TileBuilder::load(Value pointer, Type type, int64_t count) {
   });
 }
 
-void TileBuilder::store(ValueRange elements, Value pointer) {
+void WarpBuilder::store(ValueRange elements, Value pointer) {
   Type type = elements.front().getType();
   Value stored = elements.front();
   if (elements.size() > 1)
@@ -192,7 +206,7 @@ void TileBuilder::store(ValueRange elements, Value pointer) {
                         elements.size() * type.getIntOrFloatBitWidth() / 8);
 }
 
-void TileBuilder::synchronize() {
+void WarpBuilder::synchronize() {
   if (!hasProducer)
     return b.barrier();
   // NVVM's op for this does not parse back once it has a location.
@@ -201,14 +215,14 @@ void TileBuilder::synchronize() {
       Values{getInt(1), getInt(warps * kWarpLanes)});
 }
 
-void TileBuilder::fenceAsyncProxy() {
+void WarpBuilder::fenceAsyncProxy() {
   NVVM::FenceProxyOp::create(
       b, NVVM::ProxyKind::async_shared,
       NVVM::SharedSpaceAttr::get(b.getContext(),
                                  NVVM::SharedSpace::shared_cta));
 }
 
-void TileBuilder::copyAsync(Value shared, Value global, int64_t bytes,
+void WarpBuilder::copyAsync(Value shared, Value global, int64_t bytes,
                             Value isValid) {
   // Only whole chunks can bypass the first-level cache.
   NVVM::CpAsyncOp::create(
@@ -219,29 +233,29 @@ void TileBuilder::copyAsync(Value shared, Value global, int64_t bytes,
               : Value());
 }
 
-void TileBuilder::commitCopies() { NVVM::CpAsyncCommitGroupOp::create(b); }
+void WarpBuilder::commitCopies() { NVVM::CpAsyncCommitGroupOp::create(b); }
 
-void TileBuilder::waitForCopies(int64_t pendingGroups) {
+void WarpBuilder::waitForCopies(int64_t pendingGroups) {
   NVVM::CpAsyncWaitGroupOp::create(b, pendingGroups);
 }
 
-void TileBuilder::initBarrier(Value barrier, int64_t arrivals) {
+void WarpBuilder::initBarrier(Value barrier, int64_t arrivals) {
   NVVM::MBarrierInitOp::create(b, barrier, getInt(arrivals), nullptr);
 }
 
-void TileBuilder::publishBarriers() { NVVM::FenceMbarrierInitOp::create(b); }
+void WarpBuilder::publishBarriers() { NVVM::FenceMbarrierInitOp::create(b); }
 
-void TileBuilder::arrive(Value barrier) {
+void WarpBuilder::arrive(Value barrier) {
   NVVM::MBarrierArriveOp::create(b, Type(), barrier, Value());
 }
 
-void TileBuilder::arriveExpecting(Value barrier, int64_t bytes) {
+void WarpBuilder::arriveExpecting(Value barrier, int64_t bytes) {
   NVVM::MBarrierArriveExpectTxOp::create(b, Type(), barrier, getInt(bytes),
                                          NVVM::MemScopeKind::CTA,
                                          /*relaxed=*/false, Value());
 }
 
-void TileBuilder::waitForPhase(Value barrier, Value parity) {
+void WarpBuilder::waitForPhase(Value barrier, Value parity) {
   scf::WhileOp::create(
       b, TypeRange(), ValueRange(),
       [&](OpBuilder &nested, Location loc, ValueRange) {
@@ -257,21 +271,21 @@ void TileBuilder::waitForPhase(Value barrier, Value parity) {
       });
 }
 
-Value TileBuilder::addTensorMap(const Matrix &matrix, const TileShape &tile) {
+Value WarpBuilder::addTensorMap(const Matrix &matrix, const MatrixShape &tile) {
   int64_t bytes = tile.elementBytes;
   TensorMapAxes axes = *matrix.getTensorMapAxes(tile);
   TensorMap map{matrix.buffer,         matrix.offset * bytes, {}, {}, {},
                 tile.getSpan() * bytes};
   for (const TensorMapAxis &axis : axes) {
-    map.sizes.push_back(axis.extent.size);
+    map.sizes.push_back(axis.mode.size);
     map.box.push_back(axis.box);
   }
   for (const TensorMapAxis &axis : llvm::drop_begin(axes))
-    map.strideBytes.push_back(axis.extent.stride * bytes);
+    map.strideBytes.push_back(axis.mode.stride * bytes);
   return b.addTensorMap(map);
 }
 
-void TileBuilder::copyBox(Value shared, Value tensorMap, ValueRange coordinates,
+void WarpBuilder::copyBox(Value shared, Value tensorMap, ValueRange coordinates,
                           Value barrier) {
   NVVM::CpAsyncBulkTensorGlobalToSharedClusterOp::create(
       b, shared, tensorMap, coordinates, barrier, ValueRange(), Value(),

@@ -1,6 +1,6 @@
-// The tile builder's conversions and tensor-core instructions.
+// The warp builder's conversions and tensor-core instructions.
 
-#include "TileBuilder.h"
+#include "WarpBuilder.h"
 
 #include "kiln/Dialect/Constants.h"
 
@@ -33,7 +33,7 @@ static Type getStruct(TypeRange members) {
                                           SmallVector<Type>(members));
 }
 
-Values TileBuilder::unpack(Value aggregate) {
+Values WarpBuilder::unpack(Value aggregate) {
   auto type = cast<LLVM::LLVMStructType>(aggregate.getType());
   return llvm::map_to_vector(
       llvm::seq(std::ssize(type.getBody())), [&](int64_t i) -> Value {
@@ -41,7 +41,7 @@ Values TileBuilder::unpack(Value aggregate) {
       });
 }
 
-Values TileBuilder::loadMatrices(Value pointer, bool transposes) {
+Values WarpBuilder::loadMatrices(Value pointer, bool transposes) {
   return unpack(NVVM::LdMatrixOp::create(
       b, getStruct(SmallVector<Type>(4, b.getI32Type())), pointer, 4,
       transposes ? NVVM::MMALayout::col : NVVM::MMALayout::row,
@@ -49,12 +49,12 @@ Values TileBuilder::loadMatrices(Value pointer, bool transposes) {
       NVVM::LdStMatrixEltType::B16));
 }
 
-Value TileBuilder::roundToTF32(Value value) {
+Value WarpBuilder::roundToTF32(Value value) {
   return NVVM::ConvertFloatToTF32Op::create(b, b.getI32Type(), value,
                                             NVVM::FPRoundingMode::RNA);
 }
 
-Values TileBuilder::widen(ValueRange elements, Type type) {
+Values WarpBuilder::widen(ValueRange elements, Type type) {
   Type wide = b.getF32Type();
   return llvm::map_to_vector(elements, [&](Value element) {
     if (type.isUnsignedInteger())
@@ -65,15 +65,18 @@ Values TileBuilder::widen(ValueRange elements, Type type) {
   });
 }
 
-Value TileBuilder::roundPair(Value low, Value high, Type type) {
+Value WarpBuilder::toWord(Value vector) {
+  return b.make<LLVM::BitcastOp>(b.getI32Type(), vector);
+}
+
+Value WarpBuilder::roundPair(Value low, Value high, Type type) {
   Value pair = b.make<vector::FromElementsOp>(
       VectorType::get(2, b.getF32Type()), Values{low, high});
-  return b.make<LLVM::BitcastOp>(
-      b.getI32Type(), b.make<arith::TruncFOp>(VectorType::get(2, type), pair));
+  return toWord(b.make<arith::TruncFOp>(VectorType::get(2, type), pair));
 }
 
 /// Assembly on registers of 32 bits that has no other effect.
-Value TileBuilder::compute(Type result, const Twine &text,
+Value WarpBuilder::compute(Type result, const Twine &text,
                            ValueRange operands) {
   auto fields = dyn_cast<LLVM::LLVMStructType>(result);
   SmallVector<StringRef> constraints;
@@ -89,12 +92,12 @@ Value TileBuilder::compute(Type result, const Twine &text,
 }
 
 /// LLVM would be made to take the pairs apart, like any other vector.
-Value TileBuilder::fmaPairs(Type type, Value x, Value y, Value z) {
+Value WarpBuilder::fmaPairs(Type type, Value x, Value y, Value z) {
   return compute(b.getI32Type(), "fma.rn." + spell(type) + "x2 $0, $1, $2, $3;",
                  {x, y, z});
 }
 
-Values TileBuilder::sparseMma(Type type, ValueRange lhs, ValueRange rhs,
+Values WarpBuilder::sparseMma(Type type, ValueRange lhs, ValueRange rhs,
                               ValueRange sums, Value positions,
                               int64_t selector) {
   Values operands(lhs);
@@ -112,7 +115,7 @@ Values TileBuilder::sparseMma(Type type, ValueRange lhs, ValueRange rhs,
       operands));
 }
 
-Values TileBuilder::mma(const Fragment &lhs, const Fragment &rhs,
+Values WarpBuilder::mma(const Fragment &lhs, const Fragment &rhs,
                         ValueRange sums) {
   Type type = lhs.type;
   // NVVM's op has no form for 8-bit floats.
@@ -147,7 +150,7 @@ Values TileBuilder::mma(const Fragment &lhs, const Fragment &rhs,
       std::array{NVVM::MMALayout::row, NVVM::MMALayout::col}));
 }
 
-Value TileBuilder::callAssembly(Type result, StringRef text,
+Value WarpBuilder::callAssembly(Type result, StringRef text,
                                 StringRef constraints, ValueRange operands) {
   return LLVM::InlineAsmOp::create(
              b, result, operands, text, (constraints + ",~{memory}").str(),
@@ -157,7 +160,7 @@ Value TileBuilder::callAssembly(Type result, StringRef text,
 }
 
 /// Written out, since NVVM's op cannot take its left operand from registers.
-Values TileBuilder::wgmma(Type type, const WgmmaOperand &lhs,
+Values WarpBuilder::wgmma(Type type, const WgmmaOperand &lhs,
                           const WgmmaOperand &rhs, ValueRange sums) {
   size_t count = sums.size();
   bool isInRegisters = lhs.values.size() > 1;
@@ -183,26 +186,19 @@ Values TileBuilder::wgmma(Type type, const WgmmaOperand &lhs,
                              llvm::join(constraints, ","), operands));
 }
 
-void TileBuilder::fenceWgmma() { NVVM::WgmmaFenceAlignedOp::create(b); }
+void WarpBuilder::fenceWgmma() { NVVM::WgmmaFenceAlignedOp::create(b); }
 
-void TileBuilder::commitWgmma() { NVVM::WgmmaGroupSyncAlignedOp::create(b); }
+void WarpBuilder::commitWgmma() { NVVM::WgmmaGroupSyncAlignedOp::create(b); }
 
-void TileBuilder::waitForWgmma(int64_t pendingGroups) {
+void WarpBuilder::waitForWgmma(int64_t pendingGroups) {
   NVVM::WgmmaWaitGroupSyncOp::create(b, pendingGroups);
 }
 
-Values TileBuilder::pin(ValueRange registers) {
+Values WarpBuilder::pin(ValueRange registers) {
   return llvm::map_to_vector(registers, [&](Value value) {
     Type type = value.getType();
     return callAssembly(type, "", type.isF32() ? "=f,0" : "=r,0", value);
   });
-}
-
-Value TileBuilder::exp2(Value exponent) {
-  return LLVM::CallIntrinsicOp::create(
-             b, exponent.getType(), b.getStringAttr("llvm.nvvm.ex2.approx.ftz"),
-             exponent)
-      .getResult(0);
 }
 
 } // namespace kiln::gpu

@@ -1,0 +1,317 @@
+// Overlaps the copies of a loop's later steps with the products of this one.
+// Each buffer becomes a ring of `stages` slots, which either all threads fill
+// with `cp.async`, or one more warp fills with TMA.
+
+#include "Tiles.h"
+
+#include "kiln/Backends/GPU/Passes.h"
+#include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Schedule.h"
+#include "kiln/Tile/LoopBuilder.h"
+
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/IRMapping.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_GPUPIPELINELOOPSPASS
+#define GEN_PASS_DEF_GPUSPECIALIZEWARPSPASS
+#include "kiln/Backends/GPU/Passes.h.inc"
+
+using namespace gpu;
+
+static void setSlots(block::AllocOp buffer, int64_t slots) {
+  SmallVector<int64_t> shape(buffer.getType().getShape());
+  shape.front() = slots;
+  buffer.getBuffer().setType(cast<MemRefType>(buffer.getType().clone(shape)));
+}
+
+namespace {
+/// A loop as kiln-gpu-stage-operands leaves it, with one group of copies.
+class CopyLoop {
+public:
+  static std::optional<CopyLoop> match(scf::ForOp loop) {
+    CopyLoop found(loop);
+    size_t waits = 0;
+    loop.walk([&](Operation *op) {
+      waits += isa<block::WaitOp>(op);
+      if (auto dot = dyn_cast<block::DotOp>(op))
+        found.dots.push_back(dot);
+    });
+    if (waits != 1 || found.copies.empty() || found.dots.empty() ||
+        !isZeroInteger(loop.getLowerBound()) || !isOneInteger(loop.getStep()) ||
+        loop.getOps<block::WaitOp>().empty() || found.getStages() < 2 ||
+        llvm::any_of(found.copies, [](block::CopyOp copy) {
+          return copy.getBuffer().getType().getDimSize(0) != 1;
+        }))
+      return std::nullopt;
+    return found;
+  }
+
+  /// One barrier for each step says both that its tiles have arrived and that
+  /// the slot to be filled next is free. Every step commits a group of copies,
+  /// empty or not, so that the wait can count them.
+  void pipeline() {
+    if (!collectCopies(loop))
+      return;
+    // Copies just before the loop join its first group.
+    if (auto wait = dyn_cast_if_present<block::WaitOp>(loop->getPrevNode());
+        wait && isa_and_present<block::CommitOp>(wait->getPrevNode())) {
+      wait->getPrevNode()->erase();
+      wait.erase();
+    }
+    b.setInsertionPointAfter(loop);
+    block::WaitOp::create(b, 0);
+    bool overlaps = overlapDots();
+    int64_t ahead = getStages() - (overlaps ? 2 : 1);
+    makeRings();
+
+    b.setInsertionPoint(loop);
+    auto prologue =
+        scf::ForOp::create(b, getIndex(0), getIndex(ahead), loop.getStep());
+    b.setInsertionPointToStart(prologue.getBody());
+    fill(prologue.getInductionVar());
+
+    b.setInsertionPointToStart(loop.getBody());
+    block::WaitOp::create(b, ahead - 1);
+    if (overlaps)
+      b.setInsertionPoint(loop.getBody()->getTerminator());
+    fill(arith::AddIOp::create(b, loop.getInductionVar(), getIndex(ahead)));
+    if (overlaps)
+      block::WaitDotsOp::create(b, 1);
+    eraseGroup();
+  }
+
+  /// Whether the schedule asks for TMA, and a producer could run this loop on
+  /// its own: once, with boxes that the host can describe.
+  bool suitsProducer(func::FuncOp kernel) {
+    ShapeAnalysis shapes;
+    auto hasTensorMap = [&](block::CopyOp copy) {
+      auto load = copy.getTile().getDefiningOp<tile::LoadOp>();
+      return load && GlobalTile(Slice::of(load, shapes)).hasTensorMap();
+    };
+    for (Operation *op = loop->getParentOp(); op != kernel;
+         op = op->getParentOp())
+      if (!isa<scf::IfOp>(op) || !collect(op->getOperand(0), kernel))
+        return false;
+    return llvm::all_of(
+               dots,
+               [](block::DotOp dot) { return getScheduleOf(dot).getTma(); }) &&
+           llvm::all_of(copies, hasTensorMap) && collectCopies(kernel) &&
+           llvm::all_of(loop->getOperands().take_front(3),
+                        [&](Value bound) { return collect(bound, kernel); });
+  }
+
+  void specialize(func::FuncOp kernel) {
+    Block &body = kernel.front();
+    b.setInsertionPoint(body.getTerminator());
+    barriers = allocateShared(b, b.getI64Type(), {1, 2, Axis::Column, 8},
+                              getExchangeLayout(1, 2), kChunkBytes);
+    setSlots(barriers, getStages());
+    makeRings();
+    auto op = block::SpecializeOp::create(b, barriers);
+    IRMapping mapping;
+    b.createBlock(&op.getProducer());
+    produce(body, mapping);
+    Block *consumer = b.createBlock(&op.getConsumer());
+    for (Operation &each :
+         llvm::make_early_inc_range(body.without_terminator()))
+      if (!isa<block::AllocOp, block::SpecializeOp>(each))
+        each.moveBefore(consumer, consumer->end());
+
+    bool overlaps = overlapDots();
+    Value step = loop.getInductionVar();
+    b.setInsertionPointToStart(loop.getBody());
+    block::ReceiveOp::create(b, barriers, step);
+    b.setInsertionPoint(loop.getBody()->getTerminator());
+    // A product that runs on still reads its slot.
+    if (overlaps) {
+      block::WaitDotsOp::create(b, 1);
+      enterIfLess(getIndex(0), step);
+      step = arith::SubIOp::create(b, step, getIndex(1));
+    }
+    block::ReleaseOp::create(b, barriers, step);
+    eraseGroup();
+  }
+
+private:
+  explicit CopyLoop(scf::ForOp loop)
+      : loop(loop), b(loop.getLoc(), loop),
+        copies(loop.getOps<block::CopyOp>()) {}
+
+  static ScheduleAttr getScheduleOf(block::DotOp dot) {
+    return cast<ScheduleAttr>(dot.getSchedule());
+  }
+  int64_t getStages() const { return getScheduleOf(dots.front()).getStages(); }
+  Value getIndex(int64_t value) {
+    return arith::ConstantIndexOp::create(b, value);
+  }
+  void enterIfLess(Value lhs, Value rhs) {
+    Value holds = arith::CmpIOp::create(b, arith::CmpIPredicate::slt, lhs, rhs);
+    b.setInsertionPointToStart(scf::IfOp::create(b, holds).thenBlock());
+  }
+
+  /// Notes the ops within `scope` that compute `value`. Returns false unless
+  /// they give the same at any time, for a given step of the loop.
+  bool collect(Value value, Operation *scope) {
+    if (!scope->isAncestor(value.getParentBlock()->getParentOp()))
+      return true;
+    Operation *op = value.getDefiningOp();
+    if (!op)
+      return value == loop.getInductionVar() ||
+             isa<func::FuncOp>(value.getParentBlock()->getParentOp());
+    if (!needed.insert(op).second)
+      return true;
+    Value buffer = getAccessedBuffer(op);
+    return op->getNumRegions() == 0 &&
+           (tile::isElementwise(op) || isa<tensor::ExtractOp>(op)) &&
+           (!buffer || isReadOnly(buffer)) &&
+           llvm::all_of(op->getOperands(),
+                        [&](Value operand) { return collect(operand, scope); });
+  }
+
+  bool collectCopies(Operation *scope) {
+    return llvm::all_of(copies, [&](block::CopyOp copy) {
+      return collect(copy.getTile(), scope);
+    });
+  }
+
+  void makeRings() {
+    for (block::CopyOp copy : copies) {
+      setSlots(copy.getBuffer().getDefiningOp<block::AllocOp>(), getStages());
+      for (Operation *user : copy.getBuffer().getUsers())
+        if (auto load = dyn_cast<block::LoadOp>(user))
+          load.getStepMutable().assign(loop.getInductionVar());
+    }
+  }
+
+  /// Lets each step's `wgmma` run on into the next, if nothing else needs it.
+  bool overlapDots() {
+    block::DotOp dot = dots.front();
+    OpResult result = getAccumulatedResult(dot, dot.getAccumulator());
+    if (dots.size() != 1 || !result || result.getOwner() != loop ||
+        getScheduleOf(dot).getInstruction() != Instruction::Wgmma ||
+        getStages() < 3 || !isInRing(dot.getLhs()) || !isInRing(dot.getRhs()))
+      return false;
+    dot.setAsync(true);
+    OpOperand *init = loop.getTiedLoopInit(result);
+    b.setInsertionPoint(loop);
+    init->set(block::AwaitOp::create(b, init->get()));
+    b.setInsertionPointAfter(loop);
+    auto finished = block::AwaitOp::create(b, result);
+    result.replaceAllUsesExcept(finished, finished);
+    return true;
+  }
+
+  bool isInRing(Value operand) const {
+    auto load = operand.getDefiningOp<block::LoadOp>();
+    return load && llvm::any_of(copies, [&](block::CopyOp copy) {
+             return copy.getBuffer() == load.getBuffer();
+           });
+  }
+
+  void cloneCopies(Value step, IRMapping &mapping) {
+    mapping.map(loop.getInductionVar(), step);
+    for (Operation &op : *loop.getBody())
+      if (needed.contains(&op))
+        b.clone(op, mapping);
+    for (block::CopyOp copy : copies)
+      block::CopyOp::create(b, mapping.lookupOrDefault(copy.getTile()),
+                            copy.getBuffer(), step,
+                            barriers ? barriers.getBuffer() : nullptr);
+  }
+
+  void fill(Value step) {
+    {
+      OpBuilder::InsertionGuard guard(b);
+      enterIfLess(step, loop.getUpperBound());
+      IRMapping mapping;
+      cloneCopies(step, mapping);
+    }
+    block::CommitOp::create(b);
+  }
+
+  /// Repeats the branches from `block` down to the loop, and its copies.
+  void produce(Block &block, IRMapping &mapping) {
+    Operation *next = block.findAncestorOpInBlock(*loop);
+    for (Operation &op : llvm::make_range(block.begin(), next->getIterator()))
+      if (needed.contains(&op))
+        b.clone(op, mapping);
+    if (auto branch = dyn_cast<scf::IfOp>(next)) {
+      unsigned side =
+          branch.getThenRegion().findAncestorOpInRegion(*loop) ? 0 : 1;
+      auto copy =
+          scf::IfOp::create(b, mapping.lookupOrDefault(branch.getCondition()),
+                            /*withElseRegion=*/side == 1);
+      b.setInsertionPointToStart(&copy->getRegion(side).front());
+      return produce(branch->getRegion(side).front(), mapping);
+    }
+    auto steps =
+        scf::ForOp::create(b, mapping.lookupOrDefault(loop.getLowerBound()),
+                           mapping.lookupOrDefault(loop.getUpperBound()),
+                           mapping.lookupOrDefault(loop.getStep()));
+    b.setInsertionPointToStart(steps.getBody());
+    int64_t bytes = 0;
+    for (block::CopyOp copy : copies)
+      bytes += getMatrixShape(copy.getTile()).getBytes();
+    block::AcquireOp::create(b, barriers, steps.getInductionVar(), bytes);
+    cloneCopies(steps.getInductionVar(), mapping);
+  }
+
+  /// The first copies are followed by their commit and their wait.
+  void eraseGroup() {
+    Operation *commit = copies.back();
+    while (!isa<block::CommitOp>(commit))
+      commit = commit->getNextNode();
+    commit->getNextNode()->erase();
+    commit->erase();
+    for (block::CopyOp copy : copies)
+      copy.erase();
+  }
+
+  scf::ForOp loop;
+  ImplicitLocOpBuilder b;
+  SmallVector<block::CopyOp> copies;
+  SmallVector<block::DotOp> dots;
+  DenseSet<Operation *> needed;
+  block::AllocOp barriers;
+};
+
+/// Calls `visit` with each such loop, until it returns true.
+void findCopyLoop(func::FuncOp kernel, function_ref<bool(CopyLoop &)> visit) {
+  SmallVector<scf::ForOp> loops;
+  kernel.walk([&](scf::ForOp loop) { loops.push_back(loop); });
+  for (scf::ForOp loop : loops)
+    if (std::optional<CopyLoop> found = CopyLoop::match(loop);
+        found && visit(*found))
+      break;
+  eraseDeadOps(kernel);
+}
+
+struct GpuSpecializeWarpsPass
+    : impl::GpuSpecializeWarpsPassBase<GpuSpecializeWarpsPass> {
+  void runOnOperation() override {
+    for (func::FuncOp kernel : getTileKernels(getOperation()))
+      findCopyLoop(kernel, [&](CopyLoop &loop) {
+        if (!loop.suitsProducer(kernel))
+          return false;
+        loop.specialize(kernel);
+        return true;
+      });
+  }
+};
+
+struct GpuPipelineLoopsPass
+    : impl::GpuPipelineLoopsPassBase<GpuPipelineLoopsPass> {
+  void runOnOperation() override {
+    for (func::FuncOp kernel : getTileKernels(getOperation()))
+      findCopyLoop(kernel, [](CopyLoop &loop) {
+        loop.pipeline();
+        return false;
+      });
+  }
+};
+} // namespace
+
+} // namespace kiln

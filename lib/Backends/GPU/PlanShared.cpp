@@ -1,0 +1,234 @@
+// Lays a kernel's buffers out in shared memory, and adds the barriers that keep
+// one thread from overwriting what another has yet to read.
+
+#include "KernelAttributes.h"
+#include "Tiles.h"
+#include "WarpBuilder.h"
+
+#include "kiln/Backends/GPU/Passes.h"
+#include "kiln/Linalg/Launches.h"
+
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_GPUPLACEBARRIERSPASS
+#define GEN_PASS_DEF_GPUPLANSHAREDPASS
+#include "kiln/Backends/GPU/Passes.h.inc"
+
+using namespace gpu;
+
+namespace {
+/// The buffers, shared or global, that some ops touch.
+struct Accesses {
+  /// Those of `op` as one step of its kernel. A tile is read by its sink.
+  static Accesses of(const TilePlan &plan, Operation *op) {
+    Accesses found;
+    if (plan.isLazy(op))
+      return found;
+    found.reads = Inputs(plan, getTileUses(plan, op), op).buffers;
+    llvm::TypeSwitch<Operation *>(op)
+        .Case<block::StoreOp, block::CopyOp>(
+            [&](auto write) { found.writes.insert(write.getBuffer()); })
+        .Case([&](tile::StoreOp last) {
+          for (tile::StoreOp store : plan.getGroup(last))
+            found.writes.insert(getAccessedBuffer(store));
+        });
+    return found;
+  }
+
+  void add(const Accesses &other) {
+    reads.insert_range(other.reads);
+    writes.insert_range(other.writes);
+  }
+
+  llvm::SmallSetVector<Value, 4> reads, writes;
+};
+
+/// Some bytes, or some steps of a kernel.
+struct Interval {
+  bool overlaps(const Interval &other) const {
+    return begin < other.end && other.begin < end;
+  }
+  bool holds(const Interval &other) const {
+    return begin <= other.begin && other.end <= end;
+  }
+  void include(const Interval &other) {
+    *this = begin == end ? other
+                         : Interval{std::min(begin, other.begin),
+                                    std::max(end, other.end)};
+  }
+
+  int64_t begin = 0, end = 0;
+};
+} // namespace
+
+static int64_t getAllBytes(block::AllocOp buffer) {
+  return buffer.getType().getDimSize(0) * getSlotBytes(buffer);
+}
+
+static Interval getPlace(block::AllocOp buffer) {
+  auto begin = static_cast<int64_t>(buffer.getOffset().value_or(0));
+  return {begin, begin + getAllBytes(buffer)};
+}
+
+//===----------------------------------------------------------------------===//
+// Places
+//===----------------------------------------------------------------------===//
+
+/// The steps from the first access to each buffer to the last, and all of each
+/// loop that they reach into.
+static DenseMap<Value, Interval> findLifetimes(func::FuncOp kernel) {
+  KernelAnalysis analysis(kernel);
+  TilePlan plan(analysis, kPlanOptions);
+  DenseMap<Value, Interval> lifetimes;
+  SmallVector<Interval> loops;
+  int64_t now = 0;
+  auto visit = [&](auto &self, Operation *op) -> void {
+    int64_t begin = now++;
+    Accesses accesses = Accesses::of(plan, op);
+    for (Value buffer :
+         llvm::concat<const Value>(accesses.reads, accesses.writes))
+      lifetimes[buffer].include({begin, now});
+    if (isElementwiseTile(op))
+      return;
+    for (Region &region : op->getRegions())
+      for (Operation &nested : region.getOps())
+        self(self, &nested);
+    if (isa<scf::ForOp>(op))
+      loops.push_back({begin, now});
+  };
+  visit(visit, kernel);
+  for (auto &[buffer, lifetime] : lifetimes)
+    for (const Interval &loop : loops)
+      if (loop.overlaps(lifetime) && !loop.holds(lifetime))
+        lifetime.include(loop);
+  return lifetimes;
+}
+
+/// Each buffer takes the first place that is free while it lives. Those that
+/// are not aligned as tiles are small, and keep theirs: sharing it would cost a
+/// barrier.
+static void planShared(func::FuncOp kernel) {
+  auto buffers = llvm::to_vector(kernel.getOps<block::AllocOp>());
+  if (buffers.empty())
+    return;
+  DenseMap<Value, Interval> lifetimes = findLifetimes(kernel);
+  for (block::AllocOp buffer : buffers)
+    if (buffer.getAlignment() < kTileAlignment)
+      lifetimes[buffer] = {0, INT64_MAX};
+  llvm::sort(buffers, [&](block::AllocOp lhs, block::AllocOp rhs) {
+    int64_t lead = lifetimes.lookup(rhs).begin - lifetimes.lookup(lhs).begin;
+    return lead != 0 ? lead > 0 : lhs->isBeforeInBlock(rhs);
+  });
+
+  int64_t bytes = 0;
+  SmallVector<block::AllocOp> placed;
+  for (block::AllocOp buffer : buffers) {
+    buffer.setOffset(0);
+    for (block::AllocOp other : placed)
+      if (lifetimes.lookup(other).overlaps(lifetimes.lookup(buffer)) &&
+          getPlace(other).overlaps(getPlace(buffer)))
+        buffer.setOffset(
+            llvm::alignTo(getPlace(other).end, buffer.getAlignment()));
+    bytes = std::max(bytes, getPlace(buffer).end);
+    placed.insert(llvm::partition_point(placed,
+                                        [&](block::AllocOp other) {
+                                          return getPlace(other).begin <=
+                                                 getPlace(buffer).begin;
+                                        }),
+                  buffer);
+  }
+  kernel->setAttr(kSharedBytesAttr, Builder(kernel).getI64IntegerAttr(bytes));
+}
+
+//===----------------------------------------------------------------------===//
+// Barriers
+//===----------------------------------------------------------------------===//
+
+namespace {
+/// Whoever writes shared memory has put a barrier between that and the reads,
+/// and a ring looks after its own slots. Every other hazard is found here.
+class BarrierPlacer {
+public:
+  explicit BarrierPlacer(func::FuncOp kernel)
+      : analysis(kernel), plan(analysis, kPlanOptions),
+        writesOnce(getSchedule(kernel) != nullptr) {}
+
+  /// `pending` is what has happened since the last barrier.
+  void visit(Region &region, Accesses &pending) {
+    for (Operation &op : region.getOps()) {
+      Accesses own = Accesses::of(plan, &op);
+      bool isSafe = !conflicts(pending, own);
+      if (!isSafe) {
+        OpBuilder b(&op);
+        block::BarrierOp::create(b, op.getLoc());
+      }
+      if (!isSafe || isa<block::BarrierOp, block::WaitOp>(op))
+        pending = {};
+      own.writes.remove_if(isShared);
+      pending.add(own);
+      if (isElementwiseTile(&op))
+        continue;
+
+      // Any region may be skipped, and that of a loop may follow itself.
+      Accesses before = pending;
+      for (Region &nested : op.getRegions())
+        for (int round = isa<scf::ForOp>(op) ? 2 : 1; round > 0; --round) {
+          Accesses inside = isa<scf::ForOp>(op) ? pending : before;
+          visit(nested, inside);
+          pending.add(inside);
+        }
+    }
+  }
+
+private:
+  static bool isShared(Value buffer) {
+    return buffer.getDefiningOp<block::AllocOp>() != nullptr;
+  }
+
+  static bool aliases(Value read, Value written) {
+    if (!isShared(read) || !isShared(written))
+      return read == written;
+    if (read == written)
+      return cast<MemRefType>(read.getType()).getDimSize(0) == 1;
+    return getPlace(read.getDefiningOp<block::AllocOp>())
+        .overlaps(getPlace(written.getDefiningOp<block::AllocOp>()));
+  }
+
+  bool conflicts(const Accesses &earlier, const Accesses &later) const {
+    auto isWritten = [&](Value buffer) {
+      return earlier.writes.contains(buffer);
+    };
+    auto isRead = [&](Value written) {
+      return llvm::any_of(earlier.reads,
+                          [&](Value read) { return aliases(read, written); });
+    };
+    return llvm::any_of(later.reads, isWritten) ||
+           llvm::any_of(later.writes, isRead) ||
+           (!writesOnce && llvm::any_of(later.writes, isWritten));
+  }
+
+  KernelAnalysis analysis;
+  TilePlan plan;
+  /// A kernel with a schedule is one of Kiln's, whose stores never overlap.
+  bool writesOnce;
+};
+
+struct GpuPlanSharedPass : impl::GpuPlanSharedPassBase<GpuPlanSharedPass> {
+  void runOnOperation() override {
+    llvm::for_each(getTileKernels(getOperation()), planShared);
+  }
+};
+
+struct GpuPlaceBarriersPass
+    : impl::GpuPlaceBarriersPassBase<GpuPlaceBarriersPass> {
+  void runOnOperation() override {
+    for (func::FuncOp kernel : getTileKernels(getOperation())) {
+      Accesses pending;
+      BarrierPlacer(kernel).visit(kernel.getBody(), pending);
+    }
+  }
+};
+} // namespace
+
+} // namespace kiln

@@ -1,0 +1,162 @@
+"""Tile kernels that are written by hand, on a CPU and on the emulator, against NumPy."""
+
+import numpy as np
+import pytest
+from kernels import tensor
+from toys import ROOT, kiln_cli
+
+import kiln
+
+F16, F32 = np.float16, np.float32
+EMULATED = {"target": "sm_80", "device": "emulator"}
+on_both = pytest.mark.parametrize("options", [{}, EMULATED], ids=["cpu", "gpu"])
+
+
+def draw(*shape, dtype=F32):
+    return np.random.default_rng(sum(shape)).standard_normal(shape).astype(dtype)
+
+
+def check(folder, body, inputs, expected, options=EMULATED, tolerance=1e-5, tasks=1):
+    """`body` has `%task`, and a dense view `%v0`, `%v1`... of each input and of the result."""
+    arrays = [*inputs, expected]
+    types = [tensor(array) for array in arrays]
+    buffers = [f"%b{i}: {each.replace('tensor', 'memref')}" for i, each in enumerate(types)]
+    views = []
+    for i, array in enumerate(arrays):
+        axes = ", ".join(
+            f"[{size} : {stride // array.itemsize}]"
+            for size, stride in zip(
+                array.shape, np.empty(array.shape, array.dtype).strides, strict=True
+            )
+        )
+        views.append(
+            f"%v{i} = tile.view %b{i} offset 0 axes {axes} : {types[i].replace('tensor', 'memref')}"
+            f" -> !tile.view<{types[i].split('x')[-1]}"
+        )
+    names = [f"%in{i}" for i in range(len(inputs))]
+    path = folder / "kernel.mlir"
+    path.write_text(f"""module attributes {{kiln.stage = "tile"}} {{
+      func.func @main({", ".join(map("{}: {}".format, names, types))}) -> {types[-1]} {{
+        %tasks = arith.constant {tasks} : index
+        %y = kiln.launch @kernels::@kernel({", ".join(names)}) tasks(%tasks)
+            : ({", ".join(types[:-1])}) -> {types[-1]}
+        return %y : {types[-1]}
+      }}
+      module @kernels {{
+        func.func @kernel({", ".join(buffers)}, %task: index) attributes {{tile.kernel}} {{
+          {" ".join(views)} {body}
+          return
+      }} }} }}""")
+    actual = kiln.compile(path, **options)(*inputs)
+    np.testing.assert_allclose(actual, expected, tolerance, tolerance)
+
+
+@on_both
+def test_the_example(options):
+    a, b = draw(100, 200), draw(200, 150)
+    model = kiln.compile(ROOT / "examples/tiles/matmul.mlir", **options)
+    np.testing.assert_allclose(model(a, b), np.maximum(a.astype(float) @ b, 0), 1e-5, 1e-4)
+
+
+def test_the_softmax_example():
+    model = kiln.compile(ROOT / "examples/tiles/softmax.mlir", **EMULATED)
+    for x in [draw(1, 1), draw(9, 65), draw(3, 1000)]:
+        np.testing.assert_allclose(model(x), np.exp(x) / np.exp(x).sum(1, keepdims=True), 2e-5)
+
+
+@pytest.mark.parametrize("name", ["matmul", "convolution", "attention"])
+def test_a_compile_resumes_from_its_tiles(tmp_path, name):
+    source, text = ROOT / f"examples/{name}.mlir", tmp_path / "tiles.mlir"
+    flags = ["--target", "sm_90a", "--precision", "f16"]
+    kiln_cli("compile", source, *flags, "--stop-after", "tile", "-o", text)
+    assert "tile.dot" in text.read_text()
+    whole, resumed = tmp_path / "whole.ptx", tmp_path / "resumed.ptx"
+    kiln_cli("compile", source, *flags, "--emit", "ptx", "-o", whole)
+    kiln_cli("compile", text, "--emit", "ptx", "-o", resumed)
+    assert "wgmma" in whole.read_text() and resumed.read_text() == whole.read_text()
+
+
+@on_both
+@pytest.mark.parametrize("axis", [0, 1])
+def test_softmax(tmp_path, options, axis):
+    x = draw(13, 200)
+    line = ["tensor<1x256xf32>", "tensor<16x1xf32>"][axis]
+    body = f"""
+        %length = arith.constant {x.shape[axis]} : index
+        %x = tile.load %v0[0, 0] : tensor<16x256xf32>
+        %e = math.exp %x : tensor<16x256xf32>
+        %sum = tile.reduce <add> %e axis {axis} length %length : tensor<16x256xf32> to {line}
+        %all = tile.broadcast %sum : {line} to tensor<16x256xf32>
+        %y = arith.divf %e, %all : tensor<16x256xf32>
+        tile.store %y, %v1[0, 0] : tensor<16x256xf32>"""
+    check(tmp_path, body, [x], np.exp(x) / np.exp(x).sum(axis, keepdims=True), options)
+
+
+def test_a_vector_and_one_of_its_elements(tmp_path):
+    x = draw(300)
+    body = """
+        %c77 = arith.constant 77 : index
+        %x = tile.load %v0[0] : tensor<512xf32>
+        %square = arith.mulf %x, %x : tensor<512xf32>
+        %one = tensor.extract %square[%c77] : tensor<512xf32>
+        %all = tile.broadcast %one : f32 to tensor<512xf32>
+        %y = arith.subf %square, %all : tensor<512xf32>
+        tile.store %y, %v1[0] : tensor<512xf32>"""
+    check(tmp_path, body, [x], x * x - x[77] ** 2)
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(F16, "f16"), (F32, "f32")])
+def test_products_of_computed_operands(tmp_path, dtype, name):
+    """Only 20 terms of the first count, and it is both operands of the second."""
+    a, b = (np.round(draw(*shape)).astype(dtype) for shape in [(32, 32), (33, 32)])
+    narrow, wide = f"tensor<32x32x{name}>", "tensor<32x32xf32>"
+    cast = f"arith.truncf %p : {wide} to" if dtype == F16 else "math.round %p :"
+    body = f"""
+        %c20 = arith.constant 20 : index
+        %zeros = arith.constant dense<0.0> : {wide}
+        %a = tile.load %v0[0, 0] : {narrow}
+        %b = tile.load %v1[1, 0] : {narrow}
+        %p = tile.dot %a, %b, %zeros depth %c20 : {narrow}, {narrow} -> {wide}
+        %q = {cast} {narrow}
+        %r = tile.dot %q, %q, %p : {narrow}, {narrow} -> {wide}
+        %y = tile.transpose %r : {wide} to {wide}
+        tile.store %y, %v2[0, 0] : {wide}"""
+    p = a[:, :20].astype(F32) @ b[1:21].astype(F32)
+    check(tmp_path, body, [a, b], (p @ p + p).T)
+
+
+def test_threads_see_each_others_stores(tmp_path):
+    """Each task has memory of its own, and a later store wins."""
+    x = draw(3, 32, 32)
+    body = """
+        %count = arith.constant 1024 : index
+        %own = tile.alloc %count : memref<?xf32>
+        %rows = tile.view %own offset 0 axes [32 : 32], [32 : 1] : memref<?xf32> -> !tile.view<f32>
+        %cols = tile.view %own offset 0 axes [32 : 1], [32 : 32] : memref<?xf32> -> !tile.view<f32>
+        %x = tile.load %v0[%task, 0, 0] : tensor<32x32xf32>
+        tile.store %x, %rows[0, 0] : tensor<32x32xf32>
+        %y = tile.load %cols[0, 0] : tensor<32x32xf32>
+        tile.store %y, %v1[%task, 0, 0] : tensor<32x32xf32>
+        %ones = arith.constant dense<1.0> : tensor<4x4xf32>
+        tile.store %ones, %v1[%task, 21, 9] : tensor<4x4xf32>"""
+    y = x.swapaxes(1, 2).copy()
+    y[:, 21:25, 9:13] = 1
+    check(tmp_path, body, [x], y, tasks=3)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "operation", "message"),
+    [
+        (24, "f32", "arith.addf %x, %x : {0}", "powers of two, unlike"),
+        (8, "f32", "tile.dot %x, %x, %x : {0}, {0} -> {0}", "from 16, 16 and 16 to 256"),
+        (16, "f64", "tile.dot %x, %x, %x : {0}, {0} -> {0}", "products of floats up in f32"),
+    ],
+)
+def test_what_a_gpu_refuses(tmp_path, size, dtype, operation, message):
+    x, tile = draw(9, 9, dtype=dtype.replace("f", "float")), f"tensor<{size}x{size}x{dtype}>"
+    body = f"""
+        %x = tile.load %v0[0, 0] : {tile}
+        %y = {operation.format(tile)}
+        tile.store %y, %v1[0, 0] : {tile}"""
+    with pytest.raises(kiln.Error, match=message):
+        check(tmp_path, body, [x], x)
