@@ -77,15 +77,15 @@ static LogicalResult verifyInitialValue(FunctionOpInterface function,
 
 static LogicalResult verifyTypicalSizes(FunctionOpInterface function,
                                         unsigned argument, Attribute given) {
-  auto tensor =
-      dyn_cast<RankedTensorType>(function.getArgumentTypes()[argument]);
+  auto tensor = dyn_cast<ShapedType>(function.getArgumentTypes()[argument]);
   auto sizes = dyn_cast<ArrayAttr>(given);
   auto isSize = [](Attribute size) {
     auto integer = dyn_cast<IntegerAttr>(size);
     return integer && integer.getType().isInteger(64) &&
            integer.getValue().isNonNegative();
   };
-  if (!sizes || std::ssize(sizes) != (tensor ? tensor.getRank() : 1) ||
+  if (!sizes || (tensor && !tensor.hasRank()) ||
+      std::ssize(sizes) != (tensor ? tensor.getRank() : 1) ||
       !llvm::all_of(sizes, isSize))
     return function.emitError()
            << kTypicalAttr << " of argument " << argument
