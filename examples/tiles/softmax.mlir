@@ -1,7 +1,7 @@
 // Softmax over rows of any length, written on tiles. A task takes 4 rows, and
 // walks them 64 columns at a time.
 //
-//   build/bin/kiln bench examples/tiles/softmax.mlir --shape x=512,1000
+//   build/bin/kiln compile examples/tiles/softmax.mlir --emit asm
 
 !block = tensor<4x64xf32>
 !column = tensor<4x1xf32>
