@@ -27,6 +27,7 @@ def check(body, inputs, outputs, tasks=1):
         f"[{a.shape[1]} : 1] : memref<{spell(a)}> -> !tile.view<{NAMES[a.dtype]}>"
         for name, a in arrays.items()
     )
+    buffers = ", ".join(f"%{name}_buffer: memref<{spell(a)}>" for name, a in arrays.items())
     constants = "\n".join(f"%c{i} = arith.constant {i} : index" for i in range(41))
     model = compile_text(f"""
     module attributes {{kiln.stage = "tile"}} {{
@@ -37,8 +38,7 @@ def check(body, inputs, outputs, tasks=1):
         return {results} : {outs}
       }}
       module @kernels {{
-        func.func @kernel({", ".join(f"%{n}_buffer: memref<{spell(a)}>" for n, a in arrays.items())},
-                          %task: index) attributes {{tile.kernel}} {{
+        func.func @kernel({buffers}, %task: index) attributes {{tile.kernel}} {{
           {constants}
           {views}
           {body}

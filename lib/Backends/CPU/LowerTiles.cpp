@@ -29,8 +29,8 @@ struct CpuLowerTilesPass : impl::CpuLowerTilesPassBase<CpuLowerTilesPass> {
       eraseUnusedOperands(buffers, launches);
       return success();
     };
-    if (failed(forEachKernel<getTileKernels>(getOperation(),
-                                             getCpuTarget(getOperation()), lower)))
+    if (failed(forEachKernel<getTileKernels>(
+            getOperation(), getCpuTarget(getOperation()), lower)))
       return signalPassFailure();
     for (func::FuncOp entry : getEntryPoints(getOperation()))
       eraseDeadOps(entry);

@@ -6,8 +6,8 @@
 
 #pragma once
 
-#include "kiln/Backends/Common/TileLowering.h"
 #include "kiln/Backends/CPU/CpuTarget.h"
+#include "kiln/Backends/Common/TileLowering.h"
 
 namespace kiln::cpu {
 using namespace codegen;
