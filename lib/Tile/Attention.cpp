@@ -314,16 +314,22 @@ private:
   }
 
   Value computeScores(const Span &queries, const Span &keys) {
+    // Keys that are converted anyway take a small scale first, since a product
+    // may overflow where its scaled form does not.
+    double scale = op.getScale().convertToDouble() * scoreUnit;
+    bool scalesKeys = tiling.widens && std::abs(scale) <= 1;
     Value zeros = b.broadcast(scalar(0), {tiling.queries.unit, tiling.keys});
     Value scores = forEachFeatureTile(
         queryShape[3], tiling.keyFeatures, zeros,
         [&](const Span &features, ValueRange before) {
-          Value lhs = load(0, queries, features);
-          return Values{b.dot(lhs, b.transpose(load(1, keys, features)),
-                              before[0], features.count, tiling.dot)};
+          Value lhs = load(0, queries, features), rhs = load(1, keys, features);
+          if (scalesKeys)
+            rhs = b.map<arith::MulFOp>(rhs, scalar(scale));
+          return Values{b.dot(lhs, b.transpose(rhs), before[0], features.count,
+                              tiling.dot)};
         })[0];
-    scores = b.map<arith::MulFOp>(
-        scores, scalar(op.getScale().convertToDouble() * scoreUnit));
+    if (!scalesKeys)
+      scores = b.map<arith::MulFOp>(scores, scalar(scale));
     if (op.getMask())
       scores = applyMask(scores, queries, keys);
     return hideKeys(scores, queries, keys);

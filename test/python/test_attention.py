@@ -140,3 +140,13 @@ def test_element_types(tmp_path, dtype, tolerance):
 
 def test_fewer_queries_than_a_tile_over_several_blocks_of_keys(tmp_path):
     dynamic_attention(2, 3000, 16, 16).run(tmp_path)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_scores_that_only_their_scale_keeps_finite(tmp_path, target):
+    p = Program()
+    q = p.input(np.full((1, 1, 3, 2), 2e38, np.float32))
+    k = p.input(np.linspace(0, 2, 10, dtype=np.float32).reshape(1, 1, 5, 2))
+    v = p.input(p.random(1, 1, 5, 4))
+    p.output(attention(p, q, k, v), "large queries")
+    p.check(p.compile(tmp_path, target=target))
