@@ -13,6 +13,8 @@ from pathlib import Path
 from scripts.shell import BUILD, JOBS, ROOT, capture
 
 TIDY = "clang-tidy-22"
+# protoc's source is part of a unity build, so its header does not count as a system one.
+OPTIONS = ("--quiet", f"--config-file={ROOT / '.clang-tidy'}", r"--exclude-header-filter=\.pb\.h$")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kiln" / "clang-tidy"
 
 
@@ -30,9 +32,7 @@ def clang_tidy(files: list[Path]) -> bool:
         record = CACHE / hashlib.sha256(text.replace(str(ROOT), "").encode()).hexdigest()
         if record.exists() or not inputs & sources:
             return True
-        result = capture(
-            TIDY, "--quiet", f"--config-file={ROOT / '.clang-tidy'}", "-p", BUILD, unit
-        )
+        result = capture(TIDY, *OPTIONS, "-p", BUILD, unit)
         if result.returncode:
             print(result.stdout or result.stderr, flush=True)
             return False

@@ -193,7 +193,7 @@ Value TileBuilder::reduce(vector::CombiningKind kind, Value tile, int64_t axis,
                           std::optional<Dim> length) {
   TileShape shape(tile::getShape(tile));
   int64_t size = std::exchange(shape[axis], 1);
-  Value terms = spellLength(length.value_or(size), size);
+  Value terms = spellLength(std::move(length).value_or(size), size);
   return tile::ReduceOp::create(
       *this, RankedTensorType::get(shape, getElementTypeOrSelf(tile)), kind,
       tile, axis, terms);

@@ -163,7 +163,7 @@ void Lowering::fill(const Sink &sink) {
   const Dim &extent = sink.extents[axis];
   if (size == 1)
     return forEachLine(sink.extents, sink.extents.size(),
-                       [&](Position at) { emit(sink, Place{at, {}}); });
+                       [&](const Position &at) { emit(sink, Place{at, {}}); });
   int64_t width = isOneVector(sink.getShape()) ? size : chooseWidth(sink, axis);
   forEachLine(sink.extents, axis, [&](Position at) {
     auto visit = [&](const Dim &first, LaneSet lanes) {
