@@ -185,7 +185,13 @@ private:
   /// The tiles that take turns at a panel.
   Sharers getSharers() const {
     std::optional<int64_t> fewest = tiles->count.getConstant();
-    if (!fewest && countAllRows().isConstant())
+    // A staged operand has a task's rows alone, so the result counts too.
+    auto hasStaticRows = [&](tile::StoreOp store) {
+      return getSize(lowering.plan.getSlice(store).getTileAxes()[0])
+          .isConstant();
+    };
+    if (!fewest && countAllRows().isConstant() &&
+        llvm::all_of(sink.stores, hasStaticRows))
       fewest = sink.getShape()[0] / height - 1;
     return {tiles->count, fewest};
   }
