@@ -318,18 +318,26 @@ private:
     // may overflow where its scaled form does not.
     double scale = op.getScale().convertToDouble() * scoreUnit;
     bool scalesKeys = tiling.widens && std::abs(scale) <= 1;
+    // Otherwise the queries take its power of two, which does not round them.
+    bool scalesQueries = !tiling.widens && !getElementType().isF16() &&
+                         scale != 0 && std::abs(scale) < 1;
+    double early = scalesQueries ? std::ldexp(1.0, std::ilogb(scale)) : 1;
     Value zeros = b.broadcast(scalar(0), {tiling.queries.unit, tiling.keys});
     Value scores = forEachFeatureTile(
         queryShape[3], tiling.keyFeatures, zeros,
         [&](const Span &features, ValueRange before) {
           Value lhs = load(0, queries, features), rhs = load(1, keys, features);
+          if (scalesQueries)
+            lhs = b.map<arith::MulFOp>(
+                lhs, b.make<arith::ConstantOp>(
+                         b.getFloatAttr(getElementType(), early)));
           if (scalesKeys)
             rhs = b.map<arith::MulFOp>(rhs, scalar(scale));
           return Values{b.dot(lhs, b.transpose(rhs), before[0], features.count,
                               tiling.dot)};
         })[0];
     if (!scalesKeys)
-      scores = b.map<arith::MulFOp>(scores, scalar(scale));
+      scores = b.map<arith::MulFOp>(scores, scalar(scale / early));
     if (op.getMask())
       scores = applyMask(scores, queries, keys);
     return hideKeys(scores, queries, keys);

@@ -150,3 +150,4 @@ def test_scores_that_only_their_scale_keeps_finite(tmp_path, target):
     v = p.input(p.random(1, 1, 5, 4))
     p.output(attention(p, q, k, v), "large queries")
     p.check(p.compile(tmp_path, target=target))
+    p.check(p.compile(tmp_path, target="sm_90a", device="emulator"))
