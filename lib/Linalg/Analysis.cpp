@@ -140,7 +140,7 @@ std::optional<Attention> KernelAnalysis::matchAttention() {
   return Attention{op, *result, *query, *key, *value};
 }
 
-/// Reports the first op that the element emitter has no rule for.
+/// Reports the first op that `TileEmitter` has no rule for.
 static LogicalResult checkEvaluable(func::FuncOp kernel) {
   WalkResult walk = kernel.getBody().walk([](Operation *op) -> WalkResult {
     if (auto generic = dyn_cast<linalg::GenericOp>(op)) {
