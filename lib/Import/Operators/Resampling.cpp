@@ -54,11 +54,16 @@ static Tensor getCoordinates(const AxisPlan &plan, StringRef mode) {
                  plan.from * (in - 1) +
                      x * (plan.to - plan.from) * (in - 1) / (out - 1),
                  0.5 * (plan.from + plan.to) * (in - 1));
+  if (mode == "half_pixel_symmetric") {
+    // In f64, as in ONNX Runtime: it decides on which side of a pixel x falls.
+    auto widen = [&](Tensor value) { return value.cast(b.ops.getF64Type()); };
+    Tensor offset = in / 2 * (1 - out / (plan.scale * in));
+    return (widen(offset) + (widen(x) + 0.5) / widen(plan.scale) - 0.5)
+        .cast(b.ops.getF32Type());
+  }
   Tensor centred = (x + 0.5) / plan.scale - 0.5;
   if (mode == "pytorch_half_pixel")
     return where(isLess(1, out), centred, 0);
-  if (mode == "half_pixel_symmetric")
-    return in / 2 * (1 - out / (plan.scale * in)) + centred;
   return centred;
 }
 
