@@ -139,6 +139,13 @@ static LogicalResult verifyStored(Operation *op, Value buffer, Type element) {
   return op->emitOpError("sees ") << element << " in a buffer of " << stored;
 }
 
+LogicalResult ReinterpretOp::verify() {
+  for (MemRefType type : {getSource().getType(), getType()})
+    if (type.hasStaticShape() || !type.getLayout().isIdentity())
+      return emitOpError("needs dense buffers of a dynamic size");
+  return success();
+}
+
 LogicalResult ViewOp::verify() {
   ArrayRef<int64_t> counts = getModeCounts();
   if (counts.empty() || *llvm::min_element(counts) < 0)
@@ -243,6 +250,18 @@ LogicalResult TransposeOp::verify() {
   if (getShape(*this).size() != 2 ||
       !llvm::equal(getShape(*this), llvm::reverse(getShape(getSource()))))
     return emitOpError("must take [M, N] to [N, M]");
+  return success();
+}
+
+LogicalResult ArrangeOp::verify() {
+  auto isCount = [](int64_t count) {
+    return llvm::isPowerOf2_64(count) && llvm::isUInt<16>(count);
+  };
+  if (getShape(*this).size() != 2)
+    return emitOpError("needs a matrix");
+  for (ArrayRef<int64_t> counts : {getElements(), getLanes(), getWarps()})
+    if (counts.size() != 2 || !llvm::all_of(counts, isCount))
+      return emitOpError("needs pairs of powers of two, below 65536");
   return success();
 }
 

@@ -141,3 +141,19 @@ func.func @atomic_expects(%b: memref<8xi32>, %t: tensor<8xi32>, %at: tensor<8xin
   %0 = tile.atomic addi %t, %b[%at] expected %t : memref<8xi32>, tensor<8xi32>
   return
 }
+
+// -----
+
+func.func @reinterpret_static(%b: memref<8xf32>) {
+  // expected-error @+1 {{needs dense buffers of a dynamic size}}
+  %0 = tile.reinterpret %b : memref<8xf32> to memref<?xi32>
+  return
+}
+
+// -----
+
+func.func @arrange_counts(%t: tensor<8x8xf32>) {
+  // expected-error @+1 {{needs pairs of powers of two}}
+  %0 = tile.arrange %t elements [1, 3] lanes [8, 4] warps [1, 1] : tensor<8x8xf32>
+  return
+}

@@ -62,3 +62,19 @@ func.func @atomics(%b: memref<?xi32>, %x: tensor<8xi32>, %at: tensor<8xindex>, %
   tile.exit
   return
 }
+
+// CHECK-LABEL: func.func @controls
+func.func @controls(%n: index, %x: tensor<8x8xf32>) {
+  // CHECK: tile.alloc shared %arg0 : memref<?xf32>
+  %b = tile.alloc shared %n : memref<?xf32>
+  // CHECK: tile.reinterpret %0 : memref<?xf32> to memref<?xi32>
+  %bits = tile.reinterpret %b : memref<?xf32> to memref<?xi32>
+  %v = tile.view %b offset 0 axes [8 : 8], [8 : 1] : memref<?xf32> -> !tile.view<f32>
+  // CHECK: tile.arrange %arg1 elements [1, 2] lanes [8, 4] warps [1, 1] : tensor<8x8xf32>
+  %y = tile.arrange %x elements [1, 2] lanes [8, 4] warps [1, 1] : tensor<8x8xf32>
+  // CHECK: tile.store async %3, %2[0, 0] : tensor<8x8xf32>
+  tile.store async %y, %v[0, 0] : tensor<8x8xf32>
+  // CHECK: tile.wait 1
+  tile.wait 1
+  return
+}

@@ -26,6 +26,10 @@ constexpr llvm::StringLiteral kKernelAttr = "tile.kernel";
 /// position touches during the loop.
 constexpr llvm::StringLiteral kDisjointAttr = "tile.disjoint";
 
+/// On an `scf.for`: for how many steps at once a target may hold the operands
+/// of its products. On a kernel, the same for each loop that does not say.
+constexpr llvm::StringLiteral kStagesAttr = "tile.stages";
+
 inline bool isKernel(func::FuncOp function) {
   return function->hasAttr(kKernelAttr);
 }

@@ -55,14 +55,32 @@ def Tile_AllocOp : Tile_Op<"alloc"> {
     It starts with any contents. `kiln-plan-scratch` gives it a place, so its size
     must follow from the sizes of the kernel's arguments.
 
+    With `shared`, a GPU puts it in a block's shared memory. It is then one or more
+    matrices, and every access is to a whole one, through a dense view of
+    `[slots, rows, columns]`.
+
     ```mlir
     %panels = tile.alloc %count : memref<?xf32>
+    %ring = tile.alloc shared %c6144 : memref<?xf16>
     ```
   }];
-  let arguments = (ins Index:$count);
+  let arguments = (ins Index:$count, UnitAttr:$shared);
   let results = (outs Res<MemRefRankOf<[AnySignlessInteger, AnyFloat], [1]>, "",
                           [MemAlloc]>:$buffer);
-  let assemblyFormat = "$count attr-dict `:` type($buffer)";
+  let assemblyFormat = "(`shared` $shared^)? $count attr-dict `:` type($buffer)";
+}
+
+def Tile_ReinterpretOp : Tile_Op<"reinterpret", [Pure]> {
+  let summary = "The same memory, with another type of element";
+  let description = [{
+    ```mlir
+    %bits = tile.reinterpret %buffer : memref<?xf32> to memref<?xi32>
+    ```
+  }];
+  let arguments = (ins MemRefRankOf<[AnySignlessInteger, AnyFloat], [1]>:$source);
+  let results = (outs MemRefRankOf<[AnySignlessInteger, AnyFloat], [1]>:$buffer);
+  let assemblyFormat = "$source attr-dict `:` type($source) `to` type($buffer)";
+  let hasVerifier = 1;
 }
 
 def Tile_ViewOp : Tile_Op<"view", [Pure]> {
@@ -132,9 +150,26 @@ def Tile_LoadOp : Tile_ViewAccessOp<"load"> {
 
 def Tile_StoreOp : Tile_ViewAccessOp<"store"> {
   let summary = "Writes the elements that the same `tile.load` would read";
+  let description = [{
+    An `async` store may end at any time up to a `tile.wait`, and nothing may touch its
+    elements until then. On a GPU, that of a load to shared memory is a copy that takes no
+    registers.
+
+    ```mlir
+    tile.store async %loaded, %ring[%slot, 0, 0] : tensor<64x32xf16>
+    ```
+  }];
   let arguments = !con(
-      (ins Tile_Tile:$tile, Arg<Tile_View, "", [MemWrite]>:$view), origin, bounds);
-  let assemblyFormat = "$tile `,`" # sliceFormat # boundsFormat # "type($tile)";
+      (ins Tile_Tile:$tile, Arg<Tile_View, "", [MemWrite]>:$view), origin, bounds,
+      (ins UnitAttr:$async));
+  let assemblyFormat =
+      "(`async` $async^)? $tile `,`" # sliceFormat # boundsFormat # "type($tile)";
+}
+
+def Tile_WaitOp : Tile_Op<"wait"> {
+  let summary = "Waits for all but the last `pending` of the task's `async` stores";
+  let arguments = (ins ConfinedAttr<I64Attr, [IntNonNegative, IntMaxValue<63>]>:$pending);
+  let assemblyFormat = "$pending attr-dict";
 }
 
 def Tile_GatherOp : Tile_IndexedAccessOp<"gather"> {
@@ -259,6 +294,26 @@ def Tile_TransposeOp : Tile_Op<"transpose", [Pure, SameOperandsAndResultElementT
   let arguments = (ins Tile_Tile:$source);
   let results = (outs Tile_Tile:$tile);
   let assemblyFormat = "$source attr-dict `:` type($source) `to` type($tile)";
+  let hasVerifier = 1;
+}
+
+def Tile_ArrangeOp : Tile_Op<"arrange", [Pure, AllTypesMatch<["source", "tile"]>]> {
+  let summary = "The same matrix, in a chosen layout";
+  let description = [{
+    On a GPU, each thread holds `elements` neighbours, along the rows and the columns. The
+    `lanes` of a warp lie side by side, and so do the `warps`. That pattern repeats to fill
+    the tile. A CPU has no layouts.
+
+    ```mlir
+    %y = tile.arrange %x elements [1, 8] lanes [4, 8] warps [4, 1] : tensor<64x64xf16>
+    ```
+  }];
+  let arguments = (ins Tile_Tile:$source, DenseI64ArrayAttr:$elements,
+                       DenseI64ArrayAttr:$lanes, DenseI64ArrayAttr:$warps);
+  let results = (outs Tile_Tile:$tile);
+  let assemblyFormat = [{
+    $source `elements` $elements `lanes` $lanes `warps` $warps attr-dict `:` type($tile)
+  }];
   let hasVerifier = 1;
 }
 
