@@ -5,12 +5,14 @@
 
 #include "kiln/Compiler/Pipelines.h"
 #include "kiln/Dialect/Ops.h"
+#include "kiln/Dialect/Program.h"
 
 #include "mlir/AsmParser/AsmParser.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/BuiltinDialect.h"
 #include "mlir/IR/DialectResourceBlobManager.h"
+#include "mlir/Parser/Parser.h"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -148,6 +150,21 @@ public:
     return ConstantOp::create(ops, locate(place), cast<ElementsAttr>(resource));
   }
 
+  /// Adds the one function of `text` to the kernels, and returns its symbol.
+  Attribute addKernel(std::string_view text) {
+    auto parsed = parseSourceString(text, &context);
+    if (!parsed)
+      throw nb::value_error(complaint.c_str());
+    if (!kernels) {
+      auto builder = OpBuilder::atBlockEnd(module->getBody());
+      kernels.emplace(
+          ModuleOp::create(builder, ops.getUnknownLoc(), kKernelsModule));
+    }
+    auto kernel = cast<func::FuncOp>(parsed.release());
+    kernels->insert(kernel);
+    return getKernelSymbol(kernel);
+  }
+
   /// A block that is in no op until `create` is given it.
   BlockRef addBlock() { return {&drafts.emplaceBlock()}; }
 
@@ -259,6 +276,7 @@ private:
   OpBuilder ops{&context};
   OwningOpRef<ModuleOp> module;
   func::FuncOp main;
+  std::optional<SymbolTable> kernels;
   SmallVector<DictionaryAttr> argumentAttributes;
   /// The blocks of no op. They may use the module's values, so they go first.
   Region drafts;
@@ -300,6 +318,7 @@ void defineBuilder(nb::module_ &module) {
       .def("create", &FunctionBuilder::create)
       .def("resource", &FunctionBuilder::getResource)
       .def("weight", &FunctionBuilder::createWeight)
+      .def("add_kernel", &FunctionBuilder::addKernel)
       .def("add_block", &FunctionBuilder::addBlock)
       .def_prop_rw("block", &FunctionBuilder::getBlock,
                    &FunctionBuilder::setBlock)

@@ -6,6 +6,7 @@
 #include "Request.h"
 #include "Tools.h"
 
+#include "kiln/Compiler/Choices.h"
 #include "kiln/Compiler/Compiler.h"
 #include "kiln/Compiler/PassDriver.h"
 
@@ -51,6 +52,31 @@ nb::tuple compileModel(const nb::dict &given,
   return nb::make_tuple(fd, request.listWarnings(), report);
 }
 
+/// These two reply as a compile does. The source names the kernel.
+nb::tuple findChoice(const nb::dict &given, const std::string &signature,
+                     const std::string &context,
+                     const Cancellation &cancellation) {
+  Request request(given, cancellation);
+  std::string choice = Request::run([&] {
+    return readChoice({request.source.path, signature, context},
+                      request.options);
+  });
+  return nb::make_tuple(nb::none(), request.listWarnings(), toBytes(choice));
+}
+
+nb::tuple keepChoice(const nb::dict &given, const std::string &signature,
+                     const std::string &context, const std::string &choice,
+                     const Cancellation &cancellation) {
+  Request request(given, cancellation);
+  Request::run([&]() -> llvm::Expected<bool> {
+    if (llvm::Error error = writeChoice(
+            {request.source.path, signature, context}, choice, request.options))
+      return error;
+    return true;
+  });
+  return nb::make_tuple(nb::none(), request.listWarnings(), nb::none());
+}
+
 nb::list listFiles(const nb::bytes &path) {
   nb::list files;
   for (const std::string &file :
@@ -83,5 +109,7 @@ NB_MODULE(_compiler, module) {
   module.def("run_kiln_opt", runTool<runPassDriver>);
   module.def("list_source_files", listFiles);
   module.def("compile", compileModel);
+  module.def("read_choice", findChoice);
+  module.def("write_choice", keepChoice);
   python::defineTools(module);
 }

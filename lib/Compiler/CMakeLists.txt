@@ -7,12 +7,13 @@ kiln_library(KilnArtifactWriter
   Bytecode.cpp
   LINK KilnDtypes KilnHost KilnRuntime KilnTarget
 )
-set_source_files_properties(ArtifactWriter.cpp TuningRecords.cpp PROPERTIES
+set_source_files_properties(ArtifactWriter.cpp Choices.cpp TuningRecords.cpp PROPERTIES
   COMPILE_DEFINITIONS KILN_VERSION="${PROJECT_VERSION}")
 
 kiln_library(KilnCompiler
   Cache.cpp
   Calibration.cpp
+  Choices.cpp
   Compilation.cpp
   Compiler.cpp
   Definitions.cpp

@@ -107,9 +107,10 @@ void Compilation::record(Diagnostic &diagnostic) {
   Location loc = diagnostic.getLocation();
   std::string message;
   llvm::raw_string_ostream os(message);
-  os << source.path;
-  if (auto place = loc->findInstanceOf<FileLineColLoc>();
-      place && place.getLine() > 0)
+  auto place = loc->findInstanceOf<FileLineColLoc>();
+  bool isInPython = place && place.getFilename().strref().ends_with(".py");
+  os << (isInPython ? place.getFilename().strref() : source.path);
+  if (place && place.getLine() > 0)
     os << ':' << place.getLine() << ':' << place.getColumn();
   os << ": error: ";
   if (SmallVector<StringRef> nodes = getNodeNames(loc); !nodes.empty())

@@ -11,6 +11,8 @@
 #include "kiln/Composite/NarrowTypes.h"
 #include "kiln/Composite/Ops.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Dialect/Ops.h"
+#include "kiln/Dialect/Program.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
@@ -132,7 +134,31 @@ Expected<Definitions> readDefinitions(const ModelSource &model,
   return definitions;
 }
 
+void moveKernels(Definitions &definitions, ModuleOp model) {
+  for (Definition &definition : llvm::make_second_range(definitions)) {
+    if (!definition.functions || getKernels(*definition.functions).empty())
+      continue;
+    auto kernels = model.lookupSymbol<ModuleOp>(kKernelsModule);
+    if (!kernels) {
+      auto builder = OpBuilder::atBlockEnd(model.getBody());
+      kernels = ModuleOp::create(builder, model.getLoc(), kKernelsModule);
+    }
+    SymbolTable symbols(kernels);
+    DenseMap<Attribute, SymbolRefAttr> renamed;
+    for (func::FuncOp kernel : getKernels(*definition.functions)) {
+      SymbolRefAttr old = getKernelSymbol(kernel);
+      kernel->remove();
+      symbols.insert(kernel);
+      renamed[old] = getKernelSymbol(kernel);
+    }
+    definition.functions->walk([&](LaunchOp launch) {
+      launch.setKernelAttr(renamed.at(launch.getKernel()));
+    });
+  }
+}
+
 llvm::Error link(Definitions definitions, ModuleOp module) {
+  moveKernels(definitions, module);
   llvm::StringSet<> called;
   module.walk([&](composite::CallOp call) { called.insert(call.getCallee()); });
   SymbolTable symbols(module);

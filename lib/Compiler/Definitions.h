@@ -14,6 +14,10 @@ ModelSource getSource(const OperatorSource &given, const ModelSource &model);
 llvm::Expected<Definitions> readDefinitions(const ModelSource &model,
                                             mlir::MLIRContext *context);
 
+/// Moves the tile kernels that the functions launch into `model`, each under a
+/// name of its own there.
+void moveKernels(Definitions &definitions, mlir::ModuleOp model);
+
 /// Moves the functions into `module`, for its `composite.call` ops to inline.
 llvm::Error link(Definitions definitions, mlir::ModuleOp module);
 

@@ -281,6 +281,9 @@ struct Reader {
     llvm::Expected<Definitions> definitions = readDefinitions(source, context);
     if (!definitions)
       return fail() << llvm::toString(definitions.takeError());
+    // Kernels need their final names before their launches are inlined.
+    OwningOpRef<ModuleOp> holder = ModuleOp::create(UnknownLoc::get(context));
+    moveKernels(*definitions, *holder);
     ImportOptions importOptions;
     importOptions.definitions = &*definitions;
     importOptions.folder = folder;
@@ -292,6 +295,8 @@ struct Reader {
     module = importOnnx(std::move(file), context, importOptions);
     if (!module)
       return failure();
+    if (Operation *kernels = holder->lookupSymbol(kKernelsModule))
+      kernels->moveBefore(module->getBody(), module->getBody()->end());
     if (llvm::Error error = source.snapshot->checkFilesAgree())
       return fail() << llvm::toString(std::move(error));
     (*module)->setAttr(kStageAttr,

@@ -222,9 +222,11 @@ LogicalResult LaunchOp::verify() {
   if (getSizes().size() != expected)
     return emitOpError("needs a size for each of the ")
            << expected << " dynamic dimensions of its results";
-  if (getUpdates() && (getNumResults() != 1 || getArguments().empty() ||
-                       getArguments()[0].getType() != getResult(0).getType()))
-    return emitOpError("needs one result, of the type of what it updates");
+  if (getUpdates() &&
+      !llvm::equal(getArguments().take_front(getNumResults()).getTypes(),
+                   getResultTypes()))
+    return emitOpError("updates its first operands, so they need the types of "
+                       "its results");
   return success();
 }
 

@@ -186,6 +186,9 @@ public:
   }
 
   LogicalResult refine(tensor::EmptyOp op) {
+    // Behind a cast it would get memory of its own.
+    if (llvm::any_of(op->getUsers(), llvm::IsaPred<LaunchOp>))
+      return success();
     setType(op, op.getType().clone(absorbConstants(
                     op.getType().getShape(), op.getDynamicSizesMutable())));
     return success();

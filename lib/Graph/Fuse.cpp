@@ -14,6 +14,7 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/IRMapping.h"
+#include "mlir/IR/Matchers.h"
 #include "mlir/Transforms/RegionUtils.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringExtras.h"
@@ -35,6 +36,41 @@ static void resolveDims(func::FuncOp function) {
     rewriter.replaceOp(dim, shapes.getIndex(dim.getResult())
                                 .materializeValue(rewriter, dim.getLoc()));
   });
+}
+
+/// Has a kernel fill in each large splat that a launch starts from. As a weight
+/// it would be spelled out in the artifact, and copied in each run.
+static void computeUpdatedSplats(LaunchOp launch) {
+  constexpr int64_t kMaxCopiedElements = 1024;
+  OpBuilder builder(launch);
+  for (OpOperand &use : launch->getOpOperands()) {
+    auto cast = use.get().getDefiningOp<tensor::CastOp>();
+    SplatElementsAttr splat;
+    if (!isUpdatedByLaunch(use) ||
+        !matchPattern(cast ? cast.getSource() : use.get(),
+                      m_Constant(&splat)) ||
+        splat.size() <= kMaxCopiedElements)
+      continue;
+    Location loc = launch.getLoc();
+    Value element = ConstantOp::create(
+        builder, loc,
+        splat.resizeSplat(RankedTensorType::get({}, splat.getElementType())));
+    Value filled = BroadcastOp::create(builder, loc, element, ValueRange(),
+                                       splat.getType().getShape());
+    use.set(cast ? tensor::CastOp::create(builder, loc, cast.getType(), filled)
+                 : filled);
+  }
+}
+
+/// The graph passes may have erased the last launch of a model's own kernel.
+static void eraseUnlaunchedKernels(ModuleOp module) {
+  DenseSet<StringAttr> launched;
+  module.walk([&](LaunchOp launch) {
+    launched.insert(launch.getKernel().getLeafReference());
+  });
+  for (func::FuncOp kernel : getKernels(module))
+    if (kernel.getNumResults() == 0 && !launched.contains(kernel.getNameAttr()))
+      kernel.erase();
 }
 
 /// Whether a kernel computes `value` itself, rather than take it as an
@@ -109,7 +145,7 @@ private:
 /// The nested module of kernels, which holds each distinct one once.
 class KernelTable {
 public:
-  explicit KernelTable(ModuleOp module) : symbols(createModule(module)) {}
+  explicit KernelTable(ModuleOp module) : symbols(getOrCreateModule(module)) {}
 
   SymbolRefAttr intern(OwningOpRef<func::FuncOp> kernel) {
     SmallVector<func::FuncOp, 1> &similar = byHash[hash(*kernel)];
@@ -132,7 +168,9 @@ public:
   }
 
 private:
-  static ModuleOp createModule(ModuleOp parent) {
+  static ModuleOp getOrCreateModule(ModuleOp parent) {
+    if (auto kernels = parent.lookupSymbol<ModuleOp>(kKernelsModule))
+      return kernels;
     auto builder = OpBuilder::atBlockEnd(parent.getBody());
     return ModuleOp::create(builder, parent.getLoc(), kKernelsModule);
   }
@@ -200,7 +238,8 @@ struct FusePass : impl::FusePassBase<FusePass> {
   using Base::Base;
 
   void runOnOperation() override {
-    if (Operation *taken = getOperation().lookupSymbol(kKernelsModule)) {
+    if (Operation *taken = getOperation().lookupSymbol(kKernelsModule);
+        taken && !isa<ModuleOp>(taken)) {
       taken->emitError("the name @") << kKernelsModule << " is reserved";
       return signalPassFailure();
     }
@@ -209,6 +248,7 @@ struct FusePass : impl::FusePassBase<FusePass> {
     for (func::FuncOp entry : entries) {
       resolveDims(entry);
       if (fuse) {
+        entry.walk(computeUpdatedSplats);
         extractPadding(entry);
         resolveDims(entry);
       }
@@ -220,6 +260,7 @@ struct FusePass : impl::FusePassBase<FusePass> {
       eraseDeadOps(entry);
     }
     passTypicalSizesToKernels(getOperation());
+    eraseUnlaunchedKernels(getOperation());
   }
 };
 } // namespace

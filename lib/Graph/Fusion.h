@@ -25,6 +25,9 @@ struct FusionGroup {
 bool isAnchor(Operation *op);
 bool isPointwise(Operation *op);
 
+/// Whether `use` is what a result of a launch starts as.
+bool isUpdatedByLaunch(OpOperand &use);
+
 /// conv(x) with pads  ->  conv(pad(x)), and likewise for pooling, so that no
 /// kernel tests for the border of an image in its inner loop.
 void extractPadding(func::FuncOp function);

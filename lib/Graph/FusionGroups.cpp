@@ -69,7 +69,16 @@ static bool gathersRows(Operation *op) {
          gather.getAxis() + 1 < gather.getInput().getType().getShape().size();
 }
 
+bool isUpdatedByLaunch(OpOperand &use) {
+  auto launch = dyn_cast<LaunchOp>(use.getOwner());
+  return launch && launch.getUpdates() &&
+         use.getOperandNumber() < launch.getNumResults();
+}
+
 static bool needsKernel(Operation *op) {
+  if (isa<tensor::EmptyOp>(op) &&
+      llvm::all_of(op->getUses(), isUpdatedByLaunch))
+    return false;
   return isInit(op) || isa<linalg::LinalgOp>(op) ||
          (isa<ShapedOpInterface>(op) && !isa<ReshapeOp, AppendOp>(op));
 }

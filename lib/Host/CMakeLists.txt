@@ -6,6 +6,7 @@ kiln_library(KilnHost
   PlanMemory.cpp
   PlanSelects.cpp
   PlanState.cpp
+  PlanUpdates.cpp
   ProgramBuilder.cpp
   LINK KilnHostDialect
 )

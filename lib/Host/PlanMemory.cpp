@@ -212,6 +212,14 @@ LogicalResult Planner::convert(tensor::ExtractOp op) {
     element = program.compute<arith::MulIOp>(loc, element, size);
     element = program.compute<arith::AddIOp>(loc, element, index);
   }
+  // A load would wait for the device.
+  if (auto weight = buffer.address.getDefiningOp<host::WeightOp>())
+    if (auto splat = dyn_cast<SplatElementsAttr>(weight.getValue());
+        splat && op.getType().isSignlessInteger()) {
+      scalars.map(op.getResult(),
+                  program.getConstant(splat.getSplatValue<IntegerAttr>()));
+      return success();
+    }
   OpBuilder builder = program.atRun();
   Value value =
       host::LoadOp::create(builder, loc, op.getType(), buffer.address, element);
@@ -229,17 +237,22 @@ static StringAttr getScheduleText(LaunchOp op) {
   return StringAttr::get(op.getContext(), text);
 }
 
-Value Planner::placeResult(kiln::LaunchOp op, Value result, Value bytes) {
+Value Planner::placeResult(kiln::LaunchOp op, OpResult result, Value bytes) {
   if (Value first = sharedResults.lookup(result)) {
     Buffer shared = use(first);
     buffers[result].allocation = shared.allocation;
     return shared.address;
   }
-  Value old =
-      op.getUpdates() ? use(op.getArguments().front()).address : Value();
-  if (old && canUpdateInPlace(op)) {
-    changeable.insert(result);
-    return old;
+  Value old;
+  if (op.getUpdates()) {
+    OpOperand &operand = op->getOpOperand(result.getResultNumber());
+    for (auto [size, kept] : llvm::zip_equal(buffers.at(result).sizes,
+                                             buffers.at(operand.get()).sizes))
+      require(op.getLoc(), arith::CmpIPredicate::eq, size, kept,
+              "a result has the size {0}, but starts as a tensor of {1}");
+    if (Value address = takeOver(operand, result))
+      return address;
+    old = use(operand.get()).address;
   }
   size_t allocation = addAllocation();
   buffers[result].allocation = allocation;
@@ -267,12 +280,14 @@ void Planner::convert(kiln::LaunchOp op) {
   sizes.append(resultSizes);
   ArrayRef<Value> remaining = resultSizes;
   Value zero = program.getIndex(0), largest = zero;
-  for (Value result : op.getResults()) {
+  for (OpResult result : op.getResults()) {
     buffers[result].sizes = getAllSizes(result, remaining);
     remaining = remaining.drop_front(getTensorType(result).getNumDynamicDims());
     Value bytes = getBytes(result);
     addresses.push_back(placeResult(op, result, bytes));
     buffers[result].address = addresses.back();
+    if (Value &operand = addresses[result.getResultNumber()]; !operand)
+      operand = addresses.back();
     largest = largest == zero
                   ? bytes
                   : program.compute<arith::MaxSIOp>(loc, largest, bytes);
@@ -345,8 +360,9 @@ LogicalResult Planner::convert(Operation *op) {
         convert(known);
         return success();
       })
-      .Case<tensor::DimOp, tensor::ExtractOp, scf::IfOp, scf::WhileOp,
-            func::ReturnOp>([&](auto known) { return convert(known); })
+      .Case<tensor::DimOp, tensor::EmptyOp, tensor::ExtractOp, scf::IfOp,
+            scf::WhileOp, func::ReturnOp>(
+          [&](auto known) { return convert(known); })
       .Default([&](Operation *) -> LogicalResult {
         if (auto select = dyn_cast<arith::SelectOp>(op);
             select && isa<RankedTensorType>(select.getType())) {

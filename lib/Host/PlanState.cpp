@@ -1,5 +1,4 @@
-// Plans the tensors that a context keeps between runs, and the launches that
-// update them.
+// Plans the tensors that a context keeps between runs.
 
 #include "Planner.h"
 #include "kiln/Dialect/EntryPoint.h"
@@ -29,20 +28,6 @@ LogicalResult Planner::addState(BlockArgument argument, StringRef name) {
         function.getResultAttr(i, kNameAttr) == builder.getStringAttr(name))
       changeable.insert(argument);
   return success();
-}
-
-bool Planner::canUpdateInPlace(kiln::LaunchOp op) const {
-  Value old = op.getArguments().front();
-  auto isDoneByThen = [&](OpOperand &use) {
-    Operation *user = use.getOwner();
-    if (user == op)
-      return use.getOperandNumber() == 0;
-    return isa<tensor::DimOp>(user) ||
-           (isa<kiln::LaunchOp>(user) && user->getBlock() == op->getBlock() &&
-            user->isBeforeInBlock(op));
-  };
-  return changeable.contains(old) && old.getParentBlock() == op->getBlock() &&
-         llvm::all_of(old.getUses(), isDoneByThen);
 }
 
 FailureOr<Planner::StateCopy> Planner::prepareStore(OpOperand &returned) {

@@ -18,6 +18,7 @@ namespace kiln::host {
 
 /// What a tensor has become.
 struct Buffer {
+  /// Null for a `tensor.empty`.
   Value address;
   /// Of every dimension, static ones too.
   SmallVector<Value> sizes;
@@ -55,16 +56,20 @@ private:
   void convert(kiln::LaunchOp op);
   LogicalResult convert(tensor::DimOp op);
   LogicalResult convert(tensor::ExtractOp op);
-  Value placeResult(kiln::LaunchOp op, Value result, Value bytes);
+  Value placeResult(kiln::LaunchOp op, OpResult result, Value bytes);
   void addOutput(OpOperand &returned, unsigned position);
   void placeInSlots(ArrayRef<Allocation> members);
   void placeInArena(ArrayRef<Allocation> members);
 
+  // Launches that update their operands, in PlanUpdates.cpp.
+
+  LogicalResult convert(tensor::EmptyOp op);
+  /// The memory of `old`, if the result that starts as it needs no other.
+  Value takeOver(OpOperand &old, OpResult result);
+
   // State, in PlanState.cpp.
 
   LogicalResult addState(BlockArgument argument, StringRef name);
-  /// Whether nothing will miss the first operand of a launch that updates it.
-  bool canUpdateInPlace(kiln::LaunchOp op) const;
   struct StateCopy {
     Location loc;
     Value from, to, bytes;

@@ -45,6 +45,7 @@ public:
     return add(Op::create(detached, loc, std::forward<Args>(args)...));
   }
 
+  Value getConstant(IntegerAttr value);
   Value getIndex(int64_t value);
 
   /// A typical value of a size, where one follows from those of the inputs.
@@ -63,7 +64,6 @@ private:
   bool mustWait(ValueRange operands) const {
     return current != arena->getBlock() || dependsOnData(operands);
   }
-  Value getConstant(IntegerAttr value);
   void inferTypicalValue(Operation *op);
 
   ArenaOp arena;

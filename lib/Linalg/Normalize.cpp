@@ -6,6 +6,7 @@
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Dialect/LongSums.h"
 #include "kiln/Dialect/Program.h"
+#include "kiln/Dialect/Tile/Ops.h"
 #include "kiln/Linalg/Passes.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -113,7 +114,11 @@ static StringRef findUnsupported(Operation *op) {
   }
   if (isa<scf::ForOp>(op))
     return "is not supported; use scf.while";
-  if (isa<ShapedOpInterface, ConstantOp, AssertOp, tensor::EmptyOp,
+  if (auto launch = dyn_cast<LaunchOp>(op);
+      launch && (launch.getKernel().getRootReference() != kKernelsModule ||
+                 launch.getKernel().getNestedReferences().size() != 1))
+    return "must name a tile kernel in the module @kernels";
+  if (isa<ShapedOpInterface, ConstantOp, AssertOp, LaunchOp, tensor::EmptyOp,
           linalg::FillOp, linalg::GenericOp, composite::RandomKeyOp>(op))
     return {};
   return "is not supported; use kiln ops or linalg.generic";
@@ -139,6 +144,17 @@ checkEachOp(func::FuncOp entry,
     return WalkResult::skip();
   });
   return success(isValid);
+}
+
+/// Whether `op` is the module of the kernels that a model brings along.
+static bool holdsTileKernels(Operation &op) {
+  auto kernels = dyn_cast<ModuleOp>(op);
+  return kernels && kernels.getName() == kKernelsModule &&
+         llvm::all_of(kernels.getOps(), [](Operation &member) {
+           auto kernel = dyn_cast<func::FuncOp>(member);
+           return kernel && tile::isKernel(kernel) && !kernel.isExternal() &&
+                  kernel.getNumResults() == 0;
+         });
 }
 
 static LogicalResult checkSupported(Operation *op) {
@@ -419,9 +435,13 @@ struct NormalizePass : impl::NormalizePassBase<NormalizePass> {
       if (failed(normalize(entry, symbols)))
         return signalPassFailure();
     for (Operation &op : llvm::make_early_inc_range(module.getOps())) {
+      if (holdsTileKernels(op))
+        continue;
       if (!isa<func::FuncOp>(op)) {
         emitError(op.getLoc(), "'")
-            << op.getName() << "' is not supported; a model holds functions";
+            << op.getName()
+            << "' is not supported; a model holds functions, and tile kernels "
+               "in a module @kernels";
         return signalPassFailure();
       }
       if (!llvm::is_contained(entries, cast<func::FuncOp>(op)))

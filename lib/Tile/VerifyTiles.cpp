@@ -29,12 +29,13 @@ static LogicalResult verifyLaunch(func::FuncOp kernel, LaunchOp launch) {
     return emitError(launch.getLoc(), "for this launch, tile kernel '")
            << kernel.getName() << "' must have a body and the type " << wanted;
 
-  size_t operands = launch.getArguments().size() - launch.getUpdates();
+  ArrayRef<BlockArgument> operands =
+      kernel.getArguments()
+          .take_front(launch.getArguments().size())
+          .drop_front(countUpdated(launch));
   WalkResult walk = kernel.walk([&](Operation *store) -> WalkResult {
     if (isa<tile::StoreOp, tile::ScatterOp, tile::AtomicOp>(store) &&
-        llvm::is_contained(
-            kernel.getArguments().slice(launch.getUpdates(), operands),
-            getAccessedBuffer(store)))
+        llvm::is_contained(operands, getAccessedBuffer(store)))
       return emitError(store->getLoc(),
                        "a kernel cannot write to its operands");
     return success();

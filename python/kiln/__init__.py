@@ -45,7 +45,8 @@ _register_backend()
 
 _FOR_KERNELS = {
     "jit": "_jit.function",
-    **dict.fromkeys(("Config", "autotune", "heuristics"), "_jit.tuning"),
+    "Config": "_jit.config",
+    **dict.fromkeys(("autotune", "heuristics"), "_jit.tuning"),
     **dict.fromkeys(("cdiv", "next_power_of_2"), "language.host"),
 }
 

@@ -91,7 +91,8 @@ def compile(
         target_plugins,
     )
     check_shapes(shapes := shapes or {})
-    model = _compile(source, example_inputs, shapes, options, entry)
+    with options.in_force():
+        model = _compile(source, example_inputs, shapes, options, entry)
     if seed is not None:
         model.reseed(seed)
     return model

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
@@ -77,6 +78,19 @@ class Options:
         for path in self.target_plugins:
             check_path("target_plugins", path)
 
+    @staticmethod
+    def current() -> "Options":
+        """Those of the model that is being traced, for which its kernels are tuned."""
+        return _current.get(None) or Options()
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
     @cached_property
     def _samples(self) -> list[list[Input]] | None:
         """Goes through `calibration` once, as it may be a generator."""
@@ -119,6 +133,9 @@ class Options:
             yield fd
         finally:
             os.close(fd)
+
+
+_current: ContextVar[Options] = ContextVar("options")
 
 
 def _read_sample(index: int, sample: object) -> list[Input]:

@@ -73,7 +73,9 @@ class Subject:
             _, forms = run_compiler(self._function, request, *arguments)
             return {form: text.decode(errors="replace") for form, text in forms.items()}
 
-        return NodeDefinitions({} if self.torch else self.options.operators or {}).supply(attempt)
+        definitions = NodeDefinitions({} if self.torch else self.options.operators or {})
+        with self.options.in_force():
+            return definitions.supply(attempt)
 
     def _take_model(self, given: Model, inputs: Any) -> None:
         model, self._inputs = given._read_inputs(inputs)

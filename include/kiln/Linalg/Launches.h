@@ -85,6 +85,11 @@ inline void setTasks(LaunchOp launch, const Dim &tasks, ShapeAnalysis &shapes) {
   launch.getTasksMutable().assign(materializeAt(launch, tasks, shapes));
 }
 
+/// The first operands, which are what the results start as.
+inline size_t countUpdated(LaunchOp launch) {
+  return launch.getUpdates() ? launch.getNumResults() : 0;
+}
+
 /// Stops passing what the loops do not read, such as weights that were packed.
 inline void eraseUnusedOperands(const BufferKernel &kernel,
                                 ArrayRef<LaunchOp> launches,
@@ -96,9 +101,9 @@ inline void eraseUnusedOperands(const BufferKernel &kernel,
   for (unsigned index :
        llvm::reverse(llvm::seq(std::min(count, kernel.operands.size())))) {
     Value operand = kernel.operands[index];
-    bool isUpdated = index == 0 && llvm::any_of(launches, [](LaunchOp launch) {
-                       return launch.getUpdates();
-                     });
+    bool isUpdated = llvm::any_of(launches, [&](LaunchOp launch) {
+      return index < countUpdated(launch);
+    });
     if (!operand.use_empty() || isUpdated || llvm::is_contained(kept, operand))
       continue;
     (void)function.eraseArgument(index);

@@ -95,6 +95,8 @@ public:
       manager.addPass(createCountWorkPass());
       manager.addPass(createPlainLoopsPass());
       manager.addPass(createPlainSequentialPass());
+      // For the tile kernels that the model brought along.
+      buildTileLowering(manager);
       break;
     case Stage::LLVM:
       manager.addPass(createVerifyKernelsPass());

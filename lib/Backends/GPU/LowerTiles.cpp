@@ -153,8 +153,7 @@ static void finishKernel(BlockBuilder &b, BufferKernel kernel,
   LaunchOp first = launches.front();
   kernel.operands.truncate(first.getArguments().size());
   for (auto [index, operand] : llvm::enumerate(kernel.operands))
-    if (isa<MemRefType>(operand.getType()) &&
-        (index > 0 || !first.getUpdates()))
+    if (isa<MemRefType>(operand.getType()) && index >= countUpdated(first))
       function.setArgAttr(index, LLVM::LLVMDialect::getReadonlyAttrName(),
                           b.getUnitAttr());
   RecipeWriter recipes(kernel, launches, shapes);

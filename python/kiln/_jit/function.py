@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -34,6 +35,15 @@ def launch_options(
         _defaults.reset(token)
 
 
+def is_tracing() -> bool:
+    """Whether PyTorch is making a graph of the caller, of which a launch then becomes a node."""
+    torch = sys.modules.get("torch")
+    return torch is not None and (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    )
+
+
 class Launchable:
     """`kernel[grid](*arguments)` is `kernel.run(*arguments, grid=grid)`."""
 
@@ -58,8 +68,8 @@ class JITFunction(Launchable):
         self.signature = inspect.signature(fn)
         parameters = self.signature.parameters.values()
         self.arg_names = [parameter.name for parameter in parameters]
-        self._is_constant = ["constexpr" in str(p.annotation) for p in parameters]
-        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self.is_constant = ["constexpr" in str(p.annotation) for p in parameters]
+        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._compiled: dict[Any, CompiledKernel] = {}
 
     def __repr__(self) -> str:
@@ -78,9 +88,9 @@ class JITFunction(Launchable):
         """The value of each parameter, and the options among `named`, which it empties."""
         values = list(positional)
         for name in self.arg_names[len(values) :]:
-            if name not in named and name not in self._defaults:
+            if name not in named and name not in self.defaults:
                 raise Error(f"{self.__name__} is missing its argument '{name}'")
-            values.append(named.pop(name) if name in named else self._defaults[name])
+            values.append(named.pop(name) if name in named else self.defaults[name])
         if len(values) > len(self.arg_names):
             raise Error(f"{self.__name__} takes {len(self.arg_names)} arguments, not {len(values)}")
         options = _defaults.get()
@@ -90,17 +100,23 @@ class JITFunction(Launchable):
             options = options._replace(**{k: v for k, v in named.items() if k not in HINTS})
         return values, options
 
-    def describe(self, values: list[Any]) -> tuple[tuple[Any, ...], Arguments]:
-        found = Arguments()
+    def describe(
+        self, values: list[Any], found: Arguments | None = None
+    ) -> tuple[tuple[Any, ...], Arguments]:
+        found = found or Arguments()
         kinds = [
             found.add_constant(name, value) if is_constant else found.add(name, value)
             for name, value, is_constant in zip(
-                self.arg_names, values, self._is_constant, strict=True
+                self.arg_names, values, self.is_constant, strict=True
             )
         ]
         return tuple(kinds), found
 
     def run(self, /, *positional: Any, grid: Any, warmup: bool = False, **named: Any) -> Any:
+        if is_tracing():
+            from kiln._torch.launches import record_launch
+
+            return None if warmup else record_launch(self, positional, named, grid)
         values, options = self.bind(positional, named)
         kinds, found = self.describe(values)
         kernel = self._compile(kinds, options, None)
@@ -125,8 +141,6 @@ class JITFunction(Launchable):
         except TypeError as error:
             raise Error(f"a constexpr of {self.__name__} must not be mutable: {error}") from None
         if kernel is None or not kernel.is_current():
-            if options.num_warps not in (1, 2, 4, 8, 16, 32):
-                raise Error(f"num_warps must be a power of two up to 32, not {options.num_warps!r}")
             arguments = dict(zip(self.arg_names, kinds, strict=True))
             module = trace(self.source, arguments, groups, options.num_warps)
             kernel = self._compiled[key] = CompiledKernel(self.__name__, module, options)

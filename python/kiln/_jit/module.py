@@ -3,6 +3,8 @@
 The model's inputs are the buffers that the kernel only reads, and its outputs those that it writes,
 and then its status. A model takes no scalars, so the last inputs are empty tensors whose sizes are
 the lengths of the outputs, the grid and the kernel's numbers.
+
+A kernel for another model is not wrapped. Its launch there `updates` the buffers that it writes.
 """
 
 import re
@@ -31,6 +33,12 @@ class Module(NamedTuple):
     assumptions: list[Assumption]
 
 
+class Stored(NamedTuple):
+    """A float that a model computes, which is passed as a tensor of one element."""
+
+    memory: Memory
+
+
 class _Binder:
     """Makes the kernel's values from the descriptions of its arguments."""
 
@@ -45,6 +53,8 @@ class _Binder:
     def bind(self, name: str, description: Any) -> Any:
         if isinstance(description, Memory):
             return self._bind_memory(name, description)
+        if isinstance(description, Stored):
+            return memory.load(self._bind_memory(name, description.memory), None, None)
         if isinstance(description, Constant):
             return description.value
         if isinstance(description, Group):
@@ -83,10 +93,16 @@ class _Binder:
 
 
 def trace(
-    source: Source, arguments: dict[str, Any], groups: Sequence[int] | None, warps: int
+    source: Source,
+    arguments: dict[str, Any],
+    groups: Sequence[int] | None,
+    warps: int,
+    is_wrapped: bool = True,
 ) -> Module:
     """`groups` gives the buffer of each tensor, if some overlap. Their starts and lengths then
     follow the numbers."""
+    if warps not in (1, 2, 4, 8, 16, 32):
+        raise Error(f"num_warps must be a power of two up to 32, not {warps!r}")
     emitter, binder = Emitter(source.locate(source.tree)), _Binder(groups)
     depends: list[Assumption] = []
     token = assumptions.set(depends)
@@ -100,17 +116,45 @@ def trace(
             raise Error(f"the kernel writes to argument '{argument.name}', which is read-only")
     buffers = list(binder.buffers.values())
     name = re.sub(r"\W", "_", source.function.__name__, flags=re.ASCII)
-    text = _spell_module(
-        name, emitter, buffers, [*GRID, *binder.numbers, *binder.placements], warps
-    )
-    return Module(text, buffers, binder.tensors, emitter.checks, depends)
-
-
-def _spell_module(
-    name: str, emitter: Emitter, buffers: list[Buffer], numbers: list[str], warps: int
-) -> str:
+    numbers = [*GRID, *binder.numbers, *binder.placements]
     read = [buffer for buffer in buffers if not buffer.is_written]
     written = [buffer for buffer in buffers if buffer.is_written]
+
+    results = [*written, memory.STATUS]
+    parameters = [
+        *(f"{buffer.name}_old: {buffer.type}" for buffer in ([] if is_wrapped else results)),
+        *map(_spell_parameter, read),
+        *(f"{number}: index" for number in numbers),
+        *map(_spell_parameter, results),
+        f"{TASK}: index",
+    ]
+    here = emitter.place.spell()
+    lines = [
+        f"func.func @{name}({', '.join(parameters)})"
+        f" attributes {{tile.kernel, block.warps = {warps}}} {{",
+        *emitter.lines,
+        "return",
+        f"}} {here}",
+    ]
+    if is_wrapped:
+        lines = [
+            'module attributes {kiln.stage = "tile"} {',
+            *_spell_main(name, read, written, numbers, here),
+            "module @kernels {",
+            *lines,
+            "} }",
+        ]
+    places = [f"{alias} = {place.spell()}" for place, alias in emitter.locations.items()]
+    return Module("\n".join(places + lines), buffers, binder.tensors, emitter.checks, depends)
+
+
+def _spell_parameter(buffer: Buffer) -> str:
+    return f"{buffer.name}: {buffer.type}"
+
+
+def _spell_main(
+    name: str, read: list[Buffer], written: list[Buffer], numbers: list[str], here: str
+) -> list[str]:
     lengths = [f"{buffer.name}_length" for buffer in written]
     inputs = [f"{buffer.name}: tensor<?x{buffer.dtype.stored}>" for buffer in read]
     host = []
@@ -127,32 +171,15 @@ def _spell_module(
     kinds = [f"tensor<?x{buffer.dtype.stored}>" for buffer in read] + ["index"] * len(numbers)
     results = ", ".join(buffer.name for buffer in [*written, memory.STATUS])
     outputs = ", ".join([*(f"tensor<?x{b.dtype.stored}>" for b in written), "tensor<?xi64>"])
-    parameters = [
-        *(f"{buffer.name}: {buffer.type}" for buffer in read),
-        *(f"{number}: index" for number in numbers),
-        *(f"{buffer.name}: {buffer.type}" for buffer in [*written, memory.STATUS]),
-        f"{TASK}: index",
+    return [
+        f"func.func @main({', '.join(inputs)}) -> ({outputs}) {{",
+        *host,
+        f"%plane = arith.muli {GRID[0]}, {GRID[1]} : index",
+        f"%tasks = arith.muli %plane, {GRID[2]} : index",
+        "%two = arith.constant 2 : index",
+        f"{results} = kiln.launch @kernels::@{name}({operands})"
+        f" sizes({', '.join([*lengths, '%two'])}) tasks(%tasks)"
+        f" : ({', '.join(kinds)}) -> ({outputs}) {here}",
+        f"return {results} : {outputs}",
+        "}",
     ]
-    here = emitter.place.spell()
-    return "\n".join(
-        [
-            *(f"{alias} = {place.spell()}" for place, alias in emitter.locations.items()),
-            'module attributes {kiln.stage = "tile"} {',
-            f"func.func @main({', '.join(inputs)}) -> ({outputs}) {{",
-            *host,
-            f"%plane = arith.muli {GRID[0]}, {GRID[1]} : index",
-            f"%tasks = arith.muli %plane, {GRID[2]} : index",
-            "%two = arith.constant 2 : index",
-            f"{results} = kiln.launch @kernels::@{name}({operands})"
-            f" sizes({', '.join([*lengths, '%two'])}) tasks(%tasks)"
-            f" : ({', '.join(kinds)}) -> ({outputs}) {here}",
-            f"return {results} : {outputs}",
-            "}",
-            "module @kernels {",
-            f"func.func @{name}({', '.join(parameters)})"
-            f" attributes {{tile.kernel, block.warps = {warps}}} {{",
-            *emitter.lines,
-            "return",
-            f"}} {here} }} }}",
-        ]
-    )

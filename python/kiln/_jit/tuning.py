@@ -1,17 +1,17 @@
 """Decorators that choose a kernel's constexprs: `heuristics` by a rule, `autotune` by timing."""
 
-import ctypes
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from kiln._errors import Error
-from kiln._jit.function import JITFunction, Launchable
+from kiln._jit.config import Config
+from kiln._jit.function import JITFunction, Launchable, is_tracing
+from kiln._jit.trials import Trials
+from kiln._options import Options
 
 
 def do_bench(
@@ -52,21 +52,6 @@ def do_bench(
     return summaries[return_mode](times)
 
 
-@dataclass(eq=False)
-class Config:
-    """Values for some constexprs. `pre_hook` gets all the arguments before each launch."""
-
-    kwargs: dict[str, Any]
-    num_warps: int = 4
-    num_stages: int = 3
-    num_ctas: int = 1
-    maxnreg: int | None = None
-    pre_hook: Callable[[dict[str, Any]], None] | None = None
-
-    def all_kwargs(self) -> dict[str, Any]:
-        return self.kwargs | {"num_warps": self.num_warps, "num_stages": self.num_stages}
-
-
 class _Decorated(Launchable):
     def __init__(self, fn: Launchable) -> None:
         if not isinstance(fn, Launchable):
@@ -83,29 +68,13 @@ class Heuristics(_Decorated):
         super().__init__(fn)
         self.values = values
 
-    def run(self, /, *positional: Any, grid: Any, warmup: bool = False, **named: Any) -> Any:
+    def extend(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         for name, rule in self.values.items():
-            named[name] = rule(self.name(positional, named))
-        return self.fn.run(*positional, grid=grid, warmup=warmup, **named)
+            named = named | {name: rule(self.name(positional, named))}
+        return named
 
-
-@contextmanager
-def _restoring(regions: Iterable[tuple[int, int]]) -> Iterator[Callable[[], None]]:
-    """Gives a function that puts back what these addresses and byte counts hold now."""
-    copies = [
-        (address, bytes((ctypes.c_char * size).from_address(address)))
-        for address, size in regions
-        if size
-    ]
-
-    def restore() -> None:
-        for address, data in copies:
-            ctypes.memmove(address, data, len(data))
-
-    try:
-        yield restore
-    finally:
-        restore()
+    def run(self, /, *positional: Any, grid: Any, warmup: bool = False, **named: Any) -> Any:
+        return self.fn.run(*positional, grid=grid, warmup=warmup, **self.extend(positional, named))
 
 
 class Autotuner(_Decorated):
@@ -118,82 +87,104 @@ class Autotuner(_Decorated):
         key: Sequence[str],
         prune_configs_by: Mapping[str, Any] | None = None,
         reset_to_zero: Sequence[str] | None = None,
+        restore_value: Sequence[str] | None = None,
+        pre_hook: Callable[..., None] | None = None,
+        post_hook: Callable[..., None] | None = None,
         **hints: Any,
     ) -> None:
         super().__init__(fn)
         self.configs, self.keys = list(configs) or [Config({})], key
-        self.prune = (prune_configs_by or {}).get("early_config_prune")
-        self.reset_to_zero = reset_to_zero or ()
+        self.pruning = prune_configs_by or {}
+        self.reset_to_zero, self.restore_value = reset_to_zero or (), restore_value or ()
+        self.pre_hook, self.post_hook = pre_hook or self._reset, post_hook
+        self.has_hooks = bool(pre_hook or post_hook)
         self.cache: dict[Any, Config] = {}
+        if unknown := {*self.reset_to_zero, *self.restore_value} - {*self.arg_names}:
+            raise Error(f"{self.function.__name__} has no argument '{min(unknown)}' to reset")
 
     def run(self, /, *positional: Any, grid: Any, warmup: bool = False, **named: Any) -> Any:
+        if is_tracing():
+            from kiln._torch.launches import choose_config
+
+            config = choose_config(self, positional, named, grid)
+            return self.launch(config, positional, named, grid, warmup)
+        key = self.get_key(positional, named)
+        if key not in self.cache:
+            trials = Trials(self, positional, named, lambda _: grid)
+            config = self.cache[key] = trials.choose(Options())
+            # As in Triton after tuning, and whether or not a record has spared us that.
+            if len(self.configs) > 1 and not warmup:
+                self.pre_hook(self.name(positional, named) | config.all_kwargs(), reset_only=True)
+        self.best_config = self.cache[key]
+        return self.launch(self.best_config, positional, named, grid, warmup)
+
+    def choose_for_model(
+        self,
+        positional: tuple[Any, ...],
+        named: dict[str, Any],
+        get_grid: Callable[[Config], Any],
+        options: Options,
+    ) -> Config:
+        """The tensors are made up. A real launch knows better, and does not take this choice."""
+        key = self.get_key(positional, named)
+        own = key, options.tuning
+        if key not in self.cache and own not in self.cache:
+            trials = Trials(self, positional, named, get_grid, is_made_up=True)
+            self.cache[own] = trials.choose(options)
+        self.best_config = self.cache.get(key) or self.cache[own]
+        return self.best_config
+
+    def launch(
+        self,
+        config: Config,
+        positional: tuple[Any, ...],
+        named: dict[str, Any],
+        grid: Any,
+        warmup: bool = False,
+    ) -> Any:
+        given, chosen = self.name(positional, named), config.all_kwargs()
+        for name in config.kwargs:
+            if name in given:
+                raise Error(f"'{name}' is given both by the launch and by a Config")
+        if config.pre_hook:
+            config.pre_hook(given | chosen)
+        return self.fn.run(*positional, grid=grid, warmup=warmup, **(chosen | named))
+
+    def get_key(self, positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        """The options of the launch, the values that `key` names, and the tensors' types."""
         given = self.name(positional, named)
-
-        def launch(config: Config, warmup: bool) -> Any:
-            chosen = config.all_kwargs()
-            if both := config.kwargs.keys() & given.keys():
-                raise Error(f"'{min(both)}' is given both by the launch and by a Config")
-            if config.pre_hook:
-                config.pre_hook(given | chosen)
-            return self.fn.run(*positional, grid=grid, warmup=warmup, **(chosen | named))
-
-        _, options = self.function.bind((None,) * len(self.arg_names), _get_options(named, self))
-        key = (
+        others = {name: value for name, value in named.items() if name not in self.arg_names}
+        _, options = self.function.bind((None,) * len(self.arg_names), others)
+        tensors = (x.base if hasattr(x, "as_kernel_argument") else x for x in given.values())
+        return (
             options,
             *(given.get(name) for name in self.keys),
-            *(str(value.dtype) for value in given.values() if hasattr(value, "dtype")),
+            *(str(x.dtype) for x in tensors if hasattr(x, "dtype")),
         )
-        if key not in self.cache:
-            configs = self.prune(self.configs, given, **named) if self.prune else self.configs
-            self.cache[key] = self._choose(list(configs), launch, given)
-            # In Triton, the launch after tuning finds these zeroed.
-            for name in self.reset_to_zero if len(self.configs) > 1 and not warmup else ():
-                given[name][...] = 0
-        self.best_config = self.cache[key]
-        return launch(self.best_config, warmup)
 
-    def _choose(
-        self, configs: list[Config], launch: Callable[[Config, bool], Any], given: dict[str, Any]
-    ) -> Config:
-        """Each trial starts from the caller's tensors as they were, and leaves them so."""
-        times, refusal = {}, Error("every Config was pruned")
-        for config in configs:
-            try:
-                kernel = launch(config, True)
-            except Error as error:
-                refusal = error
-                continue
-            if len(configs) == 1 or kernel.model.device == "emulator":
-                return config
-            _, found = self.function.describe([given.get(name) for name in self.arg_names])
-            regions = [
-                (address, length * argument.buffer.dtype.itemsize)
-                for (address, length), argument in zip(
-                    found.spans, kernel.module.tensors, strict=True
-                )
-                if argument.buffer.is_written
-            ]
-            with _restoring(regions) as restore:
-                times[config] = _time(lambda config=config: launch(config, False), restore)  # type: ignore[misc]
-        if not times:
-            raise refusal
-        return min(times, key=times.__getitem__)
+    def prune(self, positional: tuple[Any, ...], named: dict[str, Any]) -> list[Config]:
+        configs, given = self.configs, self.name(positional, named)
+        if len(configs) == 1:
+            return configs
+        if prune := self.pruning.get("early_config_prune"):
+            configs = list(prune(configs, given, **named))
+        if not configs:
+            raise Error(f"every Config of {self.function.__name__} was pruned")
+        if not (estimate := self.pruning.get("perf_model")):
+            return configs
+        count = self.pruning.get("top_k", 1.0)
+        if isinstance(count, float) and count <= 1:
+            count = max(1, int(count * len(configs)))
+        if not isinstance(count, int) or count < 1:
+            raise Error(f"top_k must be a number of Configs or a share up to 1.0, not {count!r}")
+        if len(configs) <= count:
+            return configs
+        return sorted(configs, key=lambda config: estimate(**given | config.all_kwargs()))[:count]
 
-
-def _get_options(named: dict[str, Any], kernel: Launchable) -> dict[str, Any]:
-    return {name: value for name, value in named.items() if name not in kernel.arg_names}
-
-
-def _time(launch: Callable[[], Any], restore: Callable[[], None]) -> float:
-    """The least of at least two runs, in a twentieth of a second."""
-    times: list[float] = []
-    end = time.perf_counter() + 0.05
-    while len(times) < 2 or time.perf_counter() < end:
-        start = time.perf_counter()
-        launch()
-        times.append(time.perf_counter() - start)
-        restore()
-    return min(times)
+    def _reset(self, given: dict[str, Any], reset_only: bool = False) -> None:
+        for name in self.reset_to_zero:
+            if (tensor := given.get(name)) is not None:
+                (tensor.detach() if hasattr(tensor, "detach") else tensor)[...] = 0
 
 
 def heuristics(values: Mapping[str, Callable[[Any], Any]]) -> Callable[[Launchable], Heuristics]:
@@ -204,5 +195,6 @@ def heuristics(values: Mapping[str, Callable[[Any], Any]]) -> Callable[[Launchab
 def autotune(
     configs: Sequence[Config], key: Sequence[str], **options: Any
 ) -> Callable[[Launchable], Autotuner]:
-    """Times each Config whenever the arguments that `key` names have new values."""
+    """Times each Config whenever the arguments that `key` names have new values, unless a tuning
+    record has the answer. The options are Triton's."""
     return lambda fn: Autotuner(fn, configs, key, **options)

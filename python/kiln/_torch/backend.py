@@ -5,17 +5,21 @@ mutations and restores aliases. Each run of nodes that Kiln can lower becomes on
 rest run in eager.
 """
 
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import fields
 from functools import cache, partial
 from typing import Any
+from unittest.mock import patch
 
 from torch._dynamo import config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch.fx import GraphModule
+from torch.utils import _triton
 
 from kiln._errors import Error
 from kiln._options import Options
@@ -91,7 +95,7 @@ def compile_graph(
         try:
             compiled: Compiled = compiler(graph, examples)
         except UnsupportedError as error:
-            return partial(_raise, f"{_NAME}: error: {error}")
+            return partial(_raise, f"{_NAME}: error: {error.reason}")
     if reads_storage and changes_inputs:
         return _run_in_eager(graph, strict, *_STORAGE)
     return compiled
@@ -110,8 +114,28 @@ def _trace_with_recurrences(tracer: InstructionTranslator) -> Any:
         fixed_floats(),
         traceable_vision(),
         config.patch(allow_rnn=True),
+        _find_options(tracer.output.compiler_fn).in_force(),
+        _hiding_triton(),
     ):
         return _trace_frame(tracer)
+
+
+def _find_options(compiler: Any) -> Options:
+    """`compile_graph` reports what is wrong with them."""
+    given = getattr(compiler, "kwargs", {}).get("options", {})
+    try:
+        return _read_options(dict(given), None)[1]
+    except Error:
+        return Options()
+
+
+def _hiding_triton() -> Any:
+    """Where Kiln stands in for Triton, Dynamo would hand its kernels to Triton's own compiler."""
+    language = sys.modules.get("kiln.language")
+    if not language or sys.modules.get("triton.language") is not language:
+        return nullcontext()
+    questions = ("has_triton", "has_triton_tensor_descriptor_host_tma")
+    return patch.dict(vars(_triton), dict.fromkeys(questions, lambda: False))
 
 
 # Dynamo has no hook that tells a backend when tracing starts.

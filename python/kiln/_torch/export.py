@@ -205,8 +205,7 @@ def _tracing(name: str, inputs: Sequence[str] = ()) -> Iterator[None]:
         ):
             yield
     except UnsupportedError as error:
-        reason = str(error).partition("\n\nWhile executing")[0]  # FX appends the node.
-        raise Error(f"{name}: error: {reason}") from None
+        raise Error(f"{name}: error: {error.reason}") from None
     except Exception as error:
         # A failure within `torch.vmap` would leave the whole thread inside it.
         _functorch.pop_dynamic_layer_stack_and_undo_to_depth(transforms)

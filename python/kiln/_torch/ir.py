@@ -23,6 +23,7 @@ class Function:
         self._ops = _compiler.Builder()
         self._made: dict[tuple[object, ...], list[Value]] = {}
         self._types: dict[object, Type] = {}
+        self._kernels: dict[str, Attribute] = {}
         self.index = self._ops.scalar_type("index")
 
     def type(self, type: TensorType | torch.dtype) -> Type:
@@ -75,6 +76,15 @@ class Function:
         return self._ops.create(
             name, [], [type], self._ops.attributes(name, {}), [], self.location
         )[0]
+
+    def kernel(self, text: str) -> Attribute:
+        """The symbol of the tile kernel that `text` spells, for a `kiln.launch`."""
+        if text not in self._kernels:
+            try:
+                self._kernels[text] = self._ops.add_kernel(text)
+            except ValueError as error:
+                raise UnsupportedError(str(error)) from None
+        return self._kernels[text]
 
     def add_block(self) -> Block:
         """A block for `op` to take as a region."""

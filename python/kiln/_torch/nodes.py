@@ -13,7 +13,11 @@ from torch.fx import Graph, GraphModule, Node
 from kiln._torch.types import SYMBOLIC
 
 _TORCH = str(Path(torch.__file__).parent)
-_MACHINERY = (str(Path(__file__).parent), "<eval_with_key>")
+_MACHINERY = (
+    str(Path(__file__).parent),
+    str(Path(__file__).parents[1] / "_jit"),
+    "<eval_with_key>",
+)
 
 ROOT = "kiln_root"
 """The attribute under which `kiln.compile` holds the user's module while it is traced."""

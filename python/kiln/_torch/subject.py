@@ -28,7 +28,8 @@ class TorchSubject:
     def __init__(self, source: Any, given: object, shapes: Shapes, options: Options) -> None:
         self._original = source
         with (defined := Definitions(options.operators)).in_force(), defined.inlining():
-            self._trace = trace_source(source, given, shapes)
+            with options.in_force():
+                self._trace = trace_source(source, given, shapes)
             self._ports = find_ports(self._trace)
             self.source = import_with_ports(self._trace, self._ports)
         defined.check_all_used()

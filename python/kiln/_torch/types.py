@@ -43,6 +43,11 @@ class Opaque(sympy.Function):
 class UnsupportedError(Exception):
     """Why the current node cannot be compiled."""
 
+    @property
+    def reason(self) -> str:
+        """Without the node, which FX appends."""
+        return str(self).partition("\n\nWhile executing")[0]
+
 
 @dataclass(frozen=True, eq=False)
 class TensorType:

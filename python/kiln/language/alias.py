@@ -7,7 +7,7 @@ from typing import Any
 
 from kiln import __version__
 from kiln._errors import Error
-from kiln._jit import function, tuning
+from kiln._jit import config, function, tuning
 from kiln._jit.compiled import CompiledKernel
 from kiln.language import descriptors, host, libdevice, math
 
@@ -43,7 +43,7 @@ def install_as_triton() -> None:
         JITFunction=function.JITFunction,
         autotune=tuning.autotune,
         heuristics=tuning.heuristics,
-        Config=tuning.Config,
+        Config=config.Config,
         cdiv=host.cdiv,
         next_power_of_2=host.next_power_of_2,
         constexpr_function=lambda fn: fn,
@@ -66,7 +66,7 @@ def install_as_triton() -> None:
         "triton.runtime.autotuner",
         Autotuner=tuning.Autotuner,
         Heuristics=tuning.Heuristics,
-        Config=tuning.Config,
+        Config=config.Config,
         OutOfResources=Error,
     )
     # PyTorch imports these as soon as it finds a Triton.

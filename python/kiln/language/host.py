@@ -10,4 +10,8 @@ def cdiv(x: Any, div: Any) -> Any:
 
 def next_power_of_2(n: int) -> int:
     """The least one that is at least `n`, and 0 for 0."""
-    return 1 << (int(n) - 1).bit_length() if n > 0 else 0
+    # Comparisons leave a model's dynamic size free within its power of two. `int` would fix it.
+    power = 1
+    while power < n:
+        power *= 2
+    return power if n > 0 else 0

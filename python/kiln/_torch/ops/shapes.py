@@ -7,8 +7,9 @@ import sympy
 import torch
 from torch.utils._sympy.functions import Max, Min
 
+from kiln._torch import nodes
 from kiln._torch.builder import Tensor
-from kiln._torch.lowering import Context, lowers
+from kiln._torch.lowering import LOWERINGS, Context, lowers
 from kiln._torch.ops.elementwise import checked, convert
 from kiln._torch.types import (
     Scalar,
@@ -74,6 +75,11 @@ def _scalar(g: Context, value: Scalar) -> Tensor:
 @lowers("empty.memory_format", "empty_strided", "empty_permuted", "empty_like", "new_empty_strided")
 def _empty(g: Context, *_: object) -> Tensor:
     return g.full(g.result.shape, 0, g.result.dtype)
+
+
+def is_uninitialised(node: torch.fx.Node) -> bool:
+    """Whether nothing has given the elements of `node` a value."""
+    return LOWERINGS.get(nodes.view_base(node).target) is _empty
 
 
 @lowers("arange.start_step")
