@@ -133,6 +133,15 @@ bool isZero(Value tile) {
   return matchPattern(tile, m_AnyZeroFloat()) || matchPattern(tile, m_Zero());
 }
 
+std::optional<Prefix> matchPrefix(Value mask, ShapeAnalysis &shapes) {
+  auto less = mask.getDefiningOp<arith::CmpIOp>();
+  auto iota = less ? less.getLhs().getDefiningOp<tile::IotaOp>() : nullptr;
+  Value length = iota ? getSplat(less.getRhs()) : nullptr;
+  if (!length || less.getPredicate() != arith::CmpIPredicate::slt)
+    return std::nullopt;
+  return Prefix{iota.getAxis(), shapes.getIndex(length)};
+}
+
 static bool allSymbols(const Dim &index, function_ref<bool(Value)> holds) {
   bool all = true;
   if (!index.isConstant())

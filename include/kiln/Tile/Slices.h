@@ -77,6 +77,14 @@ Value getAccessedBuffer(Operation *op);
 Value getSplat(Value tile);
 bool isZero(Value tile);
 
+/// A mask that is true for the first `length` elements along `axis`.
+struct Prefix {
+  size_t axis;
+  Dim length;
+};
+/// Matches `iota < length`.
+std::optional<Prefix> matchPrefix(Value mask, ShapeAnalysis &shapes);
+
 /// Whether the host can compute `size`, which is over a tile kernel's values.
 bool dependsOnlyOnSizes(const Dim &size);
 /// Whether `index` can be computed just before `op`.

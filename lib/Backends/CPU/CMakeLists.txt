@@ -15,6 +15,7 @@ kiln_library(KilnBackendCPU
   LowerTiles.cpp
   Multiplier.cpp
   ObjectCode.cpp
+  OperandCache.cpp
   PackOperands.cpp
   Prefetch.cpp
   Reductions.cpp
@@ -26,8 +27,10 @@ kiln_library(KilnBackendCPU
   Sinks.cpp
   StageOperands.cpp
   StrengthReduction.cpp
+  SumInLoops.cpp
   Target.cpp
   Tilings.cpp
+  TrimTiles.cpp
   Variants.cpp
   LINK KilnBackend KilnBackendLLVM KilnRuntime
 )

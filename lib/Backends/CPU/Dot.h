@@ -32,6 +32,8 @@ struct Operand {
   /// tile kernel, and the first of those in the tile.
   Modes side;
   Dim first;
+  /// What each step along the side adds besides, in the lowered kernel.
+  Dim pitch;
   /// The tile's own terms, and where they start among all those of the view.
   Modes k;
   Dim firstTerm, allTerms;

@@ -1,13 +1,15 @@
 // Finds the operands of a product in memory, and the loops along K.
 
 #include "Dot.h"
+#include "OperandCache.h"
 
 #include "kiln/Dialect/Constants.h"
 
 namespace kiln::cpu {
 
 Dim Operand::locate(Lowering &lowering, const Dim &index) const {
-  return start + Evaluator(lowering).locate(side, first + index).base;
+  return start + Evaluator(lowering).locate(side, first + index).base +
+         index * pitch;
 }
 
 Value Operand::load(KernelBuilder &b, const Lanes &address,
@@ -81,7 +83,7 @@ class OperandFinder {
 public:
   OperandFinder(Lowering &lowering, tile::DotOp dot, ArrayRef<Dim> all,
                 int64_t panelWidth, bool isLhs)
-      : lowering(lowering), tile(isLhs ? dot.getLhs() : dot.getRhs()),
+      : lowering(lowering), dot(dot), tile(isLhs ? dot.getLhs() : dot.getRhs()),
         type(dot.getType().getElementType()), panelWidth(panelWidth),
         isLhs(isLhs), sideAxis(isLhs ? 0 : 1), axisOfK(isLhs ? 1 : 0),
         extents(isLhs ? all.take_front(tile::getShape(tile).size())
@@ -91,6 +93,8 @@ public:
   Operand find() {
     if (std::optional<Spilled> kept = lowering.findSpilled(tile))
       return describe(*kept);
+    if (!dot->hasAttr(ScheduleAttr::kName) && extents.size() == 2)
+      return findUnscheduled();
     std::optional<Operand> loaded = findLoad();
     return loaded ? *loaded : copy();
   }
@@ -101,11 +105,62 @@ private:
   Operand describe(const Spilled &kept) const {
     Operand operand;
     operand.buffer = kept.buffer;
+    operand.start = kept.offset;
     operand.type = type;
     operand.side = {{tile::getShape(tile)[sideAxis], kept.strides[sideAxis]}};
     if (extents[axisOfK] != 1)
       operand.k = {{extents[axisOfK], kept.strides[axisOfK]}};
     operand.laneStride = hasLanes() ? 1 : 0;
+    return operand;
+  }
+
+  /// No pass has laid this operand out. Rows of A are best read where they lie.
+  /// B is read again for each tile of rows, and its rows may lie so far apart
+  /// that they share a few sets of the cache.
+  Operand findUnscheduled() {
+    constexpr int64_t kFewRows = 16;
+    std::optional<Operand> loaded;
+    if (isLhs)
+      loaded = findRowsOrCopy();
+    else if (dot.getType().getDimSize(0) <= kFewRows)
+      loaded = findLoad();
+    return loaded ? *loaded
+                  : describe(spillThroughCache(lowering, dot, tile, extents));
+  }
+
+  /// Decides when the kernel runs: a load is copied only if it lacks some of
+  /// the elements, or if a branch around it takes its other side.
+  std::optional<Operand> findRowsOrCopy() {
+    auto branch = tile.getDefiningOp<scf::IfOp>();
+    auto load = (branch && branch.getNumResults() == 1
+                     ? branch.thenYield().getOperand(0)
+                     : tile)
+                    .getDefiningOp<tile::LoadOp>();
+    if (!load || load.getMask() || lowering.isKept(tile) ||
+        (branch && load->getParentOp() != branch.getOperation()))
+      return std::nullopt;
+    const Slice &slice = lowering.plan.getSlice(load);
+    ArrayRef<Modes> axes = slice.getTileAxes();
+    if (axes[0].size() != 1 || axes[1].size() != 1 || axes[1][0].stride != 1)
+      return std::nullopt;
+
+    KernelBuilder &b = lowering.b;
+    Value isWhole = branch ? lowering.findScalar(branch.getCondition())->value
+                           : b.isLess(0, 1);
+    for (auto [wanted, present] : llvm::zip_equal(extents, slice.extents))
+      isWhole = b.make<arith::AndIOp>(
+          isWhole, b.isLess(lowering.translate(wanted),
+                            lowering.translate(present) + 1));
+    Spilled copy = lowering.allocate(tile);
+    b.when(isWhole, nullptr, [&] { lowering.copy(tile, copy, extents); });
+
+    Operand operand = describe(copy);
+    operand.buffer.memref = b.make<arith::SelectOp>(
+        isWhole, lowering.getBuffer(load).memref, copy.buffer.memref);
+    operand.start = b.select(
+        isWhole, Evaluator(lowering).locate(load, Position(2)).base, 0);
+    operand.pitch = b.select(isWhole, lowering.translate(axes[0][0].stride),
+                             std::exchange(operand.side[0].stride, 0));
     return operand;
   }
 
@@ -175,6 +230,7 @@ private:
   }
 
   Lowering &lowering;
+  tile::DotOp dot;
   Value tile;
   Type type;
   int64_t panelWidth;

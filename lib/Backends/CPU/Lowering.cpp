@@ -1,9 +1,6 @@
 // Keeps tiles in registers or in scratch.
 
 #include "Lowering.h"
-#include "ScratchMemo.h"
-
-#include "mlir/IR/Matchers.h"
 
 namespace kiln::cpu {
 
@@ -77,7 +74,7 @@ SmallVector<Lanes> Lowering::evaluateWhole(ValueRange tiles, ValueRange like) {
 
 /// Rows are an odd number of cache lines, so that they use all sets of a cache.
 /// A vector may start at any element.
-Spilled Lowering::allocate(Value tile) {
+Spilled Lowering::allocate(Value tile, int64_t copies, const Dim &chosen) {
   constexpr int64_t kLine = 16;
   SmallVector<int64_t, 3> strides(tile::getShape(tile));
   if (strides.back() > 1)
@@ -88,12 +85,12 @@ Spilled Lowering::allocate(Value tile) {
     count *= std::exchange(size, count);
   Type type = getElementTypeOrSelf(tile);
   return {b.allocateScratch(type.isIndex() ? b.getI64Type() : type,
-                            count + kMaxLanes),
-          strides};
+                            copies * count + kMaxLanes),
+          strides, chosen * count};
 }
 
 static Lanes locate(const Spilled &tile, const Position &at) {
-  Lanes address;
+  Lanes address = tile.offset;
   for (auto [index, stride] : llvm::zip_equal(at, tile.strides))
     address = {address.base + index.base * stride,
                address.step + index.step * stride};
@@ -152,19 +149,6 @@ Spilled Lowering::spill(Value tile, ArrayRef<Dim> extents) {
   return to;
 }
 
-/// The place of the tile that a loop carries, if all that the loop does with it
-/// is to have `dot` add to it.
-static Value getAccumulatedResult(tile::DotOp dot) {
-  auto before = dyn_cast<BlockArgument>(dot.getAccumulator());
-  if (!before || !before.hasOneUse() || !dot->hasOneUse() ||
-      before.getOwner() != dot->getBlock())
-    return nullptr;
-  auto loop = cast<scf::ForOp>(dot->getParentOp());
-  return loop.getTiedLoopYieldedValue(before)->get() == dot
-             ? loop.getTiedLoopResult(before)
-             : nullptr;
-}
-
 void Lowering::update(tile::AtomicOp op) {
   Spilled old = allocate(op);
   Shape all(tile::getShape(op));
@@ -206,8 +190,7 @@ void Lowering::keep(Operation *op) {
   for (Value tile : tiles) {
     if (plan.getDemand(tile) != sink.extents)
       sink.extents = Shape(sink.getShape());
-    std::optional<Spilled> carried =
-        dot ? findSpilled(getAccumulatedResult(dot)) : std::nullopt;
+    std::optional<Spilled> carried = findSpilled(plan.findReplaced(tile));
     sink.spills.push_back(carried ? *carried : allocate(tile));
   }
   if (tile::ReduceOp reduction = findRowReduction(sink)) {
@@ -263,6 +246,25 @@ void Lowering::reserve(ValueRange results) {
       spilled[result] = allocate(result);
 }
 
+bool Lowering::readsCarried(Value next, Value result) const {
+  auto loop = result.getDefiningOp<scf::ForOp>();
+  auto isCarried = [&](Value tile) {
+    return loop && llvm::is_contained(loop.getRegionIterArgs(), tile) &&
+           spilled.contains(tile);
+  };
+  if (!loop || isKept(next))
+    return isCarried(next);
+  // An element may read its own present value.
+  Value own = loop.getRegionIterArg(cast<OpResult>(result).getResultNumber());
+  bool readsOwn = false, readsOthers = false, moves = false;
+  plan.walk(next, [&](Operation *op) {
+    moves |= isa<tile::TransposeOp>(op);
+    for (Value operand : op->getOperands())
+      (operand == own ? readsOwn : readsOthers) |= isCarried(operand);
+  });
+  return readsOthers || (readsOwn && moves);
+}
+
 Values Lowering::carry(ValueRange tiles, ValueRange results) {
   Values small, smallResults;
   SmallVector<std::pair<Value, Value>> large;
@@ -283,13 +285,10 @@ Values Lowering::carry(ValueRange tiles, ValueRange results) {
   // The next values may be made of the present ones, so all are computed before
   // any is replaced.
   SmallVector<std::optional<Spilled>> copies;
-  for (auto [tile, result] : large) {
-    bool isSafe = matchPattern(tile, m_Constant()) ||
-                  (spilled.contains(tile) && !isa<BlockArgument>(tile));
-    copies.push_back(isSafe
-                         ? std::nullopt
-                         : std::optional(spill(tile, plan.getDemand(result))));
-  }
+  for (auto [tile, result] : large)
+    copies.push_back(readsCarried(tile, result)
+                         ? std::optional(spill(tile, plan.getDemand(result)))
+                         : std::nullopt);
   for (auto [entry, next] : llvm::zip_equal(large, copies)) {
     auto [tile, result] = entry;
     // For the copy, the result stands for its next value.

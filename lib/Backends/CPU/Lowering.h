@@ -6,6 +6,8 @@
 
 #pragma once
 
+#include "ScratchMemo.h"
+
 #include "kiln/Backends/CPU/CpuTarget.h"
 #include "kiln/Backends/Common/TileLowering.h"
 
@@ -31,6 +33,7 @@ inline size_t getLaneAxis(ArrayRef<int64_t> shape) {
 struct Spilled {
   Buffer buffer;
   SmallVector<int64_t, 3> strides;
+  Dim offset = 0;
 };
 
 /// Where the elements of some tiles of one shape go.
@@ -75,7 +78,11 @@ public:
 
   /// Where `tile` is in scratch, if it is.
   std::optional<Spilled> findSpilled(Value tile) const;
-  /// Computes `tile` into new scratch, within `extents`.
+  /// Room for so many `copies` of `tile`, of which it gives the `chosen` one.
+  Spilled allocate(Value tile, int64_t copies = 1, const Dim &chosen = 0);
+  /// Computes `tile` within `extents`.
+  void copy(Value tile, const Spilled &to, ArrayRef<Dim> extents);
+  /// The same, into new scratch.
   Spilled spill(Value tile, ArrayRef<Dim> extents);
   Evaluator getEvaluator(const Sink &sink, const Place &place);
   /// Computes the sink's tiles at `places`, and writes them.
@@ -89,6 +96,7 @@ public:
   const CpuTarget &target;
   /// What the next product is to fetch while it runs.
   SmallVector<Upcoming, 2> upcoming;
+  LaunchFlags launchFlags{b};
 
 private:
   void keep(Operation *op) override;
@@ -102,14 +110,14 @@ private:
 
   /// Whether `tile` is one vector, and nothing reads it in parts.
   bool fitsRegister(Value tile) const;
+  /// Whether the next value of `result` reads what a step's end overwrites.
+  bool readsCarried(Value next, Value result) const;
   /// `tiles` as one vector each, with the lanes that `like` needs.
   SmallVector<Lanes> evaluateWhole(ValueRange tiles, ValueRange like);
   void prefetch(tile::PrefetchOp op);
   void update(tile::AtomicOp op);
-  Spilled allocate(Value tile);
   void write(const Spilled &to, Value elements, const Position &at,
              LaneSet lanes);
-  void copy(Value tile, const Spilled &to, ArrayRef<Dim> extents);
 
   // In Sinks.cpp.
   void fill(const Sink &sink);

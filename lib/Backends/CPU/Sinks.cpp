@@ -137,10 +137,17 @@ int64_t Lowering::chooseWidth(const Sink &sink, size_t axis) {
   return width;
 }
 
+static bool isIndexOrMask(Type type) {
+  return type.isIndex() || type.isInteger(1);
+}
+
 tile::TransposeOp Lowering::findTranspose(const Sink &sink) {
   llvm::SmallSetVector<tile::TransposeOp, 1> found;
   walk(sink, [&](Operation *op, Value) {
-    if (auto transpose = dyn_cast<tile::TransposeOp>(op))
+    // Vectors, indices and masks read as well either way.
+    if (auto transpose = dyn_cast<tile::TransposeOp>(op);
+        transpose && !llvm::is_contained(tile::getShape(transpose), 1) &&
+        !isIndexOrMask(getElementTypeOrSelf(transpose)))
       found.insert(transpose);
   });
   if (found.size() != 1 || llvm::is_contained(sink.getShape(), 1))

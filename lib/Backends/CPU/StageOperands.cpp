@@ -92,6 +92,8 @@ public:
     SmallVector<tile::DotOp> dots;
     analysis.kernel.walk([&](tile::DotOp dot) { dots.push_back(dot); });
     for (tile::DotOp dot : dots) {
+      if (!dot->hasAttr(ScheduleAttr::kName))
+        widen(dot);
       // kiln-cpu-lower-tiles reports a schedule that cannot be read.
       std::optional<Schedule> schedule =
           llvm::expectedToOptional(getDotSchedule(dot, target));
@@ -106,6 +108,15 @@ public:
   }
 
 private:
+  /// Right where an operand is made, which may be before the loop.
+  void widen(tile::DotOp dot) {
+    for (OpOperand *operand : {&dot.getLhsMutable(), &dot.getRhsMutable()}) {
+      b.setInsertionPointAfterValue(operand->get());
+      operand->set(b.convert<arith::ExtFOp>(operand->get(),
+                                            dot.getType().getElementType()));
+    }
+  }
+
   /// A -> [step][tile][run][row][term], for the task's rows and every step.
   /// Each register tile then reads one ascending stream.
   void stageRows(tile::DotOp dot, const Schedule &schedule) {

@@ -44,6 +44,8 @@ static TargetInfo describeCpu(const CpuTarget &cpu) {
 
 static void buildTileLowering(OpPassManager &manager) {
   manager.addPass(createVerifyTilesPass());
+  manager.addPass(createCpuSumInLoopsPass());
+  manager.addPass(createCpuTrimTilesPass());
   manager.addPass(createCpuStageOperandsPass());
   manager.addPass(createCpuFuseEpiloguePass());
   manager.addPass(createCpuLowerTilesPass());

@@ -99,6 +99,13 @@ Evaluator::Results Evaluator::evaluate(Operation *op, const Position &at) {
       })
       .Case<scf::IfOp, tile::WhereOp>(
           [&](auto) { return evaluateBranch(op, at); })
+      .Case([&](arith::CmpIOp mask) -> Results {
+        std::optional<Prefix> prefix = matchPrefix(mask, b.analysis);
+        if (prefix && isWithin(at[prefix->axis], prefix->length,
+                               tile::getShape(mask)[prefix->axis]))
+          return {b.isLess(0, 1)};
+        return evaluateArithmetic(op, at);
+      })
       .Case([&](arith::SelectOp) {
         std::optional<Lanes> elements = lowering.readSelect(*this, op, at);
         return elements ? Results{*elements} : evaluateArithmetic(op, at);

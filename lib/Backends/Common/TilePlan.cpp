@@ -122,22 +122,38 @@ static bool movesElements(OpOperand &use, Operation *user) {
              .wasInterrupted();
 }
 
-TilePlan::Uses TilePlan::findUses(Operation *op) const {
-  Uses uses;
-  for (OpOperand &use : op->getUses()) {
-    uses.isBroadcast |= isa<tile::BroadcastOp>(use.getOwner());
-    Operation *user = owners.lookup_or(use.getOwner(), use.getOwner());
-    if (canBeLazy(user) || isa<tile::DotOp>(user))
-      uses.isMoved |= movesElements(use, user);
-    auto further = lazy.find(user);
-    if (further == lazy.end()) {
-      uses.sinks.insert(lastStores.lookup_or(user, user));
-      continue;
-    }
-    uses.sinks.insert_range(further->second.sinks);
-    uses.isMoved |= further->second.isMoved;
+void TilePlan::addUse(OpOperand &use, Uses &uses) const {
+  uses.isBroadcast |= isa<tile::BroadcastOp>(use.getOwner());
+  Operation *user = owners.lookup_or(use.getOwner(), use.getOwner());
+  if (canBeLazy(user) || isa<tile::DotOp>(user))
+    uses.isMoved |= movesElements(use, user);
+  auto further = lazy.find(user);
+  if (further == lazy.end()) {
+    uses.sinks.insert(lastStores.lookup_or(user, user));
+    return;
   }
-  return uses;
+  uses.sinks.insert_range(further->second.sinks);
+  uses.isMoved |= further->second.isMoved;
+}
+
+Value TilePlan::findReplaced(Value tile) const {
+  Operation *op = tile.getDefiningOp();
+  auto loop = dyn_cast<scf::ForOp>(op->getParentOp());
+  if (!loop || !llvm::is_contained(loop.getYieldedValues(), tile))
+    return nullptr;
+  size_t index = llvm::find(loop.getYieldedValues(), tile) -
+                 loop.getYieldedValues().begin();
+  for (OpOperand &use : loop.getRegionIterArg(index).getUses()) {
+    Uses uses;
+    addUse(use, uses);
+    for (Operation *sink : uses.sinks)
+      if (sink == op
+              ? uses.isMoved
+              : !op->getBlock()->findAncestorOpInBlock(*sink)->isBeforeInBlock(
+                    op))
+        return nullptr;
+  }
+  return loop.getResult(index);
 }
 
 bool TilePlan::canFuse(tile::DotOp dot, const Uses &uses) const {
@@ -205,7 +221,9 @@ void TilePlan::decide(Operation *op) {
   auto dot = dyn_cast<tile::DotOp>(op);
   if (owners.lookup_or(op, op) != op || !(dot || canBeLazy(op)))
     return;
-  Uses uses = findUses(op);
+  Uses uses;
+  for (OpOperand &use : op->getUses())
+    addUse(use, uses);
   if (dot ? !canFuse(dot, uses)
           : isWorthKeeping(op, uses) || readsWhatChanges(op, uses))
     return;

@@ -54,6 +54,14 @@ class Affine(NamedTuple):
         is_within = both(compare("sge", low, 0), compare("slt", high, modulus))
         return self._replace(guard=both(self.guard, is_within))
 
+    def unless_masked(self, mask: "Bounds", shape: Shape) -> "Affine":
+        """So does a `where` whose exact mask is true throughout."""
+        guard = both(self.guard, mask.guard)
+        for limit, size in zip(mask.limits, shape, strict=True):
+            if limit is not None:
+                guard = both(guard, compare("sge", limit, size))
+        return self._replace(guard=guard)
+
 
 class Bounds(NamedTuple):
     """A mask is false from each axis's limit on. If it is exact and `guard` holds, it is true

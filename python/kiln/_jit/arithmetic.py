@@ -103,7 +103,7 @@ def _cast_integer(value: tensor, to: types.dtype) -> tensor:
     if not has_indices(result):
         return result
     affine = value.affine and value.affine._replace(is_widened=True)
-    return replace(result, affine=affine, offsets=value.offsets)
+    return replace(result, affine=affine, offsets=value.offsets, is_position=value.is_position)
 
 
 def _cast_to_index(value: tensor) -> tensor:
@@ -150,6 +150,10 @@ def _get_affine(value: tensor) -> Affine | None:
     if not has_indices(value):
         return None
     return value.affine if value.shape else Affine(to_index(value))
+
+
+def _is_position(value: tensor) -> bool:
+    return value.is_position or (value.constant is not None and abs(value.constant) < 2**24)
 
 
 def _get_bounds(mask: tensor) -> Bounds:
@@ -211,6 +215,7 @@ def binary(op: str, lhs: Any, rhs: Any) -> tensor:
         result = _shift(name, x, y)
     else:
         result = cast(x.like(f"arith.{name} {x.name}, {y.name} : {x.mlir}"), element)
+    result.is_position = op in ("add", "mul") and all(map(_is_position, (left, right)))
     if not result.shape:
         return result
     result.affine = _find_affine(op, left, right)
@@ -249,12 +254,24 @@ def compare(op: str, lhs: Any, rhs: Any) -> tensor:
                 gap = gap._replace(base=subtract_saturating(first.base, second.base))
             gap = gap._replace(base=compute("subi", gap.base, int(op in ("le", "ge"))))
             result.bounds = Bounds.below_zero(gap, result.shape)
+            if low.is_position and len(result.shape) <= 2:
+                return _spell_as_prefix(result, result.bounds)
     return result
+
+
+def _spell_as_prefix(mask: tensor, bounds: Bounds) -> tensor:
+    for axis, extent in enumerate(bounds.get_extents(mask.shape)):
+        if bounds.limits[axis] is not None:
+            return replace(layout.create_prefix(mask, axis, extent), bounds=bounds)
+    return mask
 
 
 def where(condition: Any, on_true: Any, on_false: Any) -> tensor:
     chosen, x, y = layout.broadcast(convert(condition, types.int1), *promote(on_true, on_false))
-    return x.like(f"arith.select {chosen.name}, {x.name}, {y.name} : {chosen.mlir}, {x.mlir}")
+    result = x.like(f"arith.select {chosen.name}, {x.name}, {y.name} : {chosen.mlir}, {x.mlir}")
+    if x.affine and x.constant is None and chosen.bounds and chosen.bounds.is_exact:
+        result.affine = x.affine.unless_masked(chosen.bounds, x.shape)
+    return result
 
 
 def apply(op: str, *operands: tensor) -> tensor:

@@ -1,6 +1,7 @@
 """Collects the MLIR text of the kernel that is being traced, and folds arithmetic on indices."""
 
 import operator
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -58,6 +59,8 @@ class Emitter:
     checks: list[Check] = field(default_factory=list)
     locations: dict[Place, str] = field(default_factory=dict)
     values: int = 0
+    scalars: ChainMap[str, str] = field(default_factory=ChainMap)
+    """The result of each op on scalars that is in scope, so that equal extents are one value."""
     is_elementwise: bool = False
     """Whether tensors stand for scalars, as they do in the function that a reduction is given."""
 
@@ -91,8 +94,12 @@ def current() -> Emitter:
 def emit(op: str) -> str:
     """Adds an op with one result, and returns its name."""
     emitter = current()
+    if op in emitter.scalars:
+        return emitter.scalars[op]
     name = emitter.name()
     emitter.add(f"{name} = {op}")
+    if op.startswith("arith.") and "tensor<" not in op:
+        emitter.scalars[op] = name
     return name
 
 
@@ -108,10 +115,11 @@ def block(lines: list[str] | None = None) -> Iterator[list[str]]:
     """Sends ops to a list of their own, which may be an earlier one."""
     emitter = current()
     outer, emitter.lines = emitter.lines, [] if lines is None else lines
+    emitter.scalars = emitter.scalars.new_child()
     try:
         yield emitter.lines
     finally:
-        emitter.lines = outer
+        emitter.lines, emitter.scalars = outer, emitter.scalars.parents
 
 
 def region(lines: Sequence[str]) -> str:

@@ -116,6 +116,14 @@ def generate(numbers: Affine, element: types.dtype, shape: Shape, row_axes: int)
     return tensor(total, element, shape, row_axes, affine=numbers)
 
 
+def create_prefix(like: tensor, axis: int, length: Index) -> tensor:
+    """A mask of one or two axes, in the form that the compiler knows to end at `length`."""
+    indices = like.mlir_of(types.index)
+    steps = emit(f"tile.iota axis {int(axis >= like.row_axes)} : {indices}")
+    end = emit(f"tile.broadcast {spell(length)} : index to {indices}")
+    return like.like(f"arith.cmpi slt, {steps}, {end} : {indices}", types.int1)
+
+
 def is_affine(value: tensor) -> bool:
     return value.affine is not None and value.affine.guard is None
 
@@ -151,7 +159,9 @@ def pick_axes(value: tensor, axes: Sequence[int | None], shape: Shape, row_axes:
 
     affine = value.affine and value.affine._replace(strides=pick(value.affine.strides))
     if affine and not (affine.guard or affine.is_widened) and value.constant is None:
-        return generate(affine, value.dtype, shape, row_axes)
+        return replace(
+            generate(affine, value.dtype, shape, row_axes), is_position=value.is_position
+        )
     bounds = value.bounds and Bounds(
         tuple(None if axis is None else value.bounds.limits[axis] for axis in kept),
         value.bounds.is_exact,

@@ -21,7 +21,7 @@ from kiln._jit.emitter import (
     region,
     spell,
 )
-from kiln._jit.reduction import reduce_all
+from kiln._jit.reduction import permute, reduce_all
 from kiln._jit.tensor import create_constant, from_index, pointer, tensor, to_index
 
 STATUS = Buffer("%status", types.int64)
@@ -35,11 +35,16 @@ def report(check: Check, found: tensor) -> None:
     layout.write_dense(arithmetic.where(is_first, len(checks), found), STATUS)
 
 
-def _exit_if(condition: str, body: Callable[[], None]) -> None:
+def _check(
+    condition: str, on_true: Callable[[], object], on_false: Callable[[], object] | None = None
+) -> None:
     """A target on which this is not nearly free drops what is marked as a check."""
-    with block() as lines:
-        body()
-    current().add(f"scf.if {condition} {region(lines)} {{tile.check}}")
+    sides = []
+    for body in filter(None, (on_true, on_false)):
+        with block() as lines:
+            body()
+        sides.append(region(lines))
+    current().add(f"scf.if {condition} {' else '.join(sides)} {{tile.check}}")
 
 
 def _get_buffer(address: Any) -> Buffer:
@@ -74,6 +79,15 @@ class _Access:
     def fit(self, value: tensor) -> tensor:
         return layout.broadcast_to(value, self.offsets.shape, self.offsets.row_axes)
 
+    def is_by_columns(self) -> bool:
+        """Whether it is a matrix whose columns are contiguous, and best read along them."""
+        strides = self.offsets.affine.strides if self.offsets.affine else ()
+        return len(strides) == 2 and strides[0] == 1 and strides[1] not in (0, 1)
+
+    def transpose(self) -> "_Access":
+        mask = None if self.mask is None else permute(self.mask, [1, 0])
+        return _Access(self.address, permute(self.offsets, [1, 0]), mask, self.verb)
+
     @property
     def tile_type(self) -> str:
         return self.offsets.mlir_of(self.address.argument.buffer.dtype)
@@ -83,27 +97,28 @@ class _Access:
         report(Check(current().place, f"{self.verb} '{argument.name}'", argument.number), offset)
         current().add("tile.exit")
 
-    def check_each(self) -> tensor:
-        """Returns the offsets from the argument's start."""
-        offsets = arithmetic.binary("add", self.address.base, self.offsets)
-        numbers = arithmetic.cast(offsets, types.int64)
+    def get_offsets(self) -> tensor:
+        """From the argument's start."""
+        return arithmetic.binary("add", self.address.base, self.offsets)
+
+    def check_each(self) -> None:
+        numbers = arithmetic.cast(self.get_offsets(), types.int64)
         length = from_index(self.address.argument.length, types.uint64)
-        is_outside = arithmetic.compare("ge", arithmetic.cast(numbers, types.uint64), length)
-        if self.mask is not None:
-            is_outside = arithmetic.binary("and", is_outside, self.mask)
-        # An odd number stands for an offset, and 0 for none.
-        marked = arithmetic.binary("or", arithmetic.binary("lshift", numbers, 1), 1)
-        worst = reduce_all("maxui", arithmetic.where(is_outside, marked, 0))
-        _exit_if(
-            arithmetic.compare("ne", worst, 0).name,
-            lambda: self.fail(arithmetic.binary("rshift", worst, 1)),
-        )
-        return offsets
+        used = numbers if self.mask is None else arithmetic.where(self.mask, numbers, 0)
+        worst = reduce_all("maxui", used)
+        is_outside = arithmetic.compare("ge", arithmetic.cast(worst, types.uint64), length)
+
+        def blame() -> None:
+            # A mask that is all false may read an empty tensor.
+            is_on = arithmetic.convert(True if self.mask is None else self.mask, types.int32)
+            _check(arithmetic.compare("ne", reduce_all("maxsi", is_on), 0).name, fail)
+
+        fail = partial(self.fail, worst)
+        _check(is_outside.name, blame)
 
     def spell_indices(self) -> str:
         """`%buffer[%indices]`"""
-        argument = self.address.argument
-        indices = self.check_each()
+        argument, indices = self.address.argument, self.get_offsets()
         if argument.start != 0:
             indices = arithmetic.binary("add", indices, from_index(argument.start))
         return f"{argument.buffer.name}[{indices.name}]"
@@ -133,18 +148,17 @@ class _Access:
             offset = emit(f"arith.select {is_low}, {spell(low)}, {spell(high)} : index")
             self.fail(from_index(offset, types.int64))
 
-        _exit_if(str(is_outside), blame)
+        _check(str(is_outside), blame)
 
-    def spell_slice(self, place: Affine, extents: list[Index], is_exact: bool, turned: bool) -> str:
-        """`%view[0, 0] extent [...] mask ...`, with the axes of a matrix swapped if `turned`."""
+    def spell_slice(self, place: Affine, extents: list[Index], is_exact: bool) -> str:
+        """`%view[0, 0] extent [...] mask ...`"""
         argument, shape = self.address.argument, self.offsets.shape
-        order = slice(None, None, -1 if turned else 1)
-        place = Affine(compute("addi", place.base, argument.start), place.strides[order])
-        view = layout.create_view(argument.buffer, place, shape[order], self.offsets.row_axes)
+        place = Affine(compute("addi", place.base, argument.start), place.strides)
+        view = layout.create_view(argument.buffer, place, shape, self.offsets.row_axes)
         text = f"{view}[0, 0]"
         if tuple(extents) != shape:
             sides = [*extents, 1] if self.offsets.row_axes == len(shape) else [1, *extents][-2:]
-            text += f" extent [{', '.join(map(str, sides[order]))}]"
+            text += f" extent [{', '.join(map(str, sides))}]"
         return text if is_exact else text + self.spell_mask()
 
     def run(
@@ -158,20 +172,22 @@ class _Access:
         if self.offsets.numel == 1:
             known = Affine(to_index(layout.extract(self.offsets)), (0,) * len(self.offsets.shape))
         if not known:
+            self.check_each()
             return with_indices()
         place = Affine(compute("addi", to_index(self.address.base), known.base), known.strides)
         extents = bounds.get_extents(self.offsets.shape)
 
-        def use_view(is_exact: bool) -> list[str]:
-            self.check_corners(place, extents, is_exact)
-            return with_view(place, extents, is_exact)
-
         guard = both(known.guard, bounds.guard if bounds.is_exact else None)
+        check = partial(self.check_corners, place, extents)
         if not guard:
-            return use_view(bounds.is_exact)
+            check(bounds.is_exact)
+            return with_view(place, extents, bounds.is_exact)
+        # With its checks apart, a load is still computed only where it is needed.
+        recheck = self.check_each if known.guard else partial(check, False)
+        _check(guard, partial(check, bounds.is_exact), recheck)
         sides = []
-        otherwise = with_indices if known.guard else partial(use_view, False)
-        for build in (partial(use_view, bounds.is_exact), otherwise):
+        otherwise = with_indices if known.guard else partial(with_view, place, extents, False)
+        for build in (partial(with_view, place, extents, bounds.is_exact), otherwise):
             with block() as lines:
                 names = build()
                 if names:
@@ -183,27 +199,22 @@ class _Access:
 
 def load(address: Any, mask: Any, other: Any) -> tensor:
     access = _Access.of(address, mask, [], "reads")
-    buffer, like = address.argument.buffer, access.offsets
+    buffer = address.argument.buffer
+    is_turned = access.is_by_columns()
+    source = access.transpose() if is_turned else access
 
     def with_view(place: Affine, extents: list[Index], is_exact: bool) -> list[str]:
-        # A matrix whose columns are contiguous is read along them.
-        if len(like.shape) == 2 and is_exact and place.strides[0] == 1 and place.strides[1] != 0:
-            turned = tensor("", buffer.dtype, like.shape[::-1], 1)
-            part = access.spell_slice(place, extents, is_exact, turned=True)
-            return [
-                layout.transpose(
-                    turned.like(f"tile.load {part} : {turned.mlir}"), like.shape, 1
-                ).name
-            ]
-        part = access.spell_slice(place, extents, is_exact, turned=False)
-        return [emit(f"tile.load {part} : {access.tile_type}")]
+        part = source.spell_slice(place, extents, is_exact)
+        return [emit(f"tile.load {part} : {source.tile_type}")]
 
     def with_indices() -> list[str]:
-        places = access.spell_indices() + access.spell_mask()
-        return [emit(f"tile.gather {places} : {buffer.type}, {access.tile_type}")]
+        places = source.spell_indices() + source.spell_mask()
+        return [emit(f"tile.gather {places} : {buffer.type}, {source.tile_type}")]
 
-    (name,) = access.run([access.tile_type], with_view, with_indices)
-    value = tensor(name, buffer.dtype, like.shape, like.row_axes)
+    (name,) = source.run([source.tile_type], with_view, with_indices)
+    value = tensor(name, buffer.dtype, source.offsets.shape, source.offsets.row_axes)
+    if is_turned:
+        value = permute(value, [1, 0])
     if access.mask is not None and types.unwrap(other) is not None:
         rest = _convert_element(other, buffer.dtype)
         if str(rest.constant) not in ("0", "0.0", "False"):
@@ -227,7 +238,7 @@ def store(address: Any, value: Any, mask: Any) -> None:
     elements = access.fit(elements)
 
     def with_view(place: Affine, extents: list[Index], is_exact: bool) -> list[str]:
-        part = access.spell_slice(place, extents, is_exact, turned=False)
+        part = access.spell_slice(place, extents, is_exact)
         return emit_many(0, f"tile.store {elements.name}, {part} : {elements.mlir}")
 
     def with_indices() -> list[str]:
@@ -252,6 +263,7 @@ def update(
     operands = [_convert_element(x, element) for x in (value, expected) if x is not None]
     access = _Access.of(address, mask, operands, "updates")
     elements, *awaited = map(access.fit, operands)
+    access.check_each()
     places = access.spell_indices() + "".join(f" expected {x.name}" for x in awaited)
     old = elements.like(
         f"tile.atomic {kind} {elements.name}, {places}{access.spell_mask()} "

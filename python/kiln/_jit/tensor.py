@@ -95,6 +95,8 @@ class tensor(Value):
     """The same as indices, in a form that shows which are neighbours."""
     factors: "tuple[tensor, tensor] | None" = None
     """If it is their matrix product."""
+    is_position: bool = False
+    """Whether it is made of `arange`s, program ids, loop counters and constants alone."""
 
     @property
     def matrix(self) -> tuple[int, int]:

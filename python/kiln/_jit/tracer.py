@@ -8,7 +8,7 @@ import ast
 import builtins
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kiln._errors import Error
@@ -255,7 +255,8 @@ class Tracer:
             position = (
                 counter if is_plain else compute("addi", start, compute("muli", counter, step))
             )
-            return self.run_step(variables | {name: from_index(position, kind)}, statement.body)
+            value = replace(from_index(position, kind), is_position=True)
+            return self.run_step(variables | {name: value}, statement.body)
 
         outer = {key: value for key, value in self.variables.items() if key != name}
         counts = (start, stop, int(step)) if is_plain else (0, _count_steps(start, stop, step), 1)

@@ -31,7 +31,8 @@ def program_id(axis: int) -> tensor:
     place = module.TASK
     for size in module.GRID[: _check_grid_axis(axis)]:
         place = emit(f"arith.divui {place}, {size} : index")
-    return from_index(emit(f"arith.remui {place}, {module.GRID[axis]} : index"), types.int32)
+    place = emit(f"arith.remui {place}, {module.GRID[axis]} : index")
+    return replace(from_index(place, types.int32), is_position=True)
 
 
 def num_programs(axis: int) -> tensor:
@@ -43,7 +44,8 @@ def arange(start: SupportsIndex, end: SupportsIndex) -> tensor:
     shape = layout.check_shape([end.__index__() - first])
     if not -(2**31) <= first <= 2**31 - shape[0]:
         raise OverflowError("arange takes numbers that fit in int32")
-    return layout.generate(Affine(first, layout.get_dense_strides(shape)), types.int32, shape, 0)
+    steps = layout.generate(Affine(first, layout.get_dense_strides(shape)), types.int32, shape, 0)
+    return replace(steps, is_position=abs(first) < 2**24)
 
 
 def full(shape: Sequence[SupportsIndex], value: Any, dtype: types.dtype) -> tensor:

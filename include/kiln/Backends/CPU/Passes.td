@@ -85,6 +85,25 @@ def CpuTileSequentialPass : Pass<"kiln-cpu-tile-sequential", "::mlir::ModuleOp">
   ];
 }
 
+def CpuSumInLoopsPass : Pass<"kiln-cpu-sum-in-loops", "::mlir::ModuleOp"> {
+  let summary = "Has a loop carry the sums of long rows, instead of the rows";
+  let description = [{
+    Where a loop only adds to a tile, and only the sums of its rows are used
+    afterwards, each step reduces its own terms.
+  }];
+  let dependentDialects = ["::mlir::memref::MemRefDialect"];
+}
+
+def CpuTrimTilesPass : Pass<"kiln-cpu-trim-tiles", "::mlir::ModuleOp"> {
+  let summary = "Lets a kernel skip the part of a tile that its masks turn off";
+  let description = [{
+    A reduction of rows that repeat one value beyond some extent gets that as its
+    `length`, and takes the rest in one step. The extents of a store move before
+    the loops and products that precede it, which then compute nothing beyond them.
+  }];
+  let dependentDialects = ["::mlir::memref::MemRefDialect"];
+}
+
 def CpuStageOperandsPass : Pass<"kiln-cpu-stage-operands", "::mlir::ModuleOp"> {
   let summary = "Copies operands to scratch, in the order of the register tile";
   let description = [{
@@ -92,6 +111,7 @@ def CpuStageOperandsPass : Pass<"kiln-cpu-stage-operands", "::mlir::ModuleOp"> {
     operand are copied, tile by tile. For one that says `pack`, the whole right
     operand becomes panels, unless it is panels already. Ops that convert or transpose
     an operand move into the copy, which is a `tile.cached` before the loops.
+    A product with no schedule only has its narrow floats widened, so that its copies hold f32.
   }];
   let dependentDialects = ["KilnDialect", "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect"];
 }

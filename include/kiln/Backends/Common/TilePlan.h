@@ -42,6 +42,14 @@ public:
   /// The product that `sink` computes, or null.
   tile::DotOp getFusedDot(Operation *sink) const { return dots.lookup(sink); }
 
+  /// The result of a loop, if `tile` is its next value and may overwrite the
+  /// present one as it is computed. Otherwise null.
+  Value findReplaced(Value tile) const;
+  /// Whether `buffer` stays the same throughout a launch.
+  bool isReadOnly(Value buffer) const {
+    return isa<BlockArgument>(buffer) && !writtenBuffers.contains(buffer);
+  }
+
   /// As `Slice::of`, with its modes coalesced.
   const Slice &getSlice(Operation *access);
 
@@ -61,7 +69,7 @@ private:
   void groupStores(Block &block);
   bool canJoin(ArrayRef<tile::StoreOp> group, tile::StoreOp store);
   void decide(Operation *op);
-  Uses findUses(Operation *op) const;
+  void addUse(OpOperand &use, Uses &uses) const;
   bool canFuse(tile::DotOp dot, const Uses &uses) const;
   bool isWorthKeeping(Operation *op, const Uses &uses) const;
   bool readsWhatChanges(Operation *op, const Uses &uses);
