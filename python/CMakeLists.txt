@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/kiln)
 
 nanobind_add_module(_runtime NB_DOMAIN kiln NB_SUPPRESS_WARNINGS
-  DLPack.cpp Generator.cpp Launcher.cpp Runtime.cpp)
+  Arguments.cpp DLPack.cpp Generator.cpp Launcher.cpp Runtime.cpp)
 target_link_libraries(_runtime PRIVATE KilnRuntime KilnEmulator)
 target_compile_definitions(_runtime PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 

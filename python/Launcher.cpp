@@ -27,36 +27,48 @@ public:
   using Fault = std::pair<int64_t, int64_t>;
   /// In place of that number: a tensor that is written overlaps another.
   static constexpr int64_t kOverlap = -1;
+  /// An address, and a number of elements.
+  using Span = std::pair<uintptr_t, int64_t>;
 
-  Launcher(const nanobind::capsule &handle, int threads, OpenMP *openMP)
+  /// `order` lists the buffers that are only read, and then those that are
+  /// written.
+  Launcher(const nanobind::capsule &handle, std::vector<size_t> order,
+           int threads, OpenMP *openMP)
       : model(static_cast<kiln_model *>(handle.data())),
-        info(*kiln_model_get_entry(model, 0)), threads(threads),
-        openMP(openMP) {}
+        info(*kiln_model_get_entry(model, 0)), order(std::move(order)),
+        threads(threads), openMP(openMP) {}
   Launcher(const Launcher &) = delete;
 
-  /// `spans` has an address and a length for each tensor that is only read, and
-  /// then for each that is written. `sizes` are those of the other inputs.
-  std::optional<Fault> launch(const std::vector<int64_t> &spans,
-                              const std::vector<int64_t> &sizes) {
-    size_t written = info.output_count - 1, read = spans.size() / 2 - written;
+  std::optional<Fault> launch(const std::vector<Span> &spans,
+                              const std::vector<int64_t> &numbers) {
+    size_t written = info.output_count - 1, read = order.size() - written;
     std::vector<kiln_tensor> inputs(info.input_count);
-    std::vector<kiln_buffer> buffers(read + written + 1);
-    for (size_t i = 0; i < read + written; ++i) {
+    std::vector<kiln_buffer> buffers(order.size() + 1);
+    std::vector<int64_t> sizes;
+    sizes.reserve(written + numbers.size() + inputs.size());
+    for (size_t i = 0; i < order.size(); ++i) {
+      const auto &[address, length] = spans.at(order[i]);
       kiln_dtype dtype =
           i < read ? info.inputs[i].dtype : info.outputs[i - read].dtype;
-      buffers[i] = {reinterpret_cast<void *>(spans[2 * i]),
-                    spans[2 * i + 1] * kiln_dtype_size(dtype)};
+      buffers[i] = {reinterpret_cast<void *>(address),
+                    length * kiln_dtype_size(dtype)};
       if (i < read)
-        inputs[i] = {nullptr, dtype, 1, &spans[2 * i + 1], buffers[i].data};
+        inputs[i] = {nullptr, dtype, 1, &length, buffers[i].data};
       else if (std::any_of(buffers.data(), &buffers[i], [&](kiln_buffer other) {
                  return overlap(other, buffers[i]);
                }))
         return Fault{kOverlap, 0};
+      else
+        sizes.push_back(length);
     }
-    const int64_t *dims = sizes.data();
-    for (size_t i = read; i < inputs.size(); dims += info.inputs[i++].rank)
-      inputs[i] = {nullptr, info.inputs[i].dtype, info.inputs[i].rank, dims,
+    // The other inputs are empty, and have these as their further sizes.
+    sizes.insert(sizes.end(), numbers.begin(), numbers.end());
+    auto dims = sizes.begin();
+    for (size_t i = read; i < inputs.size(); dims += info.inputs[i++].rank) {
+      dims = sizes.insert(dims, 0);
+      inputs[i] = {nullptr, info.inputs[i].dtype, info.inputs[i].rank, &*dims,
                    nullptr};
+    }
     std::array<int64_t, 2> status{};
     buffers.back() = {status.data(), sizeof(status)};
 
@@ -101,6 +113,7 @@ private:
 
   kiln_model *model;
   const kiln_entry_info &info;
+  std::vector<size_t> order;
   int threads;
   OpenMP *openMP;
   std::vector<Handle> idle;
@@ -110,9 +123,10 @@ private:
 
 void defineLauncher(nanobind::module_ &module) {
   nanobind::class_<Launcher>(module, "Launcher")
-      .def(nanobind::init<const nanobind::capsule &, int, OpenMP *>(),
-           nanobind::arg(), nanobind::arg(), nanobind::arg().none(),
-           nanobind::keep_alive<1, 4>())
+      .def(nanobind::init<const nanobind::capsule &, std::vector<size_t>, int,
+                          OpenMP *>(),
+           nanobind::arg(), nanobind::arg(), nanobind::arg(),
+           nanobind::arg().none(), nanobind::keep_alive<1, 5>())
       .def("launch", &Launcher::launch);
 }
 

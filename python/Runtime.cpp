@@ -1,6 +1,7 @@
 // `kiln._runtime`: the C API for Python, with no LLVM behind it. Conveniences
 // belong in kiln/_model.py.
 
+#include "Arguments.h"
 #include "DLPack.h"
 #include "Error.h"
 #include "Generator.h"
@@ -458,6 +459,7 @@ NB_MODULE(_runtime, module) {
   kiln::python::defineDLPack(module);
   kiln::python::defineGenerator(module);
   nb::class_<OpenMP>(module, "OpenMP").def(nb::init<const std::string &>());
+  kiln::python::defineArgumentReader(module);
   kiln::python::defineLauncher(module);
   nb::class_<Runner>(module, "Runner")
       .def(nb::init<const Model &, int, OpenMP *, bool>(), nb::arg("model"),

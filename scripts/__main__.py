@@ -13,6 +13,7 @@ usage: ./dev COMMAND [ARGUMENTS]
   opinfo [OPERATOR...]   check PyTorch's operator samples against eager; see ./dev opinfo --help
   bench [ARG...]         time Kiln beside other CPU runtimes; see ./dev bench --help
   bench-llm [ARG...]     time text generation beside llama.cpp; see ./dev bench-llm --help
+  bench-kernels [ARG...] time kernels in Python beside PyTorch; see ./dev bench-kernels --help
   gpu-kit                pack Kiln, its GPU tests and its benchmark for a machine with a GPU
   lint [PATH...]         run clang-format, clang-tidy, ruff and mypy
   format [PATH...]       reformat the sources in place, and regenerate the reference pages
@@ -86,6 +87,9 @@ def dispatch(command: list[str]) -> int:
         case ["bench-llm", *arguments]:
             build()
             become_python(install.bench_python(), "-m", "bench.llm", *arguments)
+        case ["bench-kernels", *arguments]:
+            build()
+            become_python(install.torch_python(), "-m", "bench.kernels", *arguments)
         case ["gpu-kit"]:
             pack_gpu_kit()
             return 0

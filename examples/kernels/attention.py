@@ -1,4 +1,4 @@
-"""Causal attention with an online softmax, which never stores its scores."""
+"""Part 5: FlashAttention, whose online softmax never stores the scores."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import numpy as np
 
 import kiln
 import kiln.language as tl
+from examples.kernels.timing import compare
 
 
 @kiln.jit
@@ -24,6 +25,7 @@ def attend(
         exists = key + steps[:, None] < length
         scores = tl.dot(queries, tl.load(k + key * D + block, mask=exists).T) * scale
         scores = tl.where(key + steps[None, :] <= first + steps[:, None], scores, -float("inf"))
+        # What has been added up so far is relative to the old maximum, and decays to the new one.
         before, greatest = greatest, tl.maximum(greatest, tl.max(scores, 1))
         weights, decay = tl.exp(scores - greatest[:, None]), tl.exp(before - greatest)
         total = total * decay + tl.sum(weights, 1)
@@ -32,15 +34,21 @@ def attend(
     tl.store(y + first * D + block, output / total[:, None], mask=first + steps[:, None] < length)
 
 
-def attention(q: Any, k: Any, v: Any) -> Any:
-    """Of arrays of [heads, length, features], where the features are a power of two."""
+def attention(q: Any, k: Any, v: Any, out: Any = None) -> Any:
+    """Causal, of arrays of [heads, length, features], where the features are a power of two."""
     q, k, v = map(np.ascontiguousarray, (q, k, v))
-    y = np.empty_like(q)
+    out = np.empty_like(q) if out is None else out
     heads, length, features = q.shape
-    attend[(kiln.cdiv(length, 64), heads)](q, k, v, y, length, features**-0.5, features, BLOCK=64)
-    return y
+    attend[(kiln.cdiv(length, 64), heads)](q, k, v, out, length, features**-0.5, features, BLOCK=64)
+    return out
 
 
 if __name__ == "__main__":
-    x = np.random.default_rng(0).standard_normal((2, 100, 16), np.float32)
-    print(attention(x, x, x)[0, :3, :4])
+    q, k, v = np.random.default_rng(0).standard_normal((3, 4, 512, 64), np.float32)
+
+    def in_numpy() -> Any:
+        scores = np.where(np.tri(512), q @ k.swapaxes(1, 2) / 8, -np.inf)
+        weights = np.exp(scores - scores.max(2, keepdims=True))
+        return weights / weights.sum(2, keepdims=True) @ v
+
+    compare(lambda: attention(q, k, v), in_numpy)

@@ -109,22 +109,28 @@ public:
     return current.begin == current.end;
   }
 
-  std::optional<uint32_t> take(bool fromFront) {
+  struct alignas(uint64_t) Range {
+    uint32_t begin, end;
+  };
+
+  /// Of very many tasks it takes several, since an atomic waits for all the
+  /// stores of the task before it.
+  std::optional<Range> take(bool fromFront) {
+    constexpr uint32_t parts = 32;
     Range old = range.load(std::memory_order_relaxed);
     while (old.begin != old.end) {
-      Range rest = fromFront ? Range{old.begin + 1, old.end}
-                             : Range{old.begin, old.end - 1};
-      if (range.compare_exchange_weak(old, rest, std::memory_order_acquire,
+      uint32_t count = std::max((old.end - old.begin) / parts, 1U);
+      uint32_t cut = fromFront ? old.begin + count : old.end - count;
+      Range front{old.begin, cut}, back{cut, old.end};
+      if (range.compare_exchange_weak(old, fromFront ? back : front,
+                                      std::memory_order_acquire,
                                       std::memory_order_relaxed))
-        return fromFront ? old.begin : rest.end;
+        return fromFront ? front : back;
     }
     return std::nullopt;
   }
 
 private:
-  struct alignas(uint64_t) Range {
-    uint32_t begin, end;
-  };
   std::atomic<Range> range = Range{0, 0};
 };
 
@@ -232,10 +238,13 @@ private:
   uint32_t drain(Share &share, size_t self) {
     bool isOwn = &share == &members[self].share;
     uint32_t done = 0;
-    for (; std::optional<uint32_t> task = share.take(isOwn); ++done)
-      if (!mustStop(job))
+    while (std::optional<Share::Range> tasks = share.take(isOwn)) {
+      for (uint32_t task = tasks->begin; task < tasks->end && !mustStop(job);
+           ++task)
         job.kernel(job.buffers, job.sizes,
-                   job.scratch + self * job.scratchStride, firstTask + *task);
+                   job.scratch + self * job.scratchStride, firstTask + task);
+      done += tasks->end - tasks->begin;
+    }
     return done;
   }
 

@@ -112,16 +112,21 @@ Shape getExtents(Operation *access, ShapeAnalysis &shapes) {
       .Default([&](Operation *op) { return Slice::of(op, shapes).extents; });
 }
 
+Value getMemory(Value buffer) {
+  auto cast = buffer ? buffer.getDefiningOp<tile::ReinterpretOp>() : nullptr;
+  return cast ? getMemory(cast.getSource()) : buffer;
+}
+
 Value getAccessedBuffer(Operation *op) {
-  return llvm::TypeSwitch<Operation *, Value>(op)
-      .Case<tile::LoadOp, tile::StoreOp>([](auto access) {
-        return access.getView()
-            .template getDefiningOp<tile::ViewOp>()
-            .getBuffer();
-      })
-      .Case<tile::GatherOp, tile::ScatterOp, tile::AtomicOp>(
-          [](auto access) { return access.getBuffer(); })
-      .Default(Value());
+  return getMemory(llvm::TypeSwitch<Operation *, Value>(op)
+                       .Case<tile::LoadOp, tile::StoreOp>([](auto access) {
+                         return access.getView()
+                             .template getDefiningOp<tile::ViewOp>()
+                             .getBuffer();
+                       })
+                       .Case<tile::GatherOp, tile::ScatterOp, tile::AtomicOp>(
+                           [](auto access) { return access.getBuffer(); })
+                       .Default(Value()));
 }
 
 Value getSplat(Value tile) {

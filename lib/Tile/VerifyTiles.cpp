@@ -67,7 +67,7 @@ static StringRef findFault(Operation *op, ShapeAnalysis &shapes) {
     return dependsOnlyOnSizes(shapes.getIndex(alloc.getCount()))
                ? ""
                : "must have a size that follows from those of the arguments";
-  if (isa<tile::ViewOp>(op))
+  if (isa<tile::ViewOp, tile::ReinterpretOp>(op))
     return "";
   if (!llvm::all_of(op->getResultTypes(), isScalarOrTile))
     return "must give scalars, or tiles of a static shape";

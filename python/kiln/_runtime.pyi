@@ -61,9 +61,21 @@ class Generator:
 class OpenMP:
     def __init__(self, library: str, /) -> None: ...
 
+class ArgumentReader:
+    def __init__(
+        self, is_constant: list[bool], array_type: type, symbol_types: tuple[type, ...], /
+    ) -> None: ...
+    def read(
+        self, values: list[Any], tensor_types: tuple[type, ...], /
+    ) -> tuple[tuple[Any, ...], list[tuple[int, int]], list[int]] | None: ...
+
 class Launcher:
-    def __init__(self, model: object, threads: int, openmp: OpenMP | None, /) -> None: ...
-    def launch(self, spans: list[int], numbers: list[int], /) -> tuple[int, int] | None: ...
+    def __init__(
+        self, model: object, order: list[int], threads: int, openmp: OpenMP | None, /
+    ) -> None: ...
+    def launch(
+        self, spans: list[tuple[int, int]], numbers: list[int], /
+    ) -> tuple[int, int] | None: ...
 
 class Runner:
     def __init__(

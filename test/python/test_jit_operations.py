@@ -1,5 +1,8 @@
 """The operations of `kiln.language`, against NumPy and Triton's rules."""
 
+import math
+import statistics
+
 import numpy as np
 import pytest
 from jit_support import draw, each_device  # noqa: F401
@@ -201,3 +204,47 @@ def test_random_numbers():
     places = np.arange(4096, dtype=np.int32)
     check(lambda i: tl.sum(tl.rand(7, i)) / 4096, np.float32(0.5), places, atol=0.02)
     check(lambda i: tl.sum(tl.abs(tl.randn(7, i))) / 4096, np.float32(0.798), places, atol=0.04)
+
+
+def test_a_batch_of_products():
+    a, b = (draw(2, *shape, dtype=np.int8).astype(np.float32) for shape in [(16, 32), (32, 16)])
+    check(tl.dot, a @ b, a, b)
+    check(lambda x, y: tl.dot(x, y, tl.full((2, 16, 16), 3, tl.float32)), a @ b + 3, a, b)
+
+
+def test_counts_and_selections():
+    x = draw(2, 16, dtype=np.int32)
+    check(lambda x: tl.topk(x, 4), -np.sort(-x)[:, :4], x)
+    check(lambda x: tl.reduce_or(x & 0x35, 1), np.bitwise_or.reduce(x & 0x35, 1), x)
+    counts = np.bincount(x[(x >= 0) & (x < 32) & (x % 2 == 0)], minlength=32).astype(np.int32)
+    check(lambda x: tl.histogram(x.ravel(), 32, x.ravel() % 2 == 0), counts, x)
+    check(lambda x: tl.squeeze(tl.unsqueeze(x, 1), -2), x, x)
+
+
+def test_swizzle2d_goes_down_bands():
+    def number(x):
+        i, j = tl.swizzle2d(x // 2, x % 2, 4, 2, 3)
+        return i * 2 + j
+
+    check(number, np.int32([0, 2, 4, 1, 3, 5, 6, 7]), np.arange(8, dtype=np.int32))
+
+
+def test_narrow_floats_round_as_asked():
+    x = np.float32([1.125, 1.375, -1.13, 1e9, 2**-17, 1.1 * 2**-17, np.nan, -0.0])
+    nearest = np.float32([1, 1.5, -1.25, 57344, 0, 2**-16, np.nan, -0.0])
+    check(lambda x: x.to(tl.float8e5).to(tl.float32), nearest, x)
+    check(lambda x: tl.full((8,), -1.13, tl.float8e5).to(tl.float32), np.full(8, -1.25, "f4"), x)
+    x = np.float32([1 + 0.9 / 1024, -1 - 0.9 / 1024, 1e9, np.inf])
+    check(lambda x: x.to(tl.float16, "rtz"), np.float16([1, -1, 65504, np.inf]), x)
+
+
+def test_functions_that_are_made_of_others():
+    lib = tl.extra.libdevice
+    x = np.float32([1e-6, 0.3, 1, 2.5, 40, 1e9, -0.5, -7.25])
+    check(lib.lgamma, np.float32([*map(math.lgamma, x)]), x, rtol=2e-7)
+    check(lambda x: lib.hypot(x * 1e25, 3e25), np.hypot(x * 1e25, np.float32(3e25)), x, rtol=2e-7)
+    y = np.float32([0, 1e-20, 0.01, -0.4, 0.6, 0.99, 1 - 2**-24, -0.5])
+    inverse = [statistics.NormalDist().inv_cdf(0.5 + float(p) / 2) / 2**0.5 for p in y]
+    inverse[1] = 1e-20 * math.pi**0.5 / 2
+    check(lib.erfinv, np.float32(inverse), y, rtol=2e-7)
+    check(lib.ffs, np.int32([0, 1, 3, 32]), np.int32([0, 7, 12, -(2**31)]))

@@ -204,3 +204,58 @@ def test_a_lock_and_a_ticket():
     take_turns[(100,)](lock, counter, total, order)
     assert (lock[0], counter[0], *total) == (0, 100, *[4950] * 4)
     assert sorted(order) == list(range(100))
+
+
+def test_an_annotation_gives_a_scalar_its_type():
+    @kiln.jit
+    def keep(integers, doubles, n: tl.int64, x: "tl.float64"):
+        tl.store(integers, n * n)
+        if (half := x / 2) < 0:
+            tl.store(doubles, half)
+
+    integers, doubles = np.zeros(1, np.int64), np.zeros(1)
+    for x in (-0.1, -0.3):
+        keep[(1,)](integers, doubles, 2**20, x)
+        assert (integers[0], doubles[0]) == (2**40, x / 2)
+
+
+def test_launches_that_look_alike_get_their_own_code():
+    @kiln.jit
+    def write(y, x, factor: tl.constexpr):
+        tl.store(y, x * factor // 2 if isinstance(factor, int) else 1 / (x * factor))
+
+    y = np.zeros(1, np.float32)
+    cases = [
+        (3, 1, 1),
+        (3, 1.0, 1 / 3),
+        (1, 0.0, np.inf),
+        (1, -0.0, -np.inf),
+    ]
+    for x, factor, expected in cases * 2:
+        write[(1,)](y, x, factor)
+        assert y[0] == np.float32(expected)
+
+
+def test_operands_are_not_kept_from_one_launch_to_the_next():
+    """Programs share tiles of `b`, of which there are more than a thread keeps."""
+
+    @kiln.jit
+    def multiply(a, b, y, steps, WRITES: tl.constexpr):
+        square = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+        sums = tl.zeros((32, 32), tl.float32)
+        for step in range(steps):
+            lhs = tl.load(a + tl.program_id(0) * 1024 + square)
+            sums += tl.dot(lhs, tl.load(b + (tl.program_id(0) // 4 + step) * 1024 + square))
+        tl.store(y + tl.program_id(0) * 1024 + square, sums)
+        if WRITES:
+            tl.store(b + square, tl.load(b + square) + 1)
+
+    a, b = (draw(n, 32, 32, dtype=np.int8).astype(np.float32) // 9 for n in (12, 302))
+    y = np.zeros_like(a)
+    for _ in range(2):
+        b[:] = b[::-1]
+        multiply[(12,)](a, b, y, 300, False, device="cpu")
+        np.testing.assert_array_equal(y, [a[i] @ b[i // 4 :][:300].sum(0) for i in range(12)])
+    expected = [a[i] @ (b[0] + i) for i in range(4)]
+    multiply[(4,)](a, b, y, 1, True, device="cpu", threads=1)
+    np.testing.assert_array_equal(y[:4], expected)

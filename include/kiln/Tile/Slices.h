@@ -71,7 +71,10 @@ struct Slice {
 Shape getExtents(Operation *access, ShapeAnalysis &shapes);
 /// The indices of a load or a store.
 SmallVector<OpFoldResult> getOrigin(Operation *access);
-/// The buffer that `op` reads or writes, or null if it is no such access.
+/// The argument or the allocation behind any `tile.reinterpret`.
+Value getMemory(Value buffer);
+/// That of the buffer that `op` reads or writes, or null if it is no such
+/// access.
 Value getAccessedBuffer(Operation *op);
 /// The scalar that `tile` repeats, or null if it is no broadcast of one.
 Value getSplat(Value tile);

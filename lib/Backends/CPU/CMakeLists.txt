@@ -18,6 +18,7 @@ kiln_library(KilnBackendCPU
   OperandCache.cpp
   PackOperands.cpp
   Prefetch.cpp
+  PrefetchRows.cpp
   Reductions.cpp
   RegisterTile.cpp
   RowTiles.cpp

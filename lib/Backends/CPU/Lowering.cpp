@@ -209,17 +209,27 @@ void Lowering::store(ArrayRef<tile::StoreOp> group) {
         group,
         {},
         plan.getSlice(group.back()).extents,
-        plan.getFusedDot(group.back())});
+        plan.getFusedDot(group.back()),
+        std::exchange(nextRows, {})});
 }
 
-/// Many lines at once would stall the CPU, so a product spreads them out.
+/// Many lines at once would stall the CPU, so a store or a product spreads them
+/// out.
 void Lowering::prefetch(tile::PrefetchOp op) {
   Upcoming run{getBuffer(op.getBuffer(), getElementTypeOrSelf(op.getBuffer())),
                findScalar(op.getFirst())->base, op.getCount()};
-  if (std::any_of(op->getIterator(), op->getBlock()->end(),
-                  [](Operation &later) {
-                    return isa<tile::DotOp>(later) && !later.use_empty();
-                  }))
+  Operation *next = op;
+  while (next && (isa<tile::PrefetchOp>(next) ||
+                  isa<arith::ArithDialect>(next->getDialect())))
+    next = next->getNextNode();
+  auto store = dyn_cast_if_present<tile::StoreOp>(next);
+  if (store && tile::getShape(store.getTile()).back() == run.count &&
+      countElements(store.getTile()) == run.count)
+    nextRows.push_back(run);
+  else if (std::any_of(op->getIterator(), op->getBlock()->end(),
+                       [](Operation &later) {
+                         return isa<tile::DotOp>(later) && !later.use_empty();
+                       }))
     upcoming.push_back(run);
   else
     b.loopBy(0, run.count, run.buffer.getLineLength(),

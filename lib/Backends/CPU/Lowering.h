@@ -36,6 +36,13 @@ struct Spilled {
   Dim offset = 0;
 };
 
+/// What a `tile.prefetch` names.
+struct Upcoming {
+  Buffer buffer;
+  Dim first;
+  int64_t count;
+};
+
 /// Where the elements of some tiles of one shape go.
 struct Sink {
   Values tiles;
@@ -46,6 +53,8 @@ struct Sink {
   Shape extents;
   /// The product that its tiles are made from, if it computes one.
   tile::DotOp dot = nullptr;
+  /// Rows of which each vector fetches its own columns.
+  SmallVector<Upcoming, 2> nextRows = {};
 
   ArrayRef<int64_t> getShape() const { return tile::getShape(tiles.front()); }
 };
@@ -58,13 +67,6 @@ struct Place {
   Value tile = nullptr, elements = nullptr;
   /// Whether the lanes may reach beyond the sink's extent.
   bool overshoots = false;
-};
-
-/// What a `tile.prefetch` names.
-struct Upcoming {
-  Buffer buffer;
-  Dim first;
-  int64_t count;
 };
 
 class Lowering final : public TileLowering {
@@ -143,6 +145,8 @@ private:
   Value reduceLine(tile::ReduceOp op, const Sink &source, Position at);
   void scan(tile::ScanOp op);
 
+  /// What the next store, of a row as long, is to fetch as it goes.
+  SmallVector<Upcoming, 2> nextRows;
   DenseMap<Value, Lanes> registers;
   DenseMap<Value, Spilled> spilled;
   /// The reductions that have run before their turn.

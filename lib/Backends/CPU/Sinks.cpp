@@ -175,6 +175,8 @@ void Lowering::fill(const Sink &sink) {
   forEachLine(sink.extents, axis, [&](Position at) {
     auto visit = [&](const Dim &first, LaneSet lanes) {
       at[axis] = {first, 1};
+      for (const Upcoming &row : sink.nextRows)
+        b.prefetch(row.buffer, row.first + first, lanes.width);
       emit(sink, Place{at, lanes});
     };
     if (size <= width)

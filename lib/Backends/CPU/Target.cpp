@@ -46,6 +46,7 @@ static void buildTileLowering(OpPassManager &manager) {
   manager.addPass(createVerifyTilesPass());
   manager.addPass(createCpuSumInLoopsPass());
   manager.addPass(createCpuTrimTilesPass());
+  manager.addPass(createCpuPrefetchRowsPass());
   manager.addPass(createCpuStageOperandsPass());
   manager.addPass(createCpuFuseEpiloguePass());
   manager.addPass(createCpuLowerTilesPass());

@@ -318,25 +318,51 @@ void Evaluator::scatter(tile::ScatterOp op, const Position &at) {
   store(elements, lowering.getBuffer(op), read(op.getIndices(), at), at, guard);
 }
 
+/// Has `change` give the next value at `index` from the old one, until no other
+/// thread comes between. Returns the old one.
+static Value updateInLoop(KernelBuilder &b, Value buffer, Value index,
+                          function_ref<Value(Value)> change) {
+  auto loop = memref::GenericAtomicRMWOp::create(b, buffer, index);
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToStart(&loop.getAtomicBody().front());
+  memref::AtomicYieldOp::create(b, change(loop.getCurrentValue()));
+  return loop;
+}
+
+/// Not every target can add these, or exchange them as floats.
+static Value addNarrowFloat(KernelBuilder &b, Value bits, Value index,
+                            Value term) {
+  Type type = term.getType();
+  Value wide = b.convert<arith::ExtFOp>(term, b.getF32Type());
+  Value old = updateInLoop(b, bits, index, [&](Value before) {
+    Value sum = b.make<arith::AddFOp>(
+        wide, b.convert<arith::ExtFOp>(
+                  b.convert<arith::BitcastOp>(before, type), b.getF32Type()));
+    return b.convert<arith::BitcastOp>(b.convert<arith::TruncFOp>(sum, type),
+                                       before.getType());
+  });
+  return b.convert<arith::BitcastOp>(old, type);
+}
+
 Value Evaluator::update(tile::AtomicOp op, const Position &at) {
-  auto run = [&] {
+  auto run = [&]() -> Values {
     Evaluator nested = nest();
-    Value buffer = lowering.getBuffer(op).memref;
     Value element = nested.readValue(op.getTile(), at);
     Value index = nested.readValue(op.getIndices(), at);
+    if (element.getType().isF16() || element.getType().isBF16())
+      return {addNarrowFloat(
+          b, lowering.getBuffer(op.getBuffer(), b.getI16Type()).memref, index,
+          element)};
+    Value buffer = lowering.getBuffer(op).memref;
     if (!op.getExpected())
-      return Values{
+      return {
           memref::AtomicRMWOp::create(b, op.getKind(), element, buffer, index)};
     Value expected = nested.readValue(op.getExpected(), at);
-    auto swap = memref::GenericAtomicRMWOp::create(b, buffer, index);
-    OpBuilder::InsertionGuard guard(b);
-    b.setInsertionPointToStart(&swap.getAtomicBody().front());
-    Value old = swap.getCurrentValue();
-    Value matches =
-        b.make<arith::CmpIOp>(arith::CmpIPredicate::eq, old, expected);
-    memref::AtomicYieldOp::create(
-        b, b.make<arith::SelectOp>(matches, element, old));
-    return Values{swap};
+    return {updateInLoop(b, buffer, index, [&](Value old) {
+      Value matches =
+          b.make<arith::CmpIOp>(arith::CmpIPredicate::eq, old, expected);
+      return b.make<arith::SelectOp>(matches, element, old);
+    })};
   };
   return b.branch(op.getMask() ? readValue(op.getMask(), at) : b.isLess(0, 1),
                   run, [&] {

@@ -46,7 +46,7 @@ Value KernelBuilder::resize(Value vector, int64_t width) {
   auto picks = llvm::map_to_vector(
       llvm::seq(width), [&](int64_t lane) { return std::min(lane, from); });
   return make<vector::ShuffleOp>(
-      vector, createSplat(type.getElementType(), 0, from), picks);
+      vector, make<arith::ConstantOp>(getZeroAttr(type)), picks);
 }
 
 /// Each round swaps the off-diagonal blocks of every square of twice its size.

@@ -50,9 +50,14 @@ Buffer TileLowering::getBuffer(Operation *access) const {
 }
 
 Buffer TileLowering::getBuffer(Value buffer, Type elementType) const {
-  return {isa<BlockArgument>(buffer) ? b.getArgument(buffer).memref
-                                     : allocations.at(buffer),
-          elementType};
+  buffer = getMemory(buffer);
+  Value memref = isa<BlockArgument>(buffer) ? b.getArgument(buffer).memref
+                                            : allocations.at(buffer);
+  Type stored = getStorageType(elementType);
+  if (getElementTypeOrSelf(memref) != stored)
+    memref = tile::ReinterpretOp::create(
+        b, cast<MemRefType>(memref.getType()).clone(stored), memref);
+  return {memref, elementType};
 }
 
 std::optional<Lanes> TileLowering::findScalar(Value scalar) const {
@@ -63,7 +68,7 @@ std::optional<Lanes> TileLowering::findScalar(Value scalar) const {
 void TileLowering::lowerBlock(Block &block) {
   for (Operation &op : block)
     if (!hasFailed && !op.hasTrait<OpTrait::IsTerminator>() &&
-        !plan.isLazy(&op) && !isa<tile::ViewOp>(op))
+        !plan.isLazy(&op) && !isa<tile::ViewOp, tile::ReinterpretOp>(op))
       lower(&op);
 }
 

@@ -235,11 +235,25 @@ static LogicalResult lowerExit(tile::ExitOp op, PatternRewriter &rewriter) {
   return success();
 }
 
+namespace {
+/// LLVM's pointers have no element type.
+struct LowerReinterpret : OpConversionPattern<tile::ReinterpretOp> {
+  using OpConversionPattern::OpConversionPattern;
+  LogicalResult
+  matchAndRewrite(tile::ReinterpretOp op, OpAdaptor adaptor,
+                  ConversionPatternRewriter &rewriter) const override {
+    rewriter.replaceOp(op, adaptor.getSource());
+    return success();
+  }
+};
+} // namespace
+
 LogicalResult convertToLLVM(ModuleOp kernels,
                             const LLVMTypeConverter &converter,
                             RewritePatternSet patterns,
                             ConversionTarget &target) {
   patterns.add(lowerExit);
+  patterns.add<LowerReinterpret>(converter, kernels.getContext());
   populateAffineToStdConversionPatterns(patterns);
   populateSCFToControlFlowConversionPatterns(patterns);
   arith::populateCeilFloorDivExpandOpsPatterns(patterns);

@@ -43,7 +43,8 @@ bool isElementwise(Operation *op) {
            });
   return OpTrait::hasElementwiseMappableTraits(op) ||
          isa<arith::ConstantOp, memref::DimOp, scf::YieldOp, BroadcastOp,
-             GatherOp, IotaOp, LoadOp, TransposeOp, ViewOp, YieldOp>(op);
+             GatherOp, IotaOp, LoadOp, ReinterpretOp, TransposeOp, ViewOp,
+             YieldOp>(op);
 }
 
 //===----------------------------------------------------------------------===//
@@ -210,13 +211,16 @@ LogicalResult ScatterOp::verify() {
 LogicalResult AtomicOp::verify() {
   using enum arith::AtomicRMWKind;
   Type type = getElementTypeOrSelf(getTile());
-  bool suits =
-      type.isF32() || type.isF64()
-          ? llvm::is_contained({assign, addf, maxnumf, minnumf}, getKind())
-          : (type.isInteger(32) || type.isInteger(64)) &&
-                llvm::is_contained(
-                    {assign, addi, andi, ori, xori, maxs, maxu, mins, minu},
-                    getKind());
+  bool suits = false;
+  if (type.isF32() || type.isF64())
+    suits = llvm::is_contained({assign, addf, maxnumf, minnumf}, getKind());
+  else if (type.isF16() || type.isBF16())
+    suits = getKind() == addf;
+  else if (type.isInteger(16))
+    suits = getExpected() != nullptr;
+  else if (type.isInteger(32) || type.isInteger(64))
+    suits = llvm::is_contained(
+        {assign, addi, andi, ori, xori, maxs, maxu, mins, minu}, getKind());
   if (!suits)
     return emitOpError("cannot combine ") << type << " in this way";
   if (getExpected() && (getKind() != assign || !type.isInteger()))

@@ -9,14 +9,7 @@ import numpy as np
 from kiln._errors import Error
 from kiln._jit import types
 
-_TYPES = {
-    "bool": types.int1,
-    "bfloat16": types.bfloat16,
-    "float8_e4m3fn": types.float8e4nv,
-    **{t.name: t for t in (types.int8, types.int16, types.int32, types.int64)},
-    **{t.name: t for t in (types.uint8, types.uint16, types.uint32, types.uint64)},
-    **{f"float{t.primitive_bitwidth}": t for t in (types.float16, types.float32, types.float64)},
-}
+_TYPES = {"bool": types.int1, "float8_e4m3fn": types.float8e4nv, "float8_e5m2": types.float8e5}
 _FLOAT, _BITS = struct.Struct("f"), struct.Struct("I")
 
 
@@ -28,7 +21,8 @@ class Memory(NamedTuple):
     is_writable: bool = True
 
     def get_type(self, name: str) -> types.dtype:
-        known = _TYPES.get(str(self.dtype).removeprefix("torch."))
+        spelling = str(self.dtype).removeprefix("torch.")
+        known = _TYPES.get(spelling) or types.parse(spelling)
         if not known:
             raise Error(f"argument '{name}' holds {self.dtype}, which a kernel cannot take")
         return known
@@ -52,6 +46,16 @@ class Group(NamedTuple):
 
     kind: type
     items: tuple[Any, ...]
+
+
+class TensorWrapper(NamedTuple):
+    """A tensor whose bits a kernel takes for another type of the same size."""
+
+    base: Any
+    dtype: types.dtype
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.base, name)
 
 
 ONE = Number(types.index)
@@ -98,6 +102,11 @@ class Arguments:
             return self.add(name, value.item())
         if hasattr(value, "as_kernel_argument"):
             return self.add(name, value.as_kernel_argument())
+        if isinstance(value, TensorWrapper):
+            memory: Memory = self.add(name, value.base)
+            if memory.get_type(name).itemsize != value.dtype.itemsize:
+                raise Error(f"argument '{name}' holds {memory.dtype}, and not {value.dtype}")
+            return memory._replace(dtype=value.dtype)
         if isinstance(value, tuple | list):
             return Group(kind, tuple(self.add(name, item) for item in value))
         if (
@@ -107,6 +116,13 @@ class Arguments:
         ):
             return self.add_constant(name, value)
         raise Error(f"argument '{name}' must be a tensor, a number or a tuple, not {kind.__name__}")
+
+    def add_double(self, name: str, value: Any) -> Any:
+        if not isinstance(value, float):
+            return self.add(name, value)
+        bits = int(np.float64(value).view(np.int64))
+        self.numbers.append(~bits if bits < 0 else bits)
+        return Number(types.float64, bits < 0)
 
     def _add_integer(self, name: str, value: int) -> Number:
         if not -(2**63) <= value < 2**64:

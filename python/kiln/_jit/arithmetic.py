@@ -53,10 +53,11 @@ def cast(value: tensor, to: types.dtype) -> tensor:
     source = value.dtype
     if source == to:
         return value
-    if to.is_ptr():
-        raise TypeError("a pointer must come from an argument, and cannot be made from a number")
-    if types.float8e5 in (source, to):
-        raise TypeError("the only 8-bit float is tl.float8e4nv")
+    if source == types.float8e5:
+        bits = cast(bitcast(value, types.uint8), types.uint16) << 8
+        return cast(bitcast(bits, types.float16), to)
+    if to == types.float8e5:
+        return _round_to_e5m2(cast(value, types.float32))
     if to.is_bool():
         return compare("ne", value, create_constant(0, source))
     if to == types.index:
@@ -75,6 +76,24 @@ def cast(value: tensor, to: types.dtype) -> tensor:
         return _saturate(value, to)
     is_wider = to.primitive_bitwidth > source.primitive_bitwidth
     return _convert("extf" if is_wider else "truncf", value, to)
+
+
+def _round_to_e5m2(value: tensor) -> tensor:
+    """Adding 2**21 times a number's power of two leaves it two bits. It saturates."""
+    bits = bitcast(value, types.uint32)
+    size = binary("minimum", apply("math.absf", value), 57344.0)
+    power = binary("maxnum", bitcast(size, types.uint32) & 0x7F800000, (127 - 14) << 23)
+    shifter = bitcast(power + (21 << 23), types.float32)
+    half = bitcast(cast(size + shifter - shifter, types.float16), types.uint16)
+    upper = where(compare("eq", value, value), half >> 8, 0x7E) | ((bits >> 24) & 0x80)
+    return bitcast(cast(upper, types.uint8), types.float8e5)
+
+
+def cast_towards_zero(value: tensor, to: types.dtype) -> tensor:
+    """A float, to a narrower one."""
+    nearest = cast(value, to)
+    is_beyond = apply("math.absf", cast(nearest, value.dtype)) > apply("math.absf", value)
+    return bitcast(bitcast(nearest, types.get_unsigned(to)) - is_beyond, to)
 
 
 def _saturate(value: tensor, to: types.dtype) -> tensor:
@@ -235,7 +254,8 @@ def multiply_matrices(lhs: tensor, rhs: tensor, sums: tensor) -> tensor:
 
 def compare(op: str, lhs: Any, rhs: Any) -> tensor:
     if isinstance(lhs, pointer) and isinstance(rhs, pointer):
-        check_same_argument(lhs, rhs)
+        if lhs.choice is not None or lhs.targets != rhs.targets:
+            raise TypeError("only pointers into one argument can be compared")
         lhs, rhs = get_offsets(lhs), get_offsets(rhs)
     left, right = promote(lhs, rhs)
     x, y = layout.broadcast(widen(left), widen(right))
@@ -283,13 +303,6 @@ def apply(op: str, *operands: tensor) -> tensor:
 
 def get_offsets(address: pointer) -> tensor:
     return binary("add", address.base, address.offsets)
-
-
-def check_same_argument(lhs: pointer, rhs: pointer) -> None:
-    if lhs.argument != rhs.argument:
-        raise TypeError(
-            f"one value cannot point into both '{lhs.argument.name}' and '{rhs.argument.name}'"
-        )
 
 
 def _advance(op: str, address: pointer, step: Any) -> pointer:

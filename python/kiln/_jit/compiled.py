@@ -1,13 +1,18 @@
 """A kernel that is compiled for one kind of arguments."""
 
+import operator
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from kiln import _runtime
-from kiln._jit.module import SIZES_IN_TENSOR, Module
+from kiln._jit.module import Module
+from kiln._jit.printing import LOG_WORDS, read_log
 from kiln._model import Model, Team, check_run_options
 from kiln._options import Options, Source
 
@@ -23,9 +28,11 @@ class LaunchOptions(NamedTuple):
     threads: int | None = None
     num_warps: int = 4
 
+    def is_for_gpu(self) -> bool:
+        return self.device == "emulator" or str(self.device).startswith("cuda")
+
     def get_target(self) -> str:
-        on_gpu = self.device == "emulator" or str(self.device).startswith("cuda")
-        return self.target or ("sm_80" if on_gpu else "native")
+        return self.target or ("sm_80" if self.is_for_gpu() else "native")
 
 
 class _Stages(Mapping[str, str]):
@@ -59,33 +66,41 @@ class _Stages(Mapping[str, str]):
 class CompiledKernel:
     """What a launch returns. `asm` maps "tile", "loops", "host", "llvm" and "asm" to its text."""
 
-    def __init__(self, name: str, module: Module, options: LaunchOptions) -> None:
+    def __init__(
+        self, name: str, module: Module, options: LaunchOptions, run: Callable[..., Any]
+    ) -> None:
+        self._run = partial(run, **options._asdict())
         check_run_options(options.device, options.threads, None)
         self.name, self.module, self.threads = name, module, options.threads
         self.asm: Mapping[str, str] = _Stages(module.text, options.get_target())
         with Options(options.get_target()).compile(Source(name, mlir=module.text)) as fd:
             self.model = Model(fd, name, options.device, options.threads, None)
         buffers = module.buffers
-        self.written = [i for i, buffer in enumerate(buffers) if buffer.is_written]
-        self._order = [i for i in range(len(buffers)) if i not in self.written] + self.written
+        self._order = sorted(range(len(buffers)), key=lambda i: buffers[i].is_written)
         self._launchers: dict[Team | None, _runtime.Launcher] = {}
+
+    def __getitem__(self, grid: Any) -> Callable[..., "CompiledKernel"]:
+        """Launches its function again, with the same options."""
+        return partial(self._run, grid=grid)
 
     def is_current(self) -> bool:
         """Whether the globals that it was traced with are still the same."""
-        return all(holds() for holds in self.module.assumptions)
+        return all(map(operator.call, self.module.assumptions))
 
     def launch(self, buffers: list[Span], tensors: list[Span], numbers: list[int]) -> bool:
         """Returns False, and runs nothing, if a buffer that is written overlaps another."""
-        team = None if self.threads else _find_team()
+        team = None if self.threads or "torch" not in sys.modules else _import_get_team()()
         if (launcher := self._launchers.get(team)) is None:
             openmp, threads = team or (None, self.threads or 0)
-            launcher = _runtime.Launcher(self.model._model.handle(), threads, openmp)
+            launcher = _runtime.Launcher(self.model._model.handle(), self._order, threads, openmp)
             self._launchers[team] = launcher
-        spans = [part for i in self._order for part in buffers[i]]
-        sizes = [buffers[i][1] for i in self.written] + numbers
-        for first in reversed(range(0, len(sizes), SIZES_IN_TENSOR)):
-            sizes.insert(first, 0)
-        fault = launcher.launch(spans, sizes)
+        if self.module.prints:
+            log = np.zeros(LOG_WORDS, np.int64)
+            fault = launcher.launch([*buffers, (log.ctypes.data, LOG_WORDS)], numbers)
+            for line in read_log(log, self.module.prints, numbers):
+                print(line)
+        else:
+            fault = launcher.launch(buffers, numbers)
         if fault is None or fault[0] == _OVERLAP:
             return fault is None
         place, message, argument = self.module.checks[fault[0] - 1]
@@ -95,9 +110,8 @@ class CompiledKernel:
         raise place.blame(message)
 
 
-def _find_team() -> Team | None:
-    if "torch" not in sys.modules:
-        return None
+@cache
+def _import_get_team() -> Callable[[], Team | None]:
     from kiln._torch.tensors import get_team
 
-    return get_team()
+    return get_team

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kiln._errors import Error
 from kiln._jit.types import dtype
 
 Index = int | str
 """A constant, or the name of a value of type `index`."""
+
+TASK = "%task"
 
 
 class Place(NamedTuple):
@@ -37,6 +39,14 @@ class Buffer:
     name: str
     dtype: dtype
     is_written: bool = False
+    source: "Buffer | None" = None
+    """The parameter of the kernel, if this is that as another type."""
+    owner: "Buffer | None" = None
+    """That of the argument, if this is a cast of its pointer."""
+
+    def mark_written(self) -> None:
+        for buffer in filter(None, (self, self.owner, self.source)):
+            buffer.is_written = True
 
     @property
     def type(self) -> str:
@@ -52,6 +62,13 @@ class Check(NamedTuple):
     """Which of the launch's tensors an access has left."""
 
 
+class Print(NamedTuple):
+    label: str
+    dtype: dtype | None
+    shape: tuple[int, ...]
+    is_hex: bool
+
+
 @dataclass
 class Emitter:
     place: Place
@@ -63,6 +80,15 @@ class Emitter:
     """The result of each op on scalars that is in scope, so that equal extents are one value."""
     is_elementwise: bool = False
     """Whether tensors stand for scalars, as they do in the function that a reduction is given."""
+    retyped: dict[int, dict[dtype, Any]] = field(default_factory=dict)
+    """Each argument whose pointer is cast, in its own type and then in the others."""
+    all_memory: Buffer | None = None
+    """The one buffer of a flat kernel."""
+    log: Buffer | None = None
+    prints: list[Print] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.entry = self.lines
 
     def name(self) -> str:
         self.values += 1
@@ -120,6 +146,16 @@ def block(lines: list[str] | None = None) -> Iterator[list[str]]:
         yield emitter.lines
     finally:
         emitter.lines, emitter.scalars = outer, emitter.scalars.parents
+
+
+@contextmanager
+def at_entry() -> Iterator[None]:
+    """Sends ops to the kernel's own block, so that all that follows can use them."""
+    emitter = current()
+    scalars, emitter.scalars = emitter.scalars, ChainMap()
+    with block(emitter.entry):
+        yield
+    emitter.scalars = scalars
 
 
 def region(lines: Sequence[str]) -> str:

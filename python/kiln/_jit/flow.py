@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from kiln._jit import arithmetic, layout, types
+from kiln._jit import arithmetic, layout, pointers, types
 from kiln._jit.affine import Affine
 from kiln._jit.emitter import Index, block, current, emit_many, region, spell
 from kiln._jit.tensor import Argument, pointer, tensor, to_tensor
@@ -18,9 +18,14 @@ Leaves = dict[tuple[str, int], Any]
 """By the variable's name and their place in it."""
 
 
+class _Targets(tuple[Argument, ...]):
+    """The arguments into which a pointer may point."""
+
+
 def _take_apart(value: Any) -> Iterator[Any]:
     if isinstance(value, pointer):
-        yield from (value.argument, value.base, value.offsets)
+        choice = value.argument.number if value.choice is None else value.choice
+        yield from (_Targets(value.targets), choice, value.base, value.offsets)
     elif isinstance(value, tuple | list):
         yield len(value) * "."
         for item in value:
@@ -32,7 +37,8 @@ def _take_apart(value: Any) -> Iterator[Any]:
 def _put_together(like: Any, leaves: Iterator[Any]) -> Any:
     first = next(leaves)
     if isinstance(like, pointer):
-        return pointer(first, next(leaves), next(leaves))
+        choice, base, offsets = next(leaves), next(leaves), next(leaves)
+        return pointer(first[0], base, offsets, first[1:], to_tensor(choice) if first[1:] else None)
     if not isinstance(like, tuple | list):
         return first
     items = [_put_together(item, leaves) for item in like]
@@ -67,14 +73,22 @@ def _find_changes(before: Leaves, after: Leaves) -> Leaves:
     changes = {}
     for key, old in before.items():
         new = after.get(key)
-        if _is_same(old, new):
+        if (isinstance(old, _Targets) and isinstance(new, _Targets)) or _is_same(old, new):
             continue
-        if isinstance(old, Argument) and isinstance(new, Argument):
-            raise TypeError(f"'{key[0]}' cannot point into both '{old.name}' and '{new.name}'")
         if not all(isinstance(leaf, tensor | int | float) for leaf in (old, new)):
             raise TypeError(f"'{key[0]}' must be the same kind of value on every path")
         changes[key] = new
     return changes
+
+
+def _join_targets(before: Leaves, after: Leaves) -> Leaves:
+    """For each pointer that has a further argument, all of them."""
+    joined = {}
+    for key, old in before.items():
+        new = after.get(key)
+        if isinstance(old, _Targets) and isinstance(new, _Targets) and {*new} - {*old}:
+            joined[key] = _Targets(pointers.join_targets(old, new))
+    return joined
 
 
 def _conform(name: str, leaf: Any, like: tensor) -> tensor:
@@ -103,12 +117,12 @@ def branch(
     with block() as second_lines:
         second = on_false()
     common = {name: value for name, value in first.items() if name in second}
-    leaves = _flatten(common)
-    changes = _find_changes(leaves, _flatten({name: second[name] for name in common}))
+    leaves, after = _flatten(common), _flatten({name: second[name] for name in common})
+    changes, targets = _find_changes(leaves, after), _join_targets(leaves, after)
     if condition.shape:
         current().lines += first_lines + second_lines
         chosen = {key: arithmetic.where(condition, leaves[key], x) for key, x in changes.items()}
-        return _rebuild(common, chosen)
+        return _rebuild(common, chosen | targets)
     with block(first_lines):
         yielded = [to_tensor(leaves[key]) for key in changes]
         current().add(f"scf.yield {_spell(yielded)}")
@@ -123,7 +137,8 @@ def branch(
         len(yielded),
         f"scf.if {condition.name} -> ({kinds}) {region(first_lines)} else {region(second_lines)}",
     )
-    return _rebuild(common, dict(zip(changes, map(_rename, yielded, names), strict=True)))
+    results = dict(zip(changes, map(_rename, yielded, names), strict=True))
+    return _rebuild(common, results | targets)
 
 
 class _Carried:
@@ -132,13 +147,14 @@ class _Carried:
     def __init__(self, variables: Variables) -> None:
         self.variables, self.leaves = variables, _flatten(variables)
         self.starts: dict[tuple[str, int], tensor] = {}
+        self.targets: Leaves = {}
 
     def name(self, names: list[str] | None = None) -> list[tensor]:
         names = names or [current().name() for _ in self.starts]
         return list(map(_rename, self.starts.values(), names))
 
     def bind(self, values: list[tensor]) -> Variables:
-        return _rebuild(self.variables, dict(zip(self.starts, values, strict=True)))
+        return _rebuild(self.variables, dict(zip(self.starts, values, strict=True)) | self.targets)
 
     def trace(self, body: Callable[[], Variables], lines: list[str]) -> list[tensor] | None:
         """Returns the next values, or None if more leaves have turned out to change."""
@@ -153,7 +169,9 @@ class _Carried:
             is_turned = isinstance(new, tensor) and new.shape == start.shape
             row_axes = new.row_axes if is_turned else start.row_axes
             self.starts[key] = layout.broadcast_to(start, start.shape, row_axes)
-        if changes:
+        targets = _join_targets(self.leaves | self.targets, after)
+        self.targets |= targets
+        if changes or targets:
             return None
         with block(lines):
             return [_conform(key[0], after[key], start) for key, start in self.starts.items()]

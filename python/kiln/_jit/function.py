@@ -1,5 +1,6 @@
 """`kiln.jit`: a function that is launched on a grid, or called from another."""
 
+import enum
 import functools
 import inspect
 import operator
@@ -9,16 +10,25 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+
+from kiln import _runtime
 from kiln._errors import Error
 from kiln._jit import emitter, types
 from kiln._jit.arguments import Arguments
 from kiln._jit.compiled import CompiledKernel, LaunchOptions, Span
 from kiln._jit.module import trace
+from kiln._jit.overlaps import flatten, join_overlaps
+from kiln._jit.pointers import NeedsFlatMemoryError
 from kiln._jit.source import Source
 from kiln._jit.tracer import Tracer
 
 HINTS = frozenset(("num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug"))
 """Triton's options of a launch that change nothing here."""
+
+_OPTIONS = HINTS | {*LaunchOptions._fields}
+_SYMBOLS = (int, str, type(None), enum.Enum, types.dtype)
+"""The constexprs of which equal ones of one type give the same code."""
 
 _defaults = ContextVar("launch options", default=LaunchOptions())  # noqa: B039
 
@@ -71,6 +81,10 @@ class JITFunction(Launchable):
         self.is_constant = ["constexpr" in str(p.annotation) for p in parameters]
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self._compiled: dict[Any, CompiledKernel] = {}
+        self._doubles = [name for name, t in self.source.scalar_types.items() if t.is_fp64()]
+        self._reader = _runtime.ArgumentReader(self.is_constant, np.ndarray, _SYMBOLS)
+        self._recent: dict[Any, CompiledKernel] = {}
+        """The same kernels, by the reader's key."""
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}>"
@@ -94,18 +108,25 @@ class JITFunction(Launchable):
         if len(values) > len(self.arg_names):
             raise Error(f"{self.__name__} takes {len(self.arg_names)} arguments, not {len(values)}")
         options = _defaults.get()
-        if named:
-            if unknown := named.keys() - HINTS - {*options._fields}:
-                raise Error(f"{self.__name__} has no further argument or option '{min(unknown)}'")
-            options = options._replace(**{k: v for k, v in named.items() if k not in HINTS})
-        return values, options
+        if not named:
+            return values, options
+        if not named.keys() <= _OPTIONS:
+            unknown = min(named.keys() - _OPTIONS)
+            raise Error(f"{self.__name__} has no further argument or option '{unknown}'")
+        return values, LaunchOptions._make(map(named.get, options._fields, options))
 
     def describe(
         self, values: list[Any], found: Arguments | None = None
     ) -> tuple[tuple[Any, ...], Arguments]:
         found = found or Arguments()
         kinds = [
-            found.add_constant(name, value) if is_constant else found.add(name, value)
+            (
+                found.add_constant
+                if is_constant
+                else found.add_double
+                if name in self._doubles
+                else found.add
+            )(name, value)
             for name, value, is_constant in zip(
                 self.arg_names, values, self.is_constant, strict=True
             )
@@ -118,19 +139,37 @@ class JITFunction(Launchable):
 
             return None if warmup else record_launch(self, positional, named, grid)
         values, options = self.bind(positional, named)
-        kinds, found = self.describe(values)
-        kernel = self._compile(kinds, options, None)
+        kernel, spans, numbers = self._find_kernel(values, options)
         if warmup:
             return kernel
         if callable(grid):
             grid = grid(dict(zip(self.arg_names, values, strict=True)))
-        numbers = _read_grid(grid) + found.numbers
-        if not kernel.launch(found.spans, found.spans, numbers):
-            groups, buffers, placements = _join_overlaps(kernel, found.spans)
-            kernel = self._compile(kinds, options, groups)
-            if not kernel.launch(buffers, found.spans, numbers + placements):
-                raise Error(f"{self.__name__} writes to tensors that overlap in an unexpected way")
+        numbers = _read_grid(grid) + numbers
+        if not kernel.module.is_flat:
+            if kernel.launch(spans, spans, numbers):
+                return kernel
+            groups, buffers, placements = join_overlaps(kernel.module, spans)
+            kernel = self._compile(self.describe(values)[0], options, groups)
+        if kernel.module.is_flat:
+            buffers, placements = flatten(kernel.module, spans)
+        if not kernel.launch(buffers, spans, numbers + placements):
+            raise Error(f"{self.__name__} writes to tensors that overlap in an unexpected way")
         return kernel
+
+    def _find_kernel(
+        self, values: list[Any], options: LaunchOptions
+    ) -> tuple[CompiledKernel, list[Span], list[int]]:
+        """Also gives the tensors and the numbers that it is passed."""
+        torch = sys.modules.get("torch")
+        usual = self._reader.read(values, (torch.Tensor, torch.nn.Parameter) if torch else ())
+        kernel = usual and self._recent.get((usual[0], options))
+        if usual and kernel and kernel.is_current():
+            return kernel, usual[1], usual[2]
+        kinds, found = self.describe(values)
+        kernel = self._compile(kinds, options, None)
+        if usual and not self._doubles:
+            self._recent[usual[0], options] = kernel
+        return kernel, found.spans, found.numbers
 
     def _compile(
         self, kinds: tuple[Any, ...], options: LaunchOptions, groups: tuple[int, ...] | None
@@ -142,8 +181,14 @@ class JITFunction(Launchable):
             raise Error(f"a constexpr of {self.__name__} must not be mutable: {error}") from None
         if kernel is None or not kernel.is_current():
             arguments = dict(zip(self.arg_names, kinds, strict=True))
-            module = trace(self.source, arguments, groups, options.num_warps)
-            kernel = self._compiled[key] = CompiledKernel(self.__name__, module, options)
+            run_trace = functools.partial(trace, self.source, arguments, groups, options.num_warps)
+            try:
+                module = run_trace()
+            except NeedsFlatMemoryError:
+                if options.is_for_gpu():
+                    raise
+                module = run_trace(is_flat=True)
+            kernel = self._compiled[key] = CompiledKernel(self.__name__, module, options, self.run)
         return kernel
 
 
@@ -155,37 +200,6 @@ def _read_grid(grid: Any) -> list[int]:
     if not 3 <= len(sizes) <= 5 or min(sizes) < 0 or max(sizes) >= 2**31:
         raise Error(f"a grid is a tuple of one to three sizes below 2**31, not {grid!r}")
     return sizes[:3]
-
-
-def _join_overlaps(
-    kernel: CompiledKernel, spans: list[Span]
-) -> tuple[tuple[int, ...], list[Span], list[int]]:
-    """Gives tensors that overlap one buffer. Returns the buffer of each tensor, the buffers, and
-    the start and length of each tensor in its buffer."""
-    sizes = [argument.buffer.dtype.itemsize for argument in kernel.module.tensors]
-    runs: list[list[int]] = []
-    run_of = {}
-    for i in sorted(range(len(spans)), key=spans.__getitem__):
-        start, end = spans[i][0], spans[i][0] + spans[i][1] * sizes[i]
-        if not runs or start >= runs[-1][1]:
-            runs.append([start, end])
-        runs[-1][1] = max(runs[-1][1], end)
-        run_of[i] = len(runs) - 1
-    # Buffers are numbered as their first tensors come, whatever their addresses.
-    firsts: dict[int, int] = {}
-    groups = tuple(firsts.setdefault(run_of[i], i) for i in range(len(spans)))
-    buffers = [
-        (runs[run][0], (runs[run][1] - runs[run][0]) // sizes[i]) for run, i in firsts.items()
-    ]
-    placements = []
-    for i, (address, length) in enumerate(spans):
-        start, misalignment = divmod(address - runs[run_of[i]][0], sizes[i])
-        if misalignment:
-            raise Error(
-                f"argument '{kernel.module.tensors[i].name}' is not aligned to its elements"
-            )
-        placements += [start, length]
-    return groups, buffers, placements
 
 
 def jit(fn: Callable[..., Any] | None = None, **hints: Any) -> Any:

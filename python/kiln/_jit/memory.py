@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from kiln._jit import arithmetic, layout, types
+from kiln._jit import arithmetic, checks, layout, pointers, types
 from kiln._jit.affine import Affine, Bounds
 from kiln._jit.emitter import (
     Buffer,
@@ -22,29 +22,7 @@ from kiln._jit.emitter import (
     spell,
 )
 from kiln._jit.reduction import permute, reduce_all
-from kiln._jit.tensor import create_constant, from_index, pointer, tensor, to_index
-
-STATUS = Buffer("%status", types.int64)
-"""The number of a check that has failed, from 1, and a value for its message."""
-
-
-def report(check: Check, found: tensor) -> None:
-    checks = current().checks
-    checks.append(check)
-    is_first = arithmetic.compare("eq", layout.generate(Affine(0, (1,)), types.int32, (2,), 0), 0)
-    layout.write_dense(arithmetic.where(is_first, len(checks), found), STATUS)
-
-
-def _check(
-    condition: str, on_true: Callable[[], object], on_false: Callable[[], object] | None = None
-) -> None:
-    """A target on which this is not nearly free drops what is marked as a check."""
-    sides = []
-    for body in filter(None, (on_true, on_false)):
-        with block() as lines:
-            body()
-        sides.append(region(lines))
-    current().add(f"scf.if {condition} {' else '.join(sides)} {{tile.check}}")
+from kiln._jit.tensor import create_constant, from_index, pointer, tensor, to_index, to_tensor
 
 
 def _get_buffer(address: Any) -> Buffer:
@@ -69,7 +47,8 @@ class _Access:
         shape, row_axes = layout.join_shapes(address.offsets, *masks, *values)
         if verb != "reads" and shape != address.shape:
             raise ValueError(f"{address} cannot take values and a mask of {list(shape)}")
-        buffer.is_written |= verb != "reads"
+        if verb != "reads":
+            buffer.mark_written()
         offsets, *masks = (
             layout.broadcast_to(value, shape or (1,), row_axes)
             for value in (address.offsets, *masks)
@@ -94,8 +73,13 @@ class _Access:
 
     def fail(self, offset: tensor) -> None:
         argument = self.address.argument
-        report(Check(current().place, f"{self.verb} '{argument.name}'", argument.number), offset)
-        current().add("tile.exit")
+        place, buffer = current().place, argument.buffer
+        if argument.number < 0:
+            return checks.stop(Check(place, f"the kernel {self.verb} memory at a null address"))
+        if buffer.owner:
+            last_byte = (offset + 1) * buffer.dtype.itemsize - 1
+            offset = last_byte >> (buffer.owner.dtype.itemsize.bit_length() - 1)
+        return checks.stop(Check(place, f"{self.verb} '{argument.name}'", argument.number), offset)
 
     def get_offsets(self) -> tensor:
         """From the argument's start."""
@@ -110,11 +94,10 @@ class _Access:
 
         def blame() -> None:
             # A mask that is all false may read an empty tensor.
-            is_on = arithmetic.convert(True if self.mask is None else self.mask, types.int32)
-            _check(arithmetic.compare("ne", reduce_all("maxsi", is_on), 0).name, fail)
+            is_used = checks.holds_anywhere(True if self.mask is None else self.mask)
+            checks.branch(is_used.name, lambda: self.fail(worst))
 
-        fail = partial(self.fail, worst)
-        _check(is_outside.name, blame)
+        checks.branch(is_outside.name, blame)
 
     def spell_indices(self) -> str:
         """`%buffer[%indices]`"""
@@ -148,7 +131,7 @@ class _Access:
             offset = emit(f"arith.select {is_low}, {spell(low)}, {spell(high)} : index")
             self.fail(from_index(offset, types.int64))
 
-        _check(str(is_outside), blame)
+        checks.branch(str(is_outside), blame)
 
     def spell_slice(self, place: Affine, extents: list[Index], is_exact: bool) -> str:
         """`%view[0, 0] extent [...] mask ...`"""
@@ -184,7 +167,7 @@ class _Access:
             return with_view(place, extents, bounds.is_exact)
         # With its checks apart, a load is still computed only where it is needed.
         recheck = self.check_each if known.guard else partial(check, False)
-        _check(guard, partial(check, bounds.is_exact), recheck)
+        checks.branch(guard, partial(check, bounds.is_exact), recheck)
         sides = []
         otherwise = with_indices if known.guard else partial(with_view, place, extents, False)
         for build in (partial(with_view, place, extents, bounds.is_exact), otherwise):
@@ -197,7 +180,19 @@ class _Access:
         return emit_many(len(results), f"{header} {sides[0]} else {sides[1]}")
 
 
+def _for_each_target(address: pointer, mask: Any, access: Callable[[pointer, Any], Any]) -> Any:
+    """An access through a pointer into one of several arguments is a masked one of each."""
+    result = None
+    for is_chosen, one in pointers.split(address):
+        is_on = is_chosen if types.unwrap(mask) is None else is_chosen & mask
+        value = access(one, is_on)
+        result = value if result is None else arithmetic.where(is_chosen, value, result)
+    return result
+
+
 def load(address: Any, mask: Any, other: Any) -> tensor:
+    if isinstance(address, pointer) and address.others:
+        return to_tensor(_for_each_target(address, mask, partial(load, other=other)))
     access = _Access.of(address, mask, [], "reads")
     buffer = address.argument.buffer
     is_turned = access.is_by_columns()
@@ -233,6 +228,9 @@ def _convert_element(value: Any, element: types.dtype) -> tensor:
 
 def store(address: Any, value: Any, mask: Any) -> None:
     buffer = _get_buffer(address)
+    if address.others:
+        _for_each_target(address, mask, lambda one, is_on: store(one, value, is_on))
+        return
     elements = _convert_element(value, buffer.dtype)
     access = _Access.of(address, mask, [elements], "writes")
     elements = access.fit(elements)
@@ -255,11 +253,22 @@ def update(
 ) -> tensor:
     """`kinds` are those of `tile.atomic` for floats, signed integers and unsigned ones."""
     buffer = _get_buffer(address)
+    if address.others:
+        each = partial(update, kinds, value=value, expected=expected)
+        return to_tensor(_for_each_target(address, mask, lambda one, is_on: each(one, mask=is_on)))
     element = buffer.dtype
+    if expected is not None and element.is_floating() and element.itemsize > 1:
+        bits = types.get_unsigned(element)
+        new, old = (
+            arithmetic.bitcast(_convert_element(x, element), bits) for x in (value, expected)
+        )
+        target = pointers.cast(address, types.pointer_type(bits))
+        return arithmetic.bitcast(update(kinds, target, new, mask, old), element)
     kind = kinds[0 if element.is_floating() else 1 if element.is_int_signed() else 2]
-    if not kind or element.primitive_bitwidth < 32:
+    least = 16 if kind == "addf" or expected is not None else 32
+    if not kind or element.primitive_bitwidth < least:
         wanted = "numbers" if kinds[0] else "integers"
-        raise TypeError(f"this atomic takes {wanted} of 32 or 64 bits, not {element}")
+        raise TypeError(f"this atomic takes {wanted} of {least} to 64 bits, not {element}")
     operands = [_convert_element(x, element) for x in (value, expected) if x is not None]
     access = _Access.of(address, mask, operands, "updates")
     elements, *awaited = map(access.fit, operands)

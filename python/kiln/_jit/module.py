@@ -12,16 +12,27 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kiln._errors import Error
-from kiln._jit import arithmetic, memory, types
+from kiln._jit import arithmetic, checks, memory, pointers, types
 from kiln._jit.arguments import ONE, Constant, Group, Memory, Number
-from kiln._jit.emitter import Buffer, Check, Emitter, Index, compute, emit, emitting, spell
+from kiln._jit.emitter import (
+    TASK,
+    Buffer,
+    Check,
+    Emitter,
+    Index,
+    Print,
+    compute,
+    current,
+    emit,
+    emitting,
+    spell,
+)
 from kiln._jit.environment import Assumption, assumptions
 from kiln._jit.source import Source
-from kiln._jit.tensor import Argument, create_constant, from_index, pointer
+from kiln._jit.tensor import Argument, create_constant, from_index, pointer, tensor
 from kiln._jit.tracer import Tracer
 
 GRID = ["%grid0", "%grid1", "%grid2"]
-TASK = "%task"
 SIZES_IN_TENSOR = 32
 
 
@@ -31,6 +42,9 @@ class Module(NamedTuple):
     tensors: list[Argument]
     checks: list[Check]
     assumptions: list[Assumption]
+    prints: list[Print]
+    """If there are any, the last buffer is their log."""
+    is_flat: bool
 
 
 class Stored(NamedTuple):
@@ -71,17 +85,23 @@ class _Binder:
         self.numbers.append(f"%number{len(self.numbers)}")
         bits = compute("subi", -1, self.numbers[-1]) if number.is_negative else self.numbers[-1]
         if number.dtype.is_floating():
-            return arithmetic.bitcast(from_index(bits, types.int32), number.dtype)
+            return arithmetic.bitcast(
+                from_index(bits, types.get_unsigned(number.dtype)), number.dtype
+            )
         return from_index(bits, number.dtype)
 
     def _bind_memory(self, name: str, description: Memory) -> pointer:
         number, element = len(self.tensors), description.get_type(name)
         group = self.groups[number] if self.groups else number
-        buffer = self.buffers.setdefault(group, Buffer(f"%buffer{group}", element))
+        if all_memory := current().all_memory:
+            buffer = pointers.reinterpret(all_memory, element)
+        else:
+            buffer = self.buffers.setdefault(group, Buffer(f"%buffer{group}", element))
         if buffer.dtype != element:
-            raise Error(f"argument '{name}' overlaps one that is written, and has another type")
+            message = f"argument '{name}' overlaps one that is written, and has another type"
+            raise pointers.NeedsFlatMemoryError(message)
         start: Index = 0
-        if self.groups:
+        if self.groups or all_memory:
             start, length = f"%start{number}", f"%length{number}"
             self.placements += [start, length]
         else:
@@ -98,29 +118,38 @@ def trace(
     groups: Sequence[int] | None,
     warps: int,
     is_wrapped: bool = True,
+    is_flat: bool = False,
 ) -> Module:
     """`groups` gives the buffer of each tensor, if some overlap. Their starts and lengths then
-    follow the numbers."""
+    follow the numbers. So they do if the kernel `is_flat`, with one buffer for all of memory."""
     if warps not in (1, 2, 4, 8, 16, 32):
         raise Error(f"num_warps must be a power of two up to 32, not {warps!r}")
     emitter, binder = Emitter(source.locate(source.tree)), _Binder(groups)
+    if is_flat:
+        emitter.all_memory = binder.buffers[0] = Buffer("%memory", types.uint8, is_written=True)
     depends: list[Assumption] = []
     token = assumptions.set(depends)
     try:
         with emitting(emitter):
-            Tracer(source, {name: binder.bind(name, x) for name, x in arguments.items()}).call()
+            values = {name: binder.bind(name, x) for name, x in arguments.items()}
+            for name, declared in source.scalar_types.items():
+                if isinstance(values[name], tensor):
+                    values[name] = arithmetic.cast(values[name], declared)
+            Tracer(source, values).call()
     finally:
         assumptions.reset(token)
     for argument in binder.read_only:
         if argument.buffer.is_written:
             raise Error(f"the kernel writes to argument '{argument.name}', which is read-only")
-    buffers = list(binder.buffers.values())
+    if emitter.log and not is_wrapped:
+        raise Error(f"{source.function.__name__} prints, which a kernel within a model cannot")
+    buffers = [*binder.buffers.values(), *filter(None, [emitter.log])]
     name = re.sub(r"\W", "_", source.function.__name__, flags=re.ASCII)
     numbers = [*GRID, *binder.numbers, *binder.placements]
     read = [buffer for buffer in buffers if not buffer.is_written]
     written = [buffer for buffer in buffers if buffer.is_written]
 
-    results = [*written, memory.STATUS]
+    results = [*written, checks.STATUS]
     parameters = [
         *(f"{buffer.name}_old: {buffer.type}" for buffer in ([] if is_wrapped else results)),
         *map(_spell_parameter, read),
@@ -145,7 +174,8 @@ def trace(
             "} }",
         ]
     places = [f"{alias} = {place.spell()}" for place, alias in emitter.locations.items()]
-    return Module("\n".join(places + lines), buffers, binder.tensors, emitter.checks, depends)
+    text = "\n".join(places + lines)
+    return Module(text, buffers, binder.tensors, emitter.checks, depends, emitter.prints, is_flat)
 
 
 def _spell_parameter(buffer: Buffer) -> str:
@@ -169,7 +199,7 @@ def _spell_main(
 
     operands = ", ".join([buffer.name for buffer in read] + numbers)
     kinds = [f"tensor<?x{buffer.dtype.stored}>" for buffer in read] + ["index"] * len(numbers)
-    results = ", ".join(buffer.name for buffer in [*written, memory.STATUS])
+    results = ", ".join(buffer.name for buffer in [*written, checks.STATUS])
     outputs = ", ".join([*(f"tensor<?x{b.dtype.stored}>" for b in written), "tensor<?xi64>"])
     return [
         f"func.func @main({', '.join(inputs)}) -> ({outputs}) {{",

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any
 
 from kiln._errors import Error
+from kiln._jit import types
 from kiln._jit.emitter import Place
 
 
@@ -17,6 +18,8 @@ class _Deferrer(ast.NodeTransformer):
 
     @staticmethod
     def _call(name: str, *parts: ast.expr) -> ast.expr:
+        if any(isinstance(node, ast.NamedExpr) for part in parts for node in ast.walk(part)):
+            raise SyntaxError("`:=` cannot be within `and`, `or`, `not` or `if ... else`")
         no_arguments = ast.arguments([], [], None, [], [], None, [])
         return ast.Call(
             ast.Name(name, ast.Load()), [ast.Lambda(no_arguments, p) for p in parts], []
@@ -63,6 +66,19 @@ class Source:
     def names(self) -> set[str]:
         nodes = (node for statement in self.tree.body for node in ast.walk(statement))
         return {node.id for node in nodes if isinstance(node, ast.Name)}
+
+    @cached_property
+    def scalar_types(self) -> dict[str, types.dtype]:
+        """Of the parameters with an annotation such as `tl.int64` or `"i64"`."""
+        found = {}
+        for name, annotation in inspect.get_annotations(self.function).items():
+            if name != "return" and (declared := types.parse(str(annotation).rpartition(".")[2])):
+                found[name] = declared
+        return found
+
+    @cached_property
+    def has_walrus(self) -> bool:
+        return any(isinstance(node, ast.NamedExpr) for node in ast.walk(self.tree))
 
     def find_paths(self, name: str) -> list[CodeType]:
         """The expressions that are `name`, or a part of it such as `name.sizes[0]`."""

@@ -5,6 +5,7 @@ others its columns. So a vector is a row or, as a reduction along rows leaves it
 """
 
 import math
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +22,6 @@ _NOT_FINITE = {
     "f32": (0x7F800000, 0x7FC00000),
     "f64": (0x7FF << 52, 0xFFF << 51),
     "f8E4M3FN": (0x7F, 0x7F),
-    "f8E5M2": (0x7C, 0x7E),
 }
 """The bits of infinity and of NaN."""
 
@@ -47,6 +47,9 @@ class Value:
         __lt__ = __le__ = __gt__ = __ge__ = _binary
         __neg__ = __invert__ = _unary
 
+        def __eq__(self, other: object) -> Any: ...
+        def __hash__(self) -> int: ...
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         operation = "cast" if name == "to" else name
         if name.startswith("_") or not hasattr(import_module("kiln.language"), operation):
@@ -69,8 +72,8 @@ class Value:
         return f"{self.dtype}{list(self.shape)}" if self.shape else f"a scalar of {self.dtype}"
 
     @property
-    def type(self) -> types.dtype:
-        return self.dtype
+    def type(self) -> types.dtype | types.block_type:
+        return types.block_type(self.dtype, self.shape) if self.shape else self.dtype
 
     @property
     def numel(self) -> int:
@@ -136,6 +139,13 @@ class pointer(Value):
     argument: Argument
     base: tensor
     offsets: tensor
+    others: tuple[Argument, ...] = ()
+    choice: tensor | None = None
+    """The number of the argument, if it may also be one of the `others`."""
+
+    @property
+    def targets(self) -> tuple[Argument, ...]:
+        return (self.argument, *self.others)
 
     @property
     def shape(self) -> Shape:  # type: ignore[override]
@@ -161,6 +171,11 @@ def _spell_number(number: float, element: types.dtype) -> str:
     if element.is_int():
         half = 1 << (element.primitive_bitwidth - 1)
         return str((int(number) + half) % (2 * half) - half)
+    if element == types.float8e5:
+        if math.isfinite(number):
+            unit = 2.0 ** max(math.frexp(number)[1] - 3, -16)
+            number = math.copysign(min(round(abs(number) / unit) * unit, 57344), number)
+        return str(struct.pack("<e", number)[1])
     if math.isfinite(number):
         return f"{number:.17e}"
     infinity, nan = _NOT_FINITE[element.mlir]

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kiln._errors import Error
-from kiln._jit import arithmetic, environment, flow, memory, reduction, types
+from kiln._jit import arithmetic, checks, environment, flow, printing, types
 from kiln._jit.emitter import Check, compute, current, emit, spell
 from kiln._jit.flow import Variables
 from kiln._jit.source import Source
-from kiln._jit.tensor import Value, create_constant, from_index, tensor, to_index, to_tensor
+from kiln._jit.tensor import Value, from_index, tensor, to_index, to_tensor
 
 Deferred = Callable[[], Any]
 _RESULT = "the result"
@@ -75,20 +75,14 @@ def _extend(builtin: Callable[..., Any], op: str) -> Callable[..., Any]:
     return call
 
 
-def _refuse_print(*_: Any, **__: Any) -> None:
-    raise NotImplementedError("a kernel cannot print yet; tl.static_print shows types and shapes")
-
-
 def check_assertion(condition: Any, message: str) -> None:
-    failed = ~arithmetic.convert(condition, types.int1)
-    count = reduction.reduce_all("maxsi", arithmetic.cast(failed, types.int32))
     check = Check(current().place, f"the assertion failed{': ' * bool(message)}{message}")
 
     def record() -> Variables:
-        memory.report(check, create_constant(0, types.int64))
+        checks.report(check)
         return {}
 
-    flow.branch(flow.to_condition(count), record, dict)
+    flow.branch(checks.holds_anywhere(~arithmetic.convert(condition, types.int1)), record, dict)
 
 
 _BUILTINS = vars(builtins) | {
@@ -96,7 +90,7 @@ _BUILTINS = vars(builtins) | {
     "min": _extend(min, "minnum"),
     "max": _extend(max, "maxnum"),
     "abs": lambda value: value.abs() if isinstance(value, tensor) else abs(value),
-    "print": _refuse_print,
+    "print": printing.device_print,
     "__all": functools.partial(_combine_logically, "and"),
     "__any": functools.partial(_combine_logically, "or"),
     "__not": _negate_logically,
@@ -126,7 +120,12 @@ class Tracer:
         return self.variables.get(_RESULT)
 
     def evaluate(self, expression: ast.expr | ast.AugAssign) -> Any:
-        return types.unwrap(eval(self.source.compile(expression), self.outer | self.variables))
+        code, scope = self.source.compile(expression), self.outer | self.variables
+        result = eval(code, scope)
+        for node in ast.walk(expression) if self.source.has_walrus else ():
+            if isinstance(node, ast.NamedExpr) and node.target.id in scope:
+                self.assign(node.target, scope[node.target.id])
+        return types.unwrap(result)
 
     def run(self, statements: Sequence[ast.stmt]) -> None:
         """Stops once the function has its result."""

@@ -3,7 +3,16 @@
 import math
 import operator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+_FLOAT_FIELDS = {
+    "fp8e4nv": (3, 7),
+    "fp8e5": (2, 15),
+    "fp16": (10, 15),
+    "bf16": (7, 127),
+    "fp32": (23, 127),
+    "fp64": (52, 1023),
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +41,14 @@ class dtype:
     def stored(self) -> str:
         """The type in a buffer."""
         return "i8" if self.is_bool() else self.mlir
+
+    @property
+    def fp_mantissa_width(self) -> int:
+        return _FLOAT_FIELDS[self.name][0]
+
+    @property
+    def exponent_bias(self) -> int:
+        return _FLOAT_FIELDS[self.name][1]
 
     def is_floating(self) -> bool:
         return self.name.startswith(("fp", "bf"))
@@ -63,6 +80,12 @@ class dtype:
     def is_fp64(self) -> bool:
         return self.name == "fp64"
 
+    def is_standard_floating(self) -> bool:
+        return self.is_floating() and not self.is_fp8()
+
+    def is_block(self) -> bool:
+        return False
+
     def is_ptr(self) -> bool:
         return isinstance(self, pointer_type)
 
@@ -76,9 +99,32 @@ class dtype:
 class pointer_type(dtype):
     element_ty: dtype
 
-    def __init__(self, element_ty: dtype) -> None:
+    def __init__(self, element_ty: dtype, address_space: int = 1, const: bool = False) -> None:
         super().__init__(f"pointer<{element_ty}>", "index", 64)
         object.__setattr__(self, "element_ty", element_ty)
+
+
+class block_type(NamedTuple):
+    element_ty: dtype
+    shape: tuple[int, ...]
+
+    @property
+    def scalar(self) -> dtype:
+        return self.element_ty
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def is_block(self) -> bool:
+        return True
+
+    def is_ptr(self) -> bool:
+        return False
+
+
+class const:
+    """Marks a parameter as a pointer that is only read. Kiln finds that out itself."""
 
 
 int1 = dtype("int1", "i1", 1)
@@ -87,9 +133,26 @@ uint8, uint16, uint32, uint64 = (dtype(f"uint{bits}", f"i{bits}", bits) for bits
 float16, float32, float64 = (dtype(f"fp{bits}", f"f{bits}", bits) for bits in (16, 32, 64))
 bfloat16 = dtype("bf16", "bf16", 16)
 float8e4nv = dtype("fp8e4nv", "f8E4M3FN", 8)
-float8e5 = dtype("fp8e5", "f8E5M2", 8)
+float8e5 = dtype("fp8e5", "i8", 8)
+"""The upper half of a `float16`. No target converts it, so the kernel sees its bits."""
 index = dtype("index", "index", 64)
 """That of offsets from a pointer, which kernels do not name."""
+
+
+INTEGERS = (int1, int8, int16, int32, int64, uint8, uint16, uint32, uint64)
+FLOATS = (float8e4nv, float8e5, float16, bfloat16, float32, float64)
+
+
+def parse(name: str) -> dtype | None:
+    """Takes `int64` or `i64`, and `float32` or `fp32`."""
+    for long, short in (("bfloat", "bf"), ("float", "fp"), ("uint", "u"), ("int", "i")):
+        name = name.replace(long, short)
+    shorts = {t.name.replace("uint", "u").replace("int", "i"): t for t in (*INTEGERS, *FLOATS)}
+    return shorts.get(name)
+
+
+def get_unsigned(like: dtype) -> dtype:
+    return {1: int1, 8: uint8, 16: uint16, 32: uint32, 64: uint64}[like.primitive_bitwidth]
 
 
 class constexpr:
@@ -136,6 +199,14 @@ def _forward(name: str) -> None:
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lt", "le", "gt", "ge"):
     _forward(_name)
+
+
+def _define_test(name: str) -> None:
+    setattr(dtype, f"is_{name}", lambda self: self.name == name)
+
+
+for _type in (*INTEGERS, float8e4nv, float8e5):
+    _define_test(_type.name)
 
 
 def type_of_number(number: float) -> dtype:

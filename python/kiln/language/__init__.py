@@ -2,10 +2,15 @@
 
 # ruff: noqa: F401
 
+from builtins import tuple
+
 from kiln._jit.function import launch_options
+from kiln._jit.printing import device_print
 from kiln._jit.tensor import tensor, to_tensor
 from kiln._jit.types import (
     bfloat16,
+    block_type,
+    const,
     constexpr,
     dtype,
     float8e4nv,
@@ -24,7 +29,7 @@ from kiln._jit.types import (
     uint32,
     uint64,
 )
-from kiln.language import libdevice, math
+from kiln.language import extra, libdevice, math
 from kiln.language.alias import install_as_triton
 from kiln.language.core import (
     PropagateNan,
@@ -34,13 +39,16 @@ from kiln.language.core import (
     atomic_add,
     atomic_and,
     atomic_cas,
+    atomic_load,
     atomic_max,
     atomic_min,
     atomic_or,
+    atomic_store,
     atomic_xchg,
     atomic_xor,
     cast,
     clamp,
+    condition,
     debug_barrier,
     device_assert,
     dot,
@@ -60,6 +68,7 @@ from kiln.language.core import (
     static_range,
     store,
     sub,
+    swizzle2d,
     where,
     zeros,
     zeros_like,
@@ -94,19 +103,34 @@ from kiln.language.math import (
     sqrt_rn,
     umulhi,
 )
-from kiln.language.random import rand, rand4x, randint, randint4x, randn, randn4x
+from kiln.language.random import (
+    pair_uniform_to_normal,
+    philox,
+    rand,
+    rand4x,
+    randint,
+    randint4x,
+    randn,
+    randn4x,
+    uint_to_uniform_float,
+)
 from kiln.language.reductions import (
     argmax,
     argmin,
     associative_scan,
+    bitonic_merge,
     cumprod,
     cumsum,
+    histogram,
+    map_elementwise,
     max,
     min,
     reduce,
+    reduce_or,
     softmax,
     sort,
     sum,
+    topk,
     xor_sum,
 )
 from kiln.language.shapes import (
@@ -122,6 +146,8 @@ from kiln.language.shapes import (
     ravel,
     reshape,
     split,
+    squeeze,
     trans,
+    unsqueeze,
     view,
 )

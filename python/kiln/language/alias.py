@@ -5,11 +5,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from kiln import __version__
+from kiln import __version__, testing
 from kiln._errors import Error
-from kiln._jit import config, function, tuning
+from kiln._jit import arguments, config, function, tuning
 from kiln._jit.compiled import CompiledKernel
-from kiln.language import descriptors, host, libdevice, math
+from kiln.language import descriptors, driver, extra, host, libdevice, math
 
 TRITON_VERSION = "3.5.0"
 """The release whose language this is. Libraries choose their imports by it."""
@@ -44,6 +44,10 @@ def install_as_triton() -> None:
         autotune=tuning.autotune,
         heuristics=tuning.heuristics,
         Config=config.Config,
+        reinterpret=arguments.TensorWrapper,
+        TensorWrapper=arguments.TensorWrapper,
+        CompilationError=Error,
+        OutOfResources=Error,
         cdiv=host.cdiv,
         next_power_of_2=host.next_power_of_2,
         constexpr_function=lambda fn: fn,
@@ -53,12 +57,15 @@ def install_as_triton() -> None:
     _register("triton.language.math", math)
     _register("triton.language.core", language)
     for name in ("triton.language.extra", "triton.language.extra.cuda"):
-        _add(name)
+        _register(name, extra)
         _register(f"{name}.libdevice", libdevice)
-    _add("triton.testing", do_bench=tuning.do_bench)
+    _register("triton.language.standard", language)
+    _register("triton.testing", testing)
     _add("triton.tools")
     _add("triton.tools.tensor_descriptor", TensorDescriptor=descriptors.TensorDescriptor)
     _add("triton.runtime", JITFunction=function.JITFunction, Autotuner=tuning.Autotuner)
+    _register("triton.runtime.driver", driver)
+    _add("triton.runtime.errors", OutOfResources=Error)
     _add(
         "triton.runtime.jit", JITFunction=function.JITFunction, KernelInterface=function.Launchable
     )
@@ -71,7 +78,7 @@ def install_as_triton() -> None:
     )
     # PyTorch imports these as soon as it finds a Triton.
     _add("triton.backends", backends={})
-    _add("triton.backends.compiler")
+    _add("triton.backends.compiler", GPUTarget=driver.GPUTarget)
     _add("triton.compiler", CompiledKernel=CompiledKernel)
     _add("triton.compiler.compiler", CompiledKernel=CompiledKernel)
     _add("triton.runtime.cache", triton_key=lambda: f"kiln {__version__}")

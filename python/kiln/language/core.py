@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, SupportsIndex
 
-from kiln._jit import arithmetic, layout, memory, module, tracer, types
+from kiln._jit import arithmetic, batches, layout, memory, module, pointers, tracer, types
 from kiln._jit.affine import Affine
-from kiln._jit.emitter import current, emit
+from kiln._jit.emitter import TASK, current, emit
 from kiln._jit.tensor import (
     Value,
     create_constant,
@@ -28,7 +28,7 @@ def _check_grid_axis(axis: Any) -> int:
 
 def program_id(axis: int) -> tensor:
     """This program's place along an axis of the grid."""
-    place = module.TASK
+    place = TASK
     for size in module.GRID[: _check_grid_axis(axis)]:
         place = emit(f"arith.divui {place}, {size} : index")
     place = emit(f"arith.remui {place}, {module.GRID[axis]} : index")
@@ -37,6 +37,14 @@ def program_id(axis: int) -> tensor:
 
 def num_programs(axis: int) -> tensor:
     return from_index(module.GRID[_check_grid_axis(axis)], types.int32)
+
+
+def swizzle2d(i: Any, j: Any, size_i: Any, size_j: Any, size_g: Any) -> tuple[Any, Any]:
+    """Renumbers a row-major grid so that it goes down bands of `size_g` rows, column by column."""
+    number, band = i * size_j + j, size_g * size_j
+    first, within = number // band * size_g, number % band
+    rows = minimum(size_i - first, size_g)
+    return first + within % rows, within // rows
 
 
 def arange(start: SupportsIndex, end: SupportsIndex) -> tensor:
@@ -68,21 +76,24 @@ def cast(
     dtype = types.unwrap(dtype)
     if not isinstance(dtype, types.dtype):
         raise TypeError(f"cannot cast to {dtype!r}; name a type such as tl.float32")
-    if isinstance(input, pointer):
-        if dtype != input.dtype:
-            raise TypeError(f"{input.dtype} cannot become {dtype}; pass a tensor of that type")
-        return input
-    if fp_downcast_rounding not in (None, "rtne"):
-        raise ValueError("floats can only be rounded to nearest, which is 'rtne'")
-    return (arithmetic.bitcast if bitcast else arithmetic.cast)(to_tensor(input), dtype)
+    if isinstance(input, pointer) or dtype.is_ptr():
+        return pointers.cast(input if isinstance(input, pointer) else to_tensor(input), dtype)
+    value = to_tensor(input)
+    if bitcast:
+        return arithmetic.bitcast(value, dtype)
+    if fp_downcast_rounding not in (None, "rtne", "rtz"):
+        raise ValueError(f"a float is rounded by 'rtne' or 'rtz', not {fp_downcast_rounding!r}")
+    if fp_downcast_rounding is not None and value.dtype != dtype:
+        narrows = value.dtype.is_floating() and value.dtype.itemsize > dtype.itemsize
+        if not (narrows and dtype.is_floating()):
+            raise TypeError(f"no float gets narrower from {value.dtype} to {dtype}")
+        if fp_downcast_rounding == "rtz":
+            return arithmetic.cast_towards_zero(value, dtype)
+    return arithmetic.cast(value, dtype)
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:
-    if not (isinstance(x, pointer) and isinstance(y, pointer)):
-        return arithmetic.where(condition, x, y)
-    arithmetic.check_same_argument(x, y)
-    offsets = arithmetic.where(condition, arithmetic.get_offsets(x), arithmetic.get_offsets(y))
-    return pointer(x.argument, from_index(0), offsets)
+    return pointers.select(condition, x, y)
 
 
 class PropagateNan(enum.Enum):
@@ -125,6 +136,11 @@ def dot(
 ) -> tensor:
     """`acc + input @ other`. Floats are added up in f32 or f64, and integers in int32."""
     lhs, rhs = to_tensor(input), to_tensor(other)
+    if lhs.dtype.is_fp8() and rhs.dtype.is_fp8() and types.float8e5 in (lhs.dtype, rhs.dtype):
+        lhs, rhs = arithmetic.cast(lhs, types.float16), arithmetic.cast(rhs, types.float16)
+    if len(lhs.shape) == len(rhs.shape) > 2 and lhs.shape[:-2] == rhs.shape[:-2]:
+        options = input_precision, allow_tf32, max_num_imprecise_acc, out_dtype
+        return batches.multiply(lambda x, y, sums: dot(x, y, sums, *options), lhs, rhs, acc)
     if len(lhs.shape) != 2 or len(rhs.shape) != 2 or lhs.shape[1] != rhs.shape[0]:
         raise ValueError(f"tl.dot takes matrices of [M, K] and [K, N], not {lhs} and {rhs}")
     is_bytes = lhs.dtype.is_int() and lhs.dtype.primitive_bitwidth == 8
@@ -155,10 +171,11 @@ def load(
     cache_modifier: str = "",
     eviction_policy: str = "",
     volatile: bool = False,
-) -> tensor:
+) -> Any:
     """Where `mask` is false, nothing is read and the result is `other`, or 0."""
     if volatile:
-        raise NotImplementedError("a load cannot be volatile; use tl.atomic_add(pointer, 0)")
+        old = atomic_load(pointer, mask)
+        return old if mask is None or other is None else where(mask, old, cast(other, old.dtype))
     if hasattr(type(pointer), "locate"):
         pointer, mask = pointer.locate(boundary_check)
         other = float("nan") if padding_option == "nan" else None
@@ -199,6 +216,22 @@ atomic_xor = _define_atomic("", "xori")
 
 def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: Any = None, scope: Any = None) -> tensor:
     return memory.update(("", "assign", "assign"), pointer, val, None, cmp)
+
+
+def atomic_load(pointer: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> Any:
+    element = pointer.dtype.element_ty
+    bits = cast(pointer, types.pointer_type(types.get_unsigned(element)))
+    return arithmetic.bitcast(atomic_or(bits, 0, mask), element)
+
+
+def atomic_store(
+    pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None
+) -> None:
+    atomic_xchg(pointer, val, mask)
+
+
+def condition(arg1: Any, disable_licm: bool = False) -> Any:
+    return arg1
 
 
 range = tracer.create_range

@@ -6,7 +6,7 @@ from typing import Any
 
 from kiln._jit import arithmetic, flow, layout, reduction, types
 from kiln._jit.emitter import current
-from kiln._jit.tensor import tensor, to_tensor
+from kiln._jit.tensor import from_index, tensor, to_tensor
 from kiln.language import core, shapes
 from kiln.language import math as functions
 
@@ -37,6 +37,27 @@ def xor_sum(input: tensor, axis: int | None = None, keep_dims: bool = False) -> 
     if not input.dtype.is_int():
         raise TypeError(f"tl.xor_sum takes integers, not {input}")
     return _reduce("xor", input, axis, keep_dims)
+
+
+def reduce_or(input: tensor, axis: int | None = None, keep_dims: bool = False) -> Any:
+    if not input.dtype.is_int():
+        raise TypeError(f"tl.reduce_or takes integers, not {input}")
+    return _reduce("or", input, axis, keep_dims)
+
+
+def histogram(input: tensor, num_bins: int, mask: Any = None) -> Any:
+    """How many elements are 0, 1, and so on."""
+    if not input.dtype.is_int():
+        raise TypeError(f"tl.histogram takes integers, not {input}")
+    bins: Any = core.arange(0, num_bins)
+
+    def count(counter: str, before: flow.Variables) -> flow.Variables:
+        number = from_index(counter, types.int32)
+        is_in: Any = input == number
+        total = sum(core.cast(is_in if mask is None else is_in & mask, types.int32))
+        return {"counts": core.where(bins == number, total, before["counts"])}
+
+    return flow.loop((0, bins.numel, 1), {"counts": core.zeros_like(bins)}, count)["counts"]
 
 
 def _find_extreme(name: str, input: tensor, axis: int | None, keep_dims: bool) -> Any:
@@ -104,18 +125,27 @@ def softmax(
     return exponentials / sum(exponentials, axis, keep_dims=True)
 
 
-def _combine(combine_fn: Callable[..., Any], first: list[Any], second: list[Any]) -> list[tensor]:
+def map_elementwise(scalar_fn: Callable[..., Any], *args: Any, pack: int = 1) -> Any:
     """The user's function is written for scalars, and runs on whole tensors."""
-    emitter = current()
+    if pack != 1:
+        raise ValueError("tl.map_elementwise takes one element at a time")
+    values, emitter = layout.broadcast(*map(to_tensor, args)), current()
     was_elementwise, emitter.is_elementwise = emitter.is_elementwise, True
-    result = combine_fn(*first, *second)
+    result = scalar_fn(*values)
     emitter.is_elementwise = was_elementwise
+
+    def fit(value: Any) -> tensor:
+        return layout.broadcast_to(to_tensor(value), values[0].shape)
+
+    return tuple(map(fit, result)) if isinstance(result, tuple) else fit(result)
+
+
+def _combine(combine_fn: Callable[..., Any], first: list[Any], second: list[Any]) -> list[tensor]:
+    result = map_elementwise(combine_fn, *first, *second)
     results = list(result) if isinstance(result, tuple) else [result]
     if len(results) != len(first):
         raise ValueError(f"{combine_fn} must return {len(first)} values, not {len(results)}")
-    return [
-        layout.broadcast_to(to_tensor(x), old.shape) for x, old in zip(results, first, strict=True)
-    ]
+    return results
 
 
 def reduce(
@@ -179,3 +209,15 @@ def sort(x: Any, dim: int | None = None, descending: bool = False) -> Any:
             low, high = core.where(wants_less, other, x), core.where(wants_less, x, other)
             x = core.where((low < high) | ((low == low) & (high != high)), other, x)
     return x
+
+
+bitonic_merge = sort
+
+
+def topk(x: Any, k: int, dim: int | None = None, descending: bool = True) -> Any:
+    """The first `k` in sorted order."""
+    axis = shapes.find_axis(-1 if dim is None else dim, len(x.shape))
+    if k > x.shape[axis]:
+        raise ValueError(f"{x} has no {k} elements along axis {axis}")
+    result = core.zeros([k if i == axis else size for i, size in enumerate(x.shape)], types.int32)
+    return shapes.gather(sort(x, axis, descending), shapes.count_along(result, axis), axis)

@@ -12,7 +12,10 @@ from kiln._jit.tensor import get_row_axes, pointer, tensor, to_tensor
 
 def _move(input: Any, move: Callable[[tensor], tensor]) -> Any:
     if isinstance(input, pointer):
-        return replace(input, offsets=move(input.offsets))
+        choice = input.choice
+        if choice is not None and choice.shape:
+            choice = move(layout.broadcast_to(choice, input.shape))
+        return replace(input, offsets=move(input.offsets), choice=choice)
     return move(to_tensor(input))
 
 
@@ -42,6 +45,15 @@ def expand_dims(input: Any, axis: int | Sequence[int]) -> Any:
         return layout.pick_axes(value, axes, shape, get_row_axes(shape))
 
     return _move(input, expand)
+
+
+def unsqueeze(x: Any, dim: int) -> Any:
+    return expand_dims(x, dim)
+
+
+def squeeze(x: Any, dim: int) -> Any:
+    axis = find_axis(dim, len(x.shape))
+    return reshape(x, x.shape[:axis] + x.shape[axis + 1 :])
 
 
 def broadcast_to(input: Any, *shape: Any) -> Any:

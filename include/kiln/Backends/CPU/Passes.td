@@ -104,6 +104,14 @@ def CpuTrimTilesPass : Pass<"kiln-cpu-trim-tiles", "::mlir::ModuleOp"> {
   let dependentDialects = ["::mlir::memref::MemRefDialect"];
 }
 
+def CpuPrefetchRowsPass : Pass<"kiln-cpu-prefetch-rows", "::mlir::ModuleOp"> {
+  let summary = "Fetches the next rows while one that followed a reduction is stored";
+  let description = [{
+    The rows are views whose offsets follow from the task or from the counter of a loop, as
+    in a softmax or a norm that is written in Python. Each gets a `tile.prefetch` of its next place.
+  }];
+}
+
 def CpuStageOperandsPass : Pass<"kiln-cpu-stage-operands", "::mlir::ModuleOp"> {
   let summary = "Copies operands to scratch, in the order of the register tile";
   let description = [{

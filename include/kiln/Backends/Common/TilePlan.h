@@ -47,7 +47,8 @@ public:
   Value findReplaced(Value tile) const;
   /// Whether `buffer` stays the same throughout a launch.
   bool isReadOnly(Value buffer) const {
-    return isa<BlockArgument>(buffer) && !writtenBuffers.contains(buffer);
+    Value memory = getMemory(buffer);
+    return isa<BlockArgument>(memory) && !writtenBuffers.contains(memory);
   }
 
   /// As `Slice::of`, with its modes coalesced.

@@ -1,0 +1,127 @@
+"""Times the kernels of examples/kernels beside PyTorch, and their compiles and launches."""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from examples.kernels import attention, layer_norm, matmul, softmax, ternary_matmul, vector_add
+from kiln.testing import do_bench
+
+Run = Callable[[], Any]
+
+
+def call(kernel: Callable[..., Any], shape: torch.Size, *inputs: torch.Tensor) -> Run:
+    """PyTorch allocates both results, since fresh pages can cost more than a kernel."""
+    arrays = [tensor.numpy() for tensor in inputs]
+    return lambda: kernel(*arrays, torch.empty(shape).numpy())
+
+
+def list_workloads() -> Iterator[tuple[str, Run, Run]]:
+    x, y = torch.randn(2, 2**20)
+    yield f"Vector add {len(x)}", call(vector_add.add, x.shape, x, y), partial(torch.add, x, y)
+    sizes = [(4096, 128), (256, 781), (1024, 1100), (512, 4096)]
+    for rows, width in sizes:
+        x = torch.randn(rows, width)
+        yield f"Softmax {rows}x{width}", call(softmax.softmax, x.shape, x), partial(x.softmax, 1)
+    for rows, width in sizes:
+        x, (gain, bias) = torch.randn(rows, width), torch.randn(2, width)
+        ours = call(layer_norm.layer_norm, x.shape, x, gain, bias)
+        theirs = partial(functional.layer_norm, x, (width,), gain, bias)
+        yield f"Layer norm {rows}x{width}", ours, theirs
+
+    (x, dy), (gain, bias) = torch.randn(2, 1024, 1100), torch.randn(2, 1100)
+    ours = call(layer_norm.layer_norm_backward, x.shape, x, gain, dy)
+    _, mean, scale = torch.native_layer_norm(x, (1100,), gain, bias, 1e-5)
+    backward = torch.ops.aten.native_layer_norm_backward
+    theirs = partial(backward, dy, x, (1100,), mean, scale, gain, bias, [True] * 3)
+    yield "Layer norm backward 1024x1100", ours, theirs
+
+    for size in (512, 1000, 1024, 2048):
+        a, b = torch.randn(2, size, size)
+        yield f"Matmul {size} cubed", call(matmul.matmul, a.shape, a, b), partial(a.matmul, b)
+    for heads, length, features in [(8, 1024, 64), (2, 4096, 128)]:
+        q, k, v = torch.randn(3, 1, heads, length, features)
+        ours = call(attention.attention, q[0].shape, q[0], k[0], v[0])
+        theirs = partial(functional.scaled_dot_product_attention, q, k, v, is_causal=True)
+        yield f"Causal attention {heads}x{length}x{features}", ours, theirs
+
+    x, weights = torch.randn(16, 2048), torch.randint(-1, 2, (2048, 2048))
+    packed = torch.from_numpy(ternary_matmul.pack(weights.numpy()))
+    ours = call(ternary_matmul.ternary_matmul, x.shape, x, packed)
+    yield "Ternary matmul 16x2048x2048", ours, partial(x.matmul, weights.float())
+
+
+def check(name: str, ours: Any, theirs: Any) -> None:
+    pairs = zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]
+    for found, expected in pairs:
+        found = torch.from_numpy(found).reshape(expected.shape)
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4, msg=f"{name} is wrong")
+
+
+def compare(ours: Run, theirs: Run, rounds: int) -> tuple[float, float]:
+    """Kiln's milliseconds, and the median over the rounds of PyTorch's time over Kiln's."""
+    times = [
+        [do_bench(run, 2, 15, return_mode="median") for run in (ours, theirs)]
+        for _ in range(rounds)
+    ]
+    return statistics.median(x for x, _ in times), statistics.median(y / x for x, y in times)
+
+
+def time_first_launches() -> None:
+    """Each is compiled afresh, by a compiler that is loaded already."""
+    x = torch.randn(64, 64)
+    vector_add.add_blocks[(1,)](x, x, x.clone(), 64, BLOCK=64)
+    y, row = torch.empty_like(x), x[0].clone()
+    launches = {
+        "vector add": partial(vector_add.add_blocks[(1,)], x, x, y, 64, BLOCK=128),
+        "softmax": partial(softmax.softmax_rows[(1,)], x, y, 64, BLOCK=128),
+        "layer norm": partial(layer_norm.normalise_rows[(1,)], x, row, row, y, 64, BLOCK=128),
+        "matmul": partial(
+            matmul.multiply.fn[(1,)], x, x, y, 2, 2, 2, (64, 1), (64, 1), BM=64, BN=64, BK=32
+        ),
+        "attention": partial(attention.attend[(1,)], x, x, x, y, 2, 0.5, D=64, BLOCK=64),
+    }
+    print("| Kernel | First launch, s | Later ones on an empty grid, µs |\n|---|--:|--:|")
+    for name, launch in launches.items():
+        start = time.perf_counter()
+        launch()
+        first = time.perf_counter() - start
+        later = do_bench(partial(launch, grid=(0,)), return_mode="median")
+        print(f"| {name} | {first:.2f} | {1e3 * later:.1f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev bench-kernels", description=__doc__)
+    parser.add_argument("words", nargs="*", help="only the workloads with one of these in the name")
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], help="default: 1 2")
+    parser.add_argument("--rounds", type=int, default=9, help="turns for each side (default: 9)")
+    arguments = parser.parse_args()
+    if min(arguments.rounds, *arguments.threads) < 1:
+        parser.error("--rounds and --threads must be at least 1")
+    if not arguments.words:
+        time_first_launches()
+    print("\n| Workload | Kiln, ms | PyTorch eager |\n|---|--:|--:|")
+    for name, ours, theirs in list_workloads():
+        if arguments.words and not any(word.lower() in name.lower() for word in arguments.words):
+            continue
+        results = []
+        for threads in arguments.threads:
+            torch.set_num_threads(threads)
+            check(name, ours(), theirs())
+            results.append(compare(ours, theirs, arguments.rounds))
+        times = " / ".join(f"{milliseconds:.3g}" for milliseconds, _ in results)
+        print(f"| {name} | {times} | {' / '.join(f'{ratio:.2f}' for _, ratio in results)} |")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["KILN_CACHE_DIR"] = cache
+        main()
