@@ -6,6 +6,8 @@
 #include "OpenMP.h"
 #include "Signals.h"
 
+#include "kiln/Emulator/Counters.h"
+#include "kiln/Runtime/Device.h"
 #include "kiln/Runtime/Saving.h"
 
 #include <nanobind/stl/optional.h>
@@ -75,12 +77,25 @@ public:
     Handle context = borrowContext();
     check(kiln_context_set_inputs(context.get(), 0, inputs.data(),
                                   inputs.size()));
+    emulator::LineCounters counted;
+    emulator::countLinesInto(runtime::getQueue(*context), &counted);
     runInterruptibly([&] {
       return kiln_context_run(context.get(), &buffers[read], written + 1);
     });
+    traffic = std::move(counted);
     idle.push_back(std::move(context));
     return status[0] == 0 ? std::nullopt
                           : std::optional(Fault{status[0], status[1]});
+  }
+
+  /// What the emulator has counted on each line in the latest launch.
+  nanobind::dict getTraffic() const {
+    nanobind::dict lines;
+    for (const auto &[line, counts] : traffic)
+      lines[nanobind::bytes(line.data(), line.size())] = nanobind::make_tuple(
+          counts.globalRequests, counts.uncoalescedRequests,
+          counts.sharedRequests, counts.bankConflicts);
+    return lines;
   }
 
 private:
@@ -117,6 +132,7 @@ private:
   int threads;
   OpenMP *openMP;
   std::vector<Handle> idle;
+  emulator::LineCounters traffic;
 };
 
 } // namespace
@@ -127,7 +143,8 @@ void defineLauncher(nanobind::module_ &module) {
                           OpenMP *>(),
            nanobind::arg(), nanobind::arg(), nanobind::arg(),
            nanobind::arg().none(), nanobind::keep_alive<1, 5>())
-      .def("launch", &Launcher::launch);
+      .def("launch", &Launcher::launch)
+      .def("traffic", &Launcher::getTraffic);
 }
 
 } // namespace kiln::python

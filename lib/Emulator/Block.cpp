@@ -28,6 +28,7 @@ kiln_status Block::prepare(const Grid &newGrid) {
   if (kiln_status status = stacks.reserve(stackBytes * kernel.threads))
     return status;
   threads.resize(kernel.threads);
+  traffic.prepare(grid->program);
   shared.resize(image.sharedStart,
                 image.dynamicSharedStart + kernel.sharedBytes);
   return KILN_OK;
@@ -70,6 +71,8 @@ uint32_t Block::getOwner(Stamp stamp) const {
 std::string Block::run(uint32_t newIndex) {
   index = newIndex;
   reset();
+  if (grid->global)
+    grid->global->startBlock();
   while (!ready.empty() && !isStopped) {
     switchFrom(hostStack);
     if (++idleRounds < maxIdleRounds)
@@ -77,10 +80,17 @@ std::string Block::run(uint32_t newIndex) {
         if (thread.state == Thread::Polling)
           wake(thread);
   }
+  if (grid->global)
+    grid->global->settle(*this);
   if (!isStopped)
     liveWarps != 0 ? reportDeadlock() : checkEnd();
   ++counters.blocks;
   return report;
+}
+
+void Block::addLine(const char *word, uint16_t line) {
+  if (line != 0)
+    report += concat("\n  ", word, " ", grid->program.lines[line]);
 }
 
 void Block::start(void *argument) {
@@ -284,14 +294,24 @@ void Block::checkGlobal(Thread &thread, const char *action, uint64_t address,
             " bytes of global memory outside the launch's buffers");
   } else if (const Region &region = regions[parameter];
              !region.contains(address, bytes)) {
+    auto offset = static_cast<int64_t>(address - region.start);
+    if (std::string_view name = grid->program.names[parameter]; !name.empty()) {
+      auto size = static_cast<int64_t>(region.elementBytes);
+      auto length = static_cast<int64_t>(region.bytes) / size;
+      fault(thread, "out-of-bounds access", action, " '", name, "' at element ",
+            offset < 0 ? offset / size : std::max(offset / size, length),
+            ", but it has ", length);
+    }
     fault(thread, "out-of-bounds access", action, " ", bytes,
-          " bytes at offset ", static_cast<int64_t>(address - region.start),
-          " of parameter ", parameter, ", which has ", region.bytes);
+          " bytes at offset ", offset, " of parameter ", parameter,
+          ", which has ", region.bytes);
   }
   if (address & (alignment - 1))
     fault(thread, "misaligned access", action, " ", bytes,
           " bytes of global memory at an address that is not a multiple of ",
           alignment);
+  if (grid->global)
+    grid->global->access(*this, thread, address, bytes);
 }
 
 static const char *getAction(const Site &site) {
@@ -303,6 +323,7 @@ void *Block::access(ThreadHeader *header, uint32_t siteIndex,
   auto &thread = static_cast<Thread &>(*header);
   Block &block = *thread.block;
   const Site &site = block.grid->program.image.sites[siteIndex];
+  thread.site = siteIndex;
   if (site.isVolatile && site.kind == Site::Load && ++thread.spins == maxSpins)
     block.fault(thread, "deadlock", "spins on memory that nobody changes");
 
@@ -332,6 +353,7 @@ static void checkOffset(ThreadHeader *header, uint32_t siteIndex,
                         int64_t offset, int64_t size) {
   auto &thread = static_cast<Thread &>(*header);
   const Site &site = thread.block->grid->program.image.sites[siteIndex];
+  thread.site = siteIndex;
   if (offset < 0 || offset > size - site.size)
     thread.block->fault(thread, "out-of-bounds access", getAction(site), " ",
                         site.size, " bytes at offset ", offset,

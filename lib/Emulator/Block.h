@@ -4,6 +4,7 @@
 
 #include "Clock.h"
 #include "Fiber.h"
+#include "GlobalMemory.h"
 #include "Program.h"
 #include "SharedMemory.h"
 #include "Traffic.h"
@@ -28,6 +29,7 @@ struct Region {
   }
 
   uint64_t start = 0, bytes = 0;
+  uint64_t elementBytes = 1;
 };
 
 /// What the blocks of a launch have in common.
@@ -37,6 +39,8 @@ struct Grid {
   std::vector<uint64_t> parameters = {};
   std::vector<Region> regions = {};
   bool isCounted = false;
+  /// Null unless races between blocks are looked for.
+  GlobalMemory *global = nullptr;
 };
 
 /// Asynchronous operations, which complete in the groups that were committed.
@@ -142,11 +146,25 @@ public:
   template <typename... Parts>
   [[gnu::cold]] void note(const Thread &thread, const char *kind,
                           const Parts &...parts) {
-    if (report.empty())
-      report = runtime::concat(kind, " in block ", index, ": thread ",
-                               thread.id, " ", parts...);
+    noteAt(thread.id, getLine(thread), kind, parts...);
+  }
+  template <typename... Parts>
+  [[gnu::cold]] void noteAt(uint32_t thread, uint16_t line, const char *kind,
+                            const Parts &...parts) {
+    if (hasFault())
+      return;
+    report = runtime::concat(kind, " in block ", index, ": thread ", thread,
+                             " ", parts...);
+    addLine("at", line);
+  }
+  bool hasFault() const { return !report.empty(); }
+  /// Adds one of `Program::lines` to the report.
+  void addLine(const char *word, uint16_t line);
+  uint16_t getLine(const Thread &thread) const {
+    return grid->program.siteLines[thread.site];
   }
   void forgetFault() { report.clear(); }
+  [[noreturn]] void stop();
 
   [[noreturn]] void exit(Thread &thread);
   /// Runs other threads until `wake`. One that is `Polling` also goes on when
@@ -184,7 +202,7 @@ public:
   std::map<uint32_t, MBarrier> mbarriers;
   int64_t copiesInFlight = 0;
   Counters counters;
-  Traffic traffic{counters};
+  Traffic traffic;
 
 private:
   struct Warp {
@@ -203,7 +221,6 @@ private:
   static void *access(ThreadHeader *header, uint32_t site, uint64_t address);
   void reset();
   void switchFrom(void *&stack);
-  [[noreturn]] void stop();
   void tryToOpen(Barrier &barrier);
   void reportDeadlock();
   void checkEnd();

@@ -5,6 +5,7 @@ add_library(KilnEmulator STATIC
   CopyInstructions.cpp
   Device.cpp
   Fiber.cpp
+  GlobalMemory.cpp
   Program.cpp
   SharedMemory.cpp
   TensorCoreInstructions.cpp

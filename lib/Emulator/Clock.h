@@ -8,6 +8,8 @@
 
 #pragma once
 
+#include "Program.h"
+
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -16,7 +18,7 @@
 
 namespace kiln::emulator {
 
-enum Agent : uint8_t {
+enum Agent : uint16_t {
   /// A thread's own loads and stores.
   ByThread,
   /// A thread's cp.async.
@@ -36,7 +38,9 @@ constexpr int ownAgents = ByTma;
 struct Stamp {
   uint32_t epoch = 0;
   uint16_t agent = 0;
-  Agent kind = ByThread;
+  Agent kind : 3 = ByThread;
+  /// Which of `Program::lines`.
+  uint16_t line : lineBits = 0;
 };
 
 /// For each agent, the latest epoch that is known to be over. Threads that have

@@ -2,6 +2,7 @@
 // spreads each launch's blocks over the host's threads.
 
 #include "Block.h"
+#include "kiln/Runtime/Cancellation.h"
 #include "kiln/Runtime/Driver.h"
 #include "kiln/Runtime/ThreadPool.h"
 
@@ -79,6 +80,9 @@ void bindParameters(Grid &grid) {
   };
   for (size_t i = 0; i < call.buffers.size(); ++i)
     addPointer(call.buffers[i], call.bufferBytes[i]);
+  for (size_t i = 0; i < call.kernel.bufferBytes.size(); ++i)
+    grid.regions[i].elementBytes =
+        std::max<int64_t>(call.kernel.bufferBytes[i].factor, 1);
   grid.parameters.insert(grid.parameters.end(), call.sizes.begin(),
                          call.sizes.end());
   grid.regions.resize(grid.parameters.size());
@@ -105,8 +109,7 @@ public:
     if (call.bufferBytes.size() != call.buffers.size())
       return fail(KILN_UNSUPPORTED, describe(call),
                   "the emulator needs the size of each buffer");
-    Run run{
-        {.program = program, .call = call, .isCounted = counters != nullptr}};
+    Run run{{.program = program, .call = call, .isCounted = counters || lines}};
     bindParameters(run.grid);
     if (run.grid.parameters.size() != program.image.parameterCount)
       return fail(KILN_BAD_ARTIFACT, describe(call), "it takes ",
@@ -115,21 +118,46 @@ public:
 
     for (Worker &worker : workers) {
       worker.block.counters = {};
+      worker.block.traffic.lines.clear();
       worker.status = KILN_OK;
       worker.faultyBlock = INT64_MAX;
     }
-    void *argument = &run;
-    if (kiln_status status = pool.run({runBlock, &argument, nullptr,
-                                       reinterpret_cast<char *>(slots.data()),
-                                       sizeof(WorkerSlot), call.cancellation},
-                                      call.tasks))
+    bool isFromPython = program.lines.size() > 1;
+    if (kiln_status status = isFromPython ? runInOrder(run) : runOnPool(run))
       return status;
     return finish(run);
   }
 
   Counters *counters = nullptr;
+  LineCounters *lines = nullptr;
 
 private:
+  kiln_status runOnPool(Run &run) {
+    void *argument = &run;
+    return pool.run({runBlock, &argument, nullptr,
+                     reinterpret_cast<char *>(slots.data()), sizeof(WorkerSlot),
+                     run.grid.call.cancellation},
+                    run.grid.call.tasks);
+  }
+
+  /// Also finds the races between blocks.
+  kiln_status runInOrder(Run &run) {
+    GlobalMemory global;
+    if (kiln_status status = global.prepare(run.grid))
+      return status;
+    run.grid.global = &global;
+    const KernelCall &call = run.grid.call;
+    void *argument = &run;
+    WorkerSlot slot{0, &workers.front()};
+    for (int64_t task = 0;
+         task < std::min<int64_t>(call.tasks, run.faultyBlock); ++task) {
+      if (call.cancellation && call.cancellation->poll())
+        return call.cancellation->getStatus();
+      runBlock(&argument, nullptr, &slot, task);
+    }
+    return KILN_OK;
+  }
+
   kiln_status finish(const Run &run) {
     for (const Worker &worker : workers) {
       if (worker.status != KILN_OK)
@@ -139,6 +167,13 @@ private:
         return fail(KILN_DEVICE_ERROR, describe(run.grid.call), worker.report);
       if (counters)
         *counters += worker.block.counters;
+      const std::vector<Counters> &traffic = worker.block.traffic.lines;
+      for (size_t line = 0; line < traffic.size(); ++line) {
+        if (counters)
+          *counters += traffic[line];
+        if (lines && line != 0)
+          (*lines)[std::string(run.grid.program.lines[line])] += traffic[line];
+      }
     }
     return KILN_OK;
   }
@@ -190,6 +225,13 @@ bool countInto(Queue &queue, Counters *counters) {
   auto *own = dynamic_cast<EmulatorQueue *>(&queue);
   if (own)
     own->counters = counters;
+  return own;
+}
+
+bool countLinesInto(Queue &queue, LineCounters *counters) {
+  auto *own = dynamic_cast<EmulatorQueue *>(&queue);
+  if (own)
+    own->lines = counters;
   return own;
 }
 

@@ -280,8 +280,26 @@ private:
 
 } // namespace
 
+void Program::readDescriptions() {
+  uint16_t line = 0;
+  for (const Site &site : std::span(image.sites, image.siteCount)) {
+    if (site.kind == Site::Name)
+      names[site.parameter] = site.text;
+    if (site.kind == Site::Line) {
+      line =
+          std::ranges::find(lines, std::string_view(site.text)) - lines.begin();
+      if (line == 1 << lineBits)
+        line = 0;
+      else if (line == lines.size())
+        lines.emplace_back(site.text);
+    }
+    siteLines.push_back(line);
+  }
+}
+
 Program::Program(const Image &image)
-    : image(image), statements(image.siteCount) {
+    : image(image), statements(image.siteCount), names(image.parameterCount) {
+  readDescriptions();
   for (uint32_t i = 0; i < image.siteCount && unknown.empty(); ++i) {
     const Site &site = image.sites[i];
     if (site.kind != Site::Call && site.kind != Site::Assembly)

@@ -54,6 +54,9 @@ std::span<const Instruction> getBasicInstructions();
 std::span<const Instruction> getCopyInstructions();
 std::span<const Instruction> getTensorCoreInstructions();
 
+/// Enough for any kernel, and few enough for the spare bits of a `Stamp`.
+constexpr uint32_t lineBits = 13;
+
 class Program {
 public:
   explicit Program(const Image &image);
@@ -64,7 +67,15 @@ public:
   /// The first instruction that could not be decoded, if any.
   std::string unknown;
 
+  /// Each "file:line", after an empty one, and which of them each site is on.
+  std::vector<std::string_view> lines = {""};
+  std::vector<uint16_t> siteLines;
+  /// For each parameter. Only the buffers of a kernel from Python have one.
+  std::vector<std::string_view> names;
+
 private:
+  void readDescriptions();
+
   std::map<std::pair<std::string_view, uint32_t>, std::vector<Statement>> texts;
 };
 

@@ -52,9 +52,10 @@ void SharedMemory::reset() {
   freeReads = 0;
 }
 
-char *SharedMemory::access(const Access &access, uint32_t address,
-                           uint32_t bytes, uint32_t alignment) {
+char *SharedMemory::access(Access access, uint32_t address, uint32_t bytes,
+                           uint32_t alignment) {
   Thread &thread = access.threads.front();
+  access.stamp.line = block.getLine(thread);
   if (address < start || address > end || bytes > end - address)
     block.fault(thread, "out-of-bounds access", getAction(access), " ", bytes,
                 " bytes at offset ", static_cast<int32_t>(address - start),
@@ -150,8 +151,10 @@ void SharedMemory::reportRace(const Access &access, uint32_t address,
                               Stamp other, bool otherWrites) {
   auto report = [&](const char *kind, const auto &...parts) {
     block.forgetFault();
-    block.fault(access.threads.front(), kind, getAction(access), " offset ",
-                address - start, " of shared memory, which ", parts...);
+    block.note(access.threads.front(), kind, getAction(access), " offset ",
+               address - start, " of shared memory, which ", parts...);
+    block.addLine("and", other.line);
+    block.stop();
   };
   const char *verb = otherWrites ? " writes" : " reads";
   if (other.kind == ByTma)

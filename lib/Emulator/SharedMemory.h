@@ -31,7 +31,7 @@ public:
 
   /// Checks and records an access, and gives the host's address for it. A read
   /// whose stamp is empty is not recorded.
-  char *access(const Access &access, uint32_t address, uint32_t bytes,
+  char *access(Access access, uint32_t address, uint32_t bytes,
                uint32_t alignment);
 
 private:

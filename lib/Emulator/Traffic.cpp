@@ -35,6 +35,11 @@ static void forEachRun(std::span<T> values, GetKey getKey, Visit visit) {
   }
 }
 
+void Traffic::prepare(const Program &program) {
+  lines.assign(program.lines.size(), {});
+  siteLines = program.siteLines;
+}
+
 void Traffic::reset(size_t warps) {
   logs.resize(warps);
   for (std::vector<Entry> &log : logs)
@@ -81,6 +86,7 @@ void Traffic::flush(uint32_t warp) {
 }
 
 void Traffic::countShared(std::span<const Entry> request) {
+  Counters &counters = lines[siteLines[request[0].site]];
   ++counters.sharedRequests;
   // Wide accesses are served a half or a quarter of the warp at a time.
   uint32_t lanesAtOnce =
@@ -102,6 +108,7 @@ void Traffic::countShared(std::span<const Entry> request) {
 }
 
 void Traffic::countGlobal(std::span<const Entry> request) {
+  Counters &counters = lines[siteLines[request[0].site]];
   ++counters.globalRequests;
   units.clear();
   for (const Entry &entry : request)

@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "Program.h"
 #include "kiln/Emulator/Counters.h"
 
 #include <cstddef>
@@ -18,13 +19,16 @@ constexpr uint64_t sectorBytes = 32;
 /// The nth access of each lane at a site is then taken to be one request.
 class Traffic {
 public:
-  explicit Traffic(Counters &counters) : counters(counters) {}
-
+  /// Starts the counts of a launch.
+  void prepare(const Program &program);
   void reset(size_t warps);
   /// An access wider than its alignment is several, as it is in PTX.
   void add(uint32_t thread, uint32_t site, bool isShared, bool isWrite,
            uint64_t address, uint32_t bytes, uint32_t alignment);
   void flush(uint32_t warp);
+
+  /// For each of `Program::lines`.
+  std::vector<Counters> lines;
 
 private:
   struct Entry {
@@ -40,7 +44,7 @@ private:
   void countShared(std::span<const Entry> request);
   void countGlobal(std::span<const Entry> request);
 
-  Counters &counters;
+  std::span<const uint16_t> siteLines;
   std::vector<std::vector<Entry>> logs;
   std::vector<uint64_t> units;
 };

@@ -76,6 +76,7 @@ class Launcher:
     def launch(
         self, spans: list[tuple[int, int]], numbers: list[int], /
     ) -> tuple[int, int] | None: ...
+    def traffic(self) -> dict[bytes, tuple[int, int, int, int]]: ...
 
 class Runner:
     def __init__(

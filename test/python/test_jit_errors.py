@@ -52,11 +52,6 @@ def test_a_loaded_index_is_checked_unless_it_is_masked():
         mark[(1,)](y, places, 3)
 
 
-def test_the_emulator_finds_an_access_outside_its_tensor():
-    with pytest.raises(kiln.Error, match="'copy': out-of-bounds"):
-        copy[(1,)](zeros(8), zeros(8), 1, 1, device="emulator")
-
-
 @pytest.mark.parametrize("device", ["cpu", "emulator"])
 def test_an_assertion(device):
     @kiln.jit

@@ -247,6 +247,30 @@ def test_autotune_and_heuristics(route, tmp_path, monkeypatch):
     assert f"BLOCK={accumulate.best_config.kwargs['BLOCK']}," in record
 
 
+@each_route
+def test_a_config_serves_only_the_sizes_for_which_pruning_keeps_it(route, tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path))
+
+    def keep_first_that_covers(configs, given, **named):
+        return [config for config in configs if config.kwargs["BLOCK"] >= given["n"]][:1]
+
+    configs = [kiln.Config({"BLOCK": size}) for size in (8, 32)]
+    pruning = {"early_config_prune": keep_first_that_covers}
+    in_one_block = kiln.autotune(configs, ["n"], prune_configs_by=pruning)(axpy)
+
+    def function(x):
+        in_one_block[(1,)](x, y := x * 2, 1.0, x.shape[0], 1, 1)
+        return y
+
+    model = build(route, function, (torch.ones(5),), {"x0": ("n",)})
+    assert model(torch.ones(5)).tolist() == [3] * 5
+    if route == "torch.compile":
+        assert model(torch.ones(20)).tolist() == [3] * 20
+    else:
+        with pytest.raises(kiln.Error, match="traced only for sizes where"):
+            model(torch.ones(20))
+
+
 SHIFT = tl.constexpr(1)
 
 

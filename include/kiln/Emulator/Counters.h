@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <string>
 #include <utility>
 
 namespace kiln::runtime {
@@ -54,5 +56,10 @@ constexpr std::pair<const char *, int64_t Counters::*> counterFields[] = {
 /// Each later launch on `queue` adds to `counters`, and is slower for it. Null
 /// stops the counting. Returns false if the queue is not the emulator's.
 bool countInto(runtime::Queue &queue, Counters *counters);
+
+/// Only the counts of memory accesses, for each "file:line" of a kernel from
+/// Python.
+using LineCounters = std::map<std::string, Counters>;
+bool countLinesInto(runtime::Queue &queue, LineCounters *counters);
 
 } // namespace kiln::emulator

@@ -28,11 +28,13 @@ struct ThreadHeader {
   uint64_t chainedWgmma = 0;
 };
 
-/// A place in a kernel that calls the emulator.
+/// A place in a kernel that calls the emulator. A kernel from Python also has
+/// sites that only describe: the `Line` of those that follow, and the `Name` of
+/// a parameter.
 struct Site {
-  enum Kind : uint32_t { Load, Store, Atomic, Call, Assembly };
+  enum Kind : uint32_t { Load, Store, Atomic, Call, Assembly, Line, Name };
 
-  /// The callee's name, or the assembly.
+  /// The callee's name, the assembly, "file:line" or the parameter's name.
   const char *text;
   Kind kind;
   /// The bytes of an access, or the operand slots of a frame.

@@ -6,6 +6,7 @@
 
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/IR/Matchers.h"
+#include "llvm/ADT/ScopeExit.h"
 
 namespace kiln::codegen {
 
@@ -62,6 +63,8 @@ Lanes Evaluator::read(Value tile, const Position &at) {
 }
 
 Evaluator::Results Evaluator::evaluate(Operation *op, const Position &at) {
+  llvm::scope_exit restore([&, user = b.getLoc()] { b.setLoc(user); });
+  b.setLoc(op->getLoc());
   return llvm::TypeSwitch<Operation *, Results>(op)
       .Case([&](arith::ConstantOp constant) -> Results {
         auto splat = dyn_cast<SplatElementsAttr>(constant.getValue());
@@ -308,6 +311,7 @@ void Evaluator::store(Value elements, Buffer buffer, Lanes address,
 void Evaluator::store(tile::StoreOp op, Value elements, const Position &at) {
   const Slice &slice = lowering.plan.getSlice(op);
   Guard guard = getGuard(op.getTile(), slice.extents, slice.mask, at);
+  b.setLoc(op.getLoc());
   store(elements, lowering.getBuffer(op), locate(op, at), at, guard);
 }
 

@@ -12,6 +12,8 @@ BufferKernel createLoweredKernel(func::FuncOp kernel) {
   function->removeAttr(tile::kKernelAttr);
   function.removeArgAttrsAttr();
   builder.setInsertionPointToEnd(function.addEntryBlock());
+  for (BlockArgument argument : function.getArguments())
+    argument.setLoc(kernel.getArgument(argument.getArgNumber()).getLoc());
   func::ReturnOp::create(builder, kernel.getLoc());
   unsigned count = kernel.getNumArguments() - 1;
   (void)function.insertArgument(
@@ -68,8 +70,10 @@ std::optional<Lanes> TileLowering::findScalar(Value scalar) const {
 void TileLowering::lowerBlock(Block &block) {
   for (Operation &op : block)
     if (!hasFailed && !op.hasTrait<OpTrait::IsTerminator>() &&
-        !plan.isLazy(&op) && !isa<tile::ViewOp, tile::ReinterpretOp>(op))
+        !plan.isLazy(&op) && !isa<tile::ViewOp, tile::ReinterpretOp>(op)) {
+      b.setLoc(op.getLoc());
       lower(&op);
+    }
 }
 
 void TileLowering::lower(Operation *op) {

@@ -37,6 +37,7 @@ kiln_library(KilnBackendGPU
   Ptxas.cpp
   Recompile/Instrument.cpp
   Recompile/Recompile.cpp
+  Recompile/SourceLines.cpp
   ReuseLoads.cpp
   Schedules.cpp
   SearchSpace.cpp

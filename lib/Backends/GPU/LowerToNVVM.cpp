@@ -147,6 +147,8 @@ private:
         mark(nextBuffer, LLVMDialect::getReadonlyAttrName());
         mark(nextBuffer, LLVMDialect::getNoAliasAttrName());
       }
+      if (i < operands && !type.isIndex())
+        entry.getArgument(nextBuffer).setLoc(kernel.getArgument(i).getLoc());
       Value lowered = i == operands    ? getBuffer(next++, type, nullptr)
                       : type.isIndex() ? getNext()
                                        : getBuffer(nextBuffer++, type, getNext);

@@ -142,6 +142,7 @@ static runtime::KernelInfo describe(LLVM::LLVMFuncOp entry) {
 FailureOr<TargetCode> compileGpuKernels(ModuleOp kernels,
                                         const GpuTarget &target) {
   Backend backend = createBackend(target);
+  keepSourceLines(kernels);
   if (failed(backend.load(kernels)))
     return failure();
   TargetCode::Blob emulated{{std::string(runtime::emulatorCodeKind),

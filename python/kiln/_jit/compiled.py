@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kiln import _runtime
+from kiln._errors import Error
+from kiln._jit import emulation
 from kiln._jit.module import Module
 from kiln._jit.printing import LOG_WORDS, read_log
 from kiln._model import Model, Team, check_run_options
@@ -78,10 +80,18 @@ class CompiledKernel:
         buffers = module.buffers
         self._order = sorted(range(len(buffers)), key=lambda i: buffers[i].is_written)
         self._launchers: dict[Team | None, _runtime.Launcher] = {}
+        self._latest: _runtime.Launcher | None = None
 
     def __getitem__(self, grid: Any) -> Callable[..., "CompiledKernel"]:
         """Launches its function again, with the same options."""
         return partial(self._run, grid=grid)
+
+    @property
+    def traffic(self) -> emulation.Traffic:
+        """The accesses to memory of each line, in the latest launch on the emulator."""
+        if not self._latest or self.model.device != "emulator":
+            raise Error(f'{self.name} has counts only after a launch with device="emulator"')
+        return emulation.read_traffic(self._latest.traffic(), self.module.places)
 
     def is_current(self) -> bool:
         """Whether the globals that it was traced with are still the same."""
@@ -94,13 +104,17 @@ class CompiledKernel:
             openmp, threads = team or (None, self.threads or 0)
             launcher = _runtime.Launcher(self.model._model.handle(), self._order, threads, openmp)
             self._launchers[team] = launcher
-        if self.module.prints:
-            log = np.zeros(LOG_WORDS, np.int64)
-            fault = launcher.launch([*buffers, (log.ctypes.data, LOG_WORDS)], numbers)
-            for line in read_log(log, self.module.prints, numbers):
-                print(line)
-        else:
-            fault = launcher.launch(buffers, numbers)
+        self._latest = launcher
+        try:
+            if self.module.prints:
+                log = np.zeros(LOG_WORDS, np.int64)
+                fault = launcher.launch([*buffers, (log.ctypes.data, LOG_WORDS)], numbers)
+                for line in read_log(log, self.module.prints, numbers):
+                    print(line)
+            else:
+                fault = launcher.launch(buffers, numbers)
+        except Error as error:
+            raise emulation.explain(error, self.name, self.module.places, numbers[:3]) from None
         if fault is None or fault[0] == _OVERLAP:
             return fault is None
         place, message, argument = self.module.checks[fault[0] - 1]

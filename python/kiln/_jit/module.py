@@ -20,6 +20,7 @@ from kiln._jit.emitter import (
     Check,
     Emitter,
     Index,
+    Place,
     Print,
     compute,
     current,
@@ -45,6 +46,7 @@ class Module(NamedTuple):
     prints: list[Print]
     """If there are any, the last buffer is their log."""
     is_flat: bool
+    places: list[Place]
 
 
 class Stored(NamedTuple):
@@ -152,9 +154,9 @@ def trace(
     results = [*written, checks.STATUS]
     parameters = [
         *(f"{buffer.name}_old: {buffer.type}" for buffer in ([] if is_wrapped else results)),
-        *map(_spell_parameter, read),
+        *(_spell_parameter(buffer, binder.tensors) for buffer in read),
         *(f"{number}: index" for number in numbers),
-        *map(_spell_parameter, results),
+        *(_spell_parameter(buffer, binder.tensors) for buffer in results),
         f"{TASK}: index",
     ]
     here = emitter.place.spell()
@@ -173,13 +175,15 @@ def trace(
             *lines,
             "} }",
         ]
-    places = [f"{alias} = {place.spell()}" for place, alias in emitter.locations.items()]
-    text = "\n".join(places + lines)
-    return Module(text, buffers, binder.tensors, emitter.checks, depends, emitter.prints, is_flat)
+    aliases = [f"{alias} = {place.spell()}" for place, alias in emitter.locations.items()]
+    text, places = "\n".join(aliases + lines), [emitter.place, *emitter.locations]
+    return Module(text, buffers, binder.tensors, emitter.checks, depends, emitter.prints, is_flat, places)
 
 
-def _spell_parameter(buffer: Buffer) -> str:
-    return f"{buffer.name}: {buffer.type}"
+def _spell_parameter(buffer: Buffer, tensors: list[Argument]) -> str:
+    """The emulator's reports take the buffer's name from its location."""
+    names = "/".join(dict.fromkeys(tensor.name for tensor in tensors if tensor.buffer is buffer))
+    return f"{buffer.name}: {buffer.type}" + (f' loc("{names}")' if names else "")
 
 
 def _spell_main(

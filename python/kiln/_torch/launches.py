@@ -20,6 +20,7 @@ from kiln._torch import kernels  # noqa: F401  It defines the operator.
 from kiln._torch.templates import FLOAT, INTEGER, TENSOR, fill, find, keep
 from kiln.language.descriptors import TensorDescriptor
 
+_INTEGERS = (int, torch.SymInt, np.integer, types.constexpr)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -70,9 +71,9 @@ def _get_grid(
         given = dict(zip(kernel.arg_names, positional, strict=False))
         grid = grid(getattr(kernel, "defaults", {}) | given | named)
     sizes = list(grid) if isinstance(grid, tuple | list) else []
-    if not 1 <= len(sizes) <= 3 or not all(isinstance(n, int | torch.SymInt) for n in sizes):
+    if not 1 <= len(sizes) <= 3 or not all(isinstance(n, _INTEGERS) for n in sizes):
         raise Error(f"a grid is a tuple of one to three sizes, not {grid!r}")
-    return [*sizes, 1, 1][:3]
+    return [*(n if isinstance(n, int | torch.SymInt) else int(n) for n in sizes), 1, 1][:3]
 
 
 def record_launch(
@@ -99,15 +100,20 @@ def choose_config(
         return configs[0]
     call = _Call(tuner.function, positional, named)
     # With the example's numbers, the Configs that lose assume nothing of a dynamic size.
-    positional = tuple(map(_get_example, positional))
-    named = {name: _get_example(value) for name, value in named.items()}
+    examples = tuple(map(_get_example, positional))
+    keywords = {name: _get_example(value) for name, value in named.items()}
     grids = [
-        _get_examples(_get_grid(tuner.fn, positional, config.all_kwargs() | named, grid))
+        _get_examples(_get_grid(tuner.fn, examples, config.all_kwargs() | keywords, grid))
         for config in configs
     ]
     layouts = [(x.dtype, _get_examples(x.shape), _get_examples(x.stride())) for x in call.tensors]
     integers = _get_examples(call.integers)
     config: Config = _tune(tuner, call.template, call.keywords, layouts, integers, grids)
+    # A Config may be wrong where it would be pruned. What pruning asks of a size becomes a guard.
+    sizes = [*call.integers, *(size for x in call.tensors for size in x.shape)]
+    prune = tuner.pruning.get("early_config_prune")
+    if prune and not all(has_static_value(size) for size in sizes):
+        prune([config], tuner.name(positional, named), **named)
     return config
 
 

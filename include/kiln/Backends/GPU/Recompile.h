@@ -10,7 +10,15 @@ namespace llvm {
 class Module;
 } // namespace llvm
 
+namespace mlir {
+class ModuleOp;
+} // namespace mlir
+
 namespace kiln {
+
+/// Has the lines and the buffers' names of each kernel from Python survive its
+/// translation to LLVM, for the emulator's reports. The PTX holds neither.
+void keepSourceLines(mlir::ModuleOp kernels);
 
 /// Makes an ELF shared object from the optimised module that goes to the NVPTX
 /// back end. It runs on any CPU of this machine's architecture, and exports an

@@ -6,6 +6,7 @@
 #include "llvm/ADT/PostOrderIterator.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/Analysis/ValueTracking.h"
+#include "llvm/IR/DebugInfoMetadata.h"
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/InlineAsm.h"
 #include "llvm/IR/InstIterator.h"
@@ -128,6 +129,7 @@ public:
         builder(host.getContext()), thread(host.getArg(0)) {}
 
   std::vector<SiteRecord> run(Function &kernel) {
+    source = kernel.getSubprogram();
     takeBody(kernel);
     removeEmptyAssembly(host);
     // Rewriting a call erases the instructions that take its result apart.
@@ -168,6 +170,7 @@ public:
 
 private:
   void takeBody(Function &kernel);
+  void noteLine();
   void addFlopCounts();
   void followAccumulators();
   template <typename Access>
@@ -182,6 +185,7 @@ private:
     return getField(frame, index * sizeof(uint64_t));
   }
   Value *addSite(Site site, StringRef text = "") {
+    noteLine();
     sites.push_back({site, text.str()});
     return builder.getInt32(sites.size() - 1);
   }
@@ -214,6 +218,9 @@ private:
   size_t prologue = 0;
   llvm::DenseMap<const Value *, int> parameters;
   std::vector<SiteRecord> sites;
+  /// Null unless the kernel has lines. The latest site is on `line`.
+  const llvm::DISubprogram *source = nullptr;
+  std::string line;
 };
 } // namespace
 
@@ -227,9 +234,28 @@ void Instrumenter::takeBody(Function &kernel) {
         argument.getType(),
         getField(host.getArg(1), argument.getArgNo() * sizeof(uint64_t)));
     argument.replaceAllUsesWith(value);
-    parameters[value] = argument.getArgNo();
+    int number = parameters[value] = argument.getArgNo();
+    if (llvm::Attribute name =
+            kernel.getFnAttribute((kParameterName + llvm::Twine(number)).str());
+        name.isValid())
+      sites.push_back({{nullptr, Site::Name, 0, 0, 0, 0, number},
+                       name.getValueAsString().str()});
   }
   prologue = std::distance(host.front().begin(), first.getIterator());
+}
+
+/// What LLVM has merged or hoisted has no line, and gets the kernel's first.
+void Instrumenter::noteLine() {
+  if (!source)
+    return;
+  const llvm::DILocation *place = builder.getCurrentDebugLocation();
+  bool isKnown = place && place->getLine() != 0;
+  std::string own =
+      ((isKnown ? place->getFilename() : source->getFilename()) + ":" +
+       llvm::Twine(isKnown ? place->getLine() : source->getLine()))
+          .str();
+  if (std::exchange(line, own) != own)
+    sites.push_back({{nullptr, Site::Line, 0, 0, 0, 0, -1}, own});
 }
 
 void Instrumenter::addFlopCounts() {

@@ -14,6 +14,10 @@ namespace kiln::recompile {
 
 constexpr unsigned kSharedAddressSpace = 3;
 
+/// With a parameter's number after it: the attribute of a kernel that names the
+/// parameter.
+constexpr llvm::StringLiteral kParameterName = "kiln-name";
+
 /// An `emulator::Site` that owns its text.
 struct SiteRecord {
   emulator::Site site;

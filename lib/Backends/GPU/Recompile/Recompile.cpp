@@ -239,7 +239,6 @@ static GlobalVariable &addServices(Module &module) {
 }
 
 static void convertToHost(Module &module) {
-  StripDebugInfo(module);
   flatten(module);
   SmallVector<Constant *> shared;
   for (GlobalVariable &variable : module.globals())
@@ -260,6 +259,7 @@ static void convertToHost(Module &module) {
   for (Constant *variable : shared)
     if (variable->use_empty())
       cast<GlobalVariable>(variable)->eraseFromParent();
+  StripDebugInfo(module);
 }
 
 } // namespace kiln::recompile
