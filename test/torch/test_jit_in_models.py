@@ -211,6 +211,43 @@ def test_a_mistake_in_a_kernel_is_an_error(route):
         build(route, function, (torch.ones(4),))(torch.ones(4))
 
 
+@kiln.jit
+def talk(x):
+    tl.device_print("x", tl.load(x))
+
+
+@kiln.jit
+def follow(x):
+    tl.store(tl.load(x).to(tl.pointer_type(tl.int64)), 1)
+
+
+@each_route
+@pytest.mark.parametrize(("kernel", "reason"), [(talk, "prints"), (follow, "outside any model")])
+def test_what_only_a_launch_can_do_is_an_error(route, kernel, reason):
+    def function(x):
+        kernel[(1,)](x)
+        return x + 1
+
+    x = torch.ones(1, dtype=torch.int64)
+    with pytest.raises(kiln.Error, match=reason):
+        build(route, function, (x,))(x)
+
+
+def test_a_dynamic_float_keeps_the_precision_of_its_parameter():
+    @kiln.jit
+    def store(y, single, double: tl.float64):
+        tl.store(y, single)
+        tl.store(y + 1, double)
+
+    def function(x):
+        store[(1,)](y := x.new_empty(2), 1 / x.shape[0], 1 / x.shape[0])
+        return y
+
+    x = torch.ones(7, dtype=torch.float64)
+    model = kiln.compile(function, (x[:3],), shapes={"x": ("n",)})
+    assert model(x).tolist() == [float(np.float32(1 / 7)), 1 / 7]
+
+
 def test_a_kernel_cannot_write_to_a_tensor_that_the_model_does_not_own():
     outside = torch.zeros(4)
     with pytest.raises(kiln.Error, match="register that tensor as a buffer"):

@@ -53,6 +53,7 @@ class Stored(NamedTuple):
     """A float that a model computes, which is passed as a tensor of one element."""
 
     memory: Memory
+    dtype: types.dtype
 
 
 class _Binder:
@@ -70,7 +71,8 @@ class _Binder:
         if isinstance(description, Memory):
             return self._bind_memory(name, description)
         if isinstance(description, Stored):
-            return memory.load(self._bind_memory(name, description.memory), None, None)
+            value = memory.load(self._bind_memory(name, description.memory), None, None)
+            return arithmetic.cast(value, description.dtype)
         if isinstance(description, Constant):
             return description.value
         if isinstance(description, Group):
@@ -177,7 +179,9 @@ def trace(
         ]
     aliases = [f"{alias} = {place.spell()}" for place, alias in emitter.locations.items()]
     text, places = "\n".join(aliases + lines), [emitter.place, *emitter.locations]
-    return Module(text, buffers, binder.tensors, emitter.checks, depends, emitter.prints, is_flat, places)
+    return Module(
+        text, buffers, binder.tensors, emitter.checks, depends, emitter.prints, is_flat, places
+    )
 
 
 def _spell_parameter(buffer: Buffer, tensors: list[Argument]) -> str:

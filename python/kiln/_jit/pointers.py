@@ -63,7 +63,7 @@ def _locate(argument: Argument, bytes: Any) -> pointer:
 def _get_all_memory() -> Argument:
     if memory := current().all_memory:
         return Argument("", -1, memory, 0, _END)
-    message = "pointers and integers become each other only in a launch on a CPU"
+    message = "pointers and integers become each other only in a launch on a CPU, outside any model"
     raise NeedsFlatMemoryError(str(current().place.blame(message)))
 
 

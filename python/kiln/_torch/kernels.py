@@ -19,7 +19,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from kiln._errors import Error
 from kiln._jit import types
-from kiln._jit.arguments import Arguments, Memory, Number
+from kiln._jit.arguments import Arguments, Memory, Number, TensorWrapper
 from kiln._jit.emitter import Check
 from kiln._jit.module import Module, Stored, trace
 from kiln._torch import nodes
@@ -52,7 +52,9 @@ class _TracedArguments(Arguments):
 
     def add(self, name: str, value: Any) -> Any:
         if isinstance(value, _Float):
-            return Stored(Memory(value.tensor.dtype))
+            return Stored(Memory(value.tensor.dtype), types.float32)
+        if isinstance(value, TensorWrapper):
+            raise Error(f"in a model, '{name}' cannot be reinterpreted; cast its pointer instead")
         if isinstance(value, torch.Tensor):
             if value.layout != torch.strided:
                 raise Error(f"argument '{name}' must be a dense tensor")
@@ -62,6 +64,11 @@ class _TracedArguments(Arguments):
             self.types.append(types.int32 if abs(value.example) < _INT32 else types.int64)
             return Number(self.types[-1])
         return super().add(name, value)
+
+    def add_double(self, name: str, value: Any) -> Any:
+        if isinstance(value, _Float):
+            return Stored(Memory(value.tensor.dtype), types.float64)
+        return super().add_double(name, value)
 
 
 @dataclass

@@ -58,7 +58,7 @@ class _Call:
         if isinstance(value, int | torch.SymInt):
             self.integers.append(value)
             return INTEGER
-        self.tensors.append(torch.scalar_tensor(value, dtype=torch.float32))
+        self.tensors.append(torch.scalar_tensor(value, dtype=torch.float64))
         return FLOAT
 
 
