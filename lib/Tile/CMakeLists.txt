@@ -4,6 +4,7 @@ kiln_library(KilnTile
   Attention.cpp
   Blocks.cpp
   Contraction.cpp
+  DropControls.cpp
   GuardAttention.cpp
   LoopBuilder.cpp
   Map.cpp

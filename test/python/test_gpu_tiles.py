@@ -173,8 +173,8 @@ def test_threads_see_each_others_stores(tmp_path):
     ("size", "dtype", "operation", "message"),
     [
         (24, "f32", "arith.addf %x, %x : {0}", "powers of two, unlike"),
-        (8, "f32", "tile.dot %x, %x, %x : {0}, {0} -> {0}", "from 16, 16 and 16 to 256"),
-        (16, "f64", "tile.dot %x, %x, %x : {0}, {0} -> {0}", "products of floats up in f32"),
+        (24, "f32", "tile.dot %x, %x, %x : {0}, {0} -> {0}", "M, N and K .* powers of two"),
+        (16, "f16", "tile.dot %x, %x, %x : {0}, {0} -> {0}", "in numbers of 32 or 64 bits"),
     ],
 )
 def test_what_a_gpu_refuses(tmp_path, size, dtype, operation, message):

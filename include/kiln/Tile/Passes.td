@@ -11,6 +11,13 @@ def VerifyTilesPass : Pass<"kiln-verify-tiles", "::mlir::ModuleOp"> {
   }];
 }
 
+def DropControlsPass : Pass<"kiln-drop-controls", "::mlir::ModuleOp"> {
+  let summary = "Erases each `tile.wait` and `tile.arrange`";
+  let description = [{
+    For a target whose task is one thread: its stores end at once, and it has no layouts.
+  }];
+}
+
 def PlanScratchPass : Pass<"kiln-plan-scratch", "::mlir::ModuleOp"> {
   let summary = "Gives each `tile.alloc` a place in its kernel's scratch";
   let description = [{

@@ -44,6 +44,7 @@ static TargetInfo describeCpu(const CpuTarget &cpu) {
 
 static void buildTileLowering(OpPassManager &manager) {
   manager.addPass(createVerifyTilesPass());
+  manager.addPass(createDropControlsPass());
   manager.addPass(createCpuSumInLoopsPass());
   manager.addPass(createCpuTrimTilesPass());
   manager.addPass(createCpuPrefetchRowsPass());

@@ -95,7 +95,7 @@ public:
         return emitError(site.op->getLoc(), "the layout does not share ")
                << site.tile.getType() << " out among " << warps << " warps";
     }
-    propagate(/*reachesResults=*/false);
+    propagate(/*reachesResults=*/!multiplies);
     auto bySize = llvm::to_vector(llvm::make_pointer_range(sites));
     llvm::sort(bySize, [](Site *lhs, Site *rhs) {
       return std::pair(-countElements(lhs->tile), lhs) <
@@ -124,9 +124,12 @@ public:
       ImplicitLocOpBuilder b(tile.getLoc(), tile.getContext());
       moveAfter(b, tile);
       MatrixShape shape = getMatrixShape(tile);
-      Value shared = passThroughShared(
-          b, tile, getExchangeLayout(shape.rows, shape.columns),
-          conversion.layout);
+      Value shared =
+          passThroughShared(b, tile,
+                            multiplies && shape.elementBytes == 2
+                                ? getSharedLayout(shape)
+                                : getExchangeLayout(shape.rows, shape.columns),
+                            conversion.layout);
       for (OpOperand *use : conversion.uses)
         use->set(shared);
     }
@@ -175,7 +178,7 @@ private:
         add(dot.getLhs(), &dot.getLhsMutable(), {});
     } else if (isa<tile::StoreOp, tile::ScatterOp, tile::AtomicOp,
                    tile::ReduceOp, tile::ScanOp, block::StoreOp, block::FoldOp,
-                   block::AwaitOp, tensor::ExtractOp>(op)) {
+                   block::AwaitOp, block::KeepOp, tensor::ExtractOp>(op)) {
       if (!uses.empty())
         add(uses.front()->get(), uses, op->getResults());
     } else if (isElementwiseTile(op)) {
@@ -217,6 +220,11 @@ private:
            isa<BlockArgument>(getAccessedBuffer(site.op));
   }
 
+  /// Whether the kernel's author has given `site` its layout.
+  static bool isChosen(const Site &site) {
+    return isa<block::KeepOp>(site.op) && site.op->hasAttr(kLayoutAttr);
+  }
+
   /// The layouts of products are no good for writing results.
   void propagate(bool reachesResults) {
     for (bool hasChanged = true; std::exchange(hasChanged, false);)
@@ -232,7 +240,7 @@ private:
           if (site.layout && tile::getShape(maker.tile) == shape)
             maker.layout = narrow(*site.layout, input);
           else if (!site.layout && tile::getShape(site.tile) == shape &&
-                   (reachesResults || !storesResult(site)))
+                   (reachesResults || !storesResult(site) || isChosen(maker)))
             site.layout = getLayout(input);
           else
             continue;
@@ -253,7 +261,8 @@ private:
     if (!findMapSchedule(kernel)) {
       width =
           std::min({multiplies ? span : width, shape.getChunk(), kMaxWidth});
-      if (isa<tile::StoreOp>(site.op))
+      // The extents of a product that no schedule has seen are seldom known.
+      if (isa<tile::StoreOp>(site.op) && (!multiplies || getSchedule(kernel)))
         while (!isWholeRuns(plan.getSlice(site.op).extents.back(), width))
           width /= 2;
     }
@@ -353,21 +362,21 @@ private:
 };
 } // namespace
 
-/// Those that the products take, or else that the kernel or a map's schedule
-/// asks for.
+/// The most that the kernel asks for or that its layouts take, or else those of
+/// a map's schedule.
 static int64_t countWarps(func::FuncOp kernel, int64_t lanes) {
   constexpr int64_t kUsualWarps = 4;
   int64_t warps = 0;
-  kernel.walk([&](block::DotOp dot) {
-    for (const Layout &layout : getLayouts(dot))
-      warps = std::max(warps, layout.getInputSize(Warp));
+  kernel.walk([&](Operation *op) {
+    if (isa<block::DotOp, block::KeepOp>(op))
+      for (const Layout &layout : getLayouts(op))
+        warps = std::max(warps, layout.getInputSize(Warp));
   });
   if (auto map = findMapSchedule(kernel); map && warps == 0)
     return map->task.rows * map->task.columns / lanes;
-  if (warps != 0 || !kernel->hasAttr(kWarpsAttr))
-    return warps != 0 ? warps : kUsualWarps;
-  auto given = kernel->getAttrOfType<IntegerAttr>(kWarpsAttr);
-  return given ? given.getInt() : 0;
+  if (std::optional<int64_t> given = findCount(kernel, kWarpsAttr))
+    return std::max(warps, *given);
+  return warps != 0 ? warps : kUsualWarps;
 }
 
 static LogicalResult verifyShapes(func::FuncOp kernel) {

@@ -138,8 +138,11 @@ Value BlockBuilder::getGlobalPointer(Buffer buffer) {
 }
 
 Value BlockBuilder::addTensorMap(TensorMap map) {
-  tensorMaps.push_back(std::move(map));
   func::FuncOp function = target.function;
+  // The maps are the last parameters.
+  if (const auto *same = llvm::find(tensorMaps, map); same != tensorMaps.end())
+    return function.getArguments().end()[same - tensorMaps.end()];
+  tensorMaps.push_back(std::move(map));
   (void)function.insertArgument(function.getNumArguments(),
                                 getType<LLVM::LLVMPointerType>(), {}, getLoc());
   return function.getArguments().back();

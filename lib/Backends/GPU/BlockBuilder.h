@@ -16,6 +16,8 @@ using Combiner = function_ref<Value(Value, Value)>;
 /// How TMA sees an argument of a tile kernel. Lists start with the
 /// innermost dimension, which is dense and has no stride.
 struct TensorMap {
+  bool operator==(const TensorMap &) const = default;
+
   Value buffer;
   Dim offsetBytes;
   Shape sizes, strideBytes;

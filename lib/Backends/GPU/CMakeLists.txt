@@ -9,9 +9,11 @@ kiln_passes(kiln/Backends/GPU Gpu)
 kiln_library(KilnBackendGPU
   AssignLayouts.cpp
   BlockBuilder.cpp
+  Boxes.cpp
   Copies.cpp
   CostModel.cpp
   Decoder.cpp
+  DotSchedule.cpp
   DropChecks.cpp
   Encoding.cpp
   ExpandMath.cpp
@@ -21,6 +23,8 @@ kiln_library(KilnBackendGPU
   Layout.cpp
   LongSums.cpp
   LowerBlockOps.cpp
+  LowerControls.cpp
+  LowerCopies.cpp
   LowerExtents.cpp
   LowerTiles.cpp
   LowerToNVVM.cpp
@@ -28,6 +32,7 @@ kiln_library(KilnBackendGPU
   MapSchedule.cpp
   Matrix.cpp
   Multiplier.cpp
+  NormalizeLoops.cpp
   Ops.cpp
   Pipelining.cpp
   PlanShared.cpp
@@ -42,6 +47,7 @@ kiln_library(KilnBackendGPU
   Schedules.cpp
   SearchSpace.cpp
   SequentialTilings.cpp
+  SharedOperands.cpp
   SplitReductions.cpp
   StageOperands.cpp
   Target.cpp

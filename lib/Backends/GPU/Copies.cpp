@@ -8,9 +8,6 @@ namespace kiln::gpu {
 
 using enum Axis;
 
-/// The least that a `cp.async` moves.
-constexpr int64_t kMinCopyBytes = 4;
-
 /// The digits of `index`, one for each of `modes`. A size may be 0 before a
 /// loop that never runs.
 static Shape splitIndex(BlockBuilder &b, const Dim &index,
@@ -113,7 +110,7 @@ Values Reader::load(int64_t run) const {
   return elements;
 }
 
-void Reader::copy(const SharedTile &target, int64_t run) const {
+void Reader::copyRuns(const SharedTile &target, int64_t run) const {
   int64_t bytes = run * tile.shape.elementBytes;
   if (bytes < kMinCopyBytes)
     return t.store(load(run), target, fragment);
@@ -129,21 +126,23 @@ void Reader::copy(const SharedTile &target, int64_t run) const {
 
 /// Where only dynamic sizes stand in the way of whole chunks, the kernel checks
 /// them when it runs.
-void Reader::copy(const SharedTile &target) const {
+void Reader::copy(const SharedTile &target,
+                  function_ref<void()> unaligned) const {
   int64_t chunk = tile.shape.getChunk();
   Shape doubtful = llvm::filter_to_vector<4>(
       tile.matrix.getAlignments(),
       [&](const Dim &alignment) { return !isMultiple(alignment, chunk); });
-  if (doubtful.empty() || llvm::any_of(doubtful, std::mem_fn(&Dim::isConstant)))
-    return copy(target, sureRun);
+  auto copyPieces = [&] {
+    unaligned ? unaligned() : copyRuns(target, sureRun);
+  };
+  if (doubtful.empty())
+    return copyRuns(target, sureRun);
+  if (llvm::any_of(doubtful, std::mem_fn(&Dim::isConstant)))
+    return copyPieces();
   Value isAligned;
   for (const Dim &alignment : doubtful)
-    isAligned = t.both(isAligned,
-                       t.isEqual(t.b.make<arith::AndIOp>(t.toInt(alignment),
-                                                         t.getInt(chunk - 1)),
-                                 0));
-  t.b.when(
-      isAligned, [&] { copy(target, chunk); }, [&] { copy(target, sureRun); });
+    isAligned = t.both(isAligned, t.isAligned(alignment, chunk));
+  t.b.when(isAligned, [&] { copyRuns(target, chunk); }, copyPieces);
 }
 
 /// Each box is one panel of the tile.
@@ -166,10 +165,7 @@ void copyBoxes(WarpBuilder &t, const GlobalTile &tile, const SharedTile &target,
   for (int64_t first = 0; first < shape.getSize(shape.inner);
        first += shape.getSpan()) {
     coordinates.front() = t.toInt(digits[ofMap.front().loop] + first);
-    Value panel = t.getInt(target.layout({shape.inner, first})[Offset] *
-                           shape.elementBytes);
-    t.copyBox(t.getShared(t.b.make<arith::AddIOp>(target.start, panel)),
-              tensorMap, coordinates, barrier);
+    t.copyBox(t.getPanel(target, first), tensorMap, coordinates, barrier);
   }
 }
 

@@ -8,6 +8,15 @@
 
 namespace kiln::gpu {
 
+/// The least that a `cp.async` moves.
+constexpr int64_t kMinCopyBytes = 4;
+
+/// An address or a part of one, and whether it exists. Null is true.
+struct Place {
+  Dim address;
+  Value exists;
+};
+
 /// Reads this thread's fragment of a tile. Whatever lies outside the matrix
 /// reads as zero. What a loop does not change is computed before it.
 class Reader {
@@ -18,15 +27,13 @@ public:
 
   /// An element for each register.
   Values load() const { return load(sureRun); }
-  /// Starts a copy, as part of the next group of `cp.async`.
-  void copy(const SharedTile &target) const;
+  /// Starts a copy, as part of the next group of `cp.async`. If there is an
+  /// `unaligned`, it does the work where rows are not whole chunks.
+  void copy(const SharedTile &target,
+            function_ref<void()> unaligned = nullptr) const;
 
 private:
-  /// What one coordinate adds to an address, and whether it exists.
-  struct Place {
-    Dim address;
-    Value exists;
-  };
+  /// What each coordinate adds to an address.
   using Places = std::map<int64_t, Place>;
 
   Places locate(Axis side, int64_t run) const;
@@ -34,7 +41,7 @@ private:
   void forEachRun(int64_t run,
                   function_ref<void(int64_t, const Place &)> body) const;
   Values load(int64_t run) const;
-  void copy(const SharedTile &target, int64_t run) const;
+  void copyRuns(const SharedTile &target, int64_t run) const;
 
   WarpBuilder &t;
   const GlobalTile &tile;

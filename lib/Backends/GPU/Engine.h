@@ -86,6 +86,23 @@ ErrorMessage checkLegality(tile::DotOp dot, Type type,
                            const std::optional<Schedule> &schedule,
                            const GpuTarget &target);
 
+/// Whether no side of a product of `type` is too short for `mma.sync`.
+bool fitsTensorCores(tile::DotOp dot, Type type);
+
+/// Gives schedules to the products of a tile kernel that have none.
+class DotScheduler {
+public:
+  DotScheduler(func::FuncOp kernel, const GpuTarget &target);
+  /// For numbers of `type`. Those narrower than f32 must fit tensor cores.
+  Schedule choose(tile::DotOp dot, Type type) const;
+
+private:
+  const GpuTarget &target;
+  int64_t warps;
+  bool hasWholeRows;
+  std::optional<int64_t> stages;
+};
+
 /// Whether two schedules of a contraction lay out its weights alike.
 bool haveSameWeights(const Schedule &first, const Schedule &second);
 /// Adds the variants for few rows that the cost model finds worth having.

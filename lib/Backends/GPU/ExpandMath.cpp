@@ -27,18 +27,22 @@ static Real ofFirst(Real x, Real) {
   return Unary(x);
 }
 
+/// The instruction is within 2 units in the last place.
+template <bool Flushes>
 static Real approximateExp2(Real x) {
-  return {x.b, LLVM::CallIntrinsicOp::create(
-                   *x.b, x.value.getType(),
-                   x.b->getStringAttr("llvm.nvvm.ex2.approx.ftz"), x.value)
+  StringRef name =
+      Flushes ? "llvm.nvvm.ex2.approx.ftz" : "llvm.nvvm.ex2.approx";
+  return {x.b, LLVM::CallIntrinsicOp::create(*x.b, x.value.getType(),
+                                             x.b->getStringAttr(name), x.value)
                    .getResult(0)};
 }
 
 static Function findFunction(Operation *op) {
   if (auto power = dyn_cast<math::Exp2Op>(op);
-      power && getElementTypeOrSelf(power).isF32() &&
-      bitEnumContainsAll(power.getFastmath(), arith::FastMathFlags::afn))
-    return ofFirst<approximateExp2>;
+      power && getElementTypeOrSelf(power).isF32())
+    return bitEnumContainsAll(power.getFastmath(), arith::FastMathFlags::afn)
+               ? ofFirst<approximateExp2<true>>
+               : ofFirst<approximateExp2<false>>;
   return llvm::StringSwitch<Function>(op->getName().getStringRef())
       .Case("arith.remf", gpu::fmod)
       .Case("math.acos", ofFirst<gpu::acos>)

@@ -14,29 +14,63 @@
 
 namespace kiln::gpu {
 
-/// Adds the ops of the body of `loop` that compute `value`, each after those
-/// that it uses. Returns false unless they give the same in every step.
-static bool collectInvariant(Value value, scf::ForOp loop,
-                             llvm::SetVector<Operation *> &ops) {
-  if (loop.isDefinedOutsideOfLoop(value))
+bool collectRepeatable(Value value, function_ref<bool(Value)> isKnown,
+                       llvm::SetVector<Operation *> &ops) {
+  if (isKnown(value))
     return true;
   Operation *op = value.getDefiningOp();
   if (!op || !(tile::isElementwise(op) || isa<tensor::ExtractOp>(op)))
     return false;
   if (ops.contains(op))
     return true;
-  auto isInvariant = [&](Value operand) {
+  auto isRepeatable = [&](Value operand) {
     return op->isAncestor(operand.getParentBlock()->getParentOp()) ||
-           collectInvariant(operand, loop, ops);
+           collectRepeatable(operand, isKnown, ops);
   };
   WalkResult walk = op->walk([&](Operation *nested) {
     Value buffer = getAccessedBuffer(nested);
     return (!buffer || isReadOnly(buffer)) &&
-                   llvm::all_of(nested->getOperands(), isInvariant)
+                   llvm::all_of(nested->getOperands(), isRepeatable)
                ? WalkResult::advance()
                : WalkResult::interrupt();
   });
   return !walk.wasInterrupted() && ops.insert(op);
+}
+
+static bool collectBefore(Value tile, Operation *op,
+                          llvm::SetVector<Operation *> &ops) {
+  DominanceInfo dominance;
+  auto isKnown = [&](Value value) {
+    return !tile::isTile(value) && dominance.properlyDominates(value, op);
+  };
+  return collectRepeatable(tile, isKnown, ops) &&
+         llvm::none_of(ops, llvm::IsaPred<scf::ForOp>);
+}
+
+bool canRepeatBefore(Value tile, Operation *op) {
+  llvm::SetVector<Operation *> ops;
+  return collectBefore(tile, op, ops);
+}
+
+Value repeat(OpBuilder &b, Value tile) {
+  llvm::SetVector<Operation *> ops;
+  collectBefore(tile, &*b.getInsertionPoint(), ops);
+  IRMapping mapping;
+  for (Operation *op : ops)
+    b.clone(*op, mapping);
+  // The first tiles are left to the scalars that are extracted from them.
+  if (llvm::any_of(ops, llvm::IsaPred<tensor::ExtractOp>))
+    for (Operation *op : ops)
+      if (tile::isTile(op->getResult(0)))
+        b.clone(*op, mapping);
+  return mapping.lookup(tile);
+}
+
+static bool collectInvariant(Value value, scf::ForOp loop,
+                             llvm::SetVector<Operation *> &ops) {
+  return collectRepeatable(
+      value, [&](Value part) { return loop.isDefinedOutsideOfLoop(part); },
+      ops);
 }
 
 bool canHoist(Value tile, Operation *op) {
@@ -67,7 +101,7 @@ Value hoist(ImplicitLocOpBuilder &b, Value tile) {
   b.setInsertionPoint(loops.back());
   IRMapping mapping;
   llvm::SetVector<Operation *> ops;
-  auto repeat = [&](Value value) {
+  auto compute = [&](Value value) {
     size_t done = ops.size();
     collectInvariant(value, loops.back(), ops);
     for (Operation *op : llvm::drop_begin(ops, done))
@@ -75,14 +109,14 @@ Value hoist(ImplicitLocOpBuilder &b, Value tile) {
     return mapping.lookupOrDefault(value);
   };
   for (scf::ForOp loop : llvm::reverse(loops)) {
-    Value lower = repeat(loop.getLowerBound());
-    Value upper = repeat(loop.getUpperBound());
+    Value lower = compute(loop.getLowerBound());
+    Value upper = compute(loop.getUpperBound());
     Value runs =
         b.createOrFold<arith::CmpIOp>(arith::CmpIPredicate::slt, lower, upper);
     if (!matchPattern(runs, m_One()))
       b.setInsertionPointToStart(scf::IfOp::create(b, runs).thenBlock());
   }
-  return repeat(tile);
+  return compute(tile);
 }
 
 } // namespace kiln::gpu

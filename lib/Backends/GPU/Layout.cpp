@@ -205,6 +205,8 @@ Layout getSharedLayout(const MatrixShape &tile) {
       Layout::identity(tile.inner, span, Offset) *
       Layout::identity(outer, tile.getSize(outer), Offset) *
       Layout::identity(tile.inner, tile.getSize(tile.inner) / span, Offset);
+  if (!tile.hasChunks())
+    return panels;
   return panels.then(Layout::swizzle(
       tile.rows * tile.columns, getLog2(span / tile.getChunk()),
       getLog2(kBankRowBytes / tile.elementBytes), getLog2(tile.getChunk())));

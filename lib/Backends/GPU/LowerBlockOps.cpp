@@ -1,7 +1,5 @@
-// Lowers the ops of the block dialect: shared memory, copies, rings and
-// products.
+// Lowers the ops of the block dialect: shared memory, rings and products.
 
-#include "Copies.h"
 #include "Decoder.h"
 #include "Lowering.h"
 
@@ -32,20 +30,26 @@ bool ThreadLowering::lowerEffect(Operation *op) {
       })
       .Case([&](block::WaitDotsOp wait) { t.waitForWgmma(wait.getPending()); })
       .Case([&](block::SpecializeOp roles) { specialize(roles); })
+      .Case([&](block::OpenOp ring) { open(ring); })
+      .Case([&](block::RewindOp ring) { rewind(ring); })
       .Case([&](block::AcquireOp ring) {
         // A new barrier counts as having just finished an odd phase.
-        t.waitForPhase(getBarrier(ring.getBuffer(), ring.getStep(), false),
-                       getParity(ring.getBuffer(), ring.getStep(), 1));
-        t.arriveExpecting(getBarrier(ring.getBuffer(), ring.getStep(), true),
-                          ring.getBytes());
+        t.waitForPhase(
+            getBarrier(ring.getBuffer(), getStep(ring.getStep()), false),
+            getParity(ring.getBuffer(), getStep(ring.getStep()), 1));
+        t.arriveExpecting(
+            getBarrier(ring.getBuffer(), getStep(ring.getStep()), true),
+            ring.getBytes());
       })
       .Case([&](block::ReceiveOp ring) {
-        t.waitForPhase(getBarrier(ring.getBuffer(), ring.getStep(), true),
-                       getParity(ring.getBuffer(), ring.getStep()));
+        t.waitForPhase(
+            getBarrier(ring.getBuffer(), getStep(ring.getStep()), true),
+            getParity(ring.getBuffer(), getStep(ring.getStep())));
       })
       .Case([&](block::ReleaseOp ring) {
         t.when(t.isEqual(t.lane, 0), [&] {
-          t.arrive(getBarrier(ring.getBuffer(), ring.getStep(), false));
+          t.arrive(
+              getBarrier(ring.getBuffer(), getStep(ring.getStep()), false));
         });
       });
   return true;
@@ -59,14 +63,18 @@ static int64_t countSlots(Value buffer) {
   return cast<MemRefType>(buffer.getType()).getDimSize(0);
 }
 
-/// The first byte of the slot of `step`, or else of the first slot.
-Value ThreadLowering::getSlot(Value buffer, Value step) {
+Dim ThreadLowering::getStep(Value step) {
+  return step ? findScalar(step)->base : 0;
+}
+
+/// The first byte of the slot of `step`.
+Value ThreadLowering::getSlot(Value buffer, const Dim &step) {
   auto alloc = buffer.getDefiningOp<block::AllocOp>();
   Value start = t.getInt(alloc.getOffset().value_or(0));
-  if (!step)
+  if (step == 0)
     return start;
-  Value slot = b.make<arith::RemUIOp>(t.toInt(findScalar(step)->base),
-                                      t.getInt(countSlots(buffer)));
+  Value slot =
+      b.make<arith::RemUIOp>(t.toInt(step), t.getInt(countSlots(buffer)));
   return b.make<arith::AddIOp>(
       b.make<arith::MulIOp>(slot, t.getInt(getSlotBytes(alloc))), start);
 }
@@ -81,7 +89,8 @@ static Type getSharedType(Type type) {
 SharedTile ThreadLowering::getSharedTile(Value buffer, Value step) {
   auto alloc = buffer.getDefiningOp<block::AllocOp>();
   return {getMatrixShape(alloc), alloc.getLayout().getValue(),
-          getSharedType(getElementTypeOrSelf(buffer)), getSlot(buffer, step)};
+          getSharedType(getElementTypeOrSelf(buffer)),
+          getSlot(buffer, getStep(step))};
 }
 
 /// Between an element and its form in shared memory, either way.
@@ -123,7 +132,7 @@ Lanes ThreadLowering::readShared(Value tile, const Position &at,
 
 void ThreadLowering::storeShared(block::StoreOp op) {
   Layout layout = getLayout(op.getOperation());
-  SharedTile to = getSharedTile(op.getBuffer());
+  SharedTile to = getSharedTile(op.getBuffer(), op.getStep());
   Values elements = evaluate(op.getTile(), layout)[0];
   for (Value &element : elements)
     element = reinterpret(b, element, to.type);
@@ -133,44 +142,46 @@ void ThreadLowering::storeShared(block::StoreOp op) {
 }
 
 //===----------------------------------------------------------------------===//
-// Copies
+// Rings
 //===----------------------------------------------------------------------===//
 
-std::optional<GlobalTile> ThreadLowering::findGlobalTile(Value tile) {
-  if (!tile)
-    return std::nullopt;
-  Slice slice = plan.getSlice(tile.getDefiningOp<tile::LoadOp>());
-  slice.view.offset = translate(slice.view.offset);
-  for (Modes &modes : slice.view.axes)
-    for (Mode &mode : modes)
-      mode = {translate(mode.size), translate(mode.stride)};
-  for (Dim &index : slice.origin)
-    index = translate(index);
-  return GlobalTile(slice);
-}
-
-void ThreadLowering::copy(block::CopyOp op) {
-  GlobalTile from = *findGlobalTile(op.getTile());
-  SharedTile to = getSharedTile(op.getBuffer(), op.getStep());
-  if (op.getSignal())
-    copyBoxes(t, from, to, getBarrier(op.getSignal(), op.getStep(), true));
-  else
-    Reader(t, from).copy(to);
-}
-
-Value ThreadLowering::getBarrier(Value buffer, Value step, bool isFull) {
+Value ThreadLowering::getBarrier(Value buffer, const Dim &step, bool isFull) {
   return t.getShared(b.make<arith::AddIOp>(
       getSlot(buffer, step), t.getInt(isFull ? 0 : sizeof(int64_t))));
 }
 
 /// Whether the ring has been gone round an odd number of times before `step`,
 /// with some more `rounds`.
-Value ThreadLowering::getParity(Value buffer, Value step, int64_t rounds) {
+Value ThreadLowering::getParity(Value buffer, const Dim &step, int64_t rounds) {
   int64_t slots = countSlots(buffer);
   return b.make<arith::AndIOp>(
-      b.make<arith::DivUIOp>(t.toInt(findScalar(step)->base + rounds * slots),
-                             t.getInt(slots)),
+      b.make<arith::DivUIOp>(t.toInt(step + rounds * slots), t.getInt(slots)),
       t.getInt(1));
+}
+
+void ThreadLowering::open(block::OpenOp op) {
+  t.when(t.isFirstThread(), [&] {
+    for (int64_t slot : llvm::seq(countSlots(op.getBuffer())))
+      t.initBarrier(getBarrier(op.getBuffer(), slot, true), op.getCopies());
+    t.publishBarriers();
+  });
+}
+
+/// Takes empty steps until the ring has been gone round an even number of
+/// times.
+void ThreadLowering::rewind(block::RewindOp op) {
+  Value buffer = op.getBuffer();
+  int64_t period = 2 * countSlots(buffer);
+  Dim steps = b.pin(Dim::max(getStep(op.getStep()), 0));
+  Dim end = b.divide(steps + period - 1, period).first * period;
+  t.when(t.isFirstThread(), [&] {
+    b.loop(steps, end, [&](const Dim &step) {
+      Value barrier = getBarrier(buffer, step, true);
+      for (uint64_t copy = 0; copy < op.getCopies(); ++copy)
+        t.arrive(barrier);
+      t.waitForPhase(barrier, getParity(buffer, step));
+    });
+  });
 }
 
 void ThreadLowering::specialize(block::SpecializeOp op) {
@@ -180,7 +191,7 @@ void ThreadLowering::specialize(block::SpecializeOp op) {
     // The producer fills a slot, and each other warp frees it.
     for (int64_t index : llvm::seq(2 * countSlots(op.getBuffer())))
       t.initBarrier(
-          t.getShared(b.make<arith::AddIOp>(getSlot(op.getBuffer(), nullptr),
+          t.getShared(b.make<arith::AddIOp>(getSlot(op.getBuffer(), 0),
                                             t.getInt(index * sizeof(int64_t)))),
           index % 2 == 0 ? 1 : t.warps);
     t.publishBarriers();
@@ -198,6 +209,11 @@ void ThreadLowering::specialize(block::SpecializeOp op) {
 //===----------------------------------------------------------------------===//
 // Products
 //===----------------------------------------------------------------------===//
+
+SharedTile ThreadLowering::getOperand(Value tile) {
+  auto [source, swaps] = skipTranspositions(tile);
+  return swaps ? shared.at(source).transpose() : shared.at(source);
+}
 
 Values ThreadLowering::multiply(block::DotOp op, Values sums) {
   Schedule schedule = op.getSchedule();
@@ -221,7 +237,7 @@ Values ThreadLowering::multiply(block::DotOp op, Values sums) {
                          sums);
   }
 
-  SharedTile rhs = shared.at(op.getRhs());
+  SharedTile rhs = getOperand(op.getRhs());
   if (!isEncoded(schedule))
     rhs.type = op.getRhsType();
   Multiplier multiplier = getMultiplier(schedule, ofLhs, rhs.shape);
@@ -239,7 +255,7 @@ Values ThreadLowering::multiply(block::DotOp op, Values sums) {
     return multiplier.finish(t, multiplier.multiply(t, words, rhs, sums));
   }
 
-  SharedTile lhs = shared.at(op.getLhs());
+  SharedTile lhs = getOperand(op.getLhs());
   lhs.type = op.getLhsType();
   if (op.getPositions())
     return SparseProduct(t, multiplier, lhs.type)

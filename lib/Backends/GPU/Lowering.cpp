@@ -11,16 +11,11 @@ namespace kiln::gpu {
 
 using enum Axis;
 
-static int64_t getNumber(func::FuncOp kernel, StringRef name) {
-  auto number = kernel->getAttrOfType<IntegerAttr>(name);
-  return number ? number.getInt() : 0;
-}
-
 ThreadLowering::ThreadLowering(BlockBuilder &block)
     : TileLowering(block, kPlanOptions),
-      t(block, getNumber(b.analysis.kernel, kWarpsAttr),
+      t(block, findCount(b.analysis.kernel, kWarpsAttr).value_or(0),
         !b.analysis.kernel.getOps<block::SpecializeOp>().empty(),
-        getNumber(b.analysis.kernel, kSharedBytesAttr)) {
+        findCount(b.analysis.kernel, kSharedBytesAttr).value_or(0)) {
   b.analysis.kernel.walk([&](block::DotOp dot) {
     multiplies = true;
     usesWgmma |= dot.getSchedule().instruction == Instruction::Wgmma;
@@ -144,17 +139,13 @@ Values ThreadLowering::evaluate(Evaluator &evaluator, Value tile,
 
   // One branch serves all registers. What it takes from outside comes first.
   if (auto branch = tile.getDefiningOp<scf::IfOp>(); branch && !isKept(tile)) {
-    auto getYielded = [&](Region &side) {
-      return side.front().getTerminator()->getOperand(
-          cast<OpResult>(tile).getResultNumber());
-    };
     auto evaluateSide = [&](Region &side) {
       Evaluator nested = evaluator.nest();
-      return evaluate(nested, getYielded(side), layout);
+      return evaluate(nested, getYielded(tile, side), layout);
     };
     for (Region &side : branch->getRegions())
-      if (!side.isAncestor(getYielded(side).getParentRegion()))
-        evaluate(evaluator, getYielded(side), layout);
+      if (!side.isAncestor(getYielded(tile, side).getParentRegion()))
+        evaluate(evaluator, getYielded(tile, side), layout);
     return b.branch(
         evaluator.get(branch.getCondition()).value,
         [&] { return evaluateSide(branch.getThenRegion()); },
@@ -309,6 +300,8 @@ void ThreadLowering::keep(Operation *op) {
     if (isKept(await.getSource()))
       t.waitForWgmma(0);
     all.push_back(t.fenceOperands(sums));
+  } else if (auto kept = dyn_cast<block::KeepOp>(op)) {
+    all = evaluate(kept.getSource(), layouts);
   } else if (auto atomic = dyn_cast<tile::AtomicOp>(op)) {
     all.push_back(update(atomic, layouts[0]));
   } else if (isElementwiseTile(op)) {

@@ -6,8 +6,8 @@
 
 #pragma once
 
+#include "Copies.h"
 #include "Tiles.h"
-#include "WarpBuilder.h"
 
 #include "kiln/Backends/Common/TileLowering.h"
 
@@ -65,17 +65,32 @@ private:
 
   /// Returns false unless `op` is one of the block dialect's with no tile.
   bool lowerEffect(Operation *op);
-  Value getSlot(Value buffer, Value step);
+  /// 0 if `step` is null.
+  Dim getStep(Value step);
+  Value getSlot(Value buffer, const Dim &step);
   SharedTile getSharedTile(Value buffer, Value step = nullptr);
   Lanes readShared(Value tile, const Position &at, LaneSet lanes);
   void storeShared(block::StoreOp op);
-  /// What a `tile.load` reads; none if `tile` is null.
+  /// An operand of a product: a `block.load`, perhaps transposed.
+  SharedTile getOperand(Value tile);
+  Value getBarrier(Value buffer, const Dim &step, bool isFull);
+  Value getParity(Value buffer, const Dim &step, int64_t rounds = 0);
+  void specialize(block::SpecializeOp op);
+  void open(block::OpenOp op);
+  void rewind(block::RewindOp op);
+  Values multiply(block::DotOp op, Values sums);
+
+  // Copies, in LowerCopies.cpp.
+
+  /// What a `tile.load` reads; none unless `tile` is one, of a whole tile.
   std::optional<GlobalTile> findGlobalTile(Value tile);
   void copy(block::CopyOp op);
-  Value getBarrier(Value buffer, Value step, bool isFull);
-  Value getParity(Value buffer, Value step, int64_t rounds = 0);
-  void specialize(block::SpecializeOp op);
-  Values multiply(block::DotOp op, Values sums);
+  /// With a `barrier`, it tries TMA.
+  void copy(Value tile, const SharedTile &to, Value barrier);
+  void copyChunks(Value tile, const SharedTile &to);
+  /// Where a load or a gather finds each lane's element.
+  SmallVector<Place, 0> locateLanes(Evaluator &evaluator, Operation *access,
+                                    const Position &at);
 
   WarpBuilder t;
   bool multiplies = false, usesWgmma = false;

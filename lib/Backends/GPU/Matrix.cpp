@@ -53,9 +53,41 @@ GlobalTile::GlobalTile(const Slice &slice)
       shape(matrix.getTile(slice.shape[0], slice.shape[1])),
       origin(slice.origin) {}
 
+/// Ends the view of `slice` where its extent along `axis` does, so that a copy
+/// leaves zeros beyond it:
+///
+///   load [n : 8][i] extent min(16, m - i)  ->  load [min(n, m) : 8][i]
+static bool cutAtExtent(Slice &slice, size_t axis) {
+  Dim extent = slice.extents[axis];
+  if (extent == slice.getBounds()[axis])
+    return true;
+  Modes &modes = slice.view.axes[slice.view.axes.size() - 2 + axis];
+  if (modes.size() != 1)
+    return false;
+  int64_t size = slice.shape[axis];
+  if (std::optional<std::pair<Dim, Dim>> least = extent.getMinOperands();
+      least && (least->first == size || least->second == size))
+    extent = least->first == size ? least->second : least->first;
+  Dim end = slice.getTileOrigin()[axis] + extent;
+  modes[0].size =
+      Dim::min(modes[0].size, Dim(0).isAtMost(end) ? end : Dim::max(end, 0));
+  // A copy would take it that every tile of such a view is whole.
+  return !isMultiple(modes[0].size, size);
+}
+
+bool makeWholeTile(Slice &slice) {
+  if (slice.mask ||
+      !std::ranges::equal(slice.getTileOrigin(), slice.shape, isMultiple) ||
+      !cutAtExtent(slice, 0) || !cutAtExtent(slice, 1))
+    return false;
+  slice.extents = slice.getBounds();
+  return true;
+}
+
 bool GlobalTile::hasTensorMap() const {
   std::optional<TensorMapAxes> axes = matrix.getTensorMapAxes(shape);
-  return axes && dependsOnlyOnSizes(matrix.offset) &&
+  return axes && isa<BlockArgument>(matrix.buffer) &&
+         dependsOnlyOnSizes(matrix.offset) &&
          llvm::all_of(*axes, [](const TensorMapAxis &axis) {
            return dependsOnlyOnSizes(axis.mode.size) &&
                   dependsOnlyOnSizes(axis.mode.stride);

@@ -75,6 +75,10 @@ struct GlobalTile {
   Shape origin;
 };
 
+/// Ends the view of a matrix's `slice` where its extents do, so that it is a
+/// GlobalTile. Returns false if it cannot be one.
+bool makeWholeTile(Slice &slice);
+
 /// i1 for a boolean that stands for 1 or -1, and null for what is no plain
 /// number.
 Type getNumberType(const Factor &factor);

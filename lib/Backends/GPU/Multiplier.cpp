@@ -34,15 +34,18 @@ Multiplier::Multiplier(Instruction instruction, const MatrixShape &lhs,
                        int64_t warpColumns)
     : instruction(instruction), elementBytes(rhs.elementBytes),
       unit(getInstructionShape(instruction, elementBytes)),
-      rowTiles(warpRows / unit.rows) {
+      rowTiles(llvm::divideCeilSigned(warpRows, unit.rows)) {
   if (instruction == Instruction::Fma) {
+    unit = {std::min(unit.rows, warpRows), std::min(unit.columns, warpColumns),
+            std::min(unit.k, lhs.columns)};
     // Neighbouring lanes read neighbouring chunks, whichever way these run.
     int64_t each = warpColumns / unit.columns;
     int64_t run = rhs.inner == Row ? std::min(each, rhs.getChunk()) : 1;
     layout = Layout::identity(Register, run, Column) *
              Layout::identity(Lane, unit.columns, Column) *
              Layout::identity(Register, each / run, Column) *
-             Layout::identity(Lane, unit.rows, Row);
+             Layout::identity(Lane, unit.rows, Row) *
+             Layout::broadcast(Lane, kMmaLanes / unit.rows / unit.columns);
   } else {
     layout = getMmaSums() *
              Layout::identity(Register, warpColumns / kMmaColumns, Column) *
@@ -108,8 +111,10 @@ Values Multiplier::runFma(WarpBuilder &t, const SharedTile &lhs,
           return *fragment.find(Register,
                                 Point(Row, at[side]) ^ Point(Column, k));
         };
-        sum = t.b.make<math::FmaOp>(left[find(ofLhs, Row)],
-                                    right[find(ofRhs, Column)], sum);
+        Value x = left[find(ofLhs, Row)], y = right[find(ofRhs, Column)];
+        sum = isa<FloatType>(sum.getType())
+                  ? t.b.make<math::FmaOp>(x, y, sum)
+                  : t.b.make<arith::AddIOp>(t.b.make<arith::MulIOp>(x, y), sum);
       }
     }
     return after;
@@ -193,6 +198,14 @@ Values Multiplier::runMma(WarpBuilder &t, const Fragment &lhs,
 // wgmma
 //===----------------------------------------------------------------------===//
 
+/// The first row of an operand that each warp's group takes, for the `side` of
+/// `sums` that it gives.
+static Layout getGroupRows(const Layout &sums, Axis side) {
+  SmallVector<Point, 0> warps(sums.project(side, Row).getImages(Warp));
+  std::fill_n(warps.begin(), llvm::Log2_64(kWarpsInGroup), Point());
+  return Layout().with(Warp, warps);
+}
+
 /// The descriptor of the part of `tile` that starts `origin` after the first
 /// row that `groups` gives this warp.
 static WarpBuilder::WgmmaOperand describe(WarpBuilder &t,
@@ -236,7 +249,8 @@ Values Multiplier::runWgmma(WarpBuilder &t, OperandAt lhs,
   Values current(sums);
   t.fenceWgmma();
   for (int64_t step : llvm::seq(llvm::divideCeilSigned(k, unit.k))) {
-    auto right = describe(t, rhs, {}, {Column, step * unit.k});
+    auto right =
+        describe(t, rhs, getGroupRows(layout, Column), {Column, step * unit.k});
     for (int64_t tile : llvm::seq(rowTiles)) {
       auto part = MutableArrayRef(current).slice(tile * each, each);
       llvm::copy(t.wgmma(rhs.type, lhs(tile, step), right, ValueRange(part)),
@@ -269,10 +283,7 @@ Values Multiplier::multiply(WarpBuilder &t, const SharedTile &lhs,
     }
     return current;
   }
-  // The warps of a group all give the group's first row.
-  SmallVector<Point, 0> warps(layout.getImages(Warp));
-  std::fill_n(warps.begin(), llvm::Log2_64(kWarpsInGroup), Point());
-  Layout groups = Layout().with(Warp, warps);
+  Layout groups = getGroupRows(layout, Row);
   return runWgmma(
       t,
       [&](int64_t tile, int64_t step) {

@@ -85,6 +85,7 @@ private:
 
   Instruction instruction;
   int64_t elementBytes;
+  /// What one instruction takes. For FMA it shrinks to fit a small product.
   InstructionShape unit;
   int64_t rowTiles;
   Layout layout;

@@ -1,16 +1,19 @@
 // Overlaps the copies of a loop's later steps with the products of this one.
 // Each buffer becomes a ring of `stages` slots, which either all threads fill
-// with `cp.async`, or one more warp fills with TMA.
+// with `cp.async`, or one thread with TMA. That may be in a warp of its own.
 
+#include "Boxes.h"
+#include "Hoisting.h"
 #include "Tiles.h"
 
+#include "kiln/Backends/GPU/GpuTarget.h"
 #include "kiln/Backends/GPU/Passes.h"
 #include "kiln/Dialect/EntryPoint.h"
+#include "kiln/Linalg/Launches.h"
 #include "kiln/Tile/LoopBuilder.h"
 
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
-#include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/IRMapping.h"
 
 namespace kiln {
@@ -27,20 +30,22 @@ static void setSlots(block::AllocOp buffer, int64_t slots) {
 }
 
 namespace {
-/// A loop as kiln-gpu-stage-operands leaves it, with one group of copies. Where
-/// products take a single step there is no loop, and the ring has one slot.
+/// A loop whose steps each start copies, wait for them once, and then use them.
+/// Where products take a single step there is no loop, and the ring has one
+/// slot.
 class CopyLoop {
 public:
-  static std::optional<CopyLoop> match(scf::ForOp loop) {
+  static std::optional<CopyLoop> match(scf::ForOp loop,
+                                       const GpuTarget &target) {
     CopyLoop found(loop, *loop.getBody());
     if (!found.findProducts(loop) || !isZeroInteger(loop.getLowerBound()) ||
-        !isOneInteger(loop.getStep()) || loop.getOps<block::WaitOp>().empty() ||
-        found.getStages() < 2 ||
-        llvm::any_of(found.copies, [](block::CopyOp copy) {
-          return copy.getBuffer().getType().getDimSize(0) != 1;
+        !isOneInteger(loop.getStep()) || found.wait->getParentOp() != loop ||
+        !llvm::all_of(found.copies, [&](block::CopyOp copy) {
+          return found.servesOneStep(copy);
         }))
       return std::nullopt;
-    return found;
+    found.stages = std::min(found.getWantedStages(), found.countRoom(target));
+    return found.stages > 1 ? std::optional(found) : std::nullopt;
   }
 
   /// The only group of copies in `kernel`, if it is in no loop.
@@ -60,15 +65,18 @@ public:
     if (!collectCopies(loop))
       return;
     // Copies just before the loop join its first group.
-    if (auto wait = dyn_cast_if_present<block::WaitOp>(loop->getPrevNode());
-        wait && isa_and_present<block::CommitOp>(wait->getPrevNode())) {
-      wait->getPrevNode()->erase();
-      wait.erase();
+    if (auto last = dyn_cast_if_present<block::WaitOp>(loop->getPrevNode());
+        last && isa_and_present<block::CommitOp>(last->getPrevNode())) {
+      last->getPrevNode()->erase();
+      last.erase();
     }
     b.setInsertionPointAfter(loop);
     block::WaitOp::create(b, 0);
-    bool overlaps = overlapDots();
-    int64_t ahead = getStages() - (overlaps ? 2 : 1);
+    signalBoxes();
+    // A product that runs on still reads its slot. Either that slot is left
+    // alone for one more step, or a second barrier says that it is free.
+    bool overlaps = overlapDots(), hasSpare = overlaps && stages > 3;
+    int64_t ahead = stages - (hasSpare ? 2 : 1);
     makeRings();
 
     b.setInsertionPoint(loop);
@@ -79,10 +87,16 @@ public:
 
     b.setInsertionPointToStart(loop.getBody());
     block::WaitOp::create(b, ahead - 1);
+    if (barriers)
+      block::ReceiveOp::create(b, barriers, loop.getInductionVar());
     if (overlaps)
       b.setInsertionPoint(loop.getBody()->getTerminator());
+    if (overlaps && !hasSpare) {
+      block::WaitDotsOp::create(b, 1);
+      block::BarrierOp::create(b);
+    }
     fill(arith::AddIOp::create(b, loop.getInductionVar(), getIndex(ahead)));
-    if (overlaps)
+    if (hasSpare)
       block::WaitDotsOp::create(b, 1);
     eraseGroup();
   }
@@ -93,14 +107,16 @@ public:
     ShapeAnalysis shapes;
     auto hasTensorMap = [&](block::CopyOp copy) {
       auto load = copy.getTile().getDefiningOp<tile::LoadOp>();
-      return load && GlobalTile(Slice::of(load, shapes)).hasTensorMap();
+      if (!load)
+        return false;
+      Slice slice = Slice::of(load, shapes);
+      return makeWholeTile(slice) && GlobalTile(slice).hasTensorMap();
     };
     for (Operation *op = anchor->getParentOp(); op != kernel;
          op = op->getParentOp())
       if (!isa<scf::IfOp>(op) || !collect(op->getOperand(0), kernel))
         return false;
-    return llvm::all_of(
-               dots, [](block::DotOp dot) { return dot.getSchedule().tma; }) &&
+    return wantsTma() && !kernel->hasAttr(kWarpsAttr) &&
            llvm::all_of(copies, hasTensorMap) && collectCopies(kernel) &&
            llvm::all_of(anchor->getOperands().take_front(3),
                         [&](Value bound) { return collect(bound, kernel); });
@@ -109,12 +125,10 @@ public:
   void specialize(func::FuncOp kernel) {
     Block &body = kernel.front();
     b.setInsertionPoint(body.getTerminator());
-    barriers = allocateShared(b, b.getI64Type(), {1, 2, Axis::Column, 8},
-                              getExchangeLayout(1, 2), kChunkBytes);
-    if (loop) {
-      setSlots(barriers, getStages());
+    allocateBarriers();
+    boxes = copies;
+    if (loop)
       makeRings();
-    }
     auto op = block::SpecializeOp::create(b, barriers);
     IRMapping mapping;
     b.createBlock(&op.getProducer());
@@ -150,20 +164,72 @@ private:
       : anchor(anchor), loop(dyn_cast<scf::ForOp>(anchor)),
         b(anchor->getLoc(), anchor), copies(body.getOps<block::CopyOp>()) {}
 
-  /// Returns false unless `scope` has products, and no other group of copies.
+  /// Returns false unless `scope` has one wait, for all the copies in it.
   bool findProducts(Operation *scope) {
-    size_t waits = 0;
+    size_t waits = 0, allCopies = 0;
     scope->walk([&](Operation *op) {
-      waits += isa<block::WaitOp>(op);
+      allCopies += isa<block::CopyOp>(op);
       if (auto dot = dyn_cast<block::DotOp>(op))
         dots.push_back(dot);
+      if (auto found = dyn_cast<block::WaitOp>(op); found && ++waits)
+        wait = found;
     });
-    return waits == 1 && !copies.empty() && !dots.empty();
+    return waits == 1 && wait.getPending() == 0 && !copies.empty() &&
+           allCopies == copies.size();
   }
 
-  int64_t getStages() const {
-    return block::DotOp(dots.front()).getSchedule().stages;
+  /// Whether all that reads the buffer of `copy` comes after the step's wait.
+  bool servesOneStep(block::CopyOp copy) {
+    auto readsAfterWait = [&](Operation *user) {
+      Operation *within = loop.getBody()->findAncestorOpInBlock(*user);
+      return user == copy || (isa<block::LoadOp>(user) && within &&
+                              wait->isBeforeInBlock(within));
+    };
+    return copy.getBuffer().getType().getDimSize(0) == 1 &&
+           copy->isBeforeInBlock(wait) &&
+           llvm::all_of(copy.getBuffer().getUsers(), readsAfterWait);
   }
+
+  int64_t getWantedStages() {
+    std::optional<int64_t> own = findCount(loop, tile::kStagesAttr);
+    if (!own && !dots.empty())
+      return dots.front().getSchedule().stages;
+    if (!own)
+      own = findCount(loop->getParentOfType<func::FuncOp>(), tile::kStagesAttr);
+    return std::min(own.value_or(1), Schedule::kMaxStages);
+  }
+
+  /// The slots that fit in shared memory, beside the other buffers that are in
+  /// use. A kernel with a schedule has been checked.
+  int64_t countRoom(const GpuTarget &target) {
+    // For the reductions that layouts have yet to add.
+    constexpr int64_t kSpareBytes = 2048;
+    auto kernel = loop->getParentOfType<func::FuncOp>();
+    if (getSchedule(kernel))
+      return INT64_MAX;
+    int64_t slotBytes = 0, left = target.sharedBytes - kSpareBytes;
+    // Sums whose rows span warps are exchanged on their way to another product.
+    for (block::DotOp dot : ArrayRef(dots).drop_back(!dots.empty()))
+      if (dot.getSchedule().tile.columns < dot.getType().getDimSize(1))
+        left -= getMatrixShape(dot).getBytes();
+    DominanceInfo dominance;
+    auto isEarlier = [&](Operation *user) {
+      return !loop->isAncestor(user) &&
+             !dominance.properlyDominates(loop, user);
+    };
+    auto isLater = [&](Operation *user) {
+      return !loop->isAncestor(user) && !isEarlier(user);
+    };
+    for (block::AllocOp buffer : kernel.getOps<block::AllocOp>()) {
+      if (isInRing(buffer))
+        slotBytes += getSlotBytes(buffer);
+      else if (!llvm::all_of(buffer->getUsers(), isEarlier) &&
+               !llvm::all_of(buffer->getUsers(), isLater))
+        left -= buffer.getType().getDimSize(0) * getSlotBytes(buffer);
+    }
+    return left / slotBytes;
+  }
+
   Value getIndex(int64_t value) {
     return arith::ConstantIndexOp::create(b, value);
   }
@@ -175,20 +241,13 @@ private:
   /// Notes the ops within `scope` that compute `value`. Returns false unless
   /// they give the same at any time, for a given step of the loop.
   bool collect(Value value, Operation *scope) {
-    if (!scope->isAncestor(value.getParentBlock()->getParentOp()))
-      return true;
-    Operation *op = value.getDefiningOp();
-    if (!op)
-      return (loop && value == loop.getInductionVar()) ||
-             isa<func::FuncOp>(value.getParentBlock()->getParentOp());
-    if (!needed.insert(op).second)
-      return true;
-    Value buffer = getAccessedBuffer(op);
-    return op->getNumRegions() == 0 &&
-           (tile::isElementwise(op) || isa<tensor::ExtractOp>(op)) &&
-           (!buffer || isReadOnly(buffer)) &&
-           llvm::all_of(op->getOperands(),
-                        [&](Value operand) { return collect(operand, scope); });
+    auto isKnown = [&](Value part) {
+      Operation *owner = part.getParentBlock()->getParentOp();
+      return !scope->isAncestor(owner) ||
+             (loop && part == loop.getInductionVar()) ||
+             (isa<BlockArgument>(part) && isa<func::FuncOp>(owner));
+    };
+    return collectRepeatable(value, isKnown, needed);
   }
 
   bool collectCopies(Operation *scope) {
@@ -197,9 +256,40 @@ private:
     });
   }
 
+  bool wantsTma() const {
+    return !dots.empty() && llvm::all_of(dots, [](block::DotOp dot) {
+      return dot.getSchedule().tma;
+    });
+  }
+
+  void allocateBarriers() {
+    barriers = allocateShared(b, b.getI64Type(), {1, 2, Axis::Column, 8},
+                              getExchangeLayout(1, 2), kChunkBytes);
+    setSlots(barriers, stages);
+  }
+
+  /// Leaves the copies that may be boxes to TMA. `b` is after the loop.
+  void signalBoxes() {
+    if (!wantsTma() || getSchedule(loop->getParentOfType<func::FuncOp>()))
+      return;
+    boxes = llvm::filter_to_vector(copies, [](block::CopyOp copy) {
+      auto buffer = copy.getBuffer().getDefiningOp<block::AllocOp>();
+      return mayBeBox(copy.getTile(), getMatrixShape(buffer).inner);
+    });
+    if (boxes.empty())
+      return;
+    allocateBarriers();
+    if (loop->getParentOfType<LoopLikeOpInterface>())
+      block::RewindOp::create(b, barriers, loop.getUpperBound(), boxes.size());
+    b.setInsertionPointAfter(barriers);
+    block::OpenOp::create(b, barriers, boxes.size());
+  }
+
   void makeRings() {
     for (block::CopyOp copy : copies) {
-      setSlots(copy.getBuffer().getDefiningOp<block::AllocOp>(), getStages());
+      auto buffer = copy.getBuffer().getDefiningOp<block::AllocOp>();
+      setSlots(buffer, stages);
+      buffer.setDeclared(false);
       for (Operation *user : copy.getBuffer().getUsers())
         if (auto load = dyn_cast<block::LoadOp>(user))
           load.getStepMutable().assign(loop.getInductionVar());
@@ -208,11 +298,17 @@ private:
 
   /// Lets each step's `wgmma` run on into the next, if nothing else needs it.
   bool overlapDots() {
+    if (dots.size() != 1)
+      return false;
     block::DotOp dot = dots.front();
+    auto readsRing = [&](Value operand) {
+      block::LoadOp load = findSharedLoad(operand);
+      return load && isInRing(load.getBuffer());
+    };
     OpResult result = getAccumulatedResult(dot, dot.getAccumulator());
-    if (dots.size() != 1 || !result || result.getOwner() != loop ||
-        dot.getSchedule().instruction != Instruction::Wgmma ||
-        getStages() < 3 || !isInRing(dot.getLhs()) || !isInRing(dot.getRhs()))
+    if (!result || result.getOwner() != loop ||
+        dot.getSchedule().instruction != Instruction::Wgmma || stages < 3 ||
+        !readsRing(dot.getLhs()) || !readsRing(dot.getRhs()))
       return false;
     dot.setAsync(true);
     OpOperand *init = loop.getTiedLoopInit(result);
@@ -224,11 +320,9 @@ private:
     return true;
   }
 
-  bool isInRing(Value operand) const {
-    auto load = operand.getDefiningOp<block::LoadOp>();
-    return load && llvm::any_of(copies, [&](block::CopyOp copy) {
-             return copy.getBuffer() == load.getBuffer();
-           });
+  bool isInRing(Value buffer) const {
+    return llvm::any_of(
+        copies, [&](block::CopyOp copy) { return copy.getBuffer() == buffer; });
   }
 
   void cloneCopies(Value step, IRMapping &mapping) {
@@ -239,9 +333,9 @@ private:
           b.clone(op, mapping);
     }
     for (block::CopyOp copy : copies)
-      block::CopyOp::create(b, mapping.lookupOrDefault(copy.getTile()),
-                            copy.getBuffer(), step,
-                            barriers ? barriers.getBuffer() : nullptr);
+      block::CopyOp::create(
+          b, mapping.lookupOrDefault(copy.getTile()), copy.getBuffer(), step,
+          llvm::is_contained(boxes, copy) ? barriers.getBuffer() : nullptr);
   }
 
   void fill(Value step) {
@@ -285,15 +379,12 @@ private:
     cloneCopies(step, mapping);
   }
 
-  /// The first copies are followed by their commit and their wait.
+  /// Erases the first copies, with their commits and their wait.
   void eraseGroup() {
-    Operation *commit = copies.back();
-    while (!isa<block::CommitOp>(commit))
-      commit = commit->getNextNode();
-    commit->getNextNode()->erase();
-    commit->erase();
-    for (block::CopyOp copy : copies)
-      copy.erase();
+    for (Operation &op : llvm::make_early_inc_range(llvm::make_range(
+             copies.front()->getIterator(), std::next(wait->getIterator()))))
+      if (isa<block::CopyOp, block::CommitOp, block::WaitOp>(op))
+        op.erase();
   }
 
   /// The loop, or else the wait of the single step.
@@ -301,8 +392,12 @@ private:
   scf::ForOp loop;
   ImplicitLocOpBuilder b;
   SmallVector<block::CopyOp> copies;
+  /// Those of them that signal `barriers`.
+  SmallVector<block::CopyOp> boxes;
   SmallVector<block::DotOp> dots;
-  DenseSet<Operation *> needed;
+  block::WaitOp wait;
+  int64_t stages = 1;
+  llvm::SetVector<Operation *> needed;
   block::AllocOp barriers;
 };
 
@@ -313,7 +408,8 @@ SmallVector<scf::ForOp> listLoops(func::FuncOp kernel) {
 }
 
 /// A kernel has one producer, for the first of its loops that suits it.
-void specializeWarps(func::FuncOp kernel) {
+LogicalResult specializeWarps(func::FuncOp kernel, ArrayRef<LaunchOp>,
+                              const GpuTarget &target) {
   auto specialize = [&](std::optional<CopyLoop> found) {
     if (!found || !found->suitsProducer(kernel))
       return false;
@@ -321,30 +417,37 @@ void specializeWarps(func::FuncOp kernel) {
     return true;
   };
   if (llvm::none_of(listLoops(kernel), [&](scf::ForOp loop) {
-        return specialize(CopyLoop::match(loop));
+        return specialize(CopyLoop::match(loop, target));
       }))
     specialize(CopyLoop::matchSingleStep(kernel));
   eraseDeadOps(kernel);
+  return success();
 }
 
-void pipelineLoops(func::FuncOp kernel) {
+LogicalResult pipelineLoops(func::FuncOp kernel, ArrayRef<LaunchOp>,
+                            const GpuTarget &target) {
   for (scf::ForOp loop : listLoops(kernel))
-    if (std::optional<CopyLoop> found = CopyLoop::match(loop))
+    if (std::optional<CopyLoop> found = CopyLoop::match(loop, target))
       found->pipeline();
   eraseDeadOps(kernel);
+  return success();
 }
 
 struct GpuSpecializeWarpsPass
     : impl::GpuSpecializeWarpsPassBase<GpuSpecializeWarpsPass> {
   void runOnOperation() override {
-    llvm::for_each(getTileKernels(getOperation()), specializeWarps);
+    if (failed(forEachKernel<getTileKernels>(
+            getOperation(), getGpuTarget(getOperation()), specializeWarps)))
+      signalPassFailure();
   }
 };
 
 struct GpuPipelineLoopsPass
     : impl::GpuPipelineLoopsPassBase<GpuPipelineLoopsPass> {
   void runOnOperation() override {
-    llvm::for_each(getTileKernels(getOperation()), pipelineLoops);
+    if (failed(forEachKernel<getTileKernels>(
+            getOperation(), getGpuTarget(getOperation()), pipelineLoops)))
+      signalPassFailure();
   }
 };
 } // namespace

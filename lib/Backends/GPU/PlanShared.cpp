@@ -66,6 +66,11 @@ static int64_t getAllBytes(block::AllocOp buffer) {
   return buffer.getType().getDimSize(0) * getSlotBytes(buffer);
 }
 
+static bool isDeclared(Value buffer) {
+  auto alloc = buffer.getDefiningOp<block::AllocOp>();
+  return alloc && alloc.getDeclared();
+}
+
 static Interval getPlace(block::AllocOp buffer) {
   auto begin = static_cast<int64_t>(buffer.getOffset().value_or(0));
   return {begin, begin + getAllBytes(buffer)};
@@ -76,7 +81,7 @@ static Interval getPlace(block::AllocOp buffer) {
 //===----------------------------------------------------------------------===//
 
 /// The steps from the first access to each buffer to the last, and all of each
-/// loop that they reach into.
+/// loop that they reach into. A declared buffer lasts through those around it.
 static DenseMap<Value, Interval> findLifetimes(func::FuncOp kernel) {
   KernelAnalysis analysis(kernel);
   TilePlan plan(analysis, kPlanOptions);
@@ -100,7 +105,8 @@ static DenseMap<Value, Interval> findLifetimes(func::FuncOp kernel) {
   visit(visit, kernel);
   for (auto &[buffer, lifetime] : lifetimes)
     for (const Interval &loop : loops)
-      if (loop.overlaps(lifetime) && !loop.holds(lifetime))
+      if (loop.overlaps(lifetime) &&
+          (!loop.holds(lifetime) || isDeclared(buffer)))
         lifetime.include(loop);
   return lifetimes;
 }
@@ -108,10 +114,11 @@ static DenseMap<Value, Interval> findLifetimes(func::FuncOp kernel) {
 /// Each buffer takes the first place that is free while it lives. Those that
 /// are not aligned as tiles are small, and keep theirs: sharing it would cost a
 /// barrier.
-static void planShared(func::FuncOp kernel) {
+static LogicalResult planShared(func::FuncOp kernel, ArrayRef<LaunchOp>,
+                                const GpuTarget &target) {
   auto buffers = llvm::to_vector(kernel.getOps<block::AllocOp>());
   if (buffers.empty())
-    return;
+    return success();
   DenseMap<Value, Interval> lifetimes = findLifetimes(kernel);
   for (block::AllocOp buffer : buffers)
     if (buffer.getAlignment() < kTileAlignment)
@@ -131,6 +138,11 @@ static void planShared(func::FuncOp kernel) {
         buffer.setOffset(
             llvm::alignTo(getPlace(other).end, buffer.getAlignment()));
     bytes = std::max(bytes, getPlace(buffer).end);
+    if (bytes > target.sharedBytes)
+      return emitError(buffer.getLoc(), "with the tiles of this line, a block ")
+             << "needs " << bytes << " bytes of shared memory, but "
+             << target.name << " has " << target.sharedBytes
+             << "; use smaller tiles or fewer stages";
     placed.insert(llvm::partition_point(placed,
                                         [&](block::AllocOp other) {
                                           return getPlace(other).begin <=
@@ -139,6 +151,7 @@ static void planShared(func::FuncOp kernel) {
                   buffer);
   }
   kernel->setAttr(kSharedBytesAttr, Builder(kernel).getI64IntegerAttr(bytes));
+  return success();
 }
 
 //===----------------------------------------------------------------------===//
@@ -224,7 +237,8 @@ private:
     if (!isShared(read) || !isShared(written))
       return read == written;
     if (read == written)
-      return cast<MemRefType>(read.getType()).getDimSize(0) == 1;
+      return cast<MemRefType>(read.getType()).getDimSize(0) == 1 ||
+             isDeclared(read);
     return getPlace(read.getDefiningOp<block::AllocOp>())
         .overlaps(getPlace(written.getDefiningOp<block::AllocOp>()));
   }
@@ -250,7 +264,9 @@ private:
 
 struct GpuPlanSharedPass : impl::GpuPlanSharedPassBase<GpuPlanSharedPass> {
   void runOnOperation() override {
-    llvm::for_each(getTileKernels(getOperation()), planShared);
+    if (failed(forEachKernel<getTileKernels>(
+            getOperation(), getGpuTarget(getOperation()), planShared)))
+      signalPassFailure();
   }
 };
 

@@ -26,7 +26,7 @@ namespace kiln {
 using namespace gpu;
 
 void Schedule::map(ScheduleMapper &mapper) {
-  constexpr int64_t kMaxUnroll = 64, kMaxStages = 16;
+  constexpr int64_t kMaxUnroll = 64;
   mapper.mapStrategy(strategy, {"map", "contraction", "gemv", "attention"});
   bool isPipelined = strategy != Strategy::Map && !isGemv();
   if (!isGemv())

@@ -12,12 +12,11 @@
 #include "Decoder.h"
 #include "Engine.h"
 #include "Hoisting.h"
-#include "Tiles.h"
+#include "SharedOperands.h"
 
 #include "kiln/Backends/GPU/Passes.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Linalg/Launches.h"
-#include "kiln/Tile/TileBuilder.h"
 
 #include "mlir/Dialect/SCF/IR/SCF.h"
 
@@ -29,35 +28,6 @@ namespace kiln {
 namespace kiln::gpu {
 
 using enum Axis;
-
-/// Makes each loop around a product count from 0 in steps of 1. The origins of
-/// its tiles then show what they are multiples of.
-static void normalizeLoops(func::FuncOp kernel) {
-  llvm::SmallSetVector<scf::ForOp, 4> loops;
-  kernel.walk([&](tile::DotOp dot) {
-    for (Operation *op = dot; (op = op->getParentOfType<scf::ForOp>());)
-      loops.insert(cast<scf::ForOp>(op));
-  });
-  for (scf::ForOp loop : loops) {
-    Dim first = toDim(loop.getLowerBound()), step = toDim(loop.getStep());
-    if (first == 0 && step == 1)
-      continue;
-    OpBuilder b(loop);
-    auto build = [&](const Dim &index) {
-      return index.materializeValue(b, loop.getLoc());
-    };
-    loop.setUpperBound(
-        build(Dim::ceilDiv(toDim(loop.getUpperBound()) - first, step)));
-    loop.setLowerBound(build(0));
-    loop.setStep(build(1));
-    b.setInsertionPointToStart(loop.getBody());
-    Value counter = loop.getInductionVar();
-    auto uses = llvm::to_vector(llvm::make_pointer_range(counter.getUses()));
-    Value index = build(first + toDim(counter) * step);
-    for (OpOperand *use : uses)
-      use->set(index);
-  }
-}
 
 static Factor getOpaqueFactor(Value tile) {
   Factor factor;
@@ -83,78 +53,24 @@ static Factor getFactor(Value tile, bool isEncoded) {
              : getOpaqueFactor(tile);
 }
 
-static bool isWithinBuffer(const View &view, ShapeAnalysis &shapes) {
-  Dim last = view.offset;
-  for (const Modes &modes : view.axes)
-    for (const Mode &mode : modes) {
-      if (!Dim(0).isAtMost(mode.stride))
-        return false;
-      last = last + (mode.size - 1) * mode.stride;
-    }
-  return (last + 1).isAtMost(Dim::product(shapes.getShape(view.buffer)));
-}
-
-/// Ends the view of `slice` where its extent along `axis` does, so that a copy
-/// leaves zeros beyond it:
-///
-///   load [n : 8][i] extent min(16, m - i)  ->  load [min(n, m) : 8][i]
-static bool cutAtExtent(Slice &slice, size_t axis) {
-  Dim extent = slice.extents[axis];
-  if (extent == slice.getBounds()[axis])
-    return true;
-  Modes &modes = slice.view.axes[slice.view.axes.size() - 2 + axis];
-  if (modes.size() != 1)
-    return false;
-  int64_t size = slice.shape[axis];
-  if (std::optional<std::pair<Dim, Dim>> least = extent.getMinOperands();
-      least && (least->first == size || least->second == size))
-    extent = least->first == size ? least->second : least->first;
-  Dim end = slice.getTileOrigin()[axis] + extent;
-  modes[0].size =
-      Dim::min(modes[0].size, Dim(0).isAtMost(end) ? end : Dim::max(end, 0));
-  // A copy would take it that every tile of such a view is whole.
-  return !isMultiple(modes[0].size, size);
-}
-
-/// Four or eight warps, one below the other as far as the rows allow, so that
-/// a row can be reduced without shared memory.
-static Schedule getDefaultSchedule(tile::DotOp dot, Type type,
-                                   const GpuTarget &target) {
-  constexpr int64_t kLargeTile = 128 * 128, kStages = 3;
-  int64_t m = dot.getType().getDimSize(0), n = dot.getType().getDimSize(1);
-  int64_t k = tile::getShape(dot.getLhs())[1], bytes = getByteWidth(type);
-  Instruction instruction = type.isF32() ? Instruction::Fma : Instruction::Mma;
-  InstructionShape least = getInstructionShape(instruction, bytes);
-  int64_t warps = m * n >= kLargeTile ? 8 : 4;
-  int64_t down = std::min(warps, m / least.rows);
-  int64_t across = std::min(warps / down, n / least.columns);
-  return {.tile = {m / down, n / across},
-          .task = {m, n},
-          .blockK = k,
-          .instruction = instruction,
-          .stages = std::clamp<int64_t>(
-              target.sharedBytes / 2 / ((m + n) * k * bytes), 1, kStages)};
-}
-
 namespace {
 /// Stages one product. It leaves the old op, with no uses.
 class DotStager {
 public:
-  /// `groups` has the last group of copies in each block.
   DotStager(TileBuilder &b, tile::DotOp dot, const TilePlan &plan,
-            DenseMap<Block *, block::CommitOp> &groups)
-      : b(b), dot(dot), groups(groups), demand(plan.getDemand(dot)),
-
+            SharedOperands &operands)
+      : b(b), dot(dot), operands(operands), demand(plan.getDemand(dot)),
+        given(Schedule::find(dot->getAttr(ScheduleAttr::kName))),
         k(dot.getDepth() ? b.analysis.getIndex(dot.getDepth())
                          : tile::getShape(dot.getRhs())[0]) {
     b.setLoc(dot.getLoc());
     b.setInsertionPoint(dot);
   }
 
-  LogicalResult run(const GpuTarget &target) {
+  LogicalResult run(const GpuTarget &target, const DotScheduler &scheduler) {
     if (dot->hasAttr(ScheduleAttr::kName) && failed(Schedule::read(dot)))
       return failure();
-    if (ErrorMessage error = choose(target))
+    if (ErrorMessage error = choose(target, scheduler))
       return emitError(dot.getLoc(), "on a GPU, ") << *error;
     if (schedule.isGemv())
       stageGemv();
@@ -165,18 +81,19 @@ public:
 
 private:
   /// Finds the numbers that are multiplied, their slices and the schedule.
-  ErrorMessage choose(const GpuTarget &target) {
+  ErrorMessage choose(const GpuTarget &target, const DotScheduler &scheduler) {
     if (tile::getShape(dot.getLhs()).size() != 2)
       return "tile.dot takes two matrices";
-    auto given = Schedule::find(dot->getAttr(ScheduleAttr::kName));
-    if (ErrorMessage error = chooseTypes(given, target))
+    if (ErrorMessage error = chooseTypes(target))
       return error;
     Type type = getNumberType(product.a);
     if (ErrorMessage error = checkLegality(dot, type, given, target))
       return error;
-    schedule = given ? *given : getDefaultSchedule(dot, type, target);
-    lhs = findSlice(product.a, Row);
-    rhs = findSlice(product.b, Column);
+    schedule = given ? *given : scheduler.choose(dot, type);
+    if (given || dot.getDepth()) {
+      lhs = findSlice(product.a, Row);
+      rhs = findSlice(product.b, Column);
+    }
     if (schedule.isGemv() && (!lhs || !rhs))
       return "a `gemv` must multiply plain loads";
     if (isEncoded(schedule) && !findEncoded())
@@ -185,45 +102,44 @@ private:
     return std::nullopt;
   }
 
-  /// What no instruction takes as it is becomes f32.
-  ErrorMessage chooseTypes(const std::optional<Schedule> &given,
-                           const GpuTarget &target) {
+  /// What no instruction takes as it is becomes as wide as the sums.
+  ErrorMessage chooseTypes(const GpuTarget &target) {
     bool hasWords = given && isEncoded(*given);
     product.a = getFactor(dot.getLhs(), /*isEncoded=*/false);
     product.b = getFactor(dot.getRhs(), hasWords);
     product.accumulator = dot.getType().getElementType();
     if (hasEngineTypes(product) && (hasWords || !needsBits(product))) {
       Type type = getNumberType(product.a);
-      bool isTaken = given ? given->isGemv() || type.isInteger() ||
-                                 given->instruction != Instruction::Fma
-                           : target.hasFP8 || !isa<Float8E4M3FNType>(type);
+      bool isTaken = given
+                         ? given->isGemv() || type.isInteger() ||
+                               given->instruction != Instruction::Fma
+                         : fitsTensorCores(dot, type) &&
+                               (target.hasFP8 || !isa<Float8E4M3FNType>(type));
       if (isTaken || hasWords)
         return std::nullopt;
     }
-    if (!product.accumulator.isF32() || hasWords)
-      return "tile.dot adds products of floats up in f32, and those of 8-bit "
-             "integers in i32";
-    auto widen = [&](Value tile) {
-      return getOpaqueFactor(b.convert<arith::ExtFOp>(tile, b.getF32Type()));
-    };
-    product.a = widen(dot.getLhs());
-    product.b = widen(dot.getRhs());
+    Type wide = product.accumulator;
+    if (given && (!wide.isF32() || hasWords))
+      return "a tile.dot with a schedule adds products of floats up in f32, "
+             "and those of 8-bit integers in i32";
+    if (!wide.isF32() && !wide.isF64() && !wide.isInteger(32) &&
+        !wide.isInteger(64))
+      return "tile.dot adds products up in numbers of 32 or 64 bits";
+    product.a = getOpaqueFactor(b.convert<arith::ExtFOp>(dot.getLhs(), wide));
+    product.b = getOpaqueFactor(b.convert<arith::ExtFOp>(dot.getRhs(), wide));
     return std::nullopt;
   }
 
   /// The load of an operand that gives the result its `side`, with K as its
   /// last axis. None unless it is a whole tile of a matrix that never changes.
   std::optional<Slice> findSlice(const Reading &reading, Axis side) {
-    Value tile = reading.source.tensor;
-    bool swaps = side == Column;
-    for (; auto op = tile.getDefiningOp<tile::TransposeOp>(); swaps = !swaps)
-      tile = op.getSource();
+    auto [tile, swaps] = skipTranspositions(reading.source.tensor);
     auto load = tile.getDefiningOp<tile::LoadOp>();
     if (!load || load.getMask() || !isReadOnly(getAccessedBuffer(load)))
       return std::nullopt;
     Slice slice = Slice::of(load, b.analysis);
     auto swapLast = [](auto &list) { std::swap(list.end()[-2], list.back()); };
-    if (swaps) {
+    if (swaps != (side == Column)) {
       swapLast(slice.view.axes);
       swapLast(slice.origin);
       swapLast(slice.shape);
@@ -233,11 +149,9 @@ private:
     if (demand[side == Row ? 0 : 1].isAtMost(slice.extents[0]) &&
         isWithinBuffer(slice.view, b.analysis))
       slice.extents[0] = slice.getBounds()[0];
-    if (!slice.extents[1].isAtMost(k) ||
-        !std::ranges::equal(slice.getTileOrigin(), slice.shape, isMultiple) ||
-        !cutAtExtent(slice, 0) || !cutAtExtent(slice, 1))
+    if (!slice.extents[1].isAtMost(k) || !makeWholeTile(slice) ||
+        (!given && !GlobalTile(slice).shape.hasChunks()))
       return std::nullopt;
-    slice.extents = slice.getBounds();
     return slice;
   }
 
@@ -287,40 +201,17 @@ private:
   // Operands
   //===--------------------------------------------------------------------===//
 
-  static bool isKnownBefore(const Slice &slice, Operation *op) {
-    DominanceInfo dominance;
-    Shape numbers = slice.origin;
-    numbers.push_back(slice.view.offset);
-    for (const Modes &modes : slice.view.axes)
-      for (const Mode &mode : modes)
-        numbers.append({mode.size, mode.stride});
-    return llvm::all_of(numbers, [&](const Dim &number) {
-      return isKnownAt(number, op, dominance);
-    });
-  }
-
-  /// The copy goes before the loops that do not change it, and joins an earlier
-  /// group if it can.
-  Value copy(const Slice &slice) {
-    MatrixShape shape = GlobalTile(slice).shape;
-    block::AllocOp buffer =
-        allocateShared(b, slice.view.elementType, shape, getSharedLayout(shape),
-                       kTileAlignment);
-    Operation *anchor = dot;
-    while (isa<scf::ForOp>(anchor->getParentOp()) &&
-           isKnownBefore(slice, anchor->getParentOp()))
-      anchor = anchor->getParentOp();
-    block::CommitOp &group = groups[anchor->getBlock()];
-    if (!group || !isKnownBefore(slice, group)) {
-      b.setInsertionPoint(anchor);
-      group = block::CommitOp::create(b);
-      block::WaitOp::create(b, 0);
-    }
-    b.setInsertionPoint(group);
-    Value tile = b.load(slice);
-    block::CopyOp::create(b, tile, buffer, b.materialize(0), Value());
-    b.setInsertionPoint(dot);
-    return loadShared(b, buffer, tile.getType());
+  /// The operand for `side` in shared memory, with K as its last axis; or null
+  /// if it has to be computed.
+  Value copy(const Factor &factor, const std::optional<Slice> &slice,
+             Axis side) {
+    if (slice)
+      return operands.copy(*slice, dot);
+    Value tile = factor.source.tensor;
+    if (dot.getDepth() || (given && !findSharedLoad(tile)))
+      return nullptr;
+    tile = operands.findOrCopy(tile, dot);
+    return tile && side == Column ? b.transpose(tile) : tile;
   }
 
   /// The operand for `side`, with K as its last axis and zeros beyond the
@@ -333,28 +224,20 @@ private:
     return side == Row ? tile : b.transpose(tile);
   }
 
-  Value share(Value tile, Axis inner) {
-    MatrixShape shape = getMatrixShape(tile, inner);
-    // The left operand may well be the accumulator of another product.
-    bool isExchanged = inner == Column && shape.elementBytes == sizeof(float);
-    block::AllocOp buffer = allocateShared(
-        b, getElementTypeOrSelf(tile), shape,
-        isExchanged ? getExchangeLayout(shape.rows, shape.columns)
-                    : getSharedLayout(shape),
-        kTileAlignment);
-    {
-      OpBuilder::InsertionGuard guard(b);
-      block::StoreOp::create(b, hoist(b, tile), buffer);
-      block::BarrierOp::create(b);
-    }
-    return loadShared(b, buffer, tile.getType());
+  /// What is transposed is stored as it was computed, and read the other way.
+  Value share(Value tile, Axis side) {
+    auto [source, swaps] = skipTranspositions(tile);
+    if (given || swaps == (side == Column))
+      return operands.store(tile, getOther(side));
+    Value stored = operands.store(source, Column);
+    return swaps ? b.transpose(stored) : stored;
   }
 
   block::DotOp createDot(Value left, Value right, Value accumulator) {
     auto load = [&](const std::optional<Slice> &slice) {
       return slice ? b.load(*slice) : Value();
     };
-    Value places = positions ? copy(*positions) : Value();
+    Value places = positions ? operands.copy(*positions, dot) : Value();
     Value zeros = load(zero), scales = load(scale);
     int64_t all = tile::getShape(left)[1];
     return block::DotOp::create(
@@ -366,20 +249,24 @@ private:
   }
 
   void stageTiles() {
-    Value left = lhs ? copy(*lhs) : compute(product.a, Row);
-    Value right = rhs ? copy(*rhs) : share(compute(product.b, Column), Row);
-    MatrixShape ofRhs = getMatrixShape(right.getDefiningOp<block::LoadOp>()
-                                           .getBuffer()
-                                           .getDefiningOp<block::AllocOp>());
+    Value left = copy(product.a, lhs, Row);
+    bool isComputed = !left;
+    if (isComputed)
+      left = compute(product.a, Row);
+    Value right = copy(product.b, rhs, Column);
+    if (!right)
+      right = share(compute(product.b, Column), Column);
+    MatrixShape ofRhs = getSharedShape(right);
     Multiplier multiplier =
         getMultiplier(schedule, getMatrixShape(left), ofRhs);
     SmallVector<Layout, 2> layouts{positions
                                        ? multiplier.getLayout().transpose()
                                        : multiplier.getLayout()};
-    if (!lhs && multiplier.takesRegisters() && !canHoist(left, dot))
+    if (isComputed && multiplier.takesRegisters() && !canHoist(left, dot) &&
+        (given || !skipTranspositions(left).second))
       layouts.push_back(multiplier.getOperandLayout(Row, ofRhs));
-    else if (!lhs)
-      left = share(left, Column);
+    else if (isComputed)
+      left = share(left, Row);
     block::DotOp staged = createDot(left, right, dot.getAccumulator());
     setLayouts(staged, layouts);
     dot->replaceAllUsesWith(staged);
@@ -432,8 +319,9 @@ private:
 
   TileBuilder &b;
   tile::DotOp dot;
-  DenseMap<Block *, block::CommitOp> &groups;
+  SharedOperands &operands;
   Shape demand;
+  std::optional<Schedule> given;
   Schedule schedule;
   /// The terms that count.
   Dim k;
@@ -448,13 +336,13 @@ static LogicalResult stageOperands(func::FuncOp kernel, ArrayRef<LaunchOp>,
   kernel.walk([&](tile::DotOp dot) { dots.push_back(dot); });
   if (dots.empty())
     return success();
-  normalizeLoops(kernel);
   KernelAnalysis analysis(kernel);
   TilePlan plan(analysis, kPlanOptions);
   TileBuilder b(analysis, kernel);
-  DenseMap<Block *, block::CommitOp> groups;
+  SharedOperands operands(b, target);
+  DotScheduler scheduler(kernel, target);
   for (tile::DotOp dot : dots)
-    if (failed(DotStager(b, dot, plan, groups).run(target)))
+    if (failed(DotStager(b, dot, plan, operands).run(target, scheduler)))
       return failure();
   eraseDeadOps(kernel);
   return success();

@@ -41,6 +41,8 @@ static void buildTileLowering(OpPassManager &manager) {
   manager.addPass(createGpuDropChecksPass());
   manager.addPass(createGpuReuseLoadsPass());
   manager.addPass(createCSEPass());
+  manager.addPass(createGpuNormalizeLoopsPass());
+  manager.addPass(createGpuLowerControlsPass());
   manager.addPass(createGpuStageOperandsPass());
   manager.addPass(createGpuSpecializeWarpsPass());
   manager.addPass(createGpuPipelineLoopsPass());

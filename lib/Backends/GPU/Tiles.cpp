@@ -2,11 +2,13 @@
 // that pass a tile through shared memory.
 
 #include "Tiles.h"
+#include "Hoisting.h"
 #include "WarpBuilder.h"
 
 #include "kiln/Dialect/Constants.h"
 
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/IR/Matchers.h"
 #include "mlir/Transforms/RegionUtils.h"
 
 namespace kiln::gpu {
@@ -59,19 +61,50 @@ int64_t getSlotBytes(block::AllocOp buffer) {
       llvm::alignTo(getMatrixShape(buffer).getBytes(), buffer.getAlignment()));
 }
 
+std::pair<Value, bool> skipTranspositions(Value tile) {
+  bool swaps = false;
+  for (; auto op = tile.getDefiningOp<tile::TransposeOp>(); swaps = !swaps)
+    tile = op.getSource();
+  return {tile, swaps};
+}
+
+block::LoadOp findSharedLoad(Value tile) {
+  return skipTranspositions(tile).first.getDefiningOp<block::LoadOp>();
+}
+
+MatrixShape getSharedShape(Value tile) {
+  MatrixShape shape = getMatrixShape(
+      findSharedLoad(tile).getBuffer().getDefiningOp<block::AllocOp>());
+  return skipTranspositions(tile).second ? shape.transpose() : shape;
+}
+
+Value getYielded(Value tile, Region &side) {
+  return side.front().getTerminator()->getOperand(
+      cast<OpResult>(tile).getResultNumber());
+}
+
+static bool isEverWritten(Value memory) {
+  return llvm::any_of(memory.getUsers(), [](Operation *user) {
+    return isa<tile::StoreOp, tile::ScatterOp, tile::AtomicOp>(user) ||
+           (isa<tile::ViewOp, tile::ReinterpretOp>(user) &&
+            isEverWritten(user->getResult(0)));
+  });
+}
+
 bool isReadOnly(Value buffer) {
-  return isa<BlockArgument>(buffer) &&
-         llvm::none_of(buffer.getUsers(), [](Operation *user) {
-           return isa<tile::ScatterOp, tile::AtomicOp>(user) ||
-                  (isa<tile::ViewOp>(user) &&
-                   llvm::any_of(user->getUsers(),
-                                llvm::IsaPred<tile::StoreOp>));
-         });
+  return isa<BlockArgument>(buffer) && !isEverWritten(buffer);
 }
 
 bool hasDots(func::FuncOp kernel) {
   return kernel.walk([](block::DotOp) { return WalkResult::interrupt(); })
       .wasInterrupted();
+}
+
+std::optional<int64_t> findCount(Operation *op, StringRef name) {
+  if (!op->hasAttr(name))
+    return std::nullopt;
+  auto count = op->getAttrOfType<IntegerAttr>(name);
+  return count ? count.getValue().getSExtValue() : 0;
 }
 
 OpResult getAccumulatedResult(Operation *dot, Value accumulator) {
@@ -83,6 +116,68 @@ OpResult getAccumulatedResult(Operation *dot, Value accumulator) {
   return loop.getTiedLoopYieldedValue(before)->get() == dot->getResult(0)
              ? loop.getTiedLoopResult(before)
              : nullptr;
+}
+
+//===----------------------------------------------------------------------===//
+// Copies
+//===----------------------------------------------------------------------===//
+
+/// By how much the integers of `tile` grow from one to the next along `axis`,
+/// if that is plain to see. It only guides a choice, so they may wrap.
+static std::optional<int64_t> findGrowth(Value tile, size_t axis) {
+  if (!tile::isTile(tile) || tile::getShape(tile)[axis] == 1)
+    return 0;
+  Operation *op = tile.getDefiningOp();
+  if (auto iota = dyn_cast_if_present<tile::IotaOp>(op))
+    return iota.getAxis() == axis ? 1 : 0;
+  if (isa_and_present<tile::TransposeOp>(op))
+    return findGrowth(op->getOperand(0), 1 - axis);
+  if (isa_and_present<tile::BroadcastOp, arith::IndexCastOp, arith::ExtSIOp,
+                      arith::RemSIOp>(op))
+    return findGrowth(op->getOperand(0), axis);
+  if (!op || !(OpTrait::hasElementwiseMappableTraits(op) ||
+               isa<arith::ConstantOp>(op)))
+    return std::nullopt;
+  int64_t sum = 0;
+  for (Value operand : op->getOperands()) {
+    std::optional<int64_t> growth = findGrowth(operand, axis);
+    if (!growth)
+      return std::nullopt;
+    sum += *growth;
+  }
+  if (sum == 0 || isa<arith::AddIOp>(op) ||
+      (isa<arith::MulIOp>(op) &&
+       llvm::any_of(op->getOperands(), [](Value factor) {
+         return matchPattern(factor, m_One());
+       })))
+    return sum;
+  return std::nullopt;
+}
+
+static std::optional<Axis> findContiguousSide(Value tile) {
+  auto [source, swaps] = skipTranspositions(tile);
+  std::optional<Axis> side;
+  if (auto branch = source.getDefiningOp<scf::IfOp>()) {
+    if (findContiguousSide(getYielded(source, branch.getElseRegion())))
+      side = findContiguousSide(getYielded(source, branch.getThenRegion()));
+  } else if (auto gather = source.getDefiningOp<tile::GatherOp>()) {
+    Value indices = gather.getIndices();
+    side = findGrowth(indices, 0) == 1 && findGrowth(indices, 1) != 1 ? Row
+                                                                      : Column;
+  } else if (auto load = source.getDefiningOp<tile::LoadOp>()) {
+    ShapeAnalysis shapes;
+    side = GlobalTile(Slice::of(load, shapes)).shape.inner;
+  }
+  return side && swaps ? getOther(*side) : side;
+}
+
+std::optional<Axis> findCopiedSide(Value tile, Operation *op) {
+  Type type = getElementTypeOrSelf(tile);
+  if (tile::getShape(tile).size() != 2 || type.isInteger(1) ||
+      !canRepeatBefore(tile, op))
+    return std::nullopt;
+  std::optional<Axis> side = findContiguousSide(tile);
+  return side && getMatrixShape(tile, *side).hasChunks() ? side : std::nullopt;
 }
 
 //===----------------------------------------------------------------------===//
@@ -163,7 +258,7 @@ void moveAfter(OpBuilder &b, Value tile) {
   b.setInsertionPointAfterValue(tile);
   for (Block::iterator next = b.getInsertionPoint();
        next != b.getBlock()->end() &&
-       isa<block::WaitOp, block::AwaitOp>(*next) &&
+       isa<block::WaitOp, block::AwaitOp, block::RewindOp>(*next) &&
        !llvm::is_contained(next->getOperands(), tile);)
     b.setInsertionPoint(b.getBlock(), ++next);
 }
@@ -193,7 +288,7 @@ static block::AllocOp storeShared(ImplicitLocOpBuilder &b, Value tile,
                                   ArrayRef<Layout> threads) {
   block::AllocOp buffer = allocateShared(
       b, getElementTypeOrSelf(tile), getMatrixShape(tile), offsets, alignment);
-  setLayouts(block::StoreOp::create(b, tile, buffer), threads);
+  setLayouts(block::StoreOp::create(b, tile, buffer, Value()), threads);
   block::BarrierOp::create(b);
   return buffer;
 }

@@ -39,9 +39,28 @@ MatrixShape getMatrixShape(block::AllocOp buffer);
 /// The bytes from one slot to the next.
 int64_t getSlotBytes(block::AllocOp buffer);
 
+/// What `tile` is a transposition of, if anything, and whether the axes have
+/// ended up swapped.
+std::pair<Value, bool> skipTranspositions(Value tile);
+/// The `block.load` that gives `tile`, transposed or not; or null.
+block::LoadOp findSharedLoad(Value tile);
+/// How such a tile lies in shared memory.
+MatrixShape getSharedShape(Value tile);
+/// What one side of the `scf.if` that gives `tile` yields for it.
+Value getYielded(Value tile, Region &side);
+/// Whether a `block.copy` before `op` could bring `tile`. If so, this is the
+/// side along which it should lie in shared memory.
+std::optional<Axis> findCopiedSide(Value tile, Operation *op);
+
 /// Whether `buffer` is an argument that its kernel never writes.
 bool isReadOnly(Value buffer);
+inline bool isAsyncStore(Operation *op) {
+  auto store = dyn_cast<tile::StoreOp>(op);
+  return store && store.getAsync();
+}
 bool hasDots(func::FuncOp kernel);
+/// An attribute such as `kWarpsAttr`, if `op` has it. 0 if it is no integer.
+std::optional<int64_t> findCount(Operation *op, StringRef name);
 /// The result of the loop around `dot`, if all that the loop does with that
 /// tile is to have `dot` add to it.
 OpResult getAccumulatedResult(Operation *dot, Value accumulator);

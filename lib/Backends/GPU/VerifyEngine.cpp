@@ -300,7 +300,12 @@ ErrorMessage checkLegality(tile::DotOp dot, Type type,
   constexpr int64_t kLeastSide = 16;
   int64_t m = dot.getType().getDimSize(0), n = dot.getType().getDimSize(1);
   int64_t k = tile::getShape(dot.getLhs())[1], bytes = getByteWidth(type);
-  if (schedule && schedule->isGemv()) {
+  if (!schedule) {
+    if (!llvm::all_of(ArrayRef({m, n, k}), llvm::isPowerOf2_64))
+      return "the M, N and K of a tile.dot must be powers of two";
+    return std::nullopt;
+  }
+  if (schedule->isGemv()) {
     if (!isEngineType(type) || !isSide(m, 1) || !isSide(n, 1) ||
         !isSide(k, 1, kMaxGemvK))
       return "a `gemv` multiplies small tiles of f32, f16 or bf16";
@@ -312,8 +317,6 @@ ErrorMessage checkLegality(tile::DotOp dot, Type type,
                    "{0}, {0} and {1} to {2}",
                    kLeastSide, leastK, kMaxSide)
         .str();
-  if (!schedule)
-    return std::nullopt;
   if (schedule->strategy == Strategy::Map)
     return "a tile.dot cannot be a `map`";
   if (ErrorMessage error = checkInstruction(*schedule, type, dot, target))

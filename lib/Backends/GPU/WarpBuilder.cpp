@@ -47,6 +47,10 @@ Value WarpBuilder::isEqual(Value integer, int64_t constant) {
                                getInt(constant));
 }
 
+Value WarpBuilder::isAligned(const Dim &index, int64_t run) {
+  return isEqual(b.make<arith::AndIOp>(toInt(index), getInt(run - 1)), 0);
+}
+
 Value WarpBuilder::both(Value first, Value second) {
   if (!first || !second)
     return first ? first : second;
@@ -105,6 +109,8 @@ Value WarpBuilder::isFirstHolder(const Layout &fragment) {
           both(isFirst, isEqual(b.make<arith::AndIOp>(input, getInt(mask)), 0));
   return isFirst;
 }
+
+Value WarpBuilder::isFirstThread() { return isEqual(toInt(b.thread), 0); }
 
 WarpBuilder::Locator::Locator(WarpBuilder &t, const SharedTile &tile,
                               const Layout &fragment, Value step)
@@ -171,12 +177,18 @@ Value WarpBuilder::getShared(Value bytes) {
                              LLVM::GEPNoWrapFlags::inbounds);
 }
 
+Value WarpBuilder::getPanel(const SharedTile &tile, int64_t first) {
+  int64_t offset = tile.layout({tile.shape.inner, first})[Offset];
+  return getShared(b.make<arith::AddIOp>(
+      tile.start, getInt(offset * tile.shape.elementBytes)));
+}
+
 Value WarpBuilder::getSharedAddress(Value bytes) {
   return LLVM::PtrToIntOp::create(b, b.getI32Type(), getShared(bytes));
 }
 
 Value WarpBuilder::getGlobal(Value buffer, const Dim &address) {
-  Value pointer = b.getGlobalPointer(b.getArgument(buffer));
+  Value pointer = b.getGlobalPointer(b.getArgument(getMemory(buffer)));
   return LLVM::GEPOp::create(
       b, pointer.getType(),
       b.getIntegerType(8 * getByteWidth(buffer.getType())), pointer,

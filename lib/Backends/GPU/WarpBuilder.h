@@ -17,6 +17,14 @@ inline int64_t getAlignedBytes(const MatrixShape &shape) {
 }
 
 struct SharedTile {
+  /// The same memory, with its rows as columns.
+  SharedTile transpose() const {
+    return {shape.transpose(),
+            layout.with(Axis::Row, layout.getImages(Axis::Column))
+                .with(Axis::Column, layout.getImages(Axis::Row)),
+            type, start};
+  }
+
   MatrixShape shape;
   Layout layout;
   Type type;
@@ -41,6 +49,8 @@ public:
   Value toInt(const Dim &index);
   Dim toIndex(Value integer);
   Value isEqual(Value integer, int64_t constant);
+  /// Whether `index` is a multiple of `run`, which is a power of two.
+  Value isAligned(const Dim &index, int64_t run);
   /// The conjunction of two conditions, either of which may be null for true.
   Value both(Value first, Value second);
   /// Runs `body` if `condition` is null or true.
@@ -53,6 +63,7 @@ public:
   /// Whether this thread is the first of those that hold the same elements;
   /// null if none do.
   Value isFirstHolder(const Layout &fragment);
+  Value isFirstThread();
 
   /// Where each of this thread's registers of a fragment is in a tile.
   class Locator {
@@ -87,6 +98,8 @@ public:
   /// Pointers to a byte of shared memory, and an element of an argument.
   Value getShared(Value bytes);
   Value getGlobal(Value buffer, const Dim &address);
+  /// The same for the panel of `tile` that starts `first` along its inner side.
+  Value getPanel(const SharedTile &tile, int64_t first);
   /// Moves neighbouring elements in one aligned access. Any byte is an i8.
   Values load(Value pointer, Type type, int64_t count);
   void store(ValueRange elements, Value pointer);

@@ -246,9 +246,10 @@ def binary(op: str, lhs: Any, rhs: Any) -> tensor:
     return result
 
 
-def multiply_matrices(lhs: tensor, rhs: tensor, sums: tensor) -> tensor:
+def multiply_matrices(lhs: tensor, rhs: tensor, is_tf32: bool, sums: tensor) -> tensor:
     return sums.like(
-        f"tile.dot {lhs.name}, {rhs.name}, {sums.name} : {lhs.mlir}, {rhs.mlir} -> {sums.mlir}"
+        f"tile.dot {lhs.name}, {rhs.name}, {sums.name}{' {kiln.tf32}' * is_tf32}"
+        f" : {lhs.mlir}, {rhs.mlir} -> {sums.mlir}"
     )
 
 

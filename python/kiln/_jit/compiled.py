@@ -29,6 +29,7 @@ class LaunchOptions(NamedTuple):
     device: str | None = None
     threads: int | None = None
     num_warps: int = 4
+    num_stages: int = 3
 
     def is_for_gpu(self) -> bool:
         return self.device == "emulator" or str(self.device).startswith("cuda")

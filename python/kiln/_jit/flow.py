@@ -181,6 +181,7 @@ def loop(
     bounds: tuple[Index, Index, int],
     variables: Variables,
     body: Callable[[str, Variables], Variables],
+    stages: int | None = None,
 ) -> Variables:
     """`body` also gets the name of the counter."""
     carried, counter = _Carried(variables), current().name()
@@ -195,7 +196,8 @@ def loop(
         pairs = zip(inside, carried.starts.values(), strict=True)
         header += f" iter_args({', '.join(f'{a.name} = {b.name}' for a, b in pairs)})"
         header += f" -> ({', '.join(value.mlir for value in inside)})"
-    return carried.bind(carried.name(emit_many(len(inside), f"{header} {region(lines)}")))
+    op = f"{header} {region(lines)}" + f" {{tile.stages = {stages}}}" * (stages is not None)
+    return carried.bind(carried.name(emit_many(len(inside), op)))
 
 
 def loop_while(

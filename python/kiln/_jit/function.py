@@ -23,7 +23,7 @@ from kiln._jit.pointers import NeedsFlatMemoryError
 from kiln._jit.source import Source
 from kiln._jit.tracer import Tracer
 
-HINTS = frozenset(("num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug"))
+HINTS = frozenset(("num_ctas", "maxnreg", "enable_fp_fusion", "debug"))
 """Triton's options of a launch that change nothing here."""
 
 _OPTIONS = HINTS | {*LaunchOptions._fields}
@@ -181,7 +181,9 @@ class JITFunction(Launchable):
             raise Error(f"a constexpr of {self.__name__} must not be mutable: {error}") from None
         if kernel is None or not kernel.is_current():
             arguments = dict(zip(self.arg_names, kinds, strict=True))
-            run_trace = functools.partial(trace, self.source, arguments, groups, options.num_warps)
+            run_trace = functools.partial(
+                trace, self.source, arguments, groups, options.num_warps, options.num_stages
+            )
             try:
                 module = run_trace()
             except NeedsFlatMemoryError:

@@ -121,6 +121,7 @@ def trace(
     arguments: dict[str, Any],
     groups: Sequence[int] | None,
     warps: int,
+    stages: int,
     is_wrapped: bool = True,
     is_flat: bool = False,
 ) -> Module:
@@ -128,6 +129,8 @@ def trace(
     follow the numbers. So they do if the kernel `is_flat`, with one buffer for all of memory."""
     if warps not in (1, 2, 4, 8, 16, 32):
         raise Error(f"num_warps must be a power of two up to 32, not {warps!r}")
+    if type(stages) is not int or not 0 <= stages < 2**31:
+        raise Error(f"num_stages must be an integer from 0 up, not {stages!r}")
     emitter, binder = Emitter(source.locate(source.tree)), _Binder(groups)
     if is_flat:
         emitter.all_memory = binder.buffers[0] = Buffer("%memory", types.uint8, is_written=True)
@@ -164,7 +167,7 @@ def trace(
     here = emitter.place.spell()
     lines = [
         f"func.func @{name}({', '.join(parameters)})"
-        f" attributes {{tile.kernel, block.warps = {warps}}} {{",
+        f" attributes {{tile.kernel, block.warps = {warps}, tile.stages = {stages}}} {{",
         *emitter.lines,
         "return",
         f"}} {here}",

@@ -96,8 +96,8 @@ class tensor(Value):
     bounds: Bounds | None = None
     offsets: "tensor | None" = None
     """The same as indices, in a form that shows which are neighbours."""
-    factors: "tuple[tensor, tensor] | None" = None
-    """If it is their matrix product."""
+    factors: "tuple[tensor, tensor, bool] | None" = None
+    """If it is their matrix product, and whether that may round them to TF32."""
     is_position: bool = False
     """Whether it is made of `arange`s, program ids, loop counters and constants alone."""
 

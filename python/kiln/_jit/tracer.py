@@ -29,12 +29,18 @@ class Range:
     start: Any
     stop: Any
     step: Any
+    stages: int | None
 
 
-def create_range(first: Any, stop: Any = None, step: Any = None, *_: Any, **hints: Any) -> Range:
-    """Takes the arguments of Python's `range`. Hints such as `num_stages` change nothing."""
+def create_range(
+    first: Any, stop: Any = None, step: Any = None, num_stages: Any = None, *_: Any, **hints: Any
+) -> Range:
+    """Python's `range`. A GPU starts the copies of up to `num_stages` steps at once."""
     step = 1 if step is None else step
-    return Range(0, first, step) if stop is None else Range(first, stop, step)
+    stages = types.unwrap(num_stages)
+    if stages is not None and (type(stages) is not int or not 0 <= stages < 2**31):
+        raise ValueError(f"num_stages must be a constant from 0 up, not {stages!r}")
+    return Range(0, first, step, stages) if stop is None else Range(first, stop, step, stages)
 
 
 def _combine_logically(op: str, *parts: Deferred) -> Any:
@@ -259,7 +265,7 @@ class Tracer:
 
         outer = {key: value for key, value in self.variables.items() if key != name}
         counts = (start, stop, int(step)) if is_plain else (0, _count_steps(start, stop, step), 1)
-        self.variables = flow.loop(counts, outer, body)
+        self.variables = flow.loop(counts, outer, body, steps.stages)
 
     def visit_while(self, statement: ast.While) -> None:
         def test(variables: Variables) -> Any:

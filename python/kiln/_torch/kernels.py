@@ -113,11 +113,18 @@ def _trace(
     values, options = function.bind(*fill(templates, keywords, tensors, integers, _Float))
     found = _TracedArguments()
     kinds, _ = function.describe(values, found)
-    identity = function, kinds, groups, options.num_warps
+    identity = function, kinds, groups, options.num_warps, options.num_stages
     module = _modules.get(identity)
     if not module or not all(holds() for holds in module.assumptions):
         arguments = dict(zip(function.arg_names, kinds, strict=True))
-        module = trace(function.source, arguments, groups, options.num_warps, is_wrapped=False)
+        module = trace(
+            function.source,
+            arguments,
+            groups,
+            options.num_warps,
+            options.num_stages,
+            is_wrapped=False,
+        )
         _modules[identity] = module
     kernel = _Kernel(key, function.__name__, module, groups, found)
     return _kernels.setdefault((key, id(module)), kernel)

@@ -31,6 +31,7 @@ from kiln._jit.types import (
 )
 from kiln.language import extra, libdevice, math
 from kiln.language.alias import install_as_triton
+from kiln.language.controls import alloc_scratch, alloc_shared, copy_async, wait_copies, with_layout
 from kiln.language.core import (
     PropagateNan,
     add,

@@ -147,18 +147,19 @@ def dot(
     if lhs.dtype != rhs.dtype or not (lhs.dtype.is_floating() or is_bytes):
         raise TypeError(f"tl.dot takes floats or 8-bit integers of one type, not {lhs} and {rhs}")
     wide = types.int32 if is_bytes else types.float64 if lhs.dtype.is_fp64() else types.float32
+    is_tf32 = bool(allow_tf32) if input_precision is None else input_precision == "tf32"
     if is_bytes:
         lhs, rhs = arithmetic.cast(lhs, wide), arithmetic.cast(rhs, wide)
     sums = zeros((lhs.shape[0], rhs.shape[1]), wide)
     if acc is None:
-        product = arithmetic.multiply_matrices(lhs, rhs, sums)
+        product = arithmetic.multiply_matrices(lhs, rhs, is_tf32, sums)
         is_narrow = lhs.dtype.is_floating() and lhs.dtype.itemsize < 4 and not lhs.dtype.is_bf16()
         return arithmetic.cast(
-            replace(product, factors=(lhs, rhs)), out_dtype if is_narrow else wide
+            replace(product, factors=(lhs, rhs, is_tf32)), out_dtype if is_narrow else wide
         )
     if acc.shape != sums.shape:
         raise ValueError(f"the product of {lhs} and {rhs} cannot be added to {acc}")
-    product = arithmetic.multiply_matrices(lhs, rhs, arithmetic.cast(acc, wide))
+    product = arithmetic.multiply_matrices(lhs, rhs, is_tf32, arithmetic.cast(acc, wide))
     return arithmetic.cast(product, acc.dtype)
 
 

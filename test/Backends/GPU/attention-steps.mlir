@@ -1,7 +1,7 @@
 // What attention does in each step of keys, and what it does once.
 
 // RUN: kiln compile %s --target sm_80 --stop-after tile -o %t.mlir
-// RUN: kiln-opt %t.mlir --cse --kiln-gpu-stage-operands --kiln-gpu-assign-layouts | FileCheck %s
+// RUN: kiln-opt %t.mlir --cse --kiln-gpu-normalize-loops --kiln-gpu-stage-operands --kiln-gpu-assign-layouts | FileCheck %s
 // RUN: kiln compile %t.mlir --emit ptx -o - | FileCheck %s --check-prefix=PTX
 
 // The queries are scaled once. Keys are copied, though the values give their length. Each of the four lanes in a row keeps its

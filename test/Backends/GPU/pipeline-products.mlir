@@ -1,6 +1,6 @@
 // One product, after each pass that moves its operands.
 
-// RUN: kiln-opt %s --kiln-gpu-stage-operands -o %t.staged
+// RUN: kiln-opt %s --kiln-gpu-normalize-loops --kiln-gpu-stage-operands -o %t.staged
 // RUN: kiln-opt %t.staged --kiln-gpu-specialize-warps --kiln-gpu-pipeline-loops -o %t.rings
 // RUN: kiln-opt %t.rings --kiln-gpu-widen-long-sums | FileCheck %s --check-prefix=LONG
 // RUN: kiln-opt %t.rings --kiln-gpu-assign-layouts --kiln-gpu-plan-shared --kiln-gpu-place-barriers \

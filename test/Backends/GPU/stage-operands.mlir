@@ -63,7 +63,7 @@ func.func @extent(%a: memref<64x64xf16>, %y: memref<64x64xf32>, %task: index) at
   %out = tile.view %y offset 0 axes [64 : 64], [64 : 1] : memref<64x64xf32> -> !tile.view<f32>
   %zeros = arith.constant dense<0.0> : !sums
   %x = tile.load %in[0, 0] extent [40, 64] : !tile
-  %sums = tile.dot %x, %x, %zeros : !tile, !tile -> !sums
+  %sums = tile.dot %x, %x, %zeros {kiln.schedule = #hopper} : !tile, !tile -> !sums
   tile.store %sums, %out[0, 0] : !sums
   return
 }

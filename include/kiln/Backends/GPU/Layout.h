@@ -141,6 +141,10 @@ struct MatrixShape {
   int64_t getBytes() const { return rows * columns * elementBytes; }
   /// The elements in a chunk.
   int64_t getChunk() const { return kChunkBytes / elementBytes; }
+  bool hasChunks() const { return getSize(inner) >= getChunk(); }
+  MatrixShape transpose() const {
+    return {columns, rows, getOther(inner), elementBytes};
+  }
   /// The elements along `inner` that stay together in shared memory.
   int64_t getSpan() const;
 };

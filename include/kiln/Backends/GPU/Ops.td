@@ -50,17 +50,24 @@ class Block_BufferOp<string mnemonic, list<Trait> traits = []>
 
 def Block_AllocOp : Block_Op<"alloc"> {
   let summary = "Shared memory for `[slots, rows, columns]`";
+  let description = [{
+    A `declared` buffer is one that the kernel's author uses at will. Any two steps may
+    name one slot, and what it holds lasts from one round of a loop to the next.
+  }];
   let arguments = (ins Block_LayoutAttr:$layout, I64Attr:$alignment,
-                       OptionalAttr<I64Attr>:$offset);
+                       OptionalAttr<I64Attr>:$offset, UnitAttr:$declared);
   let results = (outs Res<Block_Buffer, "", [MemAlloc]>:$buffer);
-  let assemblyFormat =
-      "qualified($layout) `align` $alignment (`at` $offset^)? attr-dict `:` type($buffer)";
+  let assemblyFormat = [{
+    (`declared` $declared^)? qualified($layout) `align` $alignment (`at` $offset^)? attr-dict
+    `:` type($buffer)
+  }];
 }
 
 def Block_StoreOp : Block_BufferOp<"store"> {
-  let summary = "Computes a tile into a buffer of one slot";
-  let arguments = (ins Block_Tile:$tile, Block_Buffer:$buffer);
-  let assemblyFormat = "$tile `,` $buffer attr-dict `:` type($tile) `,` type($buffer)";
+  let summary = "Computes a tile into a slot, by default the first";
+  let arguments = (ins Block_Tile:$tile, Block_Buffer:$buffer, Optional<Index>:$step);
+  let assemblyFormat =
+      "$tile `,` $buffer (`[` $step^ `]`)? attr-dict `:` type($tile) `,` type($buffer)";
 }
 
 def Block_LoadOp : Block_BufferOp<"load"> {
@@ -72,18 +79,27 @@ def Block_LoadOp : Block_BufferOp<"load"> {
       "$buffer `[` $step `]` $origin attr-dict `:` type($buffer) `->` type($tile)";
 }
 
+def Block_KeepOp : Block_Op<"keep", [SameOperandsAndResultType]> {
+  let summary = "Puts a tile in registers, here";
+  let arguments = (ins Block_Tile:$source);
+  let results = (outs Block_Tile:$tile);
+  let assemblyFormat = "$source attr-dict `:` type($tile)";
+}
+
 def Block_BarrierOp : Block_Op<"barrier"> {
   let summary = "Waits for the warps that compute, and orders their accesses";
   let assemblyFormat = "attr-dict";
 }
 
-def Block_CopyOp : Block_BufferOp<"copy", [
-    PredOpTrait<"its tile is a tile.load",
-                CPred<"getTile().getDefiningOp<::kiln::tile::LoadOp>()">>]> {
-  let summary = "Starts to copy what a `tile.load` reads to a slot";
+def Block_CopyOp : Block_BufferOp<"copy"> {
+  let summary = "Starts to copy what a load or a gather reads to a slot";
   let description = [{
+    The tile may also be a transposition of those, or an `scf.if` that chooses between them.
+    It must take nothing from registers.
+
     All threads share the work, as part of their next group of copies. With `signal`,
-    one thread has TMA do it, for the `block.receive` of that step.
+    one thread has TMA do it, for the `block.receive` of that step. Outside a producer,
+    that holds only for a tile that turns out to be a box, so the step needs both waits.
   }];
   let arguments = (ins Block_Tile:$tile, Block_Buffer:$buffer, Index:$step,
                        Optional<Block_Buffer>:$signal);
@@ -131,6 +147,15 @@ def Block_AcquireOp : Block_SlotOp<"acquire",
     "Waits until a step's slot is free, and says how many bytes will fill it"> {
   let arguments = (ins Block_Buffer:$buffer, Index:$step, I64Attr:$bytes);
 }
+def Block_OpenOp : Block_BufferOp<"open"> {
+  let summary = "Sets up the mbarriers of a ring with no producer, for that many `copies` a step";
+  let arguments = (ins Block_Buffer:$buffer, I64Attr:$copies);
+  let assemblyFormat = "$buffer attr-dict `:` type($buffer)";
+}
+def Block_RewindOp : Block_SlotOp<"rewind",
+    "Takes such a ring back to step 0, once every thread has ended the steps before `step`"> {
+  let arguments = (ins Block_Buffer:$buffer, Index:$step, I64Attr:$copies);
+}
 def Block_ReceiveOp : Block_SlotOp<"receive", "Waits until a step's slot is full">;
 def Block_ReleaseOp : Block_SlotOp<"release", "Says that this warp has read a step's slot">;
 
@@ -151,8 +176,8 @@ def Block_DotOp : Block_Op<"dot", [
     stand for numbers of `lhs_type` and `rhs_type`. If the schedule encodes the weights,
     `rhs` is their words, and `zero` and `scale` are loads of `[N, K]`.
 
-    The operands are in shared memory, but `lhs` may be in registers. Those of a GEMV are
-    loads, and its accumulator has `M` rows for each group of threads along K.
+    The operands are in shared memory, transposed or not, but `lhs` may be in registers. Those
+    of a GEMV are loads, and its accumulator has `M` rows for each group of threads along K.
 
     The result of an `async` product is only for the next one, or for `block.await`.
   }];

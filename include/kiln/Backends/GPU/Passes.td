@@ -71,12 +71,31 @@ defvar GpuBlockDialects = [
   "::mlir::scf::SCFDialect"
 ];
 
+def GpuNormalizeLoopsPass : Pass<"kiln-gpu-normalize-loops", "::mlir::ModuleOp"> {
+  let summary = "Makes the places that a loop reads follow from the number of its step";
+  let description = [{
+    Each loop around a product or an `async` store counts from 0 in steps of 1. An integer
+    to which every step adds the same, such as a pointer, is computed from that count.
+  }];
+  let dependentDialects = GpuBlockDialects;
+}
+
+def GpuLowerControlsPass : Pass<"kiln-gpu-lower-controls", "::mlir::ModuleOp"> {
+  let summary = "Turns shared buffers, `async` stores and chosen layouts into `block` ops";
+  let description = [{
+    A product reads a shared buffer in place, if nothing writes it in between. For any other
+    use, a load from it is kept in registers.
+  }];
+  let dependentDialects = GpuBlockDialects;
+}
+
 def GpuStageOperandsPass : Pass<"kiln-gpu-stage-operands", "::mlir::ModuleOp"> {
   let summary = "Puts the operands of each `tile.dot` where its instruction reads them";
   let description = [{
-    Each product becomes a `block.dot`. A loaded operand is copied to shared memory,
+    Each product becomes a `block.dot`. A loaded or gathered operand is copied to shared memory,
     before the loops that do not change it. A computed one is stored there, also before
-    such loops, or stays in registers. A product with no schedule gets `mma` or `fma` on 4 or 8 warps.
+    such loops, or stays in registers. A product with no schedule gets the fastest
+    instruction that its types, its sizes and the kernel's warps allow.
   }];
   let dependentDialects = GpuBlockDialects;
 }
@@ -84,8 +103,8 @@ def GpuStageOperandsPass : Pass<"kiln-gpu-stage-operands", "::mlir::ModuleOp"> {
 def GpuSpecializeWarpsPass : Pass<"kiln-gpu-specialize-warps", "::mlir::ModuleOp"> {
   let summary = "Moves a loop's copies to one more warp, which has TMA fill a ring";
   let description = [{
-    Takes the first loop whose products ask for `tma`, if it lies in no other loop and its
-    tiles are boxes. Any other is left to `kiln-gpu-pipeline-loops`. Products of a single
+    Takes the first loop whose products ask for `tma`, if it lies in no other loop, its
+    tiles are boxes and its kernel has no `block.warps`. Any other is left to `kiln-gpu-pipeline-loops`. Products of a single
     step need no loop.
   }];
   let dependentDialects = GpuBlockDialects;
@@ -94,8 +113,10 @@ def GpuSpecializeWarpsPass : Pass<"kiln-gpu-specialize-warps", "::mlir::ModuleOp
 def GpuPipelineLoopsPass : Pass<"kiln-gpu-pipeline-loops", "::mlir::ModuleOp"> {
   let summary = "Starts a loop's copies several steps before their products";
   let description = [{
-    Each buffer becomes a ring of `stages` slots. A loop is left as it is if the place of a
-    tile depends on what it carries.
+    Each buffer becomes a ring of as many slots as the loop's `tile.stages` or its products'
+    schedule say, or as fit. A loop is left as it is if the place of a tile depends on what it
+    carries, or if it uses a buffer outside the step that fills it. In a kernel with no schedule,
+    copies that may be boxes go by TMA if the products ask for it.
   }];
   let dependentDialects = GpuBlockDialects;
 }

@@ -14,6 +14,7 @@ enum class Instruction : uint8_t { Fma, Mma, Wgmma };
 
 struct Schedule : TypedSchedule<Schedule> {
   static constexpr StringLiteral kDevice = "a GPU";
+  static constexpr int64_t kMaxStages = 16;
 
   void map(ScheduleMapper &mapper);
   bool isGemv() const { return strategy == Strategy::Gemv; }
