@@ -59,6 +59,27 @@ def test_an_access_outside_its_tensor(x, y, first, expected):
     ]
 
 
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_a_pipelined_copy_has_the_line_of_its_load(target):
+    @kiln.jit
+    def multiply(a, b, c, depth):
+        i, k = tl.arange(0, 64), tl.arange(0, 32)
+        sums = tl.zeros([64, 64], tl.float32)
+        for first in range(0, depth, 32):
+            left = tl.load(a + i[:, None] * depth + first + k[None, :])
+            right = tl.load(b + (first + k[:, None]) * 64 + i[None, :])
+            sums = tl.dot(left, right, sums)
+        tl.store(c + i[:, None] * 64 + i[None, :], sums)
+
+    a, c = np.ones((64, 128), np.float16), np.ones((64, 64), np.float32)
+    with tl.launch_options(device="emulator", target=target):
+        traffic = multiply[(1,)](a, a.copy(), c, 128).traffic
+        message, text = report(multiply[(1,)], a, a[:-1].copy(), c, 128)
+    assert re.search("reads.* 'b' at element", message)
+    assert text.startswith("right = tl.load(")
+    assert not any(line.text.startswith("for ") and line.global_requests for line in traffic)
+
+
 def test_two_programs_write_one_element():
     @kiln.jit
     def fill(y):

@@ -205,9 +205,13 @@ private:
   /// if it has to be computed.
   Value copy(const Factor &factor, const std::optional<Slice> &slice,
              Axis side) {
-    if (slice)
-      return operands.copy(*slice, dot);
     Value tile = factor.source.tensor;
+    if (slice) {
+      b.setLoc(skipTranspositions(tile).first.getLoc());
+      Value copied = operands.copy(*slice, dot);
+      b.setLoc(dot.getLoc());
+      return copied;
+    }
     if (dot.getDepth() || (given && !findSharedLoad(tile)))
       return nullptr;
     tile = operands.findOrCopy(tile, dot);
