@@ -155,6 +155,26 @@ def test_types_and_sizes(dtype, tile, precision, instruction):
     assert ("mma.sync" in ptx) == instruction.startswith("mma")
 
 
+def test_shared_memory_is_held_no_longer_or_wider_than_needed():
+    """sm_89 has room for neither two left operands beside ten slots, nor the sums in f32."""
+
+    @kiln.jit
+    def in_parts(a, b, c, n):
+        rows, columns, steps = tl.arange(0, 256)[:, None], tl.arange(0, 128), tl.arange(0, 32)
+        sums = tl.zeros((256, 128), tl.float32)
+        for part in tl.static_range(2):
+            lhs = tl.load(a + rows * 64 + part * 32 + steps[None, :])
+            for i in range(n):
+                places = (i * 64 + part * 32 + steps[:, None]) * 128 + columns[None, :]
+                sums = tl.dot(lhs, tl.load(b + places), sums)
+        tl.store(c + rows * 128 + columns[None, :], sums)
+
+    a, b, c = draw_whole(256, 64), draw_whole(2, 64, 128), np.empty((256, 128), np.float16)
+    kernel = in_parts[(1,)](a, b, c, 2, target="sm_89", device="emulator", num_stages=10)
+    np.testing.assert_array_equal(c, (a.astype(float) @ b.sum(0)).astype(np.float16))
+    assert read_ptx(kernel).count("cp.async.wait_group 8") == 2
+
+
 @on_both
 def test_operands_through_cast_pointers(target):
     @kiln.jit

@@ -84,7 +84,8 @@ bool TilePlan::canJoin(ArrayRef<tile::StoreOp> group, tile::StoreOp store) {
     });
     if (op == store)
       break;
-    isInTheWay |= mayWrite(op);
+    // What the earlier stores read would be held through a loop.
+    isInTheWay |= mayWrite(op) || isa<scf::ForOp>(op);
   }
   return !isInTheWay;
 }

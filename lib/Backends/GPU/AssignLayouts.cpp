@@ -289,9 +289,18 @@ private:
                getLayout(input)->with(Register, {});
   }
 
+  /// Whether `tile` only rounds what is in registers. A schedule has left room
+  /// for the sums as they are.
+  bool isRoundedSums(Value tile) const {
+    return multiplies && !getSchedule(kernel) &&
+           tile.getDefiningOp<arith::TruncFOp>() &&
+           getMatrixShape(tile).elementBytes == 2 &&
+           Inputs(plan, tile).buffers.empty();
+  }
+
   /// Converts each input that is out of reach. But where several meet on their
   /// way to a result, as attention's output and sums do, it converts only the
-  /// tile that they make.
+  /// tile that they make. It does the same where that tile is narrower.
   void findConversions(const Site &site) {
     DenseSet<Value> distant;
     for (auto [input, isMoved] : site.inputs.registers)
@@ -313,7 +322,8 @@ private:
         return count != 0 && count < inputs.size();
       };
       if (storesResult(site) &&
-          llvm::any_of(getTileUses(plan, tile.getDefiningOp()), hasFewer))
+          (isRoundedSums(tile) ||
+           llvm::any_of(getTileUses(plan, tile.getDefiningOp()), hasFewer)))
         for (auto [input, isMoved] : inputs)
           if (!isMoved && tile::getShape(input) == tile::getShape(tile))
             return getLayout(input);

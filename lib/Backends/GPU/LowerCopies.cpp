@@ -34,7 +34,6 @@ std::optional<GlobalTile> ThreadLowering::findGlobalTile(Value tile) {
 void ThreadLowering::copy(block::CopyOp op) {
   // A fault is that of the load, wherever pipelining has put its copy.
   b.setLoc(op.getTile().getLoc());
-  b.setLoc(op.getTile().getLoc());
   SharedTile to = getSharedTile(op.getBuffer(), op.getStep());
   Value barrier = op.getSignal()
                       ? getBarrier(op.getSignal(), getStep(op.getStep()), true)

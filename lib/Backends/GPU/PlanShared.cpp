@@ -111,9 +111,33 @@ static DenseMap<Value, Interval> findLifetimes(func::FuncOp kernel) {
   return lifetimes;
 }
 
-/// Each buffer takes the first place that is free while it lives. Those that
-/// are not aligned as tiles are small, and keep theirs: sharing it would cost a
-/// barrier.
+/// Gives each buffer in turn the first place that is free while it lives.
+/// Returns the one that ends last.
+static block::AllocOp placeInTurn(ArrayRef<block::AllocOp> buffers,
+                                  const DenseMap<Value, Interval> &lifetimes) {
+  SmallVector<block::AllocOp> placed;
+  for (block::AllocOp buffer : buffers) {
+    buffer.setOffset(0);
+    for (block::AllocOp other : placed)
+      if (lifetimes.lookup(other).overlaps(lifetimes.lookup(buffer)) &&
+          getPlace(other).overlaps(getPlace(buffer)))
+        buffer.setOffset(
+            llvm::alignTo(getPlace(other).end, buffer.getAlignment()));
+    placed.insert(llvm::partition_point(placed,
+                                        [&](block::AllocOp other) {
+                                          return getPlace(other).begin <=
+                                                 getPlace(buffer).begin;
+                                        }),
+                  buffer);
+  }
+  return *llvm::max_element(placed, [](block::AllocOp lhs, block::AllocOp rhs) {
+    return getPlace(lhs).end < getPlace(rhs).end;
+  });
+}
+
+/// Buffers go in the order of their first use, or if that leaves too many gaps,
+/// with those that live longest first. Those that are not aligned as tiles are
+/// small, and keep their places: sharing one would cost a barrier.
 static LogicalResult planShared(func::FuncOp kernel, ArrayRef<LaunchOp>,
                                 const GpuTarget &target) {
   auto buffers = llvm::to_vector(kernel.getOps<block::AllocOp>());
@@ -123,33 +147,24 @@ static LogicalResult planShared(func::FuncOp kernel, ArrayRef<LaunchOp>,
   for (block::AllocOp buffer : buffers)
     if (buffer.getAlignment() < kTileAlignment)
       lifetimes[buffer] = {0, INT64_MAX};
-  llvm::sort(buffers, [&](block::AllocOp lhs, block::AllocOp rhs) {
-    int64_t lead = lifetimes.lookup(rhs).begin - lifetimes.lookup(lhs).begin;
-    return lead != 0 ? lead > 0 : lhs->isBeforeInBlock(rhs);
-  });
+  auto placeBy = [&](function_ref<int64_t(Interval)> rank) {
+    llvm::sort(buffers, [&](block::AllocOp lhs, block::AllocOp rhs) {
+      int64_t first = rank(lifetimes.lookup(lhs));
+      int64_t second = rank(lifetimes.lookup(rhs));
+      return first != second ? first < second : lhs->isBeforeInBlock(rhs);
+    });
+    return placeInTurn(buffers, lifetimes);
+  };
+  block::AllocOp last = placeBy([](Interval life) { return life.begin; });
+  if (getPlace(last).end > target.sharedBytes)
+    last = placeBy([](Interval life) { return life.begin - life.end; });
 
-  int64_t bytes = 0;
-  SmallVector<block::AllocOp> placed;
-  for (block::AllocOp buffer : buffers) {
-    buffer.setOffset(0);
-    for (block::AllocOp other : placed)
-      if (lifetimes.lookup(other).overlaps(lifetimes.lookup(buffer)) &&
-          getPlace(other).overlaps(getPlace(buffer)))
-        buffer.setOffset(
-            llvm::alignTo(getPlace(other).end, buffer.getAlignment()));
-    bytes = std::max(bytes, getPlace(buffer).end);
-    if (bytes > target.sharedBytes)
-      return emitError(buffer.getLoc(), "with the tiles of this line, a block ")
-             << "needs " << bytes << " bytes of shared memory, but "
-             << target.name << " has " << target.sharedBytes
-             << "; use smaller tiles or fewer stages";
-    placed.insert(llvm::partition_point(placed,
-                                        [&](block::AllocOp other) {
-                                          return getPlace(other).begin <=
-                                                 getPlace(buffer).begin;
-                                        }),
-                  buffer);
-  }
+  int64_t bytes = getPlace(last).end;
+  if (bytes > target.sharedBytes)
+    return emitError(last.getLoc(), "with the tiles of this line, a block ")
+           << "needs " << bytes << " bytes of shared memory, but "
+           << target.name << " has " << target.sharedBytes
+           << "; use smaller tiles or fewer stages";
   kernel->setAttr(kSharedBytesAttr, Builder(kernel).getI64IntegerAttr(bytes));
   return success();
 }

@@ -19,8 +19,15 @@ bool isWithinBuffer(const View &view, ShapeAnalysis &shapes) {
   return (last + 1).isAtMost(Dim::product(shapes.getShape(view.buffer)));
 }
 
+static bool hasLoopBetween(Operation *first, Operation *last) {
+  return llvm::any_of(
+      llvm::make_range(first->getIterator(), last->getIterator()),
+      llvm::IsaPred<LoopLikeOpInterface>);
+}
+
 /// The copy joins an earlier group, if it can and if that stays within
-/// `groupBytes`. A loop whose copies are one group can be pipelined.
+/// `groupBytes`. It does not pass a loop, whose ring needs the room.
+/// A loop whose copies are one group can be pipelined.
 block::CopyOp SharedOperands::copyBefore(Operation *anchor, Value tile,
                                          Axis inner, int64_t groupBytes) {
   OpBuilder::InsertionGuard guard(b);
@@ -29,7 +36,8 @@ block::CopyOp SharedOperands::copyBefore(Operation *anchor, Value tile,
       allocateShared(b, getElementTypeOrSelf(tile), shape,
                      getSharedLayout(shape), kTileAlignment);
   Group &group = groups[anchor->getBlock()];
-  if (!group.commit || !canRepeatBefore(tile, group.commit) ||
+  if (!group.commit || hasLoopBetween(group.commit, anchor) ||
+      !canRepeatBefore(tile, group.commit) ||
       group.bytes + shape.getBytes() > groupBytes) {
     b.setInsertionPoint(anchor);
     group = {block::CommitOp::create(b)};
