@@ -1,10 +1,11 @@
 """Times the kernels of examples/kernels beside PyTorch, and their compiles and launches."""
 
 import argparse
+import ctypes
 import os
 import statistics
 import tempfile
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ Run = Callable[[], Any]
 
 
 def call(kernel: Callable[..., Any], shape: torch.Size, *inputs: torch.Tensor) -> Run:
-    """PyTorch allocates both results, since fresh pages can cost more than a kernel."""
+    """PyTorch allocates the results of both sides."""
     arrays = [tensor.numpy() for tensor in inputs]
     return lambda: kernel(*arrays, torch.empty(shape).numpy())
 
@@ -75,27 +76,31 @@ def compare(ours: Run, theirs: Run, rounds: int) -> tuple[float, float]:
     return statistics.median(x for x, _ in times), statistics.median(y / x for x, y in times)
 
 
-def time_first_launches() -> None:
-    """Each is compiled afresh, by a compiler that is loaded already."""
-    x = torch.randn(64, 64)
-    vector_add.add_blocks[(1,)](x, x, x.clone(), 64, BLOCK=64)
-    y, row = torch.empty_like(x), x[0].clone()
-    launches = {
-        "vector add": partial(vector_add.add_blocks[(1,)], x, x, y, 64, BLOCK=128),
-        "softmax": partial(softmax.softmax_rows[(1,)], x, y, 64, BLOCK=128),
-        "layer norm": partial(layer_norm.normalise_rows[(1,)], x, row, row, y, 64, BLOCK=128),
-        "matmul": partial(
-            matmul.multiply.fn[(1,)], x, x, y, 2, 2, 2, (64, 1), (64, 1), BM=64, BN=64, BK=32
+def time_launches() -> None:
+    """Each kernel is compiled afresh, by a compiler that is loaded already."""
+    x, y = torch.randn(2, 64, 64)
+    row = x[0].clone()
+    vector_add.add_blocks[(1,)](x, x, y, 64, BLOCK=64)
+    launches: dict[str, Run] = {
+        "Vector add": lambda: vector_add.add_blocks[(0,)](x, x, y, 64, BLOCK=1024),
+        "Softmax": lambda: softmax.softmax_rows[(0,)](x, y, 64, BLOCK=512),
+        "Layer norm": lambda: layer_norm.normalise_rows[(0,)](x, row, row, y, 64, BLOCK=512),
+        "Matmul": lambda: matmul.multiply.fn[(0,)](
+            x, x, y, 64, 64, 64, (64, 1), (64, 1), BM=128, BN=128, BK=32
         ),
-        "attention": partial(attention.attend[(1,)], x, x, x, y, 2, 0.5, D=64, BLOCK=64),
+        "Attention": lambda: attention.attend[(0,)](x, x, x, y, 64, 0.5, D=32, BLOCK=64),
     }
-    print("| Kernel | First launch, s | Later ones on an empty grid, µs |\n|---|--:|--:|")
+    print("| Kernel | First launch, s | A later one, of no programs, µs |\n|---|--:|--:|")
     for name, launch in launches.items():
-        start = time.perf_counter()
-        launch()
-        first = time.perf_counter() - start
-        later = do_bench(partial(launch, grid=(0,)), return_mode="median")
+        first = timeit.timeit(launch, number=1)
+        later = statistics.median(timeit.repeat(launch, number=1000, repeat=25))
         print(f"| {name} | {first:.2f} | {1e3 * later:.1f} |")
+
+
+def keep_freed_memory() -> None:
+    """Otherwise either side may pay for fresh pages, which can cost more than its kernel."""
+    for trim_or_mmap_threshold, size in ((-1, 2**30), (-3, 2**25)):
+        ctypes.CDLL(None).mallopt(trim_or_mmap_threshold, size)
 
 
 def main() -> None:
@@ -106,8 +111,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if min(arguments.rounds, *arguments.threads) < 1:
         parser.error("--rounds and --threads must be at least 1")
+    keep_freed_memory()
     if not arguments.words:
-        time_first_launches()
+        time_launches()
     print("\n| Workload | Kiln, ms | PyTorch eager |\n|---|--:|--:|")
     for name, ours, theirs in list_workloads():
         if arguments.words and not any(word.lower() in name.lower() for word in arguments.words):

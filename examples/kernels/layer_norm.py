@@ -1,4 +1,4 @@
-"""Part 4: layer norm and its gradients, where programs add to one result with atomics."""
+"""Part 4: layer norm and its gradients, with a kernel that others call and a loop over rows."""
 
 from typing import Any
 
@@ -31,8 +31,8 @@ def normalise_rows(x: Any, gain: Any, bias: Any, y: Any, width: Any, BLOCK: tl.c
 def differentiate_rows(
     x: Any, gain: Any, dy: Any, dx: Any, sums: Any, rows: Any, width: Any, BLOCK: tl.constexpr
 ) -> None:
-    """Every row adds to the gradients of the gain and the bias, which are the rows of `sums`.
-    Each program takes many rows, so that few atomics are needed."""
+    """Every row adds to the gradients of the gain and the bias. Each program takes many rows, and
+    leaves its share of those two in `sums`."""
     columns = tl.arange(0, BLOCK)
     exists = columns < width
     gains = tl.load(gain + columns, exists)
@@ -46,8 +46,9 @@ def differentiate_rows(
         drow = above * gains
         drow -= (tl.sum(drow) + row * tl.sum(drow * row)) * (1 / width)
         tl.store(dx + places, drow * scale, exists)
-    tl.atomic_add(sums + columns, dgain, exists)
-    tl.atomic_add(sums + width + columns, dbias, exists)
+    sums += tl.program_id(0) * 2 * width + columns
+    tl.store(sums, dgain, exists)
+    tl.store(sums + width, dbias, exists)
 
 
 def layer_norm(x: Any, gain: Any, bias: Any, out: Any = None) -> Any:
@@ -58,15 +59,16 @@ def layer_norm(x: Any, gain: Any, bias: Any, out: Any = None) -> Any:
     return out
 
 
-def layer_norm_backward(x: Any, gain: Any, dy: Any, out: Any = None) -> tuple[Any, Any, Any]:
+def layer_norm_backward(x: Any, gain: Any, dy: Any, out: Any = None) -> tuple[Any, ...]:
     """The gradients of `x`, the gain and the bias."""
     x, gain, dy = map(np.ascontiguousarray, (x, gain, dy))
     rows, width = x.shape
-    out, sums = np.empty_like(x) if out is None else out, np.zeros((2, width), np.float32)
-    differentiate_rows[(kiln.cdiv(rows, 128),)](
+    out = np.empty_like(x) if out is None else out
+    sums = np.empty((kiln.cdiv(rows, 64), 2, width), np.float32)
+    differentiate_rows[(len(sums),)](
         x, gain, dy, out, sums, rows, width, BLOCK=kiln.next_power_of_2(width)
     )
-    return out, sums[0], sums[1]
+    return out, *sums.sum(0)
 
 
 if __name__ == "__main__":

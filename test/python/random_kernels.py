@@ -130,7 +130,7 @@ class Writer:
                 lambda: f"tl.sum({operand()}[:, :, None] ^ {operand((shape[1], 2))}[None], 2)",
                 lambda: self.loop(operand(), turn),
                 lambda: self.branch(operand, operand),
-                lambda: self.product(shape) if min(shape) >= 16 else operand(),
+                lambda: self.product(shape),
             )
         )
 
@@ -140,7 +140,7 @@ def write_kernel(seed):
     writer = Writer(seed)
     rows, columns = 2 ** writer.rng.randrange(7), 2 ** writer.rng.randrange(8)
     writer.say("pid = tl.program_id(0)")
-    result = writer.tile((rows, columns), 3)
+    result = writer.tile((rows, columns), writer.pick(1, 2, 2, 3))
     writer.say(f"i, j = tl.arange(0, {rows})[:, None], tl.arange(0, {columns})[None, :]")
     mask = writer.pick(None, "j < a * 2", "(i < b) & (j < a * 3)")
     writer.say(f"tl.store(y + (pid * {rows} + i) * {columns} + j, {result}, {mask})")

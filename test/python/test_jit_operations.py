@@ -91,6 +91,11 @@ def test_a_long_shift_leaves_no_bits():
     check(lambda x: x.to(tl.uint32) >> 32, np.uint32([0] * 4), x)
 
 
+def test_a_right_shift_follows_the_sign_of_what_is_shifted():
+    x, count = np.int16([-8, 8]), np.uint32([1, 2])
+    check(lambda x, count: x >> count, np.uint32([2**32 - 4, 2]), x, count)
+
+
 def test_a_user_function_may_branch():
     @kiln.jit
     def fill(before, value):

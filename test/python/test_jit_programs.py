@@ -206,6 +206,22 @@ def test_a_lock_and_a_ticket():
     assert sorted(order) == list(range(100))
 
 
+def test_a_descriptor_takes_rows_by_their_numbers():
+    @kiln.jit
+    def move(x, y, numbers):
+        rows = tl.load(numbers + tl.arange(0, 4))
+        source = tl.make_tensor_descriptor(x, [3, 6], [6, 1], [1, 4])
+        block = source.gather(rows, 4)
+        tl.static_assert(block.shape == [4] + source.block_shape[1:])  # noqa: RUF005
+        tl.make_tensor_descriptor(y, [4, 4], [4, 1], [1, 4]).scatter(block + 1, rows, 0)
+
+    x, y = draw(3, 6), np.zeros((4, 4), np.float32)
+    move[(1,)](x, y, np.int32([2, -1, 3, 0]))
+    np.testing.assert_array_equal(
+        y, (np.pad(x[:, 4:], [(0, 1), (0, 2)]) + 1) * [[1], [0], [1], [1]]
+    )
+
+
 def test_an_annotation_gives_a_scalar_its_type():
     @kiln.jit
     def keep(integers, doubles, n: tl.int64, x: "tl.float64"):

@@ -73,8 +73,7 @@ public:
         height(schedule.tile.rows), panelWidth(schedule.tile.columns),
         isDepthwise(tile::getShape(dot.getLhs()).size() == 3),
         usesAmx(encoding && encoding->usesAmx()),
-        defersSink(usesAmx || lowering.hasLongChain(sink)),
-        upcoming(std::exchange(lowering.upcoming, {})) {}
+        defersSink(usesAmx || lowering.hasLongChain(sink)) {}
 
   void run() {
     if (!encoding)
@@ -82,6 +81,7 @@ public:
           lowering, dot,
           Shape{sink.extents[0], getK(lowering, dot), sink.extents[1]},
           panelWidth);
+    upcoming = std::exchange(lowering.upcoming, {});
     cutRows();
     cutColumns();
     if (encoding)

@@ -5,7 +5,9 @@
 namespace kiln::cpu {
 
 Lowering::Lowering(KernelBuilder &b, const CpuTarget &target)
-    : TileLowering(b, {.fusesDots = true, .keepsBroadcasts = true}),
+    : TileLowering(b, {.fusesDots = true,
+                       .keepsBroadcasts = true,
+                       .longestKeptRow = kMaxLanes}),
       target(target) {}
 
 Value getCondition(Operation *access) {

@@ -113,6 +113,11 @@ Spilled spillThroughCache(Lowering &lowering, tile::DotOp dot, Value operand,
 
   Spilled copy =
       lowering.allocate(operand, spare + 1, b.select(getsSlot, step, spare));
+  // The slots together may not fit the CPU's cache.
+  int64_t count = copy.strides.front() * tile::getShape(operand).front();
+  if (spare > 1)
+    lowering.upcoming.push_back(
+        {copy.buffer, copy.offset + b.select(matches, count, 0), count});
   b.when(b.make<arith::AndIOp>(matches, b.isLess(kSeenOnly, state)), nullptr,
          [&] { lowering.copy(operand, copy, extents); });
   return copy;

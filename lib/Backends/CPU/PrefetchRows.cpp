@@ -1,7 +1,6 @@
-// A kernel that reduces a row before it writes one takes turns at waiting for
-// its loads, computing, and waiting for its stores. So while it writes a row,
-// it fetches those that the next task, or the next step of its loop, will read
-// and write.
+// A task that has one row takes turns at waiting for its loads, computing, and
+// waiting for its stores. So while it writes a row, it fetches those that the
+// next task, or the next step of its loop, will read and write.
 
 #include "Lowering.h"
 
@@ -32,19 +31,22 @@ static tile::ViewOp matchRow(Operation *access, ShapeAnalysis &shapes) {
       .getDefiningOp<tile::ViewOp>();
 }
 
-/// The loop or the kernel in each of whose rounds `store` follows a reduction.
+/// The loop or the kernel in each of whose rounds `store` gets another row.
+/// After a reduction, a loop around the store alone goes along one row.
 static Operation *findRound(tile::StoreOp store) {
   bool hasReduced = false;
-  for (Operation *op = store;; op = op->getParentOp()) {
+  Operation *innermost = nullptr;
+  for (Operation *op = store; !isa<func::FuncOp>(op); op = op->getParentOp()) {
     for (Operation &earlier :
          llvm::make_range(op->getBlock()->begin(), op->getIterator()))
       earlier.walk([&](tile::ReduceOp) { hasReduced = true; });
-    Operation *parent = op->getParentOp();
-    if (hasReduced && isa<scf::ForOp, func::FuncOp>(parent))
-      return parent;
-    if (isa<func::FuncOp>(parent))
-      return nullptr;
+    if (!isa<scf::ForOp, func::FuncOp>(op->getParentOp()))
+      continue;
+    if (hasReduced)
+      return op->getParentOp();
+    innermost = innermost ? innermost : op->getParentOp();
   }
+  return innermost;
 }
 
 namespace {
@@ -93,11 +95,10 @@ static void prefetchRows(func::FuncOp kernel) {
   DenseSet<std::pair<Value, Value>> fetched;
   for (auto [index, access] : llvm::enumerate(accesses)) {
     auto store = dyn_cast<tile::StoreOp>(access.first);
-    Operation *round = store ? findRound(store) : nullptr;
-    if (!round)
+    if (!store)
       continue;
     ImplicitLocOpBuilder b(store.getLoc(), store);
-    NextRound next(b, round);
+    NextRound next(b, findRound(store));
     for (auto [earlier, row] : ArrayRef(accesses).take_front(index + 1)) {
       Value offset = row.getDynamicNumbers().front();
       if (!dominance.dominates(earlier, store) ||

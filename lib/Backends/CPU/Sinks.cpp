@@ -157,6 +157,17 @@ tile::TransposeOp Lowering::findTranspose(const Sink &sink) {
   return isOwn && tile::getShape(op) == sink.getShape() ? op : nullptr;
 }
 
+/// Into the first cache, since the row is needed so soon.
+static void fetchColumns(KernelBuilder &b, const Upcoming &row,
+                         const Dim &first, int64_t count) {
+  constexpr unsigned kIntoFirstLevel = 3;
+  for (int64_t i = 0; i < count; i += row.buffer.getLineLength())
+    memref::PrefetchOp::create(b, row.buffer.memref,
+                               b.materialize(row.first + first + i),
+                               /*isWrite=*/false, kIntoFirstLevel,
+                               /*isDataCache=*/true);
+}
+
 void Lowering::fill(const Sink &sink) {
   if (llvm::is_contained(sink.extents, 0))
     return;
@@ -176,7 +187,7 @@ void Lowering::fill(const Sink &sink) {
     auto visit = [&](const Dim &first, LaneSet lanes) {
       at[axis] = {first, 1};
       for (const Upcoming &row : sink.nextRows)
-        b.prefetch(row.buffer, row.first + first, lanes.width);
+        fetchColumns(b, row, first, lanes.width);
       emit(sink, Place{at, lanes});
     };
     if (size <= width)

@@ -180,8 +180,28 @@ static bool isCheap(Operation *op) {
           llvm::all_of(op->getOperands(), isIndices));
 }
 
+/// Whether `op` is a load with a few quick `steps` on it, such as `x - mean`
+/// under a mask. Storing that and loading it back takes no less.
+static bool isNearlyALoad(Operation *op, ShapeAnalysis &shapes, int steps = 3) {
+  if (isa_and_present<tile::LoadOp>(op))
+    return true;
+  if (steps == 0 ||
+      !isa_and_present<arith::AddFOp, arith::SubFOp, arith::MulFOp,
+                       arith::ExtFOp, arith::SelectOp>(op))
+    return false;
+  auto varying = llvm::filter_to_vector(op->getOperands(), [&](Value operand) {
+    return !getSplat(operand) && !operand.getDefiningOp<arith::ConstantOp>() &&
+           !matchPrefix(operand, shapes);
+  });
+  return varying.size() == 1 &&
+         isNearlyALoad(varying[0].getDefiningOp(), shapes, steps - 1);
+}
+
 bool TilePlan::isWorthKeeping(Operation *op, const Uses &uses) const {
-  if (uses.sinks.empty() ||
+  auto type = cast<ShapedType>(op->getResult(0).getType());
+  bool isLongRow = type.getShape().back() > options.longestKeptRow &&
+                   type.getShape().back() == type.getNumElements();
+  if (uses.sinks.empty() || (isLongRow && isNearlyALoad(op, analysis)) ||
       (isCheap(op) && !(options.keepsLoads && isa<tile::LoadOp>(op))))
     return false;
   if (uses.sinks.size() > 1 || (uses.isBroadcast && options.keepsBroadcasts))

@@ -219,7 +219,9 @@ def binary(op: str, lhs: Any, rhs: Any) -> tensor:
     if op == "truediv" and left.dtype.is_int():
         left, right = cast(left, types.float32), cast(right, types.float32)
     element = left.dtype
-    name = _OPS[op][0 if element.is_floating() else 1 if element.is_int_signed() else 2]
+    # What is shifted says whether its sign comes in, whatever the type of the count.
+    is_signed = (lhs if op == "rshift" and isinstance(lhs, tensor) else left).dtype.is_int_signed()
+    name = _OPS[op][0 if element.is_floating() else 1 if is_signed else 2]
     if name is None:
         raise TypeError(f"`{op}` takes integers, not {left} and {right}")
     if op == "add":

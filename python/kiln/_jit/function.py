@@ -23,7 +23,20 @@ from kiln._jit.pointers import NeedsFlatMemoryError
 from kiln._jit.source import Source
 from kiln._jit.tracer import Tracer
 
-HINTS = frozenset(("num_ctas", "maxnreg", "enable_fp_fusion", "debug"))
+HINTS = frozenset(
+    (
+        "num_ctas",
+        "maxnreg",
+        "enable_fp_fusion",
+        "debug",
+        "launch_cooperative_grid",
+        "launch_pdl",
+        "sanitize_overflow",
+        "waves_per_eu",
+        "matrix_instr_nonkdim",
+        "kpack",
+    )
+)
 """Triton's options of a launch that change nothing here."""
 
 _OPTIONS = HINTS | {*LaunchOptions._fields}
@@ -196,12 +209,12 @@ class JITFunction(Launchable):
 
 def _read_grid(grid: Any) -> list[int]:
     try:
-        sizes = [*map(operator.index, grid), 1, 1]
-    except TypeError:
-        sizes = []
-    if not 3 <= len(sizes) <= 5 or min(sizes) < 0 or max(sizes) >= 2**31:
-        raise Error(f"a grid is a tuple of one to three sizes below 2**31, not {grid!r}")
-    return sizes[:3]
+        x, y, z = sizes = [*map(operator.index, grid), *(1,) * (3 - len(grid))]
+        if len(grid) and 0 <= x | y | z < 2**31:
+            return sizes
+    except (TypeError, ValueError):
+        pass
+    raise Error(f"a grid is a tuple of one to three sizes below 2**31, not {grid!r}")
 
 
 def jit(fn: Callable[..., Any] | None = None, **hints: Any) -> Any:

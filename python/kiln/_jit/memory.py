@@ -221,6 +221,8 @@ def load(address: Any, mask: Any, other: Any) -> tensor:
 def _convert_element(value: Any, element: types.dtype) -> tensor:
     """A number that is beyond an integer type wraps, as a tensor's element would."""
     value = types.unwrap(value)
+    if isinstance(value, pointer):
+        value = pointers.cast(value, element)
     if isinstance(value, int) and element.is_int():
         value = create_constant(value, types.type_of_number(value))
     return arithmetic.convert(value, element)

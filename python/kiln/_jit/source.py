@@ -36,6 +36,8 @@ class _Deferrer(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         """A constexpr is a plain Python value here, and still has its `value`."""
+        if node.attr in ("shape", "block_shape"):
+            return self._call("__sizes", self.generic_visit(node))  # type: ignore[arg-type]
         if node.attr == "value":
             return self._call("__value", self.visit(node.value))
         return self.generic_visit(node)

@@ -61,7 +61,7 @@ class Value:
         for axis, part in enumerate(key if isinstance(key, tuple) else (key,)):
             if part is None:
                 result = _get_operation("expand_dims")(result, axis)
-            elif not isinstance(part, slice) or part != slice(None) or axis >= len(result.shape):
+            elif not isinstance(part, slice) or part != slice(None):
                 raise IndexError(f"{self} takes a `:` for each axis and `None`, and no other index")
         return result
 

@@ -72,6 +72,28 @@ def _get_value(part: Deferred) -> Any:
     return getattr(owner, "value", owner)
 
 
+class _Sizes(tuple[Any, ...]):
+    """A kernel's shapes also compare with lists, and join them."""
+
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return tuple(self) == (tuple(other) if isinstance(other, list) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __add__(self, other: Any) -> "_Sizes":
+        return _Sizes((*self, *other))
+
+    def __radd__(self, other: Any) -> "_Sizes":
+        return _Sizes((*other, *self))
+
+    def __getitem__(self, key: Any) -> Any:
+        part = super().__getitem__(key)
+        return _Sizes(part) if isinstance(key, slice) else part
+
+
 def _extend(builtin: Callable[..., Any], op: str) -> Callable[..., Any]:
     def call(*values: Any, **options: Any) -> Any:
         if not any(isinstance(value, tensor) for value in values):
@@ -102,6 +124,7 @@ _BUILTINS = vars(builtins) | {
     "__not": _negate_logically,
     "__choose": _choose,
     "__value": _get_value,
+    "__sizes": lambda part: _Sizes(part()),
 }
 
 

@@ -109,14 +109,14 @@ class Autotuner(_Decorated):
             config = choose_config(self, positional, named, grid)
             return self.launch(config, positional, named, grid, warmup)
         key = self.get_key(positional, named)
-        if key not in self.cache:
+        if (config := self.cache.get(key)) is None:
             trials = Trials(self, positional, named, lambda _: grid)
             config = self.cache[key] = trials.choose(Options())
             # As in Triton after tuning, and whether or not a record has spared us that.
             if len(self.configs) > 1 and not warmup:
                 self.pre_hook(self.name(positional, named) | config.all_kwargs(), reset_only=True)
-        self.best_config = self.cache[key]
-        return self.launch(self.best_config, positional, named, grid, warmup)
+        self.best_config = config
+        return self.launch(config, positional, named, grid, warmup)
 
     def choose_for_model(
         self,
@@ -142,12 +142,12 @@ class Autotuner(_Decorated):
         grid: Any,
         warmup: bool = False,
     ) -> Any:
-        given, chosen = self.name(positional, named), config.all_kwargs()
+        chosen = config.all_kwargs()
         for name in config.kwargs:
-            if name in given:
+            if name in named or name in self.arg_names[: len(positional)]:
                 raise Error(f"'{name}' is given both by the launch and by a Config")
         if config.pre_hook:
-            config.pre_hook(given | chosen)
+            config.pre_hook(self.name(positional, named) | chosen)
         return self.fn.run(*positional, grid=grid, warmup=warmup, **(chosen | named))
 
     def get_key(self, positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
@@ -155,12 +155,8 @@ class Autotuner(_Decorated):
         given = self.name(positional, named)
         others = {name: value for name, value in named.items() if name not in self.arg_names}
         _, options = self.function.bind((None,) * len(self.arg_names), others)
-        tensors = (x.base if hasattr(x, "as_kernel_argument") else x for x in given.values())
-        return (
-            options,
-            *(given.get(name) for name in self.keys),
-            *(str(x.dtype) for x in tensors if hasattr(x, "dtype")),
-        )
+        dtypes = [x.dtype for x in given.values() if type(x) is not int and hasattr(x, "dtype")]
+        return (options, *map(given.get, self.keys), *dtypes)
 
     def prune(self, positional: tuple[Any, ...], named: dict[str, Any]) -> list[Config]:
         configs, given = self.configs, self.name(positional, named)

@@ -133,6 +133,7 @@ uint8, uint16, uint32, uint64 = (dtype(f"uint{bits}", f"i{bits}", bits) for bits
 float16, float32, float64 = (dtype(f"fp{bits}", f"f{bits}", bits) for bits in (16, 32, 64))
 bfloat16 = dtype("bf16", "bf16", 16)
 float8e4nv = dtype("fp8e4nv", "f8E4M3FN", 8)
+pi32_t = pointer_type(int32)
 float8e5 = dtype("fp8e5", "i8", 8)
 """The upper half of a `float16`. No target converts it, so the kernel sees its bits."""
 index = dtype("index", "index", 64)

@@ -53,9 +53,30 @@ class tensor_descriptor(NamedTuple):
         address, mask = self.find(offsets, range(len(offsets)))
         memory.store(address, value, mask)
 
-    def atomic_add(self, offsets: Sequence[Any], value: Any) -> None:
+    def _find_rows(self, rows: Any, column: Any) -> tuple[Any, Any]:
+        address, mask = self.find((0, column), [1])
+        rows = rows.to(types.int64)[:, None]
+        return address + rows * self.strides[0], mask & (rows >= 0) & (rows < self.shape[0])
+
+    def gather(self, rows: Any, column: Any) -> tensor:
+        """A block of one row from each of `rows`."""
+        return memory.load(*self._find_rows(rows, column), None)
+
+    def scatter(self, value: Any, rows: Any, column: Any) -> None:
+        address, mask = self._find_rows(rows, column)
+        memory.store(address, value, mask)
+
+
+def _define_atomic(name: str) -> None:
+    def atomic(self: tensor_descriptor, offsets: Sequence[Any], value: Any) -> None:
         address, mask = self.find(offsets, range(len(offsets)))
-        core.atomic_add(address, value, mask)
+        getattr(core, name)(address, value, mask)
+
+    setattr(tensor_descriptor, name, atomic)
+
+
+for _kind in ("add", "min", "max", "and", "or", "xor"):
+    _define_atomic(f"atomic_{_kind}")
 
 
 def make_tensor_descriptor(
@@ -84,6 +105,10 @@ class TensorDescriptor:
     strides: Sequence[int]
     block_shape: Sequence[int]
     padding: str = "zero"
+
+    @property
+    def dtype(self) -> Any:
+        return self.base.dtype
 
     @staticmethod
     def from_tensor(

@@ -40,8 +40,9 @@ def randint4x(seed: Any, offset: Any, n_rounds: int = 10) -> tuple[Any, ...]:
 
 def uint_to_uniform_float(x: Any) -> Any:
     """In [0, 1)."""
-    signed = core.cast(x, types.int32, bitcast=True)
-    return (signed ^ (signed >> 31)) * _BELOW_2_TO_THE_MINUS_31
+    bits = x.dtype.primitive_bitwidth
+    signed = core.cast(x, types.int64 if bits == 64 else types.int32, bitcast=True)
+    return (signed ^ (signed >> (bits - 1))) * (_BELOW_2_TO_THE_MINUS_31 * 2.0 ** (32 - bits))
 
 
 def pair_uniform_to_normal(u1: Any, u2: Any) -> tuple[Any, Any]:

@@ -77,6 +77,10 @@ def reshape(input: Any, *shape: Any, can_reorder: bool = False) -> Any:
 view = reshape
 
 
+def item(input: Any) -> Any:
+    return reshape(input, ())
+
+
 def ravel(x: Any, can_reorder: bool = False) -> Any:
     return reshape(x, x.numel)
 

@@ -44,14 +44,14 @@ module @kernels {
     return
   }
 
-  // The hardware follows a plain copy by itself.
-  // CHECK-LABEL: func.func @copy
+  // Short rows share their cache lines and pages.
+  // CHECK-LABEL: func.func @short
   // CHECK-NOT:     tile.prefetch
-  func.func @copy(%x: !buffer, %y: !buffer, %task: index) attributes {tile.kernel} {
-    %in = tile.view %x offset %task axes [], [128 : 1] : !buffer -> !tile.view<f32>
-    %out = tile.view %y offset %task axes [], [128 : 1] : !buffer -> !tile.view<f32>
-    %row = tile.load %in[0, 0] : !row
-    tile.store %row, %out[0, 0] : !row
+  func.func @short(%x: !buffer, %y: !buffer, %task: index) attributes {tile.kernel} {
+    %in = tile.view %x offset %task axes [], [16 : 1] : !buffer -> !tile.view<f32>
+    %out = tile.view %y offset %task axes [], [16 : 1] : !buffer -> !tile.view<f32>
+    %row = tile.load %in[0, 0] : tensor<1x16xf32>
+    tile.store %row, %out[0, 0] : tensor<1x16xf32>
     return
   }
 }

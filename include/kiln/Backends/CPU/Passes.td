@@ -105,7 +105,7 @@ def CpuTrimTilesPass : Pass<"kiln-cpu-trim-tiles", "::mlir::ModuleOp"> {
 }
 
 def CpuPrefetchRowsPass : Pass<"kiln-cpu-prefetch-rows", "::mlir::ModuleOp"> {
-  let summary = "Fetches the next rows while one that followed a reduction is stored";
+  let summary = "Fetches the next rows while one is stored";
   let description = [{
     The rows are views whose offsets follow from the task or from the counter of a loop, as
     in a softmax or a norm that is written in Python. Each gets a `tile.prefetch` of its next place.

@@ -24,6 +24,9 @@ public:
     bool keepsBroadcasts = false;
     /// Whether a load is worth keeping, like any other work.
     bool keepsLoads = false;
+    /// The longest row that registers hold. A longer one is kept only if it
+    /// takes some work.
+    int64_t longestKeptRow = INT64_MAX;
   };
 
   TilePlan(KernelAnalysis &analysis, Options options);

@@ -212,8 +212,9 @@ def Tile_AtomicOp : Tile_Op<"atomic", [
     Tile_ShapedLikeTile<"expected", "::mlir::getElementTypeOrSelf($_self)">]> {
   let summary = "Combines elements with those in a buffer, atomically, and gives the old ones";
   let description = [{
-    Elements have 32 or 64 bits. Where `mask` is false nothing is touched, and the result
-    is 0. With `expected`, an `assign` of integers happens only where the buffer holds that.
+    Where `mask` is false nothing is touched, and the result is 0. With `expected`, an
+    `assign` of integers happens only where the buffer holds that. Elements have 32 or 64
+    bits, or 16 for that and for `addf`.
     An atomic of one element also orders the task's other accesses, so it can be a lock.
 
     ```mlir
@@ -240,7 +241,8 @@ def Tile_ExitOp : Tile_Op<"exit", [MemoryEffects<[MemWrite]>]> {
 def Tile_PrefetchOp : Tile_Op<"prefetch"> {
   let summary = "A hint that `count` elements from `first` on will soon be read";
   let description = [{
-    They need not exist. A target may fetch them during the next `tile.dot`, or not at all.
+    They need not exist. A target may fetch them during the next `tile.dot` or `tile.store`,
+    or not at all.
 
     ```mlir
     tile.prefetch %cache[%next] count 2048 : memref<?x4096xf16>
