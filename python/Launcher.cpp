@@ -32,17 +32,23 @@ public:
   /// An address, and a number of elements.
   using Span = std::pair<uintptr_t, int64_t>;
 
+  /// For buffers on a GPU: the stream, if that has any, and the address there
+  /// of a zeroed status.
+  using Resident = std::pair<std::optional<uintptr_t>, uintptr_t>;
+
   /// `order` lists the buffers that are only read, and then those that are
   /// written.
   Launcher(const nanobind::capsule &handle, std::vector<size_t> order,
-           int threads, OpenMP *openMP)
+           int threads, OpenMP *openMP, bool isResident)
       : model(static_cast<kiln_model *>(handle.data())),
         info(*kiln_model_get_entry(model, 0)), order(std::move(order)),
-        threads(threads), openMP(openMP) {}
+        threads(threads), openMP(openMP),
+        flags(isResident ? KILN_DEVICE_TENSORS | KILN_NO_GRAPHS : 0) {}
   Launcher(const Launcher &) = delete;
 
   std::optional<Fault> launch(const std::vector<Span> &spans,
-                              const std::vector<int64_t> &numbers) {
+                              const std::vector<int64_t> &numbers,
+                              std::optional<Resident> resident) {
     size_t written = info.output_count - 1, read = order.size() - written;
     std::vector<kiln_tensor> inputs(info.input_count);
     std::vector<kiln_buffer> buffers(order.size() + 1);
@@ -75,6 +81,12 @@ public:
     buffers.back() = {status.data(), sizeof(status)};
 
     Handle context = borrowContext();
+    if (resident) {
+      if (const auto &stream = resident->first)
+        check(kiln_context_set_stream(context.get(),
+                                      reinterpret_cast<void *>(*stream)));
+      buffers.back().data = reinterpret_cast<void *>(resident->second);
+    }
     check(kiln_context_set_inputs(context.get(), 0, inputs.data(),
                                   inputs.size()));
     emulator::LineCounters counted;
@@ -115,7 +127,7 @@ private:
       idle.pop_back();
       return context;
     }
-    kiln_context_options options{sizeof(options), threads, 0};
+    kiln_context_options options{sizeof(options), threads, flags};
     kiln_context *created = nullptr;
     check(kiln_context_create(model, &options, &created));
     Handle context(created, kiln_context_destroy);
@@ -131,6 +143,7 @@ private:
   std::vector<size_t> order;
   int threads;
   OpenMP *openMP;
+  uint64_t flags;
   std::vector<Handle> idle;
   emulator::LineCounters traffic;
 };
@@ -140,10 +153,12 @@ private:
 void defineLauncher(nanobind::module_ &module) {
   nanobind::class_<Launcher>(module, "Launcher")
       .def(nanobind::init<const nanobind::capsule &, std::vector<size_t>, int,
-                          OpenMP *>(),
+                          OpenMP *, bool>(),
            nanobind::arg(), nanobind::arg(), nanobind::arg(),
-           nanobind::arg().none(), nanobind::keep_alive<1, 5>())
-      .def("launch", &Launcher::launch)
+           nanobind::arg().none(), nanobind::arg(),
+           nanobind::keep_alive<1, 5>())
+      .def("launch", &Launcher::launch, nanobind::arg(), nanobind::arg(),
+           nanobind::arg().none())
       .def("traffic", &Launcher::getTraffic);
 }
 

@@ -71,10 +71,16 @@ class ArgumentReader:
 
 class Launcher:
     def __init__(
-        self, model: object, order: list[int], threads: int, openmp: OpenMP | None, /
+        self,
+        model: object,
+        order: list[int],
+        threads: int,
+        openmp: OpenMP | None,
+        is_resident: bool,
+        /,
     ) -> None: ...
     def launch(
-        self, spans: list[tuple[int, int]], numbers: list[int], /
+        self, spans: list[tuple[int, int]], numbers: list[int], resident: tuple[int, int] | None, /
     ) -> tuple[int, int] | None: ...
     def traffic(self) -> dict[bytes, tuple[int, int, int, int]]: ...
 

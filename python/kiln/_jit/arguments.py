@@ -68,6 +68,8 @@ class Arguments:
         self.spans: list[tuple[int, int]] = []
         """The address and length of each tensor."""
         self.numbers: list[int] = []
+        self.gpu: str | None = None
+        """Where the tensors are, unless that is the host."""
 
     def add_constant(self, name: str, value: Any) -> Constant:
         value = types.unwrap(value)
@@ -133,8 +135,13 @@ class Arguments:
         return Number(types.int64 if own == types.uint32 else own, bits < 0)
 
     def _add_tensor(self, name: str, tensor: Any) -> Memory:
-        if not tensor.is_cpu or tensor.is_sparse or tensor.is_neg():
-            raise Error(f"argument '{name}' must be a plain, dense tensor in the host's memory")
+        if (
+            not (tensor.is_cpu or tensor.is_cuda)
+            or str(tensor.layout) != "torch.strided"
+            or tensor.is_neg()
+        ):
+            raise Error(f"argument '{name}' must be a plain, dense tensor on a CPU or CUDA")
+        self._note_place(name, str(tensor.device) if tensor.is_cuda else None)
         length = tensor.numel()
         if length and not tensor.is_contiguous():
             length = 1 + sum(
@@ -143,7 +150,16 @@ class Arguments:
         self.spans.append((tensor.data_ptr(), length))
         return Memory(tensor.dtype)
 
+    def _note_place(self, name: str, gpu: str | None) -> None:
+        if self.spans and gpu != self.gpu:
+            raise Error(
+                f"argument '{name}' is on {gpu or 'the host'}, "
+                f"but the tensors before it are on {self.gpu or 'the host'}"
+            )
+        self.gpu = gpu
+
     def _add_array(self, name: str, array: Any) -> Memory:
+        self._note_place(name, None)
         length, flags = array.size, array.flags
         if length and not flags.c_contiguous:
             reaches = [(n - 1) * s for n, s in zip(array.shape, array.strides, strict=True)]

@@ -12,7 +12,7 @@ import numpy as np
 
 from kiln import _runtime
 from kiln._errors import Error
-from kiln._jit import emulation
+from kiln._jit import cuda, emulation
 from kiln._jit.module import Module
 from kiln._jit.printing import LOG_WORDS, read_log
 from kiln._model import Model, Team, check_run_options
@@ -33,6 +33,10 @@ class LaunchOptions(NamedTuple):
 
     def is_for_gpu(self) -> bool:
         return self.device == "emulator" or str(self.device).startswith("cuda")
+
+    def move_to(self, gpu: str) -> "LaunchOptions":
+        """For tensors on that GPU."""
+        return self._replace(device=gpu, target=self.target or cuda.get_target(gpu))
 
     def get_target(self) -> str:
         return self.target or ("sm_80" if self.is_for_gpu() else "native")
@@ -70,8 +74,15 @@ class CompiledKernel:
     """What a launch returns. `asm` maps "tile", "loops", "host", "llvm" and "asm" to its text."""
 
     def __init__(
-        self, name: str, module: Module, options: LaunchOptions, run: Callable[..., Any]
+        self,
+        name: str,
+        module: Module,
+        options: LaunchOptions,
+        gpu: str | None,
+        run: Callable[..., Any],
     ) -> None:
+        """`gpu` is where its tensors are, unless that is the host."""
+        self.gpu = gpu
         self._run = partial(run, **options._asdict())
         check_run_options(options.device, options.threads, None)
         self.name, self.module, self.threads = name, module, options.threads
@@ -82,6 +93,8 @@ class CompiledKernel:
         self._order = sorted(range(len(buffers)), key=lambda i: buffers[i].is_written)
         self._launchers: dict[Team | None, _runtime.Launcher] = {}
         self._latest: _runtime.Launcher | None = None
+        self._words: Any = None
+        """On the GPU: the status, and then any log."""
 
     def __getitem__(self, grid: Any) -> Callable[..., "CompiledKernel"]:
         """Launches its function again, with the same options."""
@@ -103,26 +116,50 @@ class CompiledKernel:
         team = None if self.threads or "torch" not in sys.modules else _import_get_team()()
         if (launcher := self._launchers.get(team)) is None:
             openmp, threads = team or (None, self.threads or 0)
-            launcher = _runtime.Launcher(self.model._model.handle(), self._order, threads, openmp)
+            handle = self.model._model.handle()
+            launcher = _runtime.Launcher(handle, self._order, threads, openmp, bool(self.gpu))
             self._launchers[team] = launcher
         self._latest = launcher
         try:
-            if self.module.prints:
+            if self.gpu:
+                fault = self._launch_resident(launcher, self.gpu, buffers, numbers)
+            elif self.module.prints:
                 log = np.zeros(LOG_WORDS, np.int64)
-                fault = launcher.launch([*buffers, (log.ctypes.data, LOG_WORDS)], numbers)
-                for line in read_log(log, self.module.prints, numbers):
-                    print(line)
+                fault = launcher.launch([*buffers, (log.ctypes.data, LOG_WORDS)], numbers, None)
+                self._print(log, numbers)
             else:
-                fault = launcher.launch(buffers, numbers)
+                fault = launcher.launch(buffers, numbers, None)
         except Error as error:
             raise emulation.explain(error, self.name, self.module.places, numbers[:3]) from None
         if fault is None or fault[0] == _OVERLAP:
             return fault is None
-        place, message, argument = self.module.checks[fault[0] - 1]
+        place, message, argument, _ = self.module.checks[fault[0] - 1]
         if argument is not None:
             length = tensors[argument][1]
             message = f"{self.name} {message} at element {fault[1]}, but it has {length}"
         raise place.blame(message)
+
+    def _launch_resident(
+        self, launcher: _runtime.Launcher, gpu: str, buffers: list[Span], numbers: list[int]
+    ) -> tuple[int, int] | None:
+        """Waits for the GPU only if the kernel asserts or prints."""
+        prints = self.module.prints
+        must_wait = prints or any(check.is_assertion for check in self.module.checks)
+        if must_wait or self._words is None:
+            self._words = cuda.create_words(gpu, 2 + LOG_WORDS * bool(prints))
+        words = self._words
+        log = [(words[2:].data_ptr(), LOG_WORDS)] if prints else []
+        overlap = launcher.launch(buffers + log, numbers, (cuda.get_stream(gpu), words.data_ptr()))
+        if overlap or not must_wait:
+            return overlap
+        found = words.cpu().numpy()
+        if prints:
+            self._print(found[2:], numbers)
+        return (int(found[0]), int(found[1])) if found[0] else None
+
+    def _print(self, log: Any, numbers: list[int]) -> None:
+        for line in read_log(log, self.module.prints, numbers):
+            print(line)
 
 
 @cache

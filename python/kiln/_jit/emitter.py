@@ -60,6 +60,8 @@ class Check(NamedTuple):
     message: str
     argument: int | None = None
     """Which of the launch's tensors an access has left."""
+    is_assertion: bool = False
+    """Only these are checked on a GPU."""
 
 
 class Print(NamedTuple):

@@ -14,7 +14,7 @@ import numpy as np
 
 from kiln import _runtime
 from kiln._errors import Error
-from kiln._jit import emitter, types
+from kiln._jit import cuda, emitter, types
 from kiln._jit.arguments import Arguments
 from kiln._jit.compiled import CompiledKernel, LaunchOptions, Span
 from kiln._jit.module import trace
@@ -132,18 +132,10 @@ class JITFunction(Launchable):
         self, values: list[Any], found: Arguments | None = None
     ) -> tuple[tuple[Any, ...], Arguments]:
         found = found or Arguments()
-        kinds = [
-            (
-                found.add_constant
-                if is_constant
-                else found.add_double
-                if name in self._doubles
-                else found.add
-            )(name, value)
-            for name, value, is_constant in zip(
-                self.arg_names, values, self.is_constant, strict=True
-            )
-        ]
+        kinds = []
+        for name, value, is_constant in zip(self.arg_names, values, self.is_constant, strict=True):
+            add = found.add_double if name in self._doubles else found.add
+            kinds.append(found.add_constant(name, value) if is_constant else add(name, value))
         return tuple(kinds), found
 
     def run(self, /, *positional: Any, grid: Any, warmup: bool = False, **named: Any) -> Any:
@@ -159,10 +151,12 @@ class JITFunction(Launchable):
             grid = grid(dict(zip(self.arg_names, values, strict=True)))
         numbers = _read_grid(grid) + numbers
         if not kernel.module.is_flat:
-            if kernel.launch(spans, spans, numbers):
+            alignment = cuda.ALIGNMENT if kernel.gpu else 1
+            is_aligned = not kernel.gpu or not any(address % alignment for address, _ in spans)
+            if is_aligned and kernel.launch(spans, spans, numbers):
                 return kernel
-            groups, buffers, placements = join_overlaps(kernel.module, spans)
-            kernel = self._compile(self.describe(values)[0], options, groups)
+            groups, buffers, placements = join_overlaps(kernel.module, spans, alignment)
+            kernel = self._compile(self.describe(values)[0], options, kernel.gpu, groups)
         if kernel.module.is_flat:
             buffers, placements = flatten(kernel.module, spans)
         if not kernel.launch(buffers, spans, numbers + placements):
@@ -179,20 +173,28 @@ class JITFunction(Launchable):
         if usual and kernel and kernel.is_current():
             return kernel, usual[1], usual[2]
         kinds, found = self.describe(values)
-        kernel = self._compile(kinds, options, None)
+        kernel = self._compile(kinds, options, found.gpu, None)
         if usual and not self._doubles:
             self._recent[usual[0], options] = kernel
         return kernel, found.spans, found.numbers
 
     def _compile(
-        self, kinds: tuple[Any, ...], options: LaunchOptions, groups: tuple[int, ...] | None
+        self,
+        kinds: tuple[Any, ...],
+        options: LaunchOptions,
+        gpu: str | None,
+        groups: tuple[int, ...] | None,
     ) -> CompiledKernel:
-        key = kinds, options, groups
+        key = kinds, options, gpu, groups
         try:
             kernel = self._compiled.get(key)
         except TypeError as error:
             raise Error(f"a constexpr of {self.__name__} must not be mutable: {error}") from None
         if kernel is None or not kernel.is_current():
+            if gpu and options.device not in (None, "cuda", gpu):
+                raise Error(f"the tensors of {self.__name__} are on {gpu}, not on {options.device}")
+            if gpu:
+                options = options.move_to(gpu)
             arguments = dict(zip(self.arg_names, kinds, strict=True))
             run_trace = functools.partial(
                 trace, self.source, arguments, groups, options.num_warps, options.num_stages
@@ -203,7 +205,9 @@ class JITFunction(Launchable):
                 if options.is_for_gpu():
                     raise
                 module = run_trace(is_flat=True)
-            kernel = self._compiled[key] = CompiledKernel(self.__name__, module, options, self.run)
+            kernel = self._compiled[key] = CompiledKernel(
+                self.__name__, module, options, gpu, self.run
+            )
         return kernel
 
 

@@ -7,15 +7,16 @@ from kiln._jit.pointers import ORIGIN
 
 
 def join_overlaps(
-    module: Module, spans: list[Span]
+    module: Module, spans: list[Span], alignment: int
 ) -> tuple[tuple[int, ...], list[Span], list[int]]:
-    """Gives tensors that overlap one buffer. Returns the buffer of each tensor, the buffers, and
-    the start and length of each tensor in its buffer."""
+    """Gives tensors that overlap one aligned buffer. Returns the buffer of each tensor, the
+    buffers, and the start and length of each tensor in its buffer."""
     sizes = [argument.buffer.dtype.itemsize for argument in module.tensors]
     runs: list[list[int]] = []
     run_of = {}
     for i in sorted(range(len(spans)), key=spans.__getitem__):
-        start, end = spans[i][0], spans[i][0] + spans[i][1] * sizes[i]
+        address, length = spans[i]
+        start, end = address - address % alignment, address + length * sizes[i]
         if not runs or start >= runs[-1][1]:
             runs.append([start, end])
         runs[-1][1] = max(runs[-1][1], end)

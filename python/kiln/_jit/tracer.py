@@ -104,7 +104,8 @@ def _extend(builtin: Callable[..., Any], op: str) -> Callable[..., Any]:
 
 
 def check_assertion(condition: Any, message: str) -> None:
-    check = Check(current().place, f"the assertion failed{': ' * bool(message)}{message}")
+    message = f"the assertion failed{': ' * bool(message)}{message}"
+    check = Check(current().place, message, is_assertion=True)
 
     def record() -> Variables:
         checks.report(check)

@@ -1,6 +1,7 @@
 """Finds the fastest `Config` for the arguments of one launch."""
 
 import ctypes
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kiln._errors import Error
+from kiln._jit import cuda
 from kiln._jit.arguments import Arguments
 from kiln._jit.compiled import CompiledKernel
 from kiln._jit.config import Config
@@ -82,7 +84,7 @@ class Trials:
         with _restoring(self._select(written)) as restore_written:
             while len(times) < 2 or time.perf_counter() < end:
                 try:
-                    times.append(self._run(config))
+                    times.append(self._run(config, kernel.gpu))
                 except Error:
                     if self.is_made_up:
                         return math.inf
@@ -91,15 +93,18 @@ class Trials:
                 restore()
         return min(times)
 
-    def _run(self, config: Config) -> float:
+    def _run(self, config: Config, gpu: str | None) -> float:
         tuner, given = self.tuner, self._given | config.all_kwargs()
         if config.pre_hook:
             config.pre_hook(given)
         tuner.pre_hook(given)
         named, failure = config.all_kwargs() | self.named, None
+        wait: Callable[[], None] = functools.partial(cuda.synchronize, gpu) if gpu else lambda: None
         try:
+            wait()
             start = time.perf_counter()
             tuner.fn.run(*self.positional, grid=self.get_grid(config), **named)
+            wait()
             return time.perf_counter() - start
         except Exception as error:
             failure = error
@@ -119,31 +124,38 @@ class Trials:
         return [value for name, value in self._given.items() if name in names]
 
 
-def _find_regions(value: Any) -> Iterator[tuple[int, int]]:
-    """The address and bytes of each writable tensor in an argument."""
+def _find_tensors(value: Any) -> Iterator[Any]:
+    """Those in an argument."""
     if hasattr(value, "as_kernel_argument"):
         value = value.as_kernel_argument()
     if isinstance(value, tuple | list):
         for item in value:
-            yield from _find_regions(item)
+            yield from _find_tensors(item)
     elif hasattr(value, "itemsize") and hasattr(value, "shape"):
-        found = Arguments()
-        if getattr(found.add("tensor", value), "is_writable", False):
-            yield from ((address, length * value.itemsize) for address, length in found.spans)
+        yield value
+
+
+def _save(tensor: Any) -> Callable[[], object]:
+    """Gives a function that puts back all from its first element to its last."""
+    found = Arguments()
+    if not getattr(found.add("tensor", tensor), "is_writable", False) or not found.spans[0][1]:
+        return lambda: None
+    address, length = found.spans[0]
+    if found.gpu:
+        memory = tensor.data.as_strided((length,), (1,))
+        return functools.partial(memory.copy_, memory.clone())
+    data = bytes((ctypes.c_char * (length * tensor.itemsize)).from_address(address))
+    return functools.partial(ctypes.memmove, address, data, len(data))
 
 
 @contextmanager
 def _restoring(arguments: list[Any]) -> Iterator[Callable[[], None]]:
     """Gives a function that puts back what the tensors among `arguments` hold now."""
-    copies = [
-        (address, bytes((ctypes.c_char * size).from_address(address)))
-        for address, size in _find_regions(arguments)
-        if size
-    ]
+    restorers = list(map(_save, _find_tensors(arguments)))
 
     def restore() -> None:
-        for address, data in copies:
-            ctypes.memmove(address, data, len(data))
+        for restorer in restorers:
+            restorer()
 
     try:
         yield restore

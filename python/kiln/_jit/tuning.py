@@ -1,6 +1,7 @@
 """Decorators that choose a kernel's constexprs: `heuristics` by a rule, `autotune` by timing."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -32,6 +33,8 @@ def do_bench(
                 tensor.grad = None
             start = time.perf_counter()
             fn()
+            if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             times.append(1e3 * (time.perf_counter() - start))
         return times
 
@@ -106,8 +109,8 @@ class Autotuner(_Decorated):
         if is_tracing():
             from kiln._torch.launches import choose_config
 
-            config = choose_config(self, positional, named, grid)
-            return self.launch(config, positional, named, grid, warmup)
+            chosen = choose_config(self, positional, named, grid)
+            return self.launch(chosen, positional, named, grid, warmup)
         key = self.get_key(positional, named)
         if (config := self.cache.get(key)) is None:
             trials = Trials(self, positional, named, lambda _: grid)
@@ -155,8 +158,10 @@ class Autotuner(_Decorated):
         given = self.name(positional, named)
         others = {name: value for name, value in named.items() if name not in self.arg_names}
         _, options = self.function.bind((None,) * len(self.arg_names), others)
-        dtypes = [x.dtype for x in given.values() if type(x) is not int and hasattr(x, "dtype")]
-        return (options, *map(given.get, self.keys), *dtypes)
+        tensors = [x for x in given.values() if type(x) is not int and hasattr(x, "dtype")]
+        if tensors and getattr(tensors[0], "is_cuda", False):
+            options = options.move_to(str(tensors[0].device))
+        return (options, *map(given.get, self.keys), *[x.dtype for x in tensors])
 
     def prune(self, positional: tuple[Any, ...], named: dict[str, Any]) -> list[Config]:
         configs, given = self.configs, self.name(positional, named)

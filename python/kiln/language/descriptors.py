@@ -106,9 +106,10 @@ class TensorDescriptor:
     block_shape: Sequence[int]
     padding: str = "zero"
 
-    @property
-    def dtype(self) -> Any:
-        return self.base.dtype
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("dtype", "device", "is_cuda"):
+            raise AttributeError(f"a TensorDescriptor has no attribute '{name}'")
+        return getattr(self.base, name)
 
     @staticmethod
     def from_tensor(
