@@ -71,6 +71,11 @@ def test_int32_wraps_before_it_is_widened():
     check(lambda: (tl.arange(0, 8) * 2**30).to(tl.int64)[:, None], expected)
 
 
+def test_a_comparison_sees_that_a_product_has_wrapped():
+    steps = np.arange(512, dtype=np.int32)
+    check(lambda: tl.arange(0, 512) * 9_999_991 < 5, steps * 9_999_991 < 5)
+
+
 def test_a_masked_divisor_of_zero_does_not_trap():
     x, y = np.int32([7, 8, 9, 1]), np.int32([2, 0, 0, 1])
     check(lambda x, y: tl.where(y != 0, x // y + x % y, -1), np.int32([4, -1, -1, 1]), x, y)

@@ -277,7 +277,7 @@ def compare(op: str, lhs: Any, rhs: Any) -> tensor:
                 gap = gap._replace(base=subtract_saturating(first.base, second.base))
             gap = gap._replace(base=compute("subi", gap.base, int(op in ("le", "ge"))))
             result.bounds = Bounds.below_zero(gap, result.shape)
-            if low.is_position and len(result.shape) <= 2:
+            if low.is_position and {*gap.strides} <= {0, 1} and len(result.shape) <= 2:
                 return _spell_as_prefix(result, result.bounds)
     return result
 
