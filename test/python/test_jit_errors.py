@@ -105,6 +105,8 @@ def test_bad_launches():
         ((-1,), (x, x, 0, 1), {}, "a grid is a tuple"),
         ((1,), (x, x, 0), {}, "missing its argument 'stride'"),
         ((1,), (x, x, 0, 1), {"block": 8}, "no further argument or option 'block'"),
+        ((1,), (x, x, 0, 1), {"stride": 2}, "its argument 'stride' twice"),
+        ((1,), (x, np.zeros(33, "u1")[1:].view(x.dtype), 0, 1), {}, "'y' is not aligned"),
         ((1,), (x, {}, 0, 1), {}, "'y' must be a tensor"),
         ((1,), (x, frozen, 0, 1), {}, "'y', which is read-only"),
         ((1,), (x[::-1], x, 0, 1), {}, "none negative"),
@@ -140,6 +142,29 @@ def test_a_changed_part_of_a_global_compiles_again():
     table["shift"] = 2
     write[(1,)](y)
     assert y[0] == 32
+
+
+def test_an_attribute_is_watched_however_it_is_reached():
+    class Settings:
+        scale = 1
+
+    first, second = Settings(), Settings()
+
+    @kiln.jit
+    def get_scale(settings):
+        return settings.scale
+
+    @kiln.jit
+    def write(y, given: tl.constexpr):
+        alias = first
+        tl.store(y, get_scale(alias) * 10 + given.scale)
+
+    y = zeros(1)
+    assert write[(1,)](y, second) is write[(1,)](y, second)
+    for settings, expected in [(first, 21), (second, 22)]:
+        settings.scale = 2
+        write[(1,)](y, second)
+        assert y[0] == expected
 
 
 def test_a_kernel_shows_its_stages():

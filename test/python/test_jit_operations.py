@@ -257,4 +257,7 @@ def test_functions_that_are_made_of_others():
     inverse = [statistics.NormalDist().inv_cdf(0.5 + float(p) / 2) / 2**0.5 for p in y]
     inverse[1] = 1e-20 * math.pi**0.5 / 2
     check(lib.erfinv, np.float32(inverse), y, rtol=2e-7)
+    check(lib.erfinv, np.float32([np.inf, -np.inf, np.nan, np.nan]), np.float32([1, -1, 2, -1.001]))
+    x, y = np.float32([[0, 1, -1, 1, np.inf, 2, 1e-45, 1], [-1, 2, 2, 1, 0, -9, 0, np.nan]])
+    check(lib.nextafter, np.nextafter(x, y), x, y)
     check(lib.ffs, np.int32([0, 1, 3, 32]), np.int32([0, 7, 12, -(2**31)]))

@@ -222,6 +222,20 @@ def test_a_descriptor_takes_rows_by_their_numbers():
     )
 
 
+def test_a_counter_that_was_defined_before_its_loop_keeps_its_last_value():
+    @kiln.jit
+    def count(y, n):
+        i = -1
+        for i in range(n):  # noqa: B007
+            pass
+        tl.store(y, i)
+
+    y = np.zeros(1, np.int32)
+    for n in (0, 4):
+        count[(1,)](y, n)
+        assert y[0] == n - 1
+
+
 def test_an_annotation_gives_a_scalar_its_type():
     @kiln.jit
     def keep(integers, doubles, n: tl.int64, x: "tl.float64"):

@@ -130,6 +130,7 @@ class CompiledKernel:
             else:
                 fault = launcher.launch(buffers, numbers, None)
         except Error as error:
+            _check_alignment(self.module, tensors)
             raise emulation.explain(error, self.name, self.module.places, numbers[:3]) from None
         if fault is None or fault[0] == _OVERLAP:
             return fault is None
@@ -160,6 +161,13 @@ class CompiledKernel:
     def _print(self, log: Any, numbers: list[int]) -> None:
         for line in read_log(log, self.module.prints, numbers):
             print(line)
+
+
+def _check_alignment(module: Module, tensors: list[Span]) -> None:
+    """The runtime refuses these too, but cannot name them."""
+    for argument, (address, _) in zip(module.tensors, tensors, strict=True):
+        if address % argument.buffer.dtype.itemsize:
+            raise Error(f"argument '{argument.name}' is not aligned to its elements") from None
 
 
 @cache

@@ -1,27 +1,32 @@
-"""The globals and enclosing variables that a kernel reads, and tests that they are unchanged."""
+"""What a kernel reads from outside itself, and tests that it is unchanged."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import partial
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from kiln._jit import types
 from kiln._jit.source import Source
+from kiln._jit.tensor import Value
 
 Assumption = Callable[[], bool]
 
 assumptions: ContextVar[list[Assumption]] = ContextVar("assumptions")
 """What the code of the present kernel depends on."""
 
+_FIXED = (Value, tuple, list, str, int, float, types.dtype)
+"""What has no attribute that the user may set."""
 
-def _spell_part(path: CodeType, roots: dict[str, Any]) -> str | None:
-    """The value of `settings.scale` or `table["scale"]`, if it is one that code can hold."""
-    try:
-        value = types.unwrap(eval(path, roots))
-    except (AttributeError, LookupError, TypeError):
-        return None
-    plain = (int, float, str, tuple, list, dict, types.dtype)
+
+def _spell(value: Any) -> object:
+    """All that code can take from `value`, if that is not read by attributes."""
+    value = types.unwrap(value)
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    plain = (int, float, str, tuple, list, Mapping, np.generic, types.dtype, type(None))
     return repr(value) if isinstance(value, plain) else None
 
 
@@ -29,13 +34,29 @@ def _holds(read: Callable[[], Any], value: Any) -> bool:
     return read() is value
 
 
-def _has_part(path: CodeType, roots: dict[str, Any], spelling: str | None) -> bool:
-    return _spell_part(path, roots) == spelling
+def _reads_alike(read: Callable[[], Any], spelling: object) -> bool:
+    return _spell(read()) == spelling
+
+
+def _watch(read: Callable[[], Any]) -> None:
+    value = read()
+    if (spelling := _spell(value)) is not None:
+        assumptions.get().append(partial(_reads_alike, read, spelling))
+    elif read() is value:  # A bound method is new each time.
+        assumptions.get().append(partial(_holds, read, value))
+
+
+def read_attribute(owner: Any, name: str) -> Any:
+    is_own = isinstance(owner, ModuleType) and owner.__name__.startswith(("kiln", "triton"))
+    value = getattr(owner, name)
+    if not is_own and not isinstance(owner, _FIXED):
+        _watch(partial(getattr, owner, name, None))
+    return value
 
 
 def capture(source: Source) -> dict[str, Any]:
     """The names from outside the function, with their present values."""
-    function, found, known = source.function, {}, assumptions.get()
+    function, found = source.function, {}
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     for name in source.names - {*function.__code__.co_varnames}:
         if name in cells:
@@ -44,11 +65,6 @@ def capture(source: Source) -> dict[str, Any]:
             read = partial(function.__globals__.get, name)
         else:
             continue
-        known.append(partial(_holds, read, read()))
-        found[name] = root = types.unwrap(read())
-        if isinstance(root, ModuleType) and root.__name__.partition(".")[0] == "kiln":
-            continue
-        roots = {name: root}
-        for path in source.find_paths(name):
-            known.append(partial(_has_part, path, roots, _spell_part(path, roots)))
+        _watch(read)
+        found[name] = types.unwrap(read())
     return found

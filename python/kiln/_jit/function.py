@@ -125,6 +125,8 @@ class JITFunction(Launchable):
             return values, options
         if not named.keys() <= _OPTIONS:
             unknown = min(named.keys() - _OPTIONS)
+            if unknown in self.arg_names:
+                raise Error(f"{self.__name__} is given its argument '{unknown}' twice")
             raise Error(f"{self.__name__} has no further argument or option '{unknown}'")
         return values, LaunchOptions._make(map(named.get, options._fields, options))
 

@@ -14,7 +14,8 @@ from kiln._jit.emitter import Place
 
 
 class _Deferrer(ast.NodeTransformer):
-    """Python lets no class define `and`, `or`, `not` or `x if c else y`, so they become calls."""
+    """Python lets no class define `and`, `or`, `not` or `x if c else y`, so they become calls.
+    So does the reading of an attribute, on which the code then depends."""
 
     @staticmethod
     def _call(name: str, *parts: ast.expr) -> ast.expr:
@@ -35,12 +36,8 @@ class _Deferrer(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        """A constexpr is a plain Python value here, and still has its `value`."""
-        if node.attr in ("shape", "block_shape"):
-            return self._call("__sizes", self.generic_visit(node))  # type: ignore[arg-type]
-        if node.attr == "value":
-            return self._call("__value", self.visit(node.value))
-        return self.generic_visit(node)
+        operands = [self.visit(node.value), ast.Constant(node.attr)]
+        return ast.Call(ast.Name("__read", ast.Load()), operands, [])
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         return self._call("__choose", *map(self.visit, (node.test, node.body, node.orelse)))
@@ -81,19 +78,6 @@ class Source:
     @cached_property
     def has_walrus(self) -> bool:
         return any(isinstance(node, ast.NamedExpr) for node in ast.walk(self.tree))
-
-    def find_paths(self, name: str) -> list[CodeType]:
-        """The expressions that are `name`, or a part of it such as `name.sizes[0]`."""
-
-        def is_path(node: ast.AST) -> bool:
-            match node:
-                case ast.Attribute(owner) | ast.Subscript(owner, ast.Constant()):
-                    return is_path(owner)
-            return isinstance(node, ast.Name) and node.id == name
-
-        nodes = (node for statement in self.tree.body for node in ast.walk(statement))
-        paths = {ast.unparse(node) for node in nodes if is_path(node)}
-        return [compile(path, "<kernel>", "eval") for path in paths]
 
     def locate(self, node: ast.stmt) -> Place:
         row = node.lineno - 2

@@ -67,11 +67,6 @@ def _choose(test: Deferred, on_true: Deferred, on_false: Deferred) -> Any:
     )[_RESULT]
 
 
-def _get_value(part: Deferred) -> Any:
-    owner = part()
-    return getattr(owner, "value", owner)
-
-
 class _Sizes(tuple[Any, ...]):
     """A kernel's shapes also compare with lists, and join them."""
 
@@ -92,6 +87,15 @@ class _Sizes(tuple[Any, ...]):
     def __getitem__(self, key: Any) -> Any:
         part = super().__getitem__(key)
         return _Sizes(part) if isinstance(key, slice) else part
+
+
+def _read_attribute(owner: Any, name: str) -> Any:
+    # A constexpr is a plain Python value here, and still has its `value`.
+    if name == "value" and not hasattr(owner, name):
+        return owner
+    found = environment.read_attribute(owner, name)
+    is_shape = name in ("shape", "block_shape") and isinstance(found, tuple | list)
+    return _Sizes(found) if is_shape else found
 
 
 def _extend(builtin: Callable[..., Any], op: str) -> Callable[..., Any]:
@@ -124,8 +128,7 @@ _BUILTINS = vars(builtins) | {
     "__any": functools.partial(_combine_logically, "or"),
     "__not": _negate_logically,
     "__choose": _choose,
-    "__value": _get_value,
-    "__sizes": lambda part: _Sizes(part()),
+    "__read": _read_attribute,
 }
 
 
@@ -287,7 +290,10 @@ class Tracer:
             value = replace(from_index(position, kind), is_position=True)
             return self.run_step(variables | {name: value}, statement.body)
 
-        outer = {key: value for key, value in self.variables.items() if key != name}
+        # An earlier integer of that name takes the counter's last value.
+        outer, earlier = dict(self.variables), self.variables.get(name)
+        if not isinstance(earlier, tensor) or (earlier.dtype, earlier.shape) != (kind, ()):
+            outer.pop(name, None)
         counts = (start, stop, int(step)) if is_plain else (0, _count_steps(start, stop, step), 1)
         self.variables = flow.loop(counts, outer, body, steps.stages)
 

@@ -152,6 +152,12 @@ def parse(name: str) -> dtype | None:
     return shorts.get(name)
 
 
+def get_int_dtype(bitwidth: int, signed: bool) -> dtype:
+    if found := parse(f"{'i' if signed or bitwidth == 1 else 'u'}{unwrap(bitwidth)}"):
+        return found
+    raise ValueError(f"no integer has {bitwidth} bits")
+
+
 def get_unsigned(like: dtype) -> dtype:
     return {1: int1, 8: uint8, 16: uint16, 32: uint32, 64: uint64}[like.primitive_bitwidth]
 

@@ -55,6 +55,7 @@ from kiln.language.core import (
     device_assert,
     dot,
     full,
+    get_int_dtype,
     load,
     max_constancy,
     max_contiguous,
@@ -84,7 +85,7 @@ from kiln.language.descriptors import (
     store_tensor_descriptor,
     tensor_descriptor,
 )
-from kiln.language.host import cdiv
+from kiln.language.host import _log2, cdiv, constexpr_function
 from kiln.language.math import (
     abs,
     ceil,

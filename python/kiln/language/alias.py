@@ -50,7 +50,7 @@ def install_as_triton() -> None:
         OutOfResources=Error,
         cdiv=host.cdiv,
         next_power_of_2=host.next_power_of_2,
-        constexpr_function=lambda fn: fn,
+        constexpr_function=host.constexpr_function,
         set_allocator=lambda allocator: None,
     )
     _register("triton.language", language)

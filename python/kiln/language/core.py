@@ -231,6 +231,9 @@ def atomic_store(
     atomic_xchg(pointer, val, mask)
 
 
+get_int_dtype = types.get_int_dtype
+
+
 def condition(arg1: Any, disable_licm: bool = False) -> Any:
     return arg1
 

@@ -8,6 +8,16 @@ def cdiv(x: Any, div: Any) -> Any:
     return (x + (div - 1)) // div
 
 
+def constexpr_function(fn: Any) -> Any:
+    """Any Python function that a kernel calls is one."""
+    return fn
+
+
+def _log2(n: int) -> int:
+    """Libraries import this from Triton."""
+    return max(int(n).bit_length() - 1, 0)
+
+
 def next_power_of_2(n: int) -> int:
     """The least one that is at least `n`, and 0 for 0."""
     # Comparisons leave a model's dynamic size free within its power of two. `int` would fix it.

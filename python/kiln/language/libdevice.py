@@ -1,7 +1,7 @@
 """The further functions that Triton takes from NVIDIA's libdevice, under the same names."""
 
 from collections.abc import Callable
-from math import inf, pi
+from math import inf, nan, pi
 from typing import Any
 
 from kiln._jit import arithmetic, types
@@ -82,7 +82,7 @@ def erfinv(y: Any) -> Any:
     for _ in range(3):
         error = core.where(size < 0.5, erf(x) - size, (1 - size) - erfc(x))
         x -= error / (2 / pi**0.5 * exp(-x * x) + x * error)
-    return copysign(core.where(size == 1, inf, x), y)
+    return copysign(core.where(size < 1, x, core.where(size == 1, inf, nan)), y)
 
 
 @_in_double
@@ -131,3 +131,20 @@ def ffs(x: Any) -> Any:
     """The place of the lowest bit that is set, from 1."""
     value = to_tensor(x)
     return core.where(value == 0, 0, value.dtype.primitive_bitwidth - clz(value & -value))
+
+
+def nextafter(x: Any, y: Any) -> Any:
+    start, goal = arithmetic.promote(x, y)
+    bits = arithmetic.bitcast(start, types.get_unsigned(start.dtype))
+    next_bits = core.where((start < goal) == (start > 0), bits + 1, bits - 1)
+    least = copysign(arithmetic.bitcast(core.zeros_like(bits) + 1, start.dtype), goal)
+    moved = core.where(start == 0, least, arithmetic.bitcast(next_bits, start.dtype))
+    return core.where(isnan(start) | isnan(goal), nan, core.where(start == goal, goal, moved))
+
+
+def fdim(x: Any, y: Any) -> Any:
+    return core.where(x <= y, 0.0, x - y)
+
+
+rcbrt = _in_double(lambda x: 1 / cbrt(x))
+rhypot = _in_double(lambda x, y: 1 / hypot(x, y))
