@@ -1,10 +1,7 @@
-"""Times the kernels of examples/kernels beside PyTorch, and their compiles and launches."""
+"""The workloads, and how each is checked and timed."""
 
-import argparse
 import ctypes
-import os
 import statistics
-import tempfile
 import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -70,7 +67,7 @@ def check(name: str, ours: Any, theirs: Any) -> None:
 def compare(ours: Run, theirs: Run, rounds: int) -> tuple[float, float]:
     """Kiln's milliseconds, and the median over the rounds of PyTorch's time over Kiln's."""
     times = [
-        [do_bench(run, 2, 15, return_mode="median") for run in (ours, theirs)]
+        [do_bench(side, 2, 15, return_mode="median") for side in (ours, theirs)]
         for _ in range(rounds)
     ]
     return statistics.median(x for x, _ in times), statistics.median(y / x for x, y in times)
@@ -103,31 +100,18 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_or_mmap_threshold, size)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="./dev bench-kernels", description=__doc__)
-    parser.add_argument("words", nargs="*", help="only the workloads with one of these in the name")
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], help="default: 1 2")
-    parser.add_argument("--rounds", type=int, default=9, help="turns for each side (default: 9)")
-    arguments = parser.parse_args()
-    if min(arguments.rounds, *arguments.threads) < 1:
-        parser.error("--rounds and --threads must be at least 1")
+def run(words: list[str], thread_counts: list[int], rounds: int) -> None:
     keep_freed_memory()
-    if not arguments.words:
+    if not words:
         time_launches()
     print("\n| Workload | Kiln, ms | PyTorch eager |\n|---|--:|--:|")
     for name, ours, theirs in list_workloads():
-        if arguments.words and not any(word.lower() in name.lower() for word in arguments.words):
+        if words and not any(word.lower() in name.lower() for word in words):
             continue
         results = []
-        for threads in arguments.threads:
+        for threads in thread_counts:
             torch.set_num_threads(threads)
             check(name, ours(), theirs())
-            results.append(compare(ours, theirs, arguments.rounds))
+            results.append(compare(ours, theirs, rounds))
         times = " / ".join(f"{milliseconds:.3g}" for milliseconds, _ in results)
         print(f"| {name} | {times} | {' / '.join(f'{ratio:.2f}' for _, ratio in results)} |")
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["KILN_CACHE_DIR"] = cache
-        main()
