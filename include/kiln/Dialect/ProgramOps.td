@@ -27,7 +27,7 @@ def Kiln_LaunchOp : Kiln_Op<"launch", [
     kernel is cut into tasks, `tasks` gives their number (otherwise 1) and
     `scratch` the bytes of scratch that each thread needs (otherwise 0). `work`
     is what `kiln-count-work` found, for profiles. With `updates`, the kernel
-    changes some elements of its result, which must start as its first operand.
+    may write only part of its results, which start as its first operands.
 
     ```mlir
     %y = kiln.launch @kernels::@matmul(%x, %w) sizes(%seq) tasks(%n)
