@@ -11,7 +11,8 @@ from bench.gpu.jobs import Job, Plan
 from bench.gpu.tool import SETUP_SECONDS, Kiln, ToolError, run
 
 KERNEL_TESTS = [
-    f"test/python/test_gpu{part}.py" for part in ("_engine", "_quantized", "", "_functions")
+    f"test/python/test_{part}.py"
+    for part in ("gpu_engine", "gpu_quantized", "gpu", "elementary_functions")
 ]
 PYTHON_TESTS = ["test/torch/test_gpu_tensors.py"]
 # Output is not captured, as the name of a kernel that hangs is its process's last words.

@@ -17,7 +17,6 @@ kiln_library(KilnBackendGPU
   DropChecks.cpp
   Encoding.cpp
   ExpandMath.cpp
-  Functions.cpp
   GpuTarget.cpp
   Hoisting.cpp
   Layout.cpp

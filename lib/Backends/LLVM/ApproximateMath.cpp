@@ -5,6 +5,7 @@
 
 #include "Arithmetic.h"
 
+#include "kiln/Backends/LLVM/Lowering.h"
 #include "kiln/Backends/LLVM/Passes.h"
 #include "kiln/Target/Properties.h"
 
@@ -274,22 +275,30 @@ struct ApproximateMathPass
     FailureOr<TargetProperties> target = getTargetProperties(getOperation());
     if (failed(target))
       return signalPassFailure();
-    // Far angles go to libm. A target without it expands sin and cos itself.
-    bool takesAngles = target->hasFma && target->hasLibm;
+    // A target without libm spells out the other functions in a pass of its
+    // own.
+    bool takesAll = target->hasFma && target->hasLibm;
     IRRewriter rewriter(&getContext());
     getOperation()->walk([&](Operation *op) {
       // The tail of erfc is accurate enough for GELU, but not for every use.
       auto erfc = dyn_cast<math::ErfcOp>(op);
       bool isLoose = erfc && bitEnumContainsAll(erfc.getFastmath(),
                                                 arith::FastMathFlags::afn);
-      bool isSinusoid = takesAngles && isa<math::SinOp, math::CosOp>(op);
+      // Far angles go to libm.
+      bool isSinusoid = takesAll && isa<math::SinOp, math::CosOp>(op);
       // A target without libm has an instruction for this.
       bool isPower = target->hasLibm && isa<math::Exp2Op>(op);
       if ((isLoose || isSinusoid || isPower ||
            isa<math::ExpOp, math::LogOp, math::Log1pOp, math::ErfOp,
                math::TanhOp>(op)) &&
-          getElementTypeOrSelf(op->getResult(0)).isF32())
+          getElementTypeOrSelf(op->getResult(0)).isF32()) {
         rewriter.replaceOp(op, approximate(op, target->hasFma));
+      } else if (takesAll && isElementaryFunction(op) &&
+                 isa<Float32Type, Float64Type>(
+                     getElementTypeOrSelf(op->getResult(0)))) {
+        ImplicitLocOpBuilder b(op->getLoc(), op);
+        rewriter.replaceOp(op, expandFunction(b, op, op->getOperands()));
+      }
     });
   }
 };

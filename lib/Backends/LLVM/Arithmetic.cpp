@@ -1,10 +1,11 @@
-// Spells out the arithmetic on narrow floats, and cheapens comparisons with a
-// constant.
+// Spells out the arithmetic on narrow floats, and cheapens maxima and integer
+// divisions.
 
 #include "Arithmetic.h"
 #include "kiln/Backends/LLVM/Lowering.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/Matchers.h"
 #include "mlir/IR/PatternMatch.h"
@@ -194,17 +195,80 @@ static bool isNumberConstant(Value value) {
   return matchPattern(value, m_ConstantFloat(&constant)) && !constant.isNaN();
 }
 
-/// maximumf(x, c)  ->  c > x ? c : x, which keeps a NaN and is what x86's max
-/// instruction computes. Only the sign of a zero may differ.
-static Value expandBound(Operation *op) {
-  Value x = op->getOperand(0), bound = op->getOperand(1);
-  if (!isNumberConstant(bound))
-    std::swap(x, bound);
-  if (!isNumberConstant(bound))
-    return {};
+/// maximumf(x, y)  ->  y > x ? y : x, which is what x86's max instruction
+/// computes. It keeps a NaN in `x`, and one in `y` sets all the bits. Only the
+/// sign of a zero may differ.
+static Value expandMaximum(Operation *op) {
+  Value x = op->getOperand(0), y = op->getOperand(1);
+  if (isNumberConstant(x))
+    std::swap(x, y);
   LaneBuilder b(op);
   auto beats = isa<MaximumFOp>(op) ? CmpFPredicate::OGT : CmpFPredicate::OLT;
-  return b.make<arith::SelectOp>(b.make<CmpFOp>(beats, bound, x), bound, x);
+  Value winner = b.make<arith::SelectOp>(b.make<CmpFOp>(beats, y, x), y, x);
+  if (isNumberConstant(y))
+    return winner;
+  Type type = getElementTypeOrSelf(x);
+  Type bits = b.getIntegerType(type.getIntOrFloatBitWidth());
+  Value nan =
+      b.convert<ExtSIOp>(b.make<CmpFOp>(CmpFPredicate::UNO, y, y), bits);
+  return b.convert<arith::BitcastOp>(
+      b.make<OrIOp>(b.convert<arith::BitcastOp>(winner, bits), nan), type);
+}
+
+/// For integers of up to 32 bits. A quotient that is not whole lies too far
+/// from the next integer to be rounded to it.
+static Value divideAsFloats(LaneBuilder &b, Value x, Value y, bool isSigned) {
+  Type type = getElementTypeOrSelf(x);
+  Type real = type.isInteger(32) ? b.getF64Type() : b.getF32Type();
+  auto toReal = [&](Value number) {
+    return isSigned ? b.convert<SIToFPOp>(number, real)
+                    : b.convert<UIToFPOp>(number, real);
+  };
+  Value dividend = toReal(x);
+  Value quotient = b.make<DivFOp>(dividend, toReal(y));
+  return isSigned ? b.convert<FPToSIOp>(quotient, type)
+                  : b.convert<FPToUIOp>(quotient, type);
+}
+
+/// No CPU divides vectors of integers, and LLVM would take a lane at a time.
+/// 64-bit ones still go that way unless all are small, as positions are.
+static Value expandDivision(Operation *op) {
+  Value x = op->getOperand(0), y = op->getOperand(1);
+  auto broadcast = y.getDefiningOp<vector::BroadcastOp>();
+  if (!isa<VectorType>(x.getType()) ||
+      matchPattern(broadcast ? broadcast.getSource() : y, m_Constant()))
+    return {};
+  LaneBuilder b(op);
+  auto divide = [&](Value lhs, Value rhs, bool isSigned) {
+    Value quotient = divideAsFloats(b, lhs, rhs, isSigned);
+    return isa<DivSIOp, DivUIOp>(op)
+               ? quotient
+               : b.make<SubIOp>(lhs, b.make<MulIOp>(quotient, rhs));
+  };
+  Type type = getElementTypeOrSelf(x);
+  if (type.isInteger() && type.getIntOrFloatBitWidth() <= 32)
+    return divide(x, y, isa<DivSIOp, RemSIOp>(op));
+
+  auto resize = [&](Value value, Type to) {
+    return type.isIndex()     ? b.convert<IndexCastOp>(value, to)
+           : to.isInteger(32) ? b.convert<TruncIOp>(value, to)
+                              : b.convert<ExtSIOp>(value, to);
+  };
+  Value limit = b.make<vector::BroadcastOp>(
+      x.getType(),
+      b.make<arith::ConstantOp>(b.getIntegerAttr(type, INT32_MAX)));
+  Value areSmall = b.make<vector::ReductionOp>(
+      vector::CombiningKind::AND,
+      b.make<CmpIOp>(ule, b.make<OrIOp>(x, y), limit));
+  auto divideSmall = [&](OpBuilder &, Location loc) {
+    Value lhs = resize(x, b.getI32Type()), rhs = resize(y, b.getI32Type());
+    scf::YieldOp::create(b, loc, resize(divide(lhs, rhs, true), type));
+  };
+  auto divideLarge = [&](OpBuilder &, Location loc) {
+    scf::YieldOp::create(b, loc, b.clone(*op)->getResults());
+  };
+  return scf::IfOp::create(b, op->getLoc(), areSmall, divideSmall, divideLarge)
+      .getResult(0);
 }
 
 static bool computes(Operation *op) {
@@ -233,7 +297,9 @@ void legalizeArithmetic(Operation *kernel, const TargetProperties &target) {
     if (isa<ExtFOp, TruncFOp>(op))
       replacement = expandConversion(op, target.convertsF16);
     else if (!target.hasNanMaximum && isa<MaximumFOp, MinimumFOp>(op))
-      replacement = expandBound(op);
+      replacement = expandMaximum(op);
+    else if (isa<DivSIOp, DivUIOp, RemSIOp, RemUIOp>(op))
+      replacement = expandDivision(op);
     if (replacement)
       rewriter.replaceOp(op, replacement);
   });

@@ -6,7 +6,11 @@ kiln_library(KilnBackendLLVM
   ApproximateMath.cpp
   Arithmetic.cpp
   Backend.cpp
+  ExpandFunctions.cpp
+  Functions.cpp
   Linker.cpp
   LowerToLLVM.cpp
+  Real.cpp
+  Trigonometry.cpp
   LINK KilnLinalg KilnTarget KilnTileDialect ${KILN_LLD_LIBRARIES}
 )

@@ -35,7 +35,7 @@ func.func @running(%x: tensor<3x100xf32>) -> tensor<3x100xf32> {
 
 // Rows of an unknown length are only aligned if a check says so.
 // CHECK-LABEL: func.func {{.*}}@add(
-// CHECK:         arith.cmpi slt, {{.*}} : vector<4xindex>
+// CHECK:         vector.create_mask {{.*}} : vector<4xi1>
 // CHECK:         scf.if {{.*}} -> (vector<4xf32>)
 // CHECK-NEXT:      vector.load {{.*}} {alignment = 16 : i64}
 // CHECK:         else

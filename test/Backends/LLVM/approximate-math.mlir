@@ -37,11 +37,24 @@ module attributes {kiln.target = "avx2"} {
     return %0 : vector<8xf32>
   }
 
-  // CHECK-LABEL: func @double_precision_stays
-  // CHECK-NEXT:    math.tanh
-  func.func @double_precision_stays(%x: f64) -> f64 {
-    %0 = math.tanh %x : f64
-    return %0 : f64
+  // CHECK-LABEL: func @double_precision
+  // CHECK-NOT:     math.tanh
+  // CHECK:         math.fma {{.*}} : vector<4xf64>
+  // CHECK-NOT:     math.tanh
+  func.func @double_precision(%x: vector<4xf64>) -> vector<4xf64> {
+    %0 = math.tanh %x : vector<4xf64>
+    return %0 : vector<4xf64>
+  }
+
+  // CHECK-LABEL: func @long_division_takes_a_lane_at_a_time
+  // CHECK:         math.floor {{.*}} : vector<8xf32>
+  // CHECK:         %[[ANY:.*]] = vector.reduction <or>
+  // CHECK-NEXT:    scf.if %[[ANY]]
+  // CHECK:           scf.for
+  // CHECK:             scf.while {{.*}} : (f32, f32)
+  func.func @long_division_takes_a_lane_at_a_time(%x: vector<8xf32>, %y: vector<8xf32>) -> vector<8xf32> {
+    %0 = arith.remf %x, %y : vector<8xf32>
+    return %0 : vector<8xf32>
   }
 }
 
@@ -53,6 +66,13 @@ module attributes {kiln.target = "x86-64"} {
   // CHECK:         return
   func.func @without_fma(%x: vector<4xf32>) -> vector<4xf32> {
     %0 = math.exp %x : vector<4xf32>
+    return %0 : vector<4xf32>
+  }
+
+  // CHECK-LABEL: func @the_others_need_fma
+  // CHECK-NEXT:    math.atan
+  func.func @the_others_need_fma(%x: vector<4xf32>) -> vector<4xf32> {
+    %0 = math.atan %x : vector<4xf32>
     return %0 : vector<4xf32>
   }
 }

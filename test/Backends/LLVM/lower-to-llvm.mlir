@@ -31,12 +31,26 @@ module @kernels {
   }
 
   // CHECK-LABEL: llvm.func internal @maximum.body
-  // CHECK:         llvm.intr.maximum
+  // CHECK:         llvm.fcmp "ogt"
+  // CHECK:         llvm.fcmp "uno"
+  // CHECK:         llvm.or
   func.func @maximum(%x: memref<f32>, %y: memref<f32>, %scratch: memref<?xi8>, %task: index) {
     %0 = memref.load %x[] : memref<f32>
     %1 = memref.load %y[] : memref<f32>
     %2 = arith.maximumf %0, %1 : f32
     memref.store %2, %y[] : memref<f32>
+    return
+  }
+
+  // CHECK-LABEL: llvm.func internal @quotient.body
+  // CHECK:         llvm.fdiv {{.*}} : vector<8xf64>
+  // CHECK-NOT:     llvm.sdiv
+  // CHECK:         llvm.return
+  func.func @quotient(%x: memref<8xi32>, %y: memref<8xi32>, %scratch: memref<?xi8>, %task: index) {
+    %0 = vector.load %x[%task] : memref<8xi32>, vector<8xi32>
+    %1 = vector.load %y[%task] : memref<8xi32>, vector<8xi32>
+    %2 = arith.divsi %0, %1 : vector<8xi32>
+    vector.store %2, %y[%task] : memref<8xi32>, vector<8xi32>
     return
   }
 

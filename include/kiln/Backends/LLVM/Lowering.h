@@ -31,4 +31,11 @@ LogicalResult convertToLLVM(ModuleOp kernels,
 /// spells out its conversions of 8-bit floats.
 void widenNarrowFloats(Operation *kernel);
 
+/// Whether `op` is a function such as tan or pow, which Kiln can spell out.
+bool isElementaryFunction(Operation *op);
+/// Computes that function of `operands`, which are scalars or vectors of f32 or
+/// f64, with arithmetic alone. The target must have a fused multiply-add.
+Value expandFunction(ImplicitLocOpBuilder &b, Operation *op,
+                     ValueRange operands);
+
 } // namespace kiln

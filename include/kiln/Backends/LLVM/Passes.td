@@ -3,11 +3,12 @@
 include "mlir/Pass/PassBase.td"
 
 def ApproximateMathPass : Pass<"kiln-approximate-math"> {
-  let summary = "Replaces f32 exp, log, erf, tanh, sin and cos by polynomials";
+  let summary = "Replaces elementary functions by polynomials";
   let description = [{
-    The replacements work on scalars and vectors alike. Only sin and cos branch,
-    to libm for an angle beyond 2^17; they stay as they are on a GPU or without
-    FMA. docs/numerics.md states the errors.
+    The replacements work on scalars and vectors alike. Every target gets those
+    for f32 exp, log, erf and tanh. A CPU with FMA gets all the others too, in f32
+    and f64, and calls libm only for the f32 sine and cosine of an angle beyond
+    2^17. docs/numerics.md states the errors.
   }];
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::scf::SCFDialect",

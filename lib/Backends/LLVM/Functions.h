@@ -1,11 +1,11 @@
-// The elementary functions of f32 and f64, built from a GPU's arithmetic alone.
-// docs/gpu.md states their errors.
+// The elementary functions of f32 and f64, on scalars and vectors, for any
+// target that has a fused multiply-add. docs/numerics.md states their errors.
 
 #pragma once
 
 #include "Real.h"
 
-namespace kiln::gpu {
+namespace kiln::elementary {
 
 Real exp(Real x);
 Real expm1(Real x);
@@ -34,4 +34,4 @@ Real atanh(Real x);
 Real erf(Real x);
 Real erfc(Real x);
 
-} // namespace kiln::gpu
+} // namespace kiln::elementary

@@ -5,23 +5,39 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/ImplicitLocOpBuilder.h"
+#include "mlir/IR/TypeUtilities.h"
 
-namespace kiln::gpu {
+namespace kiln::elementary {
 using namespace mlir;
 
-/// A scalar f32 or f64, whose operators build ops.
+/// An f32 or f64, or a vector of them, whose operators build ops.
 struct Real {
   /// A constant of the same type.
   Real of(double constant) const;
-  bool isDouble() const { return value.getType().isF64(); }
+  bool isDouble() const { return getElementTypeOrSelf(value).isF64(); }
+  /// As many lanes of `elementType` as this has.
+  Type getLanesOf(Type elementType) const {
+    auto vector = dyn_cast<VectorType>(value.getType());
+    return vector ? vector.clone(elementType) : elementType;
+  }
 
   ImplicitLocOpBuilder *b;
   Value value;
 };
 
+inline Value splat(ImplicitLocOpBuilder &b, Type type, TypedAttr element) {
+  if (auto vector = dyn_cast<VectorType>(type))
+    element = DenseElementsAttr::get(vector, Attribute(element));
+  return arith::ConstantOp::create(b, element);
+}
+
+inline Value integer(ImplicitLocOpBuilder &b, Type type, uint64_t value) {
+  return splat(b, type, b.getIntegerAttr(getElementTypeOrSelf(type), value));
+}
+
 inline Real Real::of(double constant) const {
-  return {b, arith::ConstantOp::create(
-                 *b, b->getFloatAttr(value.getType(), constant))};
+  return {b, splat(*b, value.getType(),
+                   b->getFloatAttr(getElementTypeOrSelf(value), constant))};
 }
 
 /// The second operand of an operator.
@@ -88,15 +104,32 @@ inline Real clamp(Real x, double low, double high) {
 
 inline Value isNegative(Real x) { return copysign(x.of(1), x) < 0; }
 
-inline Real convert(Real x, Type type) {
+inline Real convert(Real x, Type elementType) {
+  Type type = x.getLanesOf(elementType);
   if (x.value.getType() == type)
     return x;
-  return {x.b, type.isF64() ? Value(arith::ExtFOp::create(*x.b, type, x.value))
-                            : arith::TruncFOp::create(*x.b, type, x.value)};
+  return {x.b, x.isDouble()
+                   ? Value(arith::TruncFOp::create(*x.b, type, x.value))
+                   : arith::ExtFOp::create(*x.b, type, x.value)};
 }
 
-inline Value integer(ImplicitLocOpBuilder &b, Type type, uint64_t value) {
-  return arith::ConstantOp::create(b, b.getIntegerAttr(type, value));
-}
+inline int getFractionBits(Real x) { return x.isDouble() ? 52 : 23; }
+inline int getBias(Real x) { return x.isDouble() ? 1023 : 127; }
 
-} // namespace kiln::gpu
+inline double factorial(int n) { return n < 2 ? 1 : n * factorial(n - 1); }
+
+/// The sum of `coefficient(k) * x^k`, with as many terms as the type needs.
+Real sumSeries(Real x, int termsOfF32, int termsOfF64,
+               function_ref<double(int)> coefficient);
+
+/// The same for an `x` from 0 to `limit`, where far fewer terms can stand for
+/// the whole series.
+Real sumEconomised(Real x, double limit, int termsOfF32, int termsOfF64,
+                   function_ref<double(int)> coefficient);
+
+/// `usual`, but `rare(operands)` where `isRare(operands)` holds. That takes one
+/// lane at a time, so it may loop, and its code exists only once.
+Pair mend(Pair usual, Pair operands, function_ref<Value(Pair)> isRare,
+          function_ref<Pair(Pair)> rare);
+
+} // namespace kiln::elementary

@@ -1,4 +1,4 @@
-"""The GPU's own elementary functions stay within the errors that docs/gpu.md states."""
+"""The functions that CPUs and GPUs share stay within the errors that docs/numerics.md states."""
 
 import math
 
@@ -26,6 +26,10 @@ EXACT = {f"math.{name} %x": lambda x, _, f=f: f(x) for name, f in UNARY.items()}
 }
 
 
+# On a CPU, f32 has polynomials for these, which test_numerics.py covers.
+POLYNOMIALS = {f"math.{f} %x" for f in ("exp", "exp2", "log", "log1p", "sin", "cos", "tanh", "erf")}
+
+
 def sample(dtype, count=2000):
     """Pairs of special values, of any bits, and of the sizes at which functions change form."""
     rng, info = np.random.default_rng(0), np.finfo(dtype)
@@ -38,8 +42,8 @@ def sample(dtype, count=2000):
     return np.hstack(parts, dtype=dtype)
 
 
-def evaluate(x, y):
-    """Each op of `EXACT`, as a kernel that the plain path leaves to the GPU's own functions."""
+def evaluate(x, y, **options):
+    """Each op of `EXACT`, as a kernel of its own."""
     tensor = vector_type(x)
     element = tensor[len("tensor<?x") : -1]
     kernels = "".join(
@@ -55,15 +59,20 @@ def evaluate(x, y):
     text = f"""func.func @main(%a: {tensor}, %b: {tensor}) -> ({types}) {{
         {kernels} return {", ".join(f"%r{i}" for i in range(len(EXACT)))} : {types}
     }}"""
-    model = compile_text(text, target="sm_80", device="emulator", opt_level=0)
+    model = compile_text(text, **options)
     return dict(zip(EXACT, model.run({"input0": x, "input1": y}).values(), strict=True))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_errors(dtype):
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
+def test_errors(device, dtype):
     x, y = sample(dtype)
     info = np.finfo(dtype)
-    for op, actual in evaluate(x, y).items():
+    # A GPU's plain path has no polynomials, and a CPU's calls libm.
+    options = {"target": "sm_80", "opt_level": 0} if device == "emulator" else {}
+    for op, actual in evaluate(x, y, device=device, **options).items():
+        if (device, dtype) == ("cpu", np.float32) and op in POLYNOMIALS:
+            continue
         exact = EXACT[op](x.astype(np.float64), y.astype(np.float64)).astype(dtype)
         bound = 0 if "remf" in op else BOUND
         np.testing.assert_allclose(

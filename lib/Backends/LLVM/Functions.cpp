@@ -11,7 +11,7 @@
 #include <cmath>
 #include <numbers>
 
-namespace kiln::gpu {
+namespace kiln::elementary {
 
 // SelectOp and BitcastOp need their prefix: the kiln dialect has both too.
 using namespace arith;
@@ -27,26 +27,12 @@ static Pair getLn2(Real x) {
   return split(x, std::numbers::ln2, 2.3190468138462996e-17);
 }
 
-/// The sum of `coefficient(k) * x^k`, with as many terms as the type needs.
-static Real sumSeries(Real x, int termsOfF32, int termsOfF64,
-                      function_ref<double(int)> coefficient) {
-  int last = (x.isDouble() ? termsOfF64 : termsOfF32) - 1;
-  Real sum = x.of(coefficient(last));
-  for (int k = last - 1; k >= 0; --k)
-    sum = fma(sum, x, coefficient(k));
-  return sum;
-}
-
-static double factorial(int n) { return n < 2 ? 1 : n * factorial(n - 1); }
-
 //===----------------------------------------------------------------------===//
 // Exponentials and logarithms
 //===----------------------------------------------------------------------===//
 
-static int getFractionBits(Real x) { return x.isDouble() ? 52 : 23; }
-static int getBias(Real x) { return x.isDouble() ? 1023 : 127; }
 static Type getBitsType(Real x) {
-  return x.b->getIntegerType(x.isDouble() ? 64 : 32);
+  return x.getLanesOf(x.b->getIntegerType(x.isDouble() ? 64 : 32));
 }
 
 /// 2^n, for a whole `n` that is a normal number's exponent. Adding the shifter
@@ -95,9 +81,9 @@ Real expm1(Real x) {
   return unless(unless(near, x > kFar, e.get()), equals(x, 0), x);
 }
 
-/// For a positive, finite x = 2^e * m, where m is within a factor sqrt(2) of 1:
-/// e ln(2) + 2 atanh(s), where s = (m - 1) / (m + 1).
-static Pair getLogarithm(Real x) {
+/// The e and m of a positive, finite x = 2^e * m, where m is within a factor
+/// sqrt(2) of 1.
+static Pair splitExponent(Real x) {
   ImplicitLocOpBuilder &b = *x.b;
   Type bitsType = getBitsType(x), type = x.value.getType();
   int fraction = getFractionBits(x);
@@ -109,10 +95,18 @@ static Pair getLogarithm(Real x) {
   Value shift = integer(b, bitsType, fraction);
   Value exponent = ShRSIOp::create(b, SubIOp::create(b, bits, least), shift);
   bits = SubIOp::create(b, bits, ShLIOp::create(b, exponent, shift));
-  Real m{&b, arith::BitcastOp::create(b, type, bits)};
+  // AVX2 converts no vector of 64-bit integers.
+  if (x.isDouble())
+    exponent = TruncIOp::create(b, x.getLanesOf(b.getI32Type()), exponent);
   Real e{&b, SIToFPOp::create(b, type, exponent)};
-  e = unless(e, isTiny, e - fraction);
+  return {unless(e, isTiny, e - fraction),
+          {&b, arith::BitcastOp::create(b, type, bits)}};
+}
 
+/// For a positive, finite x = 2^e * m: e ln(2) + 2 atanh(s), where
+/// s = (m - 1) / (m + 1).
+static Pair getLogarithm(Real x) {
+  auto [e, m] = splitExponent(x);
   Real divisor = m + 1, s = (m - 1) / divisor, square = s * s;
   Real lost = fma(-s, m - (divisor - 1), fma(-s, divisor, m - 1)) / divisor;
   Real cube = s * square;
@@ -168,13 +162,26 @@ Real log1p(Real x) {
   return unless(finishLogarithm(result, sum), equals(x, 0), x);
 }
 
-/// Computes in f64, since the exponent magnifies the logarithm's error.
-Real pow(Real x, Real y) {
-  ImplicitLocOpBuilder &b = *x.b;
-  Type type = x.value.getType();
-  x = convert(x, b.getF64Type());
-  y = convert(y, b.getF64Type());
-  Real size = abs(x);
+/// The exponent magnifies the logarithm's error, so an f32 computes in f64. A
+/// dozen more bits are enough, and make every exact power come out exact.
+static Real raiseInF64(Real size, Real y) {
+  Type f64 = size.b->getF64Type();
+  auto [e, fraction] = splitExponent(size);
+  Real m = convert(fraction, f64), s = (m - 1) / (m + 1);
+  Real series = sumSeries(
+      s * s, 0, 7, [](int k) { return 2 * std::numbers::log2e / (2 * k + 1); });
+  Real logarithm = fma(series, s, convert(finishLogarithm(e, size), f64));
+  Real product = clamp(logarithm * convert(y, f64), -200, 200);
+  Real power = rint(product);
+  Real rest = sumSeries(product - power, 0, 9, [](int k) {
+    return std::pow(std::numbers::ln2, k) / factorial(k);
+  });
+  Real result = convert(rest * getPower(power), size.b->getF32Type());
+  return unless(result, equals(y, 0), 1);
+}
+
+static Real raiseInPairs(Real size, Real y) {
+  ImplicitLocOpBuilder &b = *size.b;
   Pair logarithm = getLogarithm(size);
   Real head = finishLogarithm(logarithm.head, size), product = head * y;
   Real result =
@@ -183,22 +190,27 @@ Real pow(Real x, Real y) {
 
   // Squares, and whole powers of integers, are products so that they are exact.
   constexpr int kBits = 6;
-  Real exact = x.of(1), rest = y;
+  Real exact = y.of(1), rest = y;
   for (int bit = kBits - 1; bit >= 0; --bit) {
     Value isSet = rest >= (1 << bit);
-    exact = exact * exact * unless(x.of(1), isSet, size);
+    exact = exact * exact * unless(y.of(1), isSet, size);
     rest = unless(rest, isSet, rest - (1 << bit));
   }
   Value isProduct = OrIOp::create(
       b, y < 3, AndIOp::create(b, equals(rint(size), size), exact < 0x1p53));
-  result = unless(result, AndIOp::create(b, equals(rest, 0), isProduct), exact);
-  result = unless(result, equals(size, 1), 1);
+  return unless(result, AndIOp::create(b, equals(rest, 0), isProduct), exact);
+}
 
+Real pow(Real x, Real y) {
+  ImplicitLocOpBuilder &b = *x.b;
+  Real size = abs(x);
+  Real result = x.isDouble() ? raiseInPairs(size, y) : raiseInF64(size, y);
+  result = unless(result, equals(size, 1), 1);
   Value isOdd = equals(abs(y - rint(y * 0.5) * 2), 1);
   result = unless(result, isOdd, copysign(result, x));
   Value isComplex = AndIOp::create(b, AndIOp::create(b, x < 0, size < INFINITY),
                                    compare(CmpFPredicate::UNE, rint(y), y));
-  return convert(unless(result, isComplex, NAN), type);
+  return unless(result, isComplex, NAN);
 }
 
 /// One step of Newton's method makes up for the rounding of 1/3.
@@ -229,161 +241,34 @@ static Pair repeat(Pair start, function_ref<Value(Pair)> holds,
 }
 
 /// Long division, in which every subtraction is exact.
-Real fmod(Real x, Real y) {
-  Value isDefined = AndIOp::create(*x.b, abs(x) < INFINITY, abs(y) > 0);
-  Real divisor = unless(x.of(1), isDefined, abs(y));
+static Pair divideSlowly(Pair sizes) {
+  auto [x, y] = sizes;
+  Value isDefined = AndIOp::create(*x.b, x < INFINITY, y > 0);
+  Real divisor = unless(x.of(1), isDefined, y);
   Pair state = repeat(
-      {unless(x.of(NAN), isDefined, abs(x)), divisor},
+      {unless(x.of(NAN), isDefined, x), divisor},
       [](Pair at) { return at.head >= at.tail * 2; },
       [](Pair at) { return Pair{at.head, at.tail * 2}; });
-  state = repeat(
+  return repeat(
       state, [&](Pair at) { return at.head >= divisor; },
       [](Pair at) {
         return Pair{unless(at.head, at.head >= at.tail, at.head - at.tail),
                     at.tail * 0.5};
       });
-  return copysign(state.head, x);
 }
 
-//===----------------------------------------------------------------------===//
-// Trigonometry
-//===----------------------------------------------------------------------===//
-
-/// The first `bits` bits of the fraction 1 / (2 pi), by Machin's formula.
-static APInt getTurnsPerRadian(unsigned bits) {
-  unsigned precision = bits + 64, width = 2 * precision;
-  auto getArccotangent = [&](uint64_t n) {
-    APInt sum(width, 0), power = APInt::getOneBitSet(width, precision).udiv(n);
-    for (uint64_t k = 1; !power.isZero(); k += 2, power = power.udiv(n * n))
-      sum += k % 4 == 1 ? power.udiv(k) : -power.udiv(k);
-    return sum;
+/// While the quotient's whole part fits the type, rounding can only make it one
+/// too great, and the fused multiply-add is exact.
+Real fmod(Real x, Real y) {
+  Real size = abs(x), divisor = abs(y);
+  Real rest = fma(-apply<math::FloorOp>(size / divisor), divisor, size);
+  rest = unless(unless(rest, rest < 0, rest + divisor), size < divisor, size);
+  auto isLong = [](Pair at) {
+    return at.head >= at.tail * std::ldexp(1.0, getFractionBits(at.head));
   };
-  APInt twoPi = getArccotangent(5) * 32 - getArccotangent(239) * 8;
-  return APInt::getOneBitSet(width, precision + bits).udiv(twoPi).trunc(bits);
+  return copysign(
+      mend({rest, divisor}, {size, divisor}, isLong, divideSlowly).head, x);
 }
-
-/// An angle of at least 1 as quarter turns and a rest in radians. Only the 192
-/// bits of 1 / (2 pi) that start at its exponent bear on its part of a turn.
-static Pair reduceLargeAngle(Real angle) {
-  ImplicitLocOpBuilder &b = *angle.b;
-  Type i64 = b.getI64Type(), f64 = b.getF64Type();
-  auto word = [&](uint64_t value) { return integer(b, i64, value); };
-  auto shiftRight = [&](Value value, uint64_t count) -> Value {
-    return ShRUIOp::create(b, value, word(count));
-  };
-  Value bits = arith::BitcastOp::create(b, i64, convert(angle, f64).value);
-  Value digits = OrIOp::create(
-      b, AndIOp::create(b, bits, word((1ULL << 52) - 1)), word(1ULL << 52));
-  // The table starts with a word of zeros, for negative exponents.
-  Value position = SubIOp::create(b, shiftRight(bits, 52), word(1075 - 64));
-  Value shift = AndIOp::create(b, position, word(63));
-  unsigned starts = (getBias(angle) + 12) / 64 + 1, words = starts + 3;
-  APInt table = getTurnsPerRadian(64 * (words - 1)).zext(64 * words);
-  SmallVector<Value, 4> window(4, word(0));
-  for (unsigned start : llvm::seq(starts)) {
-    Value isHere = CmpIOp::create(b, CmpIPredicate::eq, shiftRight(position, 6),
-                                  word(start));
-    for (auto [i, value] : llvm::enumerate(window))
-      value = arith::SelectOp::create(
-          b, isHere,
-          word(table.extractBitsAsZExtValue(64, 64 * (words - 1 - start - i))),
-          value);
-  }
-  auto multiply = [&](unsigned i) {
-    Value rest = ShRUIOp::create(b, shiftRight(window[i + 1], 1),
-                                 SubIOp::create(b, word(63), shift));
-    return MulUIExtendedOp::create(
-        b, digits, OrIOp::create(b, ShLIOp::create(b, window[i], shift), rest));
-  };
-  MulUIExtendedOp middle = multiply(1);
-  Value low = AddIOp::create(b, middle.getLow(), multiply(2).getHigh());
-  Value carry = ExtUIOp::create(
-      b, i64, CmpIOp::create(b, CmpIPredicate::ult, low, middle.getLow()));
-  // Both halves count as signed, so that a small rest does not cancel.
-  Value high = multiply(0).getLow();
-  for (Value term : {Value(middle.getHigh()), carry, shiftRight(low, 63)})
-    high = AddIOp::create(b, high, term);
-  Value quarters = shiftRight(AddIOp::create(b, high, word(1ULL << 61)), 62);
-  high = SubIOp::create(b, high, ShLIOp::create(b, quarters, word(62)));
-
-  auto toReal = [&](Value value) {
-    return Real{&b, SIToFPOp::create(b, f64, value)};
-  };
-  Real rest = fma(toReal(low), 0x1p-64, toReal(high)) * (0x1p-63 * pi);
-  Type type = angle.value.getType();
-  return {convert(toReal(quarters), type), convert(rest, type)};
-}
-
-/// The sine and the cosine.
-static std::pair<Real, Real> rotate(Real x) {
-  ImplicitLocOpBuilder &b = *x.b;
-  Real angle = abs(x);
-  auto yield = [&](Pair parts) {
-    scf::YieldOp::create(b, ValueRange{parts.head.value, parts.tail.value});
-  };
-  auto reduceSmallAngle = [&](OpBuilder &, Location) {
-    Real quarters = rint(angle * (2 / pi)), rest = angle;
-    std::array<double, 3> parts{pi / 2, 6.123233995736766e-17,
-                                -1.4973849048591698e-33};
-    if (!x.isDouble()) {
-      parts[0] = static_cast<float>(pi / 2);
-      double tail = pi / 2 - parts[0] + parts[1];
-      parts[1] = static_cast<float>(tail);
-      parts[2] = tail - parts[1];
-    }
-    for (double part : parts)
-      rest = fma(quarters, -part, rest);
-    yield({quarters, rest});
-  };
-  Value isLarge = AndIOp::create(b, angle > (x.isDouble() ? 0x1p30 : 0x1p15),
-                                 angle < INFINITY);
-  auto reduced = scf::IfOp::create(
-      b, isLarge,
-      [&](OpBuilder &, Location) { yield(reduceLargeAngle(angle)); },
-      reduceSmallAngle);
-  Real quarters{&b, reduced.getResult(0)}, r{&b, reduced.getResult(1)};
-
-  Real square = -(r * r);
-  Real sine = fma(
-      r * square,
-      sumSeries(square, 4, 8, [](int k) { return 1 / factorial(2 * k + 3); }),
-      r);
-  Real cosine =
-      sumSeries(square, 6, 10, [](int k) { return 1 / factorial(2 * k); });
-  quarters = quarters - apply<math::FloorOp>(quarters * 0.25) * 4;
-  Value isHalfTurn = quarters >= 2;
-  Value isOdd = equals(abs(quarters - 2), 1);
-  Real sign = unless(x.of(1), isHalfTurn, -1);
-  return {unless(sine, isOdd, cosine) * sign * copysign(x.of(1), x),
-          unless(cosine, isOdd, -sine) * sign};
-}
-
-Real sin(Real x) { return rotate(x).first; }
-Real cos(Real x) { return rotate(x).second; }
-
-Real tan(Real x) {
-  auto [sine, cosine] = rotate(x);
-  return sine / cosine;
-}
-
-/// Mirrors and turns the point to within pi / 8 of the x axis.
-Real atan2(Real y, Real x) {
-  Real across = abs(x), up = abs(y);
-  Value isSteep = up > across;
-  Real slope = unless(up, isSteep, across) / unless(across, isSteep, up);
-  slope = unless(slope, equals(up, across), unless(x.of(1), equals(up, 0), 0));
-  Value turns = slope > std::numbers::sqrt2 - 1;
-  Real t = unless(slope, turns, (slope - 1) / (slope + 1)), square = -(t * t);
-  Real angle =
-      fma(t * square,
-          sumSeries(square, 9, 20, [](int k) { return 1.0 / (2 * k + 3); }), t);
-  angle = unless(angle, turns, angle + pi / 4);
-  angle = unless(angle, isSteep, -angle + pi / 2);
-  return copysign(unless(angle, isNegative(x), -angle + pi), y);
-}
-
-Real asin(Real x) { return atan2(x, sqrt(fma(-x, x, 1))); }
-Real acos(Real x) { return atan2(sqrt(fma(-x, x, 1)), x); }
 
 //===----------------------------------------------------------------------===//
 // Hyperbolic functions and the error function
@@ -473,4 +358,4 @@ Real erfc(Real x) {
                 -sumErf(x) + 1);
 }
 
-} // namespace kiln::gpu
+} // namespace kiln::elementary
