@@ -39,8 +39,7 @@ Ints Window::applyPadding(Tensor &x, TypedAttr fill) const {
   return Ints(pads.size(), 0);
 }
 
-static Tensor padAxis(Tensor x, int64_t axis, const Dim &before,
-                      const Dim &after) {
+Tensor padAxis(Tensor x, int64_t axis, const Dim &before, const Dim &after) {
   Shape low(std::max<int64_t>(x.getRank() - axis, 1)), high = low;
   low.front() = before;
   high.front() = after;

@@ -369,6 +369,36 @@ static FailureOr<ElementsAttr> evaluateGather(GatherOp op,
   });
 }
 
+/// Sorts positions by `Wide`, in which NaN is the greatest.
+template <typename Wide>
+static ElementsAttr evaluateArgsort(ArgsortOp op, const ConstantData &input) {
+  ArrayRef<int64_t> shape = input.type.getShape();
+  int64_t length = shape[op.getAxis()];
+  int64_t count = op.getType().getDimSize(op.getAxis());
+  int64_t inner = llvm::product_of(shape.drop_front(op.getAxis() + 1));
+  SmallVector<Wide, 0> keys(length);
+  auto isLess = [&](int64_t first, int64_t second) {
+    if (op.getDescending())
+      std::swap(first, second);
+    return !std::isnan(keys[first]) &&
+           (std::isnan(keys[second]) || keys[first] < keys[second]);
+  };
+  auto precedes = [&](int64_t first, int64_t second) {
+    return first < second ? !isLess(second, first) : isLess(first, second);
+  };
+  return getConstantAttr(op.getType(), [&](MutableArrayRef<char> bytes) {
+    for (int64_t line : llvm::seq(input.type.getNumElements() / length)) {
+      int64_t row = line / inner, column = line % inner;
+      widen<Wide>(input, {row * length * inner + column, inner}, keys);
+      auto order = llvm::to_vector(llvm::seq(length));
+      llvm::sort(order, precedes);
+      for (int64_t i : llvm::seq(count))
+        std::memcpy(&bytes[((row * count + i) * inner + column) * sizeof(i)],
+                    &order[i], sizeof(i));
+    }
+  });
+}
+
 /// The next op may bring such a result back into range, if it gets it in f32.
 static bool overflows16Bits(Operation *op, ArrayRef<ConstantData> operands,
                             ElementsAttr value) {
@@ -380,7 +410,8 @@ static bool overflows16Bits(Operation *op, ArrayRef<ConstantData> operands,
 }
 
 FailureOr<ElementsAttr> evaluate(Operation *op) {
-  if (!isa<ShapedOpInterface>(op) || op->hasTrait<Sequential>() ||
+  if (!isa<ShapedOpInterface>(op) ||
+      (op->hasTrait<Sequential>() && !isa<ArgsortOp>(op)) ||
       op->hasTrait<Quantized>() || isa<AppendOp, MergeAttentionOp>(op))
     return failure();
   SmallVector<ConstantData, 3> operands;
@@ -415,6 +446,14 @@ FailureOr<ElementsAttr> evaluate(Operation *op) {
       .Case([&](ConcatOp concat) { return evaluateConcat(concat, operands); })
       .Case([&](GatherOp gather) {
         return evaluateGather(gather, operands[0], operands[1]);
+      })
+      .Case([&](ArgsortOp sort) {
+        Type element = operands[0].type.getElementType();
+        auto *evaluateAs = isa<FloatType>(element) ? evaluateArgsort<double>
+                           : element.isUnsignedInteger()
+                               ? evaluateArgsort<uint64_t>
+                               : evaluateArgsort<int64_t>;
+        return evaluateAs(sort, operands[0]);
       })
       .Default([&](Operation *) -> FailureOr<ElementsAttr> {
         FailureOr<ElementsAttr> value = op->hasTrait<Pointwise>()

@@ -7,6 +7,7 @@ kiln_library(KilnGraph
   Fuse.cpp
   FusionGroups.cpp
   GraphRewriter.cpp
+  IndexBounds.cpp
   Layers.cpp
   MergeProjections.cpp
   NarrowContractions.cpp
@@ -27,6 +28,7 @@ kiln_library(KilnGraph
   SimplifyViews.cpp
   SplitContexts.cpp
   SplitImageNorms.cpp
+  SwapOperands.cpp
   Weights.cpp
   WidenArithmetic.cpp
   LINK KilnDialect KilnTarget

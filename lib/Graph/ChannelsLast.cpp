@@ -1,4 +1,4 @@
-// Gives convolutions and poolings their channels innermost.
+// Gives convolutions their channels innermost.
 //
 // Many ops around them work in either layout. A tensor is transposed once if
 // its producer and its users do not all agree, so the choice that transposes
@@ -113,15 +113,15 @@ static SmallVector<int64_t> getToFirst(int64_t rank) {
 static int64_t getRank(Value tensor) { return getTensorType(tensor).getRank(); }
 
 static bool mustMove(Operation *op) {
-  return llvm::TypeSwitch<Operation *, bool>(op)
-      .Case<ConvOp, PoolOp>(
-          [](auto window) { return !window.getChannelsLast(); })
-      .Default(false);
+  auto conv = dyn_cast<ConvOp>(op);
+  return conv && !conv.getChannelsLast();
 }
 
 static bool canMove(Operation *op) {
   if (auto gather = dyn_cast<GatherOp>(op))
     return getRank(gather.getIndices()) == 1;
+  if (auto pool = dyn_cast<PoolOp>(op))
+    return !pool.getChannelsLast();
   return op->hasTrait<Pointwise>() ||
          isa<PadOp, ConcatOp, SliceOp, BroadcastOp, ReduceOp, SoftmaxOp,
              LayerNormOp, RmsNormOp>(op);
@@ -161,7 +161,7 @@ class LayoutPlan {
 public:
   explicit LayoutPlan(func::FuncOp function) {
     function.walk([&](Operation *op) {
-      if (mustMove(op))
+      if (mustMove(op) || isa<PoolOp>(op))
         getNode(op);
     });
     while (!pending.empty())

@@ -1,6 +1,7 @@
 // Turns each condition that an op needs, and its shapes leave open, into a
 // check that the host program makes before the op runs.
 
+#include "IndexBounds.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Graph/Passes.h"
 
@@ -13,16 +14,6 @@ namespace kiln {
 
 constexpr llvm::StringLiteral kOutOfRange =
     "index {0} is out of range for a dimension of size {1}";
-
-/// The greatest index of a constant and the least, or none if it is empty.
-static SmallVector<int64_t, 2> getExtremes(const ConstantData &indices) {
-  if (indices.type.getNumElements() == 0)
-    return {};
-  auto values = llvm::map_to_vector(
-      llvm::seq<int64_t>(indices.isSplat ? 1 : indices.type.getNumElements()),
-      [&](int64_t i) { return indices.getInteger(i); });
-  return {*llvm::max_element(values), *llvm::min_element(values)};
-}
 
 static void assertInRange(OpBuilder &builder, Location loc, Value index,
                           const Dim &size, Value vacuous = {}) {
@@ -64,11 +55,19 @@ template <typename Op>
 static void checkIndices(OpBuilder &builder, Op op, ShapeAnalysis &shapes) {
   Location loc = op.getLoc();
   Dim size = shapes.getDim(op.getInput(), op.getAxis());
-  if (auto indices = getConstantData(op.getIndices())) {
-    for (int64_t index : getExtremes(*indices))
-      if (!Dim(index < 0 ? -1 - index : index).isAtMost(size - 1))
-        assertInRange(builder, loc,
-                      arith::ConstantIndexOp::create(builder, loc, index),
+  auto [least, greatest] = findIndexBounds(op.getIndices(), shapes);
+  auto isHighEnough = [&](const Dim &index) {
+    return Dim(0).isAtMost(index) || (-1 - index).isAtMost(size - 1);
+  };
+  auto isLowEnough = [&](const Dim &index) {
+    return index.isAtMost(-1) || index.isAtMost(size - 1);
+  };
+  if (least && greatest && isHighEnough(*least) && isLowEnough(*greatest))
+    return;
+  if (op.getIndices().template getDefiningOp<ConstantOp>()) {
+    for (const std::optional<Dim> &index : {greatest, least})
+      if (index && !(isHighEnough(*index) && isLowEnough(*index)))
+        assertInRange(builder, loc, index->materializeValue(builder, loc),
                       size);
     return;
   }

@@ -86,7 +86,10 @@ static bool needsKernel(Operation *op) {
 /// Whether the user reads some element of this operand for several results.
 static bool isRepeated(OpOperand &use) {
   Operation *user = use.getOwner();
-  if (isa<BroadcastOp, GatherOp, DequantizeGroupsOp>(user))
+  if (auto gather = dyn_cast<GatherOp>(user))
+    return use.getOperandNumber() == 0 ||
+           gather.getInput().getType().getRank() > 1;
+  if (isa<BroadcastOp, DequantizeGroupsOp>(user))
     return true;
   if (!isPointwise(user))
     return false;

@@ -455,15 +455,18 @@ struct NarrowContractionsPass
       if (isa<MatmulOp, ConvOp>(op))
         products.push_back(op);
     });
-    for (Operation *op : products)
+    for (Operation *op : products) {
+      rewriter.setInsertionPoint(op);
       if (std::optional<NarrowWeight> weight = matchNarrowWeight(op)) {
-        rewriter.setInsertionPoint(op);
         Type element = getElementTypeOrSelf(op->getResult(0));
         Type decodedType = target.decodesWeightsToFloats
                                ? getProductType(getOperation(), element)
                                : Type();
         (void)Narrower(rewriter, op, *weight, target, decodedType).run();
+      } else if (isa<MatmulOp>(op) && !target.decodesWeightsToFloats) {
+        (void)narrowIntegerMatmul(rewriter, cast<MatmulOp>(op));
       }
+    }
     // Each of these erases only the op and what comes before it.
     function.walk([&](Operation *op) {
       rewriter.setInsertionPoint(op);

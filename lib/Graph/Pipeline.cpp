@@ -18,6 +18,7 @@ void buildGraphPipeline(OpPassManager &manager) {
   manager.addPass(createChannelsLastPass());
   manager.addPass(createMergeProjectionsPass());
   manager.addPass(createSplitContextsPass());
+  manager.addPass(createSwapOperandsPass());
   manager.addPass(createSimplifyPass());
   manager.addPass(createFoldConstantsPass());
   // Last, so that weights are folded in f32 and then rounded once.

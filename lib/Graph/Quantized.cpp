@@ -1,4 +1,4 @@
-// Recognises narrow weights, and the kinds of convolution that are quantised in
+// Recognises narrow operands, and the kinds of product that are quantised in
 // their own way.
 
 #include "Quantized.h"
@@ -51,6 +51,48 @@ bool isPixelwise(ConvOp conv) {
          llvm::all_of(window, isOne) &&
          llvm::all_of(conv.getStrides(), isOne) &&
          llvm::count(conv.getPads(), 0) == std::ssize(conv.getPads());
+}
+
+/// The conversion of bytes that `operand` is, if it only subtracts a zero point
+/// that is the same along `axis`, which counts from the end.
+static DequantizeOp matchWidenedBytes(Value operand, int64_t axis) {
+  auto op = operand.getDefiningOp<DequantizeOp>();
+  if (!op || !op.getType().getElementType().isInteger() ||
+      op.getType().getRank() < 2 || getSplatValue(op.getScale()) != 1 ||
+      !getElementTypeOrSelf(op.getInput()).isInteger(8) ||
+      op.getInput().getType().getShape() != op.getType().getShape())
+    return {};
+  if (!op.getZero())
+    return op;
+  RankedTensorType zero = getTensorType(op.getZero());
+  axis += zero.getRank();
+  return axis < 0 || zero.getDimSize(axis) == 1 ? op : nullptr;
+}
+
+LogicalResult narrowIntegerMatmul(GraphRewriter &rewriter, MatmulOp product) {
+  DequantizeOp a = matchWidenedBytes(product.getLhs(), -1),
+               b = matchWidenedBytes(product.getRhs(), -2);
+  if (!a || !b)
+    return rewriter.notifyMatchFailure(product, "not a product of bytes");
+  Location loc = product.getLoc();
+  auto widen = [&](Value x) -> Value {
+    return rewriter.emit<CastOp>(loc, x, rewriter.getI32Type());
+  };
+  Value sums =
+      rewriter.emit<QuantizedMatmulOp>(loc, a.getInput(), b.getInput());
+  sums.getDefiningOp()->setDiscardableAttrs(
+      product->getDiscardableAttrDictionary());
+  auto correct = [&](Value zero, Value terms, int64_t axis) {
+    axis += getTensorType(terms).getRank();
+    Value total = rewriter.emit<ReduceOp>(loc, ReduceKind::Sum, terms, axis);
+    sums = rewriter.emit<SubOp>(loc, sums,
+                                rewriter.emit<MulOp>(loc, widen(zero), total));
+  };
+  if (a.getZero())
+    correct(a.getZero(), widen(b.getInput()), -2);
+  if (b.getZero())
+    correct(b.getZero(), a, -1);
+  return rewriter.replace(product, sums);
 }
 
 } // namespace kiln

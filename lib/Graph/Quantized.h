@@ -43,6 +43,10 @@ inline bool filtersOneChannel(Operation *op) {
 template <typename WindowOp>
 LogicalResult absorbPad(GraphRewriter &rewriter, WindowOp op);
 
+/// (a - x) @ (b - y)  ->  a @ b - x * sum(b) - sum(a - x) * y, for bytes `a`
+/// and `b` that are widened to integers, with zero points for rows and columns.
+LogicalResult narrowIntegerMatmul(GraphRewriter &rewriter, MatmulOp product);
+
 /// Replaces a conversion of constants, to or from integers, by its value.
 LogicalResult foldConversion(GraphRewriter &rewriter, Operation *op);
 

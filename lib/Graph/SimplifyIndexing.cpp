@@ -285,6 +285,31 @@ static LogicalResult gatherBySlice(GraphRewriter &rewriter, GatherOp op) {
       op, rewriter.reshape(loc, slice, splice(input, axis, counts)));
 }
 
+/// gather(offset + stride * iota, i)  ->  offset + stride * (i < 0 ? i + n :
+/// i). The check of `i` is an op of its own by now, and stays.
+static LogicalResult computeLookup(GraphRewriter &rewriter, GatherOp op) {
+  Shape table = rewriter.shapes.getShape(op.getInput());
+  Type i64 = rewriter.getI64Type();
+  MaybeLinear form = table.size() == 1 && op.getType().getElementType() == i64
+                         ? analyze(op.getInput(), 1, rewriter.shapes)
+                         : std::nullopt;
+  if (!form)
+    return rewriter.notifyMatchFailure(op, "the table is not linear");
+  Location loc = op.getLoc();
+  auto toTensor = [&](const Dim &size) {
+    Value list = rewriter.emit<SizesOp>(loc, materialize(rewriter, loc, size));
+    return rewriter.reshape(loc, list, {});
+  };
+  Value index = rewriter.emit<CastOp>(loc, op.getIndices(), i64);
+  Value isNegative =
+      rewriter.emit<CompareOp>(loc, CompareKind::Lt, index, toTensor(0));
+  Value wrapped = rewriter.emit<AddOp>(loc, index, toTensor(table[0]));
+  index = rewriter.emit<SelectOp>(loc, isNegative, wrapped, index);
+  index = rewriter.emit<MulOp>(loc, index, toTensor(form->strides[0]));
+  return rewriter.replace(
+      op, rewriter.emit<AddOp>(loc, index, toTensor(form->offset)));
+}
+
 /// The greatest or least of linear indices  ->  arithmetic on sizes, so that
 /// checking the indices of a gather takes no kernel.
 static LogicalResult computeExtreme(GraphRewriter &rewriter,
@@ -317,7 +342,7 @@ static LogicalResult computeExtreme(GraphRewriter &rewriter,
 }
 
 void addIndexingTransforms(TransformSet &set) {
-  set.add(decideComparison, gatherBySlice, computeExtreme);
+  set.add(decideComparison, gatherBySlice, computeLookup, computeExtreme);
 }
 
 } // namespace kiln

@@ -49,3 +49,22 @@ func.func @constant_indices_in_range(%x: tensor<9xf32>) -> tensor<2xf32> {
   %0 = kiln.gather %x, %i axis 0 : (tensor<9xf32>, tensor<2xi64>) -> tensor<2xf32>
   return %0 : tensor<2xf32>
 }
+
+// Positions that a sort gives are in range, and so are rows that start at them.
+// CHECK-LABEL: @indices_known_to_be_in_range
+func.func @indices_known_to_be_in_range(%x: tensor<7xf32>, %table: tensor<21xf32>) -> tensor<7xf32> {
+  %three = kiln.constant dense<3> : tensor<i64>
+  %order = kiln.argsort %x axis 0 first [7] : tensor<7xf32> -> tensor<7xi64>
+  %starts = kiln.mul %order, %three : (tensor<7xi64>, tensor<i64>) -> tensor<7xi64>
+  %y = kiln.gather %table, %starts axis 0 : (tensor<21xf32>, tensor<7xi64>) -> tensor<7xf32>
+  return %y : tensor<7xf32>
+}
+
+// CHECK-LABEL: @clamped_on_one_side
+// CHECK: kiln.assert {{.*}} "index {0} is out of range
+func.func @clamped_on_one_side(%i: tensor<7xi64>, %table: tensor<21xf32>) -> tensor<7xf32> {
+  %last = kiln.constant dense<20> : tensor<i64>
+  %low = kiln.min %i, %last : (tensor<7xi64>, tensor<i64>) -> tensor<7xi64>
+  %y = kiln.gather %table, %low axis 0 : (tensor<21xf32>, tensor<7xi64>) -> tensor<7xf32>
+  return %y : tensor<7xf32>
+}

@@ -120,3 +120,34 @@ module attributes {kiln.target = "sm_80", kiln.precision = "f16"} {
     return %0 : tensor<?x1xf32>
   }
 }
+
+// -----
+
+!one = tensor<i32>
+!a = tensor<4x3xui8>
+!b = tensor<3x2xi8>
+!wideA = tensor<4x3xi32>
+!wideB = tensor<3x2xi32>
+!y = tensor<4x2xi32>
+
+// CHECK-LABEL: @two_inputs
+// CHECK: kiln.quantized_matmul %arg0, %arg1
+// CHECK: kiln.reduce sum {{.*}} -> tensor<1x2xi32>
+// CHECK: kiln.reduce sum {{.*}} -> tensor<4x1xi32>
+func.func @two_inputs(%a: !a, %b: !b, %x: tensor<4x1xui8>, %y: tensor<2xi8>) -> !y {
+  %one = kiln.constant dense<1> : !one
+  %0 = kiln.dequantize %a scale %one zero %x : (!a, !one, tensor<4x1xui8>) -> !wideA
+  %1 = kiln.dequantize %b scale %one zero %y : (!b, !one, tensor<2xi8>) -> !wideB
+  %2 = kiln.matmul %0, %1 : (!wideA, !wideB) -> !y
+  return %2 : !y
+}
+
+// CHECK-LABEL: @zero_point_along_k
+// CHECK-NOT: kiln.quantized_matmul
+func.func @zero_point_along_k(%a: !a, %b: !b, %x: tensor<3xui8>) -> !y {
+  %one = kiln.constant dense<1> : !one
+  %0 = kiln.dequantize %a scale %one zero %x : (!a, !one, tensor<3xui8>) -> !wideA
+  %1 = kiln.dequantize %b scale %one : (!b, !one) -> !wideB
+  %2 = kiln.matmul %0, %1 : (!wideA, !wideB) -> !y
+  return %2 : !y
+}

@@ -81,3 +81,14 @@ func.func @comparisons(%x: tensor<?xf32>) -> (tensor<?xi1>, tensor<?xi1>, tensor
   %2 = kiln.compare gt %i, %zero : (tensor<?xi64>, tensor<i64>) -> tensor<?xi1>
   return %0, %1, %2 : tensor<?xi1>, tensor<?xi1>, tensor<?xi1>
 }
+
+// CHECK-LABEL: @lookup_in_a_linear_table
+// CHECK:       kiln.select
+// CHECK:       kiln.mul
+// CHECK-NOT:   kiln.gather
+// CHECK:       return
+func.func @lookup_in_a_linear_table(%i: tensor<5xi32>) -> tensor<5xi64> {
+  %table = kiln.constant dense<[0, 7, 14]> : tensor<3xi64>
+  %y = kiln.gather %table, %i axis 0 : (tensor<3xi64>, tensor<5xi32>) -> tensor<5xi64>
+  return %y : tensor<5xi64>
+}

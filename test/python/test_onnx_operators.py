@@ -185,7 +185,7 @@ def test_a_constant_with_too_much_padding_to_fold(opt_level):
 
 def test_a_vast_block_is_refused():
     model, _ = single_node("Col2Im", [Fed(floats(1, 2000, 1)), i64([2000]), i64([2000])])
-    with pytest.raises(kiln.Error, match="block_shape above 1024"):
+    with pytest.raises(kiln.Error, match="a block of over 1024 strides"):
         kiln.compile(model)
 
 
@@ -245,3 +245,29 @@ def test_gather_nd_checks_each_coordinate(opt_level):
     for at, index, size in [([3, 0], 3, 3), ([0, 4], 4, 4), ([2, -5], -5, 4)]:
         with pytest.raises(kiln.Error, match=f"index {index} is out of range .* size {size}"):
             compiled(x, i64([[0, 0], at]))
+
+
+@pytest.mark.parametrize(
+    ("image", "block", "strides", "dilations", "pads"),
+    [
+        ([4000], [1500], [250], [1], [0, 0]),
+        ([41], [5], [7], [1], [2, 3]),
+        ([50], [4], [2], [5], [1, 0]),
+        ([23, 30], [3, 5], [4, 2], [3, 1], [0, 2, 1, 1]),
+    ],
+)
+def test_col2im_adds_overlapping_blocks(image, block, strides, dilations, pads):
+    """ONNX Runtime gets the third of these wrong."""
+    before, after = np.reshape(pads, (2, -1))
+    counts = (image + before + after - (np.array(block) - 1) * dilations - 1) // strides + 1
+    x = floats(2, 3, *block, *counts)
+    padded = np.zeros((2, 3, *(image + before + after)), np.float32)
+    for tap in np.ndindex(*block):
+        starts = np.array(tap) * dilations
+        padded[..., *map(slice, starts, starts + counts * strides, strides)] += x[:, :, *tap]
+    operands = [Fed(x.reshape(2, -1, np.prod(counts))), image, block]
+    for dynamic in (False, True):
+        layout = {"strides": strides, "dilations": dilations, "pads": pads}
+        model, feed = single_node("Col2Im", operands, dynamic=dynamic, **layout)
+        expected = padded[..., *map(slice, before, before + image)]
+        np.testing.assert_allclose(kiln.compile(model).run(feed)["y0"], expected, atol=1e-5)

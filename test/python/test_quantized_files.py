@@ -117,6 +117,22 @@ def test_integer_products_are_exact(lhs, rhs, per_row):
     assert count_kernels(model, "quantized_matmul") == 1
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("left", "right", "per_line"),
+    [((19, 72), (72, 21), True), ((2, 1, 17, 8), (3, 8, 5), False), ((9,), (9, 4), False)],
+)
+def test_integer_products_of_two_inputs(left, right, per_line, dynamic):
+    x, w = full_range(u8, *left), full_range(i8, *right)
+    x_zero = full_range(u8, left[0]) if per_line else np.array([200], u8)
+    w_zero = full_range(i8, right[-1]) if per_line else np.array([-7], i8)
+    operands = [Fed(x), Fed(w), Fed(x_zero), w_zero]
+    source, feed = single_node("MatMulInteger", operands, dynamic=dynamic)
+    rows = x.astype(i32) - (x_zero[:, None] if per_line else x_zero)
+    expected = rows @ (w.astype(i32) - w_zero)
+    np.testing.assert_array_equal(kiln.compile(source)(**feed), expected, strict=True)
+
+
 @pytest.mark.parametrize("zero", [u8(131), Fed(u8(131))], ids=["constant", "input"])
 @pytest.mark.parametrize("groups", [1, 6])
 def test_integer_convolutions_pad_with_the_zero_point(zero, groups):

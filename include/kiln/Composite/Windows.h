@@ -24,6 +24,8 @@ struct Window {
   Ints applyPadding(Tensor &x, TypedAttr fill = {}) const;
 };
 
+/// Pads one axis with zeros. A negative amount crops.
+Tensor padAxis(Tensor x, int64_t axis, const Dim &before, const Dim &after);
 /// Puts `step - 1` zeros between the elements along `axis`.
 Tensor spreadOut(Tensor x, int64_t axis, int64_t step);
 

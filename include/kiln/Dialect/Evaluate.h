@@ -7,7 +7,7 @@
 namespace kiln {
 
 /// The value of a kiln tensor op whose operands are all `kiln.constant`s.
-/// Fails, without a diagnostic, for any other op, for the sequential and
+/// Fails, without a diagnostic, for any other op, for scatters, scans,
 /// quantised ops and `kiln.append`, for a gather whose indices are out of
 /// range, for 16-bit arithmetic that overflows, and for a layer that would take
 /// far more time or memory than its tensors suggest. The caller decides whether

@@ -122,7 +122,7 @@ def SimplifyPass : Pass<"kiln-simplify", "::mlir::ModuleOp"> {
 def ChannelsLastPass : Pass<"kiln-channels-last", "::mlir::ModuleOp"> {
   let summary = "Makes channels the innermost dimension of images";
   let description = [{
-    Every convolution and pooling becomes `channels_last`. The pointwise ops,
+    Every convolution becomes `channels_last`. The poolings, pointwise ops,
     pads, slices, concatenations, gathers, broadcasts, reductions and norms
     around them follow wherever that transposes fewer elements, or as many.
   }];
@@ -145,6 +145,16 @@ def SplitContextsPass : Pass<"kiln-split-contexts", "::mlir::ModuleOp"> {
     Gives each `kiln.paged_attention` a number of parts, which the host computes
     from the tokens and the width of the table, and merges them with
     `kiln.merge_attention`. Static sizes that call for one part are left alone.
+  }];
+  let dependentDialects = ["KilnDialect"];
+}
+
+def SwapOperandsPass : Pass<"kiln-swap-operands", "::mlir::ModuleOp"> {
+  let summary = "Lets a product with few rows read its weights where they lie";
+  let description = [{
+    Rewrites `x @ transpose(w)` as `transpose(w @ transpose(x))`, where `w` is no
+    constant and `x` has few rows. A target that packs right operands then copies
+    the rows of `x`, and not all of `w`. On other targets it does nothing.
   }];
   let dependentDialects = ["KilnDialect"];
 }
@@ -189,6 +199,9 @@ def NarrowContractionsPass
     stays a float, unless `kiln.activations` on the weight lets it be rounded as
     the model runs: `i16`, `i8`, `i8_groups` or `sign`. A GPU rounds only for
     `i8` and `sign`. Other dequantised constants are folded.
+
+    On a CPU, an integer matmul of two tensors of bytes becomes a
+    `kiln.quantized_matmul` even if neither is a constant.
   }];
   let dependentDialects = ["KilnDialect"];
 }

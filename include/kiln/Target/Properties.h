@@ -17,6 +17,9 @@ struct TargetProperties {
   /// Kernels decode narrow weights to the activations' own float type, in
   /// registers and for any number of rows, so rounding those gains nothing.
   bool decodesWeightsToFloats = false;
+  /// A product reads its left operand where it lies, but copies a right one
+  /// that is no constant.
+  bool packsRightOperands = false;
   /// The pairs of a token and a head that keep the device busy in attention.
   /// With fewer, a long context is split among tasks.
   int64_t attentionParallelism = 1;

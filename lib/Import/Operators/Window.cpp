@@ -157,20 +157,46 @@ static void importCausalConv(Node &node, GraphBuilder &b) {
   node.setOutput(sums.cast(x.getElementType()));
 }
 
-/// Adds each tap's plane into the image, one spatial dimension at a time.
+/// Overlap-add along spatial dimension `i`, whose taps are axis 2 of `x`. Cut
+/// into pieces of one stride, piece `j` of block `n` falls on piece `n + j` of
+/// the image. So the image is the sum of a few shifted planes.
+static Tensor addOverlaps(Tensor x, const Window &window, int64_t i,
+                          const Dim &size) {
+  int64_t stride = window.strides[i], dilation = window.dilations[i];
+  int64_t span = (window.sizes[i] - 1) * dilation + 1;
+  int64_t pieces = llvm::divideCeilSigned(span, stride);
+  // Each round drops one dimension of taps, so the axis of the blocks stays.
+  int64_t axis = 1 + window.getRank();
+  x = padAxis(spreadOut(x, 2, dilation), 2, 0, pieces * stride - span)
+          .reshape(2, 1, {pieces, stride})
+          .moveAxis(3, axis + 2);
+  Tensor sum(x.getBuilder());
+  for (int64_t tap = 0; tap < span;) {
+    int64_t piece = tap / stride;
+    Tensor plane = padAxis(x.at(2, piece), axis, piece, pieces - 1 - piece);
+    sum = sum ? sum + plane : plane;
+    tap = llvm::divideCeilSigned((piece + 1) * stride, dilation) * dilation;
+  }
+  sum = sum.merge(axis, 2);
+  return padAxis(sum, axis, -window.low[i],
+                 size + window.low[i] - sum.getDim(axis));
+}
+
 static void importCol2Im(Node &node, GraphBuilder &b) {
   Tensor x = node.getInput(0);
   Shape image = b.readSizes(node.getInput(1), "image_shape");
   Window window = readWindow(node, b, std::ssize(image),
                              b.readInts(node.getInput(2), "block_shape"));
   int64_t rank = window.getRank();
-  // Each tap becomes a few ops.
-  constexpr int64_t kMaxTaps = 1024;
-  if (!b.require(x.getRank() == 3, "the input must have 3 dimensions") ||
-      !b.require(llvm::all_of(window.sizes,
-                              [](int64_t size) { return size <= kMaxTaps; }),
-                 "a block_shape above " + Twine(kMaxTaps) +
-                     " is not supported"))
+  // Each piece becomes a few ops.
+  constexpr int64_t kMaxPieces = 1024;
+  b.require(x.getRank() == 3, "the input must have 3 dimensions");
+  for (int64_t i : llvm::seq(rank))
+    b.require(window.sizes[i] <= kMaxPieces ||
+                  window.getSpan(i) <= kMaxPieces * window.strides[i],
+              "a block of over " + Twine(kMaxPieces) +
+                  " strides is not supported");
+  if (b.failed())
     return;
   Shape shape(window.sizes.begin(), window.sizes.end());
   shape.insert(shape.begin(), Dim::floorDiv(x.getDim(1), Dim::product(shape)));
@@ -180,19 +206,8 @@ static void importCol2Im(Node &node, GraphBuilder &b) {
                                   window.strides[i]) +
                     1);
   x = x.reshape(1, 2, shape);
-  for (int64_t i : llvm::seq(rank)) {
-    // Each round drops one dimension of taps, so the next plane's axis stays.
-    x = spreadOut(x, 2 + rank, window.strides[i]);
-    Tensor sum(b);
-    for (int64_t tap = 0; tap < window.sizes[i] && !b.failed(); ++tap) {
-      Shape low(rank - i), high(rank - i);
-      low.front() = tap * window.dilations[i] - window.low[i];
-      high.front() = image[i] - low.front() - x.getDim(2 + rank);
-      Tensor plane = x.at(2, tap).pad(low, high);
-      sum = sum ? sum + plane : plane;
-    }
-    x = sum;
-  }
+  for (int64_t i = 0; i < rank && !b.failed(); ++i)
+    x = addOverlaps(x, window, i, image[i]);
   node.setOutput(x);
 }
 
@@ -286,7 +301,8 @@ Family getWindowOperators() {
   static constexpr Operator operators[] = {
       {"AveragePool", 7, importAveragePool},
       {"CausalConvWithState", 27, importCausalConv},
-      {"Col2Im", 18, importCol2Im, "Blocks of up to 1024 along each axis."},
+      {"Col2Im", 18, importCol2Im,
+       "A block spans up to 1024 strides along each axis."},
       {"Conv", 7, importConv},
       {"ConvTranspose", 7, importConvTranspose},
       {"GlobalAveragePool", 7, importGlobalPool<ReduceKind::Mean>},
