@@ -68,8 +68,10 @@ SmallVector<Value> KernelAnalysis::getComputedResults() {
 }
 
 bool isLongChain(Operation *op) {
-  return isa<math::ExpOp, math::LogOp, math::Log1pOp, math::ErfOp, math::ErfcOp,
-             math::TanhOp>(op);
+  using namespace math;
+  return isa<math::ExpOp, ExpM1Op, math::LogOp, Log1pOp, math::ErfOp, ErfcOp,
+             math::TanhOp, SinhOp, CoshOp, AsinhOp, AcoshOp, AtanhOp, SinOp,
+             CosOp, TanOp, AsinOp, AcosOp, AtanOp, Atan2Op, PowFOp>(op);
 }
 
 bool KernelAnalysis::hasLongChain() {
@@ -237,12 +239,17 @@ FailureOr<MapNest> KernelAnalysis::matchMap() {
     (isInner(loop.position) ? nest.inner : nest.rows).push_back(loop);
   nest.columnsAreInner = nest.columns && isInner(nest.columns->position);
   nest.reducesInLanes = hasReduction && nest.columns && !nest.columnsAreInner;
-  nest.transposes =
-      nest.columns && !nest.rows.empty() &&
-      llvm::any_of(footprint.memory, [&](const StridedAccess &access) {
-        return access.strides[nest.rows.back().position] == 1 &&
-               !access.strides[nest.columns->position].isAtMost(1);
-      });
+  Loop *across = llvm::find_if(nest.rows, [&](const Loop &loop) {
+    return nest.columns &&
+           llvm::any_of(footprint.memory, [&](const StridedAccess &access) {
+             return access.strides[loop.position] == 1 &&
+                    !access.strides[nest.columns->position].isAtMost(1);
+           });
+  });
+  nest.transposes = across != nest.rows.end() &&
+                    (!hasReduction || across == &nest.rows.back());
+  if (nest.transposes)
+    std::rotate(across, across + 1, nest.rows.end());
 
   Loops varying = nest.inner;
   if (nest.columnsAreInner)

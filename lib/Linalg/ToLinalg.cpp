@@ -52,28 +52,26 @@ static Value lower(LinalgBuilder &b, BroadcastOp op) {
   Shape from = b.getShape(op.getInput()), to = b.getShape(op);
   size_t added = to.size() - from.size();
   Indices indices;
-  // Each size that may or may not be 1 when the model runs; null for others.
-  SmallVector<Value> undecided;
+  // For each size that may or may not be 1 when the model runs, 0 if it is and
+  // otherwise 1. Null for the others.
+  SmallVector<Value> steps;
   for (auto [axis, size] : llvm::enumerate(from)) {
     bool isKept = size == to[added + axis];
     indices.push_back(size == 1 && !isKept ? b.getAffineConstantExpr(0)
                                            : b.getAffineDimExpr(added + axis));
-    undecided.push_back(isKept || size.isConstant() ? Value()
-                                                    : b.materialize(size));
+    steps.push_back(isKept || size.isConstant()
+                        ? Value()
+                        : b.materialize(Dim::min(Dim::max(size - 1, 0), 1)));
   }
-  if (llvm::none_of(undecided, llvm::identity()))
+  if (llvm::none_of(steps, llvm::identity()))
     return copy(b, op, {op.getInput(), indices});
   return generate(b, op, [&](MutableArrayRef<Value> position) {
     position = position.drop_front(added);
-    for (auto [index, size, value] :
-         llvm::zip_equal(position, from, undecided)) {
+    for (auto [index, size, step] : llvm::zip_equal(position, from, steps))
       if (size == 1)
         index = b.materialize(0);
-      if (!value)
-        continue;
-      Value stretches = b.make<arith::CmpIOp>(eq, value, b.materialize(1));
-      index = b.make<arith::SelectOp>(stretches, b.materialize(0), index);
-    }
+      else if (step)
+        index = b.make<arith::MulIOp>(index, step);
     return b.createExtract(op.getInput(), position);
   });
 }

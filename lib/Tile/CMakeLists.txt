@@ -16,6 +16,7 @@ kiln_library(KilnTile
   Sequential.cpp
   Slices.cpp
   Sort.cpp
+  Sweeps.cpp
   TileBuilder.cpp
   TileEmitter.cpp
   TileKernels.cpp

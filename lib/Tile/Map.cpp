@@ -8,6 +8,8 @@
 #include "Algorithms.h"
 #include "TileEmitter.h"
 
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
 namespace kiln::codegen {
 
 using Visit = function_ref<void(TileEmitter)>;
@@ -28,6 +30,49 @@ static void cover(TileBuilder &b, const TileEmitter &emitter, Point &point,
                   return Values();
                 });
   });
+}
+
+/// Every thread has room for a kept row, so a longer one is computed twice.
+constexpr int64_t kLongestKeptRow = 1 << 20;
+
+static bool sumsRows(Operation *user) {
+  auto op = dyn_cast<linalg::GenericOp>(user);
+  return op && op.getNumReductionLoops() == 1 &&
+         op.getIteratorTypesArray().back() == utils::IteratorType::reduction;
+}
+
+/// Whether all that is made of `tensor`, but for sums of its rows, keeps each
+/// element at its position.
+static bool staysInPlace(Value tensor) {
+  return llvm::all_of(tensor.getUses(), [](OpOperand &use) {
+    auto user = dyn_cast<linalg::GenericOp>(use.getOwner());
+    if (!user)
+      return isa<func::ReturnOp, tensor::PadOp>(use.getOwner());
+    return user.getMatchingIndexingMap(&use).isIdentity() &&
+           (sumsRows(user) ||
+            (user.getIndexingMapsArray().back().isIdentity() &&
+             llvm::all_of(user.getResults(), staysInPlace)));
+  });
+}
+
+/// A tensor that takes a function such as exp, and whose row both a reduction
+/// and the result read, as in a softmax along the last axis. Null if there is
+/// none.
+static Value findCostlyRow(KernelAnalysis &analysis, const MapNest &nest) {
+  Shape shape = analysis.getShape(nest.results[0].tensor);
+  if (!nest.columnsAreInner || !nest.inner.empty() ||
+      nest.columns->position + 1 != shape.size() ||
+      nest.columns->size != shape.back())
+    return {};
+  for (auto op : analysis.kernel.getOps<linalg::GenericOp>()) {
+    Value tensor = op.getResult(0);
+    if (op->getNumResults() == 1 && analysis.getShape(tensor) == shape &&
+        llvm::any_of(llvm::make_pointer_range(*op.getBody()), isLongChain) &&
+        tensor.hasNUses(2) && staysInPlace(tensor) &&
+        llvm::any_of(tensor.getUsers(), sumsRows))
+      return tensor;
+  }
+  return {};
 }
 
 namespace {
@@ -59,32 +104,56 @@ public:
     Dim columns = itemAxis == 1 ? nest.columns->size : 1;
     Dim columnRuns = Dim::ceilDiv(columns, taskColumns);
     Loops rows = getRowLoops();
-    EvenRuns rowRuns(getTripCount(rows), taskRows);
+    EvenRuns rowRuns(getTripCount(rows),
+                     llvm::divideCeilSigned(taskRows, tiling.items));
 
     auto [rowRun, columnRun] = b.divide(task, columnRuns);
     auto [begin, end] = rowRuns.get(b, rowRun);
     Dim first = columnRuns == 1 ? 0 : columnRun * taskColumns;
     Span span{first, b.pin(getExtent(columns, first, taskColumns))};
-    b.loop(begin, end, [&](const Dim &row) {
-      moveTo(b, point, rows, row);
-      b.when(enterStrip(), [&] { computeRow(span); });
-    });
+    forEachRow(rows, begin, end,
+               [&] { b.when(enterStrip(), [&] { computeRow(span); }); });
     return rowRuns.count * columnRuns;
   }
 
 private:
   bool hasStrips() const { return tiling.strip != 0 && nest.rows.size() >= 2; }
+  bool hasTallTiles() const { return tiling.items > 1; }
 
   /// With strips, the last two row loops are walked in them: that many steps of
   /// the last, for each step of the one before. One more loop counts them.
   Loops getRowLoops() const {
     Loops loops = nest.rows;
+    if (hasTallTiles())
+      loops.back().size = Dim::ceilDiv(loops.back().size, tiling.items);
     if (!hasStrips())
       return loops;
     Dim size = std::exchange(loops.back().size, tiling.strip);
     loops.insert(loops.end() - 2,
                  {nest.numLoops, Dim::ceilDiv(size, tiling.strip)});
     return loops;
+  }
+
+  /// Dividing by a dynamic size takes as long as a short row does, so then the
+  /// last loop gets a loop of its own.
+  void forEachRow(ArrayRef<Loop> rows, const Dim &begin, const Dim &end,
+                  function_ref<void()> body) {
+    auto walk = [&](ArrayRef<Loop> loops, const Dim &first, const Dim &last,
+                    function_ref<void(const Dim &)> visit) {
+      b.loop(first, last, [&](const Dim &index) {
+        moveTo(b, point, loops, index);
+        visit(index);
+      });
+    };
+    if (rows.size() < 2 || getTripCount(rows.drop_front()).isConstant())
+      return walk(rows, begin, end, [&](const Dim &) { body(); });
+    const Dim &length = rows.back().size;
+    walk(rows.drop_back(), b.divide(begin, length).first,
+         b.divide(end + length - 1, length).first, [&](const Dim &line) {
+           walk(rows.back(), b.pin(Dim::max(begin - line * length, 0)),
+                b.pin(Dim::min(end - line * length, length)),
+                [&](const Dim &) { body(); });
+         });
   }
 
   /// Moves the last row loop into its strip, and says whether the row exists.
@@ -100,26 +169,88 @@ private:
     TileEmitter emitter(b, spreading);
     if (itemAxis == 0)
       return computeItems(emitter);
-    forEachTile(b, Sweep::of(*nest.columns, tiling.width), columns,
-                tiling.unroll, {},
-                [&](const Sweep &sweep, int64_t, ValueRange) {
-                  computeItems(emitter.along(1, sweep, point));
-                  return Values();
-                });
+    if (!hasTallTiles())
+      return computeColumns(emitter, columns);
+    const Loop &last = nest.rows.back();
+    Dim first = b.pin(point[last.position].base * tiling.items);
+    Dim count = getExtent(last.size, first, tiling.items);
+    auto computeRows = [&](const Dim &rows) {
+      Sweep sweep = Sweep::of(last, tiling.items).over({first, rows});
+      computeColumns(emitter.along(0, sweep, point), columns);
+    };
+    if (isMultiple(last.size, tiling.items))
+      return computeRows(tiling.items);
+    std::optional<int64_t> size = last.size.getConstant();
+    b.when(
+        b.isLess(count, tiling.items),
+        [&] { computeRows(size ? *size % tiling.items : count); },
+        [&] { computeRows(tiling.items); });
   }
 
-  void computeItems(TileEmitter emitter) {
-    for (const Access &access : nest.hoisted)
+  /// A dynamic remainder would be masked, which some CPUs do a lane at a time.
+  /// Where it can, it repeats some of the columns before it instead.
+  void computeColumns(const TileEmitter &emitter, const Span &columns) {
+    auto visit = [&](const Sweep &sweep, int64_t, ValueRange) {
+      auto compute = [&](const Sweep &part) {
+        computeItems(emitter.along(1, part, point));
+      };
+      if (sweep.span.count.isConstant() || nest.columns->size.isConstant() ||
+          nest.reducesInLanes)
+        compute(sweep);
+      else
+        b.when(
+            b.isLess(columns.count, sweep.size), [&] { compute(sweep); },
+            [&] {
+              compute(
+                  sweep.over({b.pin(columns.first + columns.count - sweep.size),
+                              sweep.size}));
+            });
+      return Values();
+    };
+    forEachTile(b, Sweep::of(*nest.columns, tiling.width), columns,
+                tiling.unroll, {}, visit);
+  }
+
+  void computeItems(const TileEmitter &emitter) {
+    // A task that loops has scratch of its own.
+    Value costly = tiling.task ? findCostlyRow(b.analysis, nest) : Value();
+    b.when(
+        costly ? b.isLess(nest.columns->size, kLongestKeptRow) : b.isLess(1, 0),
+        [&] { computeItems(emitter, costly); },
+        [&] { computeItems(emitter, Value()); });
+  }
+
+  void computeItems(TileEmitter emitter, Value kept) {
+    for (const Access &access : nest.hoisted) {
+      if (kept &&
+          llvm::is_contained(kept.getUsers(), access.tensor.getDefiningOp()))
+        keepRow(emitter, std::exchange(kept, {}));
       emitter.read(access, point);
-    auto write = [&](TileEmitter nested) { nested.write(nest.results, point); };
+    }
+    coverItem(emitter,
+              [&](TileEmitter nested) { nested.write(nest.results, point); });
+  }
+
+  void coverItem(const TileEmitter &emitter, Visit visit) {
     Loops loops = nest.inner;
     if (nest.columnsAreInner)
       loops.push_back(*nest.columns);
     if (loops.empty())
-      return write(emitter);
+      return visit(emitter);
     int64_t width = nest.columnsAreInner ? tiling.width : 1;
     cover(b, emitter, point, loops, 1 - itemAxis, tiling.team * width, width,
-          tiling, write);
+          tiling, visit);
+  }
+
+  void keepRow(TileEmitter &emitter, Value tensor) {
+    Dim length = Dim::min(nest.columns->size, kLongestKeptRow);
+    Value row = b.allocate(getElementTypeOrSelf(tensor), length).buffer;
+    coverItem(emitter, [&](TileEmitter nested) {
+      Element elements = nested.read({tensor, nest.results[0].indices}, point);
+      nested.store(nested.toValue(elements), row,
+                   point[nest.columns->position]);
+    });
+    emitter.keep(tensor, row);
   }
 
   TileBuilder &b;

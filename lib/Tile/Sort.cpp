@@ -1,12 +1,13 @@
-// The positions of a line's first elements, once it is sorted. There are three
+// The positions of a line's first elements, once it is sorted. There are four
 // ways:
 //
 //   heap:       keeps the best so far, in O(length * log(count))
+//   radix:      deals the whole line out by each byte of its keys, in O(length)
 //   network:    sorts the whole line, a tile of comparisons at a time
 //   partition:  lists the booleans of one value, and then those of the other
 //
-// The first two order entries by a key and then by their position, which makes
-// them stable.
+// The heap and the network order entries by a key and then by their position,
+// which makes them stable too.
 
 #include "Sequential.h"
 
@@ -15,6 +16,10 @@
 #include "llvm/Support/MathExtras.h"
 
 namespace kiln::codegen {
+
+/// A radix sort beats the heap if one in so many positions is wanted, of a line
+/// that is long enough to outweigh its buckets.
+constexpr int64_t kRadixShare = 8, kShortLine = 64, kBuckets = 256;
 
 namespace {
 class SortAlgorithm : AxisShape {
@@ -27,7 +32,9 @@ public:
   Dim build(const Dim &task) {
     if (!type.isInteger(1))
       for (View *list : {&keys, &positions}) {
-        Dim size = tiling.usesNetwork ? length : count;
+        Dim size = tiling.usesNetwork ? length
+                   : mayUseRadix() ? 2 * Dim::min(length, kRadixShare * count)
+                                   : count;
         *list = b.allocate(i64, size);
         list->axes = {{}, {{size, 1}}};
       }
@@ -44,7 +51,7 @@ public:
       else if (tiling.usesNetwork)
         sortByNetwork();
       else
-        sortByHeap();
+        b.when(usesRadix(), [&] { sortByRadix(); }, [&] { sortByHeap(); });
     });
   }
 
@@ -173,6 +180,81 @@ private:
       Dim last = b.pin(count - 1 - i);
       b.store(get(0).position, {result, {0, last}, {1, 1}});
       b.when(b.isLess(0, last), [&] { sink(get(last), 0, last); });
+    });
+  }
+
+  //===--------------------------------------------------------------------===//
+  // A radix sort, from the lowest byte up
+  //===--------------------------------------------------------------------===//
+
+  bool mayUseRadix() const {
+    return !length.isAtMost(kShortLine) &&
+           !(kRadixShare * count).isAtMost(kShortLine) &&
+           !(kRadixShare * count).isAtMost(length);
+  }
+
+  Value usesRadix() {
+    if (!mayUseRadix())
+      return b.isLess(1, 0);
+    return b.make<arith::AndIOp>(b.isLess(kShortLine, length),
+                                 b.isLess(length, kRadixShare * count));
+  }
+
+  /// Copies the entries at `from` to `to`, in the order of `getDigit`.
+  void deal(const Dim &from, const Dim &to, function_ref<Dim(Value)> getDigit) {
+    View buckets = b.allocate(i64, kBuckets);
+    buckets.axes = {{}, {{kBuckets, 1}}};
+    auto exchange = [&](const Dim &bucket,
+                        function_ref<Dim(const Dim &)> update) {
+      Dim old = toIndex(b.loadScalar(buckets, {0, bucket}));
+      b.store(toInteger(b.materialize(update(old))),
+              {buckets, {0, bucket}, {1, 1}});
+      return old;
+    };
+    auto takeNext = [&](Value key) {
+      return exchange(getDigit(key), [](const Dim &old) { return old + 1; });
+    };
+    b.store(integer(0), {buckets, {0, 0}, {1, kBuckets}});
+    b.loop(from, from + length, [&](const Dim &i) { takeNext(get(i).key); });
+    b.loop(0, kBuckets, 1, b.materialize(to),
+           [&](const Dim &bucket, ValueRange start) {
+             Dim size =
+                 exchange(bucket, [&](const Dim &) { return toDim(start[0]); });
+             return Values{b.materialize(toDim(start[0]) + size)};
+           });
+    b.loop(from, from + length, [&](const Dim &i) {
+      Entry entry = get(i);
+      set(takeNext(entry.key), entry);
+    });
+  }
+
+  /// Only the bytes in which keys differ from the least take a round.
+  void sortByRadix() {
+    Values bounds =
+        b.loop(0, length, 1, {integer(INT64_MAX), integer(INT64_MIN)},
+               [&](const Dim &i, ValueRange known) {
+                 Entry entry = read(i);
+                 set(i, entry);
+                 return Values{b.make<arith::MinSIOp>(known[0], entry.key),
+                               b.make<arith::MaxSIOp>(known[1], entry.key)};
+               });
+    Value range = b.make<arith::SubIOp>(bounds[1], bounds[0]);
+    Dim bits = 64 - toIndex(b.make<math::CountLeadingZerosOp>(range));
+    Dim rounds = b.pin(b.divide(bits + 7, 8).first);
+    auto getHalf = [&](const Dim &round) {
+      return b.pin(b.divide(round, 2).second * length);
+    };
+    b.loop(0, rounds, [&](const Dim &round) {
+      Value shift = toInteger(b.materialize(8 * round));
+      deal(getHalf(round), getHalf(round + 1), [&](Value key) {
+        Value rest = b.make<arith::ShRUIOp>(
+            b.make<arith::SubIOp>(key, bounds[0]), shift);
+        return toIndex(b.make<arith::AndIOp>(rest, integer(kBuckets - 1)));
+      });
+    });
+    Dim sorted = getHalf(rounds);
+    b.loop(0, count, [&](const Dim &i) {
+      b.store(get(sorted + i).position, {result, {0, i}, {1, 1}});
     });
   }
 

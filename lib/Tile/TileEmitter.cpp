@@ -10,85 +10,6 @@
 namespace kiln::codegen {
 
 //===----------------------------------------------------------------------===//
-// Sweeps
-//===----------------------------------------------------------------------===//
-
-Sweep Sweep::of(ArrayRef<Loop> loops, int64_t size, int64_t run) {
-  Sweep sweep{Loops(loops), size};
-  if (loops.size() > 1 && !isMultiple(loops.back().size, run)) {
-    sweep.unpadded = loops.back().size;
-    sweep.loops.back().size = roundUp(loops.back().size, run);
-  }
-  return sweep;
-}
-
-Sweep Sweep::from(const Dim &first) const {
-  return over({first, getExtent(getCount(), first, size)});
-}
-
-Sweep Sweep::over(const Span &points) const {
-  Sweep sweep = *this;
-  sweep.span = points;
-  return sweep;
-}
-
-Values
-forEachTile(LoopBuilder &b, const Sweep &sweep, const Span &span,
-            int64_t unroll, ValueRange carried,
-            function_ref<Values(const Sweep &, int64_t, ValueRange)> body) {
-  auto [tiles, left] = b.divide(span.count, sweep.size);
-  auto visit = [&](const Dim &tile, const Dim &count, int64_t copy,
-                   ValueRange values) {
-    return body(sweep.over({span.first + tile * sweep.size, count}), copy,
-                values);
-  };
-  Values whole =
-      b.unrolledLoop(tiles, unroll, carried,
-                     [&](const Dim &tile, int64_t copy, ValueRange in) {
-                       return visit(tile, sweep.size, copy, in);
-                     });
-  if (isMultiple(span.count, sweep.size))
-    return whole;
-  if (!left.isConstant())
-    left = span.count - tiles * sweep.size;
-  return b.branch(
-      b.isLess(0, left), [&] { return visit(tiles, left, 0, whole); },
-      [&] { return whole; });
-}
-
-static Shape getSizes(ArrayRef<Loop> loops) {
-  return llvm::map_to_vector<4>(loops, std::mem_fn(&Loop::size));
-}
-
-void moveTo(LoopBuilder &b, Point &point, ArrayRef<Loop> loops,
-            const Dim &index) {
-  for (auto [loop, digit] :
-       llvm::zip_equal(loops, b.delinearize(index, getSizes(loops))))
-    point[loop.position] = digit;
-}
-
-TileEmitter TileEmitter::along(int64_t axis, const Sweep &sweep,
-                               Point &point) const {
-  TileEmitter copy = *this;
-  copy.sweeps[axis] = sweep;
-  llvm::erase_if(copy.known, [&](const Known &entry) {
-    return llvm::any_of(entry.point, [&](const Element &index) {
-      return index.variesAlong(axis);
-    });
-  });
-  if (sweep.size == 1) {
-    moveTo(b, point, sweep.loops, sweep.span.first);
-    return copy;
-  }
-  for (auto [index, loop] : llvm::enumerate(sweep.loops)) {
-    Element &counter = point[loop.position] = {};
-    counter.steps[axis].resize(sweep.loops.size());
-    counter.steps[axis][index] = 1;
-  }
-  return copy;
-}
-
-//===----------------------------------------------------------------------===//
 // Indices
 //===----------------------------------------------------------------------===//
 
@@ -190,6 +111,9 @@ Element TileEmitter::apply(AffineExpr index, const Point &loops) {
   case AffineExprKind::Mul:
     return multiply(lhs, rhs.base);
   case AffineExprKind::FloorDiv:
+    // A loop's index is not negative, and lanes within a group stay together.
+    if (isa<AffineDimExpr>(binary.getLHS()) && Dim(1).isAtMost(rhs.base))
+      return combine<arith::DivUIOp>(lhs, rhs);
     return combine<arith::FloorDivSIOp>(lhs, rhs);
   case AffineExprKind::CeilDiv:
     return combine<arith::CeilDivSIOp>(lhs, rhs);
@@ -247,11 +171,26 @@ Slice TileEmitter::getSlice(Value buffer, Type elementType,
   return slice;
 }
 
+static bool liesByColumns(const Slice &slice) {
+  auto isContiguous = [](const Modes &axis) { return axis.back().stride == 1; };
+  return !slice.mask && !llvm::is_contained(slice.shape, 1) &&
+         isContiguous(slice.view.axes[0]) && !isContiguous(slice.view.axes[1]);
+}
+
 Value TileEmitter::load(Value argument, const Element &address) {
   Value buffer = b.getArgument(argument);
   Type type = getSignlessType(getElementTypeOrSelf(argument));
-  if (address.isLinear())
-    return b.load(getSlice(buffer, type, address));
+  if (address.isLinear()) {
+    Slice slice = getSlice(buffer, type, address);
+    // A task that loops has no threads to lay out, and loads along memory.
+    if (!spreading.tiling || !spreading.tiling->task || !liesByColumns(slice))
+      return b.load(slice);
+    std::swap(slice.view.axes[0], slice.view.axes[1]);
+    std::swap(slice.origin[0], slice.origin[1]);
+    std::swap(slice.shape[0], slice.shape[1]);
+    std::swap(slice.extents[0], slice.extents[1]);
+    return b.transpose(b.load(slice));
+  }
   Shape extents(2, 1);
   for (int64_t axis : {0, 1})
     if (address.variesAlong(axis))
@@ -302,6 +241,9 @@ Element TileEmitter::readBroadcast(Value tensor, const Point &point) {
 Element TileEmitter::read(Value tensor, const Point &point) {
   if (defined && defined->first == tensor)
     return defined->second;
+  if (kept && kept->first == tensor)
+    return b.load(
+        getSlice(kept->second, getElementTypeOrSelf(tensor), point.back()));
   for (const Known &entry : llvm::reverse(known))
     if (entry.tensor == tensor && entry.point == point)
       return entry.element;

@@ -83,6 +83,8 @@ public:
   void store(Value value, Value buffer, const Element &address);
   /// Says that the elements of `tensor` that will be read are `value`.
   void define(Value tensor, Value value) { defined.emplace(tensor, value); }
+  /// Says that those of `tensor` are in a row of scratch, by their last index.
+  void keep(Value tensor, Value buffer) { kept.emplace(tensor, buffer); }
 
   Value toValue(const Element &element);
   /// Arithmetic on indices that keeps linear ones linear.
@@ -136,7 +138,7 @@ private:
   TileBuilder &b;
   Spreading spreading;
   std::array<Sweep, 2> sweeps;
-  std::optional<std::pair<Value, Value>> defined;
+  std::optional<std::pair<Value, Value>> defined, kept;
   SmallVector<Known, 0> known;
 };
 

@@ -113,8 +113,12 @@ ElementsAttr Winograd::transformWeights(const Contraction &c,
     double factor = getGain() / value;
     filter[point] = {factor, p * factor, p * p * factor};
   }
-  auto dot = [](const Taps &a, const Taps &b) {
-    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2];
+  // Each list holds one number for every column of a panel.
+  using Lists = std::array<SmallVector<double, 0>, 3>;
+  auto dot = [&](const Taps &taps, const Lists &lists, auto *to, int64_t step) {
+    for (int64_t lane = 0; lane < panelWidth; ++lane)
+      to[lane * step] = taps[0] * lists[0][lane] + taps[1] * lists[1][lane] +
+                        taps[2] * lists[2][lane];
   };
 
   Convolution3x3 conv = *match3x3(c);
@@ -128,18 +132,23 @@ ElementsAttr Winograd::transformWeights(const Contraction &c,
   int64_t columns = c.columns.size.getStaticSize();
   int64_t pointSize = channels * panelWidth;
 
-  // Writes the points of one window, `pointSize` apart.
-  auto transform = [&]<typename T>(int64_t window, T *points) {
+  Lists row;
+  row.fill(SmallVector<double, 0>(panelWidth));
+  std::array<Lists, 3> byColumn{row, row, row};
+  // Writes the points of one channel of a panel, `pointSize` apart.
+  auto transform = [&]<typename T>(int64_t window, int64_t lanes, T *points) {
     using Weight = std::conditional_t<std::is_integral_v<T>, int8_t, float>;
-    std::array<Taps, 3> byColumn;
-    for (int64_t j = 0; j < 3; ++j)
-      for (int64_t i = 0; i < 3; ++i)
-        byColumn[j][i] = weights.load<Weight>(window + i * down + j * right);
+    for (int64_t lane = 0; lane < panelWidth; ++lane, window += nextColumn)
+      for (int64_t j = 0; j < 3; ++j)
+        for (int64_t i = 0; i < 3; ++i)
+          byColumn[j][i][lane] =
+              lane < lanes ? weights.load<Weight>(window + i * down + j * right)
+                           : 0;
     for (const Taps &vertical : filter) {
-      Taps row{dot(vertical, byColumn[0]), dot(vertical, byColumn[1]),
-               dot(vertical, byColumn[2])};
+      for (int64_t j = 0; j < 3; ++j)
+        dot(vertical, byColumn[j], row[j].data(), 1);
       for (const Taps &horizontal : filter) {
-        *points = static_cast<T>(dot(horizontal, row));
+        dot(horizontal, row, points, std::is_integral_v<T> ? 2 : 1);
         points += pointSize;
       }
     }
@@ -147,19 +156,16 @@ ElementsAttr Winograd::transformWeights(const Contraction &c,
   auto fill = [&]<typename T>(T *panel) {
     constexpr int64_t kTogether = std::is_integral_v<T> ? 2 : 1;
     for (int64_t first = 0; first < columns; first += panelWidth) {
-      int64_t lanes = std::min(panelWidth, columns - first);
       for (int64_t channel = 0; channel < channels; ++channel)
-        for (int64_t lane = 0; lane < lanes; ++lane)
-          transform(
-              offset + channel * nextChannel + (first + lane) * nextColumn,
-              panel + (channel / kTogether * panelWidth + lane) * kTogether +
-                  channel % kTogether);
+        transform(offset + channel * nextChannel + first * nextColumn,
+                  columns - first,
+                  panel + channel / kTogether * panelWidth * kTogether +
+                      channel % kTogether);
       panel += getPoints() * getPoints() * pointSize;
     }
   };
   return getConstantAttr(getWeightType(c, panelWidth),
                          [&](MutableArrayRef<char> bytes) {
-                           llvm::fill(bytes, 0);
                            if (isInteger)
                              fill(reinterpret_cast<int16_t *>(bytes.data()));
                            else

@@ -267,6 +267,20 @@ def test_weights_that_are_inputs_or_batched(tmp_path):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+def test_bytes_that_are_inputs_multiply_in_pairs(tmp_path, target):
+    p = Program()
+    shapes = [((), 16, 8, 5), ((), 37, 1032, 133), ((3,), 50, 64, 49), ((), 130, 4104, 24)]
+    pairs = itertools.product(["u8", "s8"], repeat=2)
+    for (lhs, rhs), (batch, m, k, n) in zip(pairs, shapes, strict=True):
+        x, w = draw(p, lhs, *batch, m, k), draw(p, rhs, *batch, k, n)
+        p.output(matmul(p, p.input(x), p.input(w)), f"{lhs} {rhs}")
+    x, w = draw(p, "u8", 21, 40), draw_weights(p, "s8", 40, 35)
+    p.output(matmul(p, p.input(x, {0}), p.input(w), {0}), "dynamic")
+    model = p.run(tmp_path, target=target)
+    assert sum("stage = true" in schedule for schedule in schedules(model)) >= len(p.outputs)
+
+
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("kind", ["u8", "s8", "s16"])
 def test_quantize_rounds_ties_to_even_and_saturates(tmp_path, target, kind):
     dtype, low, high = KINDS[kind]

@@ -114,3 +114,59 @@ def test_rows_walked_in_strips(tmp_path, dynamic):
     y = p.op("transpose {0} [0, 2, 1, 3] " + schedule, [x], x.data.swapaxes(1, 2), dynamic)
     p.output(y, "y")
     assert "depth = 4" in p.run(tmp_path).kernels[0].schedule
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.uint8])
+@pytest.mark.parametrize("target", runnable_targets())
+def test_transposes_by_squares(tmp_path, target, dtype):
+    def transposes(shape, dynamic):
+        p = Program()
+        x, y = (p.input(p.random(*s, dtype=dtype), dynamic) for s in (shape, shape[::-1]))
+        turned = p.op("transpose {0} [2, 1, 0]", [x], x.data.T, dynamic)
+        p.output(p.op("max {0}, {1}", [turned, y], np.maximum(x.data.T, y.data), dynamic), "y")
+        return p
+
+    model = transposes((149, 2, 70), ()).run(tmp_path, 0, target=target)
+    assert "tile = [64," in model.kernels[0].schedule
+    model = transposes((2, 2, 2), {0, 1, 2}).compile(tmp_path, target=target)
+    for shape in [(1, 1, 1), (3, 2, 64), (16, 1, 5), (131, 3, 197)]:
+        transposes(shape, {0, 1, 2}).check(model, 0)
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+def test_a_maximum_keeps_a_nan_from_any_place(tmp_path, target):
+    p = Program()
+    x = p.input(np.where(np.eye(45, 43), np.nan, p.random(45, 43)))
+    y = p.input(p.random(45, 43))
+    for kind, pick in [("max", np.maximum), ("min", np.minimum)]:
+        for a, b in [(x, y), (y, x)]:
+            p.output(p.op(f"{kind} {{0}}, {{1}}", [a, b], pick(a.data, b.data)), kind)
+        rows = pick.reduce(x.data, 1, keepdims=True)
+        p.output(p.op(f"reduce {kind} {{0}} axes [1]", [x], rows), f"{kind} of rows")
+    p.run(tmp_path, 0, target=target)
+
+
+@pytest.mark.parametrize(("offset", "step"), [(1, 2), (0, 2), (63, -1)])
+def test_strided_slices_end_with_their_tensor(tmp_path, offset, step):
+    p = Program()
+    x = p.input(p.random(3, 64))
+    data = x.data[:, offset::step]
+    layout = f"offsets [0, {offset}] sizes {list(data.shape)} strides [1, {step}]"
+    y = p.op(f"slice {{0}} {layout}", [x], data)
+    p.lines[-1] = p.lines[-1].replace(f"({x.type})", x.type)
+    p.output(y, "y")
+    p.run(tmp_path, 0)
+
+
+def test_a_softmax_too_long_for_scratch(tmp_path):
+    def softmax(length):
+        p = Program()
+        x = p.input(p.random(2, length), {1})
+        exps = np.exp(np.float64(x.data))
+        shares = np.float32(exps / exps.sum(1, keepdims=True))
+        p.output(p.op("softmax {0} axis 1", [x], shares, {1}, same_type=True), "y")
+        return p
+
+    model = softmax(1).compile(tmp_path)
+    for p in map(softmax, (2**20 - 1, 2**20 + 5)):
+        np.testing.assert_allclose(model(p.inputs[0].data), p.outputs[0][0].data, rtol=1e-5)

@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 from kernels import Program, runnable_targets
@@ -171,3 +172,33 @@ def test_bits_do_not_depend_on_the_thread_count(tmp_path):
     feed = {"in0": p.inputs[0].data}
     one, three = (next(iter(p.compile(tmp_path, threads=n).run(feed).values())) for n in (1, 3))
     np.testing.assert_array_equal(one, three)
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+def test_few_rows_by_a_large_input_take_it_in_short_steps(tmp_path, target):
+    def product(rows, depth, columns):
+        p = Program()
+        x, w = p.input(p.random(rows, depth), {0, 1}), p.input(p.random(depth, columns), {0, 1})
+        exact = np.float32(np.float64(x.data) @ w.data)
+        p.output(p.op("matmul {0}, {1}", [x, w], exact, {0, 1}), "y")
+        return p
+
+    model = product(2, 2, 2).compile(tmp_path, target=target)
+    for shape in [(1, 0, 9), (1, 7, 1), (1, 301, 2100), (3, 16, 70), (4, 1001, 1025)]:
+        product(*shape).check(model)
+
+
+@pytest.mark.parametrize("dynamic", [(), {0}])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_many_rows_share_a_widened_panel(tmp_path, dtype, dynamic):
+    def product(rows):
+        p = Program()
+        x = p.input(p.rng.integers(-2, 3, (rows, 2600)).astype(dtype), dynamic)
+        w = p.constant(Program(1).rng.integers(-2, 3, (2600, 203)).astype(dtype))
+        exact = (np.float32(x.data) @ np.float32(w.data)).astype(dtype)
+        p.output(p.op("matmul {0}, {1}", [x, w], exact, dynamic), "y")
+        return p
+
+    model = product(75).run(tmp_path, 0)
+    for rows in (1, 15, 16) if dynamic else ():
+        product(rows).check(model, 0)

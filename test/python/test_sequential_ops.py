@@ -58,6 +58,7 @@ CASES = [
     ),
     case("CumSum", CUBE, i64(1), exclusive=1, reverse=1),
     case("CumSum", Fed(integers(-9, 9, 700, 33)), i32(-1)),
+    case("CumSum", Fed(floats(2, 5, 1100)), i64(1)),
     case("CumSum", Fed(floats(2, 0, 3)), i64(1), exclusive=1),
     case("TopK", TIES, i64([7]), outputs=2),
     case("TopK", TIES, Fed(i64([5])), axis=0, largest=0, outputs=2),
@@ -95,6 +96,23 @@ def test_sorts_the_whole_range_of_integers(dtype, opt_level):
     x = np.array([np.iinfo(dtype).max, 1, np.iinfo(dtype).min, 2], dtype)
     model, feed = single_node("TopK", [Fed(x), i64([4])], outputs=2)
     assert kiln.compile(model, opt_level=opt_level).run(feed)["y1"].tolist() == [0, 3, 1, 2]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.uint8, np.int64, np.uint64])
+def test_long_lines_sort_stably_whether_given_or_constant(dtype, opt_level):
+    bits = np.random.default_rng(0).bytes(3 * 150 * np.dtype(dtype).itemsize)
+    x = np.tile(np.frombuffer(bits, dtype).reshape(150, 3), (2, 1))
+    x[:, 1] = 7
+    x[::5, 2] = np.nan if x.dtype.kind == "f" else np.iinfo(dtype).max
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    for largest, count, is_constant in [(0, 300, False), (1, 50, False), (1, 300, True)]:
+        operands = [x if is_constant else Fed(x), i64([count])]
+        model, feed = single_node("TopK", operands, axis=0, largest=largest, outputs=2)
+        order = np.argsort(-ranks if largest else ranks, 0, stable=True)[:count]
+        compiled = kiln.compile(model, opt_level=opt_level)
+        np.testing.assert_array_equal(compiled.run(feed)["y1"], order)
+        if is_constant and opt_level:
+            assert not any("argsort" in kernel.name for kernel in compiled.kernels)
 
 
 def test_half_floats_accumulate_in_single_precision(opt_level):

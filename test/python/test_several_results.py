@@ -13,9 +13,10 @@ def kernel_names(model):
     return [kernel.name for kernel in model.kernels if "_rows" not in kernel.name]
 
 
-def dense(p, rows, depth, dynamic):
+def dense(p, rows, depth, dynamic, is_constant=True):
     """A matmul whose sums, and two functions of them, are all needed."""
-    x, w = p.input(p.random(rows, depth), dynamic), p.constant(Program(1).random(depth, 70))
+    x = p.input(p.random(rows, depth), dynamic)
+    w = (p.constant if is_constant else p.input)(Program(1).random(depth, 70))
     sums = p.op("matmul {0}, {1}", [x, w], np.float32(np.float64(x.data) @ w.data), dynamic)
     active = p.op("relu {0}", [sums], np.maximum(sums.data, 0), dynamic, same_type=True)
     both = p.op("sub {0}, {1}", [active, sums], active.data - sums.data, dynamic)
@@ -33,10 +34,11 @@ def test_a_matmul_stores_its_sums_and_their_activation(tmp_path, options, depth)
 
 
 def test_variants_for_few_rows_store_every_result(tmp_path):
-    model = dense(Program(), 2, 64, {0}).compile(tmp_path)
-    assert len(kernel_names(model)) == 1 < len(model.kernels)
+    """On every CPU, few rows gain from not packing weights that are an input."""
+    model = dense(Program(), 2, 64, {0}, is_constant=False).compile(tmp_path)
+    assert {kernel.name for kernel in model.kernels} >= {"matmul_relu_sub", "matmul_relu_sub_rows4"}
     for rows in (0, 1, 3, 40):
-        dense(Program(), rows, 64, {0}).check(model)
+        dense(Program(), rows, 64, {0}, is_constant=False).check(model)
 
 
 @on_both

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from kernels import Program, runnable_targets
+from onnx_support import Fed, assert_matches_reference, floats, single_node
 from quantization_support import with_weights
 from test_convolution import windows
 from test_gpu_quantized import weight_only
@@ -98,3 +99,26 @@ def test_weights_become_floats_in_registers(tmp_path, target):
         for has in ("s", "sz"):
             weight_only(p, np.float32, kind, *shapes[(index + len(has)) % len(shapes)], has)
     assert all("bits" in each for each in schedules(p.run(tmp_path, 2e-6, target=target)))
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+def test_many_rows_share_a_converted_panel(tmp_path, target):
+    p = Program()
+    for kind, has, shape in [
+        ("s4", "s", (16, 5, 32, 67)),
+        ("u4", "sz", (131, 3, 20, 9)),
+        ("u8", "sz", (37, 1, 128, 33)),
+        ("s2", "s", (50, 7, 3, 11)),
+    ]:
+        weight_only(p, np.float32, kind, *shape, has)
+    p.run(tmp_path, 2e-6, target=target)
+
+
+def test_a_dynamic_count_of_rows_takes_either_way():
+    rng = np.random.default_rng(0)
+    levels, scales = rng.integers(0, 256, (40, 3, 16), np.uint8), floats(40 * 3)
+    layout = {"K": 96, "N": 40, "bits": 4, "block_size": 32}
+    operands = [Fed(floats(1, 96)), levels, scales]
+    model, _ = single_node("com.microsoft.MatMulNBits", operands, dynamic=True, **layout)
+    feeds = [{"x0": floats(rows, 96) / 8} for rows in (1, 15, 16, 300)]
+    assert_matches_reference(model, feeds, opt_level=2)

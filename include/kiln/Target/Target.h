@@ -13,6 +13,7 @@
 #include "mlir/Pass/PassManager.h"
 
 #include <any>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -62,6 +63,10 @@ struct ScheduledWork {
   SmallVector<Value> replaced = {}, replacements = {};
 };
 
+/// What a kernel does, by kinds of work that each take a time of their own.
+/// Only the target knows what the kinds mean; a calibration finds their times.
+using Costs = std::map<std::string, double>;
+
 class Target {
 public:
   explicit Target(TargetInfo info) : info(std::move(info)) {}
@@ -81,6 +86,12 @@ public:
   /// For kiln-count-work, which asks about each contraction.
   virtual ScheduledWork getScheduledWork(func::FuncOp kernel) const {
     return {};
+  }
+
+  /// For `kiln.estimate`, of a kernel that has just been scheduled. None if the
+  /// target has no cost model.
+  virtual std::optional<Costs> countCosts(func::FuncOp kernel) const {
+    return std::nullopt;
   }
 
   // These two take `module @kernels` after the last stage, and report their

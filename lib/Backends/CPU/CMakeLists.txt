@@ -3,7 +3,9 @@ kiln_passes(kiln/Backends/CPU Cpu)
 kiln_library(KilnBackendCPU
   AmxTile.cpp
   ChooseEncoding.cpp
+  ChooseMap.cpp
   CostModel.cpp
+  CountCosts.cpp
   CpuTarget.cpp
   Dot.cpp
   DotOperands.cpp
@@ -17,6 +19,7 @@ kiln_library(KilnBackendCPU
   ObjectCode.cpp
   OperandCache.cpp
   PackOperands.cpp
+  Panels.cpp
   Prefetch.cpp
   PrefetchRows.cpp
   Reductions.cpp

@@ -33,8 +33,11 @@ static double getStepCycles(const Encoding &e, Tile tile,
       sums * (parts * multiplier.countOperations() + multiplier.isNarrow());
   // A conversion is three operations, some of which find another unit.
   constexpr double kOperationsToConvert = 1.5;
+  // Rows that may be few must not count on a panel that is converted for many.
+  bool converts = e.convertsWeights() &&
+                  !e.convertsPanelsFor(getLeast(getTripCount(e.c->rows)));
   if (e.convertsWeights())
-    operations += vectorsOfB * kOperationsToConvert;
+    operations += converts * vectorsOfB * kOperationsToConvert;
   else if (planes > 1)
     operations += vectorsOfB * (2 - 1 / planes);
   if (multiplier.instruction == Dot2 && e.bits < 16)
@@ -43,7 +46,7 @@ static double getStepCycles(const Encoding &e, Tile tile,
     operations += (4 * sums + 2 * tile.vectors) / e.stepsPerGroup;
   double loads = tile.rows * parts + vectorsOfB / planes;
   if (e.convertsWeights())
-    loads += vectorsOfB + 2 * parts;
+    loads += vectorsOfB + 2 * parts * converts;
   // Wider sums than those of the step are loaded and stored, unless they fit.
   if (e.countRegisters(2 * tile.rows, tile.vectors) > target.vectorRegisters)
     loads += 2 * sums *
@@ -124,7 +127,8 @@ static void chooseTasks(Schedule &choice, const Encoding &e, double cycles,
   bool hasFewRows = getLeast(rowCount) < 4 * choice.tile.rows;
 
   int64_t tilesPerTask = 0, panelsPerTask = panels;
-  if (panels * panelBytes <= target.l2Bytes / 2 && !hasFewRows) {
+  if (panels * panelBytes <= target.l2Bytes / 2 && !hasFewRows &&
+      !e.convertsPanelsFor(estimate(rowCount))) {
     tilesPerTask = std::min(getItemsPerTask(tiles, tileWork * panels, batch),
                             tilesInCache);
     if (tiles * batch < kWantedTasks && tilesPerTask == 1)

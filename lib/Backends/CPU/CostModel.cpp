@@ -1,6 +1,7 @@
 // The default schedules. docs/code-generation.md explains the reasoning.
 
 #include "CostModel.h"
+#include "Encoding.h"
 #include "Multiplier.h"
 #include "kiln/Linalg/Launches.h"
 #include "kiln/Tile/Winograd.h"
@@ -139,8 +140,24 @@ std::optional<Schedule> chooseDirect(const Contraction &c, bool isConstantB,
   constexpr int64_t kEpilogueSteps = 8;
   int64_t tileWork = tile.rows * tile.vectors * (k + kEpilogueSteps);
   int64_t panelBytes = k * panelWidth * elementBytes;
+  constexpr int64_t kStagedRun = 8, kMinStagedPanels = 16;
+  Type stored = getElementTypeOrSelf(c.a.memory.buffer);
+  // Bytes multiply in pairs, once the rows and each panel are widened.
+  bool formsPairs = stored.isInteger(8) && c.canStage(kStagedRun) &&
+                    rows >= kRowsToConvertPanels;
+  bool keepsB =
+      panels * panelBytes <= target.l2Bytes / 2 && tiles > 1 && !formsPairs;
+  // A copy of the rows must serve enough panels to pay for itself. Windows that
+  // overlap much are better left where they share cache lines. But the copy
+  // widens 16-bit floats a vector at a time, and the tile would one by one.
+  choice.stage = c.canStage(kStagedRun) &&
+                 (formsPairs || stored.isF16() || stored.isBF16() ||
+                  (!keepsB && tiles > 1 && panels >= kMinStagedPanels &&
+                   getRowPitch(c) >= k));
+  if (choice.stage)
+    choice.unroll = kStagedRun;
   int64_t tilesPerTask = 0, panelsPerTask = 0;
-  if (panels * panelBytes <= target.l2Bytes / 2 && tiles > 1) {
+  if (keepsB) {
     // All of B stays in cache, and the rows stream past it.
     // Wide vectors need a prefetch each, which a short K cannot hide.
     constexpr int64_t kShortK = 48;
@@ -154,18 +171,23 @@ std::optional<Schedule> chooseDirect(const Contraction &c, bool isConstantB,
     choice.outer = Side::Columns;
     // A row or two read B so fast that the hardware's prefetcher does best.
     choice.prefetch = choice.pack && rows > 2;
-    // A copy of the rows must serve enough panels to pay for itself.
-    constexpr int64_t kStagedRun = 8, kMinStagedPanels = 16;
-    // Windows that overlap much are better left where they share cache lines.
-    choice.stage = tiles > 1 && panels >= kMinStagedPanels &&
-                   getRowPitch(c) >= k && c.canStage(kStagedRun);
-    if (choice.stage)
-      choice.unroll = kStagedRun;
     int64_t slice =
         std::min(k, 2 * target.l1Bytes / (panelWidth * elementBytes));
     if (slice + slice / 4 < k && tiles > 1)
       choice.blockK = slice;
-    int64_t rowBytes = std::min(slice, getRowPitch(c)) * elementBytes;
+    // A large B that is not packed is read in long runs, a few rows at a time.
+    constexpr int64_t kStreams = 8, kRunBytes = 4096;
+    if (!choice.pack && !choice.stage && c.k.size() == 1 && panels > 1 &&
+        k > 4 * kStreams &&
+        (panels * panelBytes > target.l2Bytes ||
+         !hasTypicalSize(c.columns.size))) {
+      choice.blockK = rows == 1 ? kStreams : 2 * kStreams;
+      choice.task = {tile.rows, ceilDiv(kRunBytes, panelWidth * elementBytes) *
+                                    panelWidth};
+      return choice;
+    }
+    int64_t pitch = choice.stage ? k : getRowPitch(c);
+    int64_t rowBytes = std::min(slice, pitch) * elementBytes;
     tilesPerTask = ceilDiv(target.l2Bytes / 2, rowBytes * tile.rows);
     // A slice of the rows must serve several panels while it is in cache.
     int64_t minPanels = !choice.blockK ? 1 : choice.stage ? 8 : 4;
@@ -176,8 +198,7 @@ std::optional<Schedule> chooseDirect(const Contraction &c, bool isConstantB,
           ceilDiv(target.vectorBytes * target.fmaUnits / 2, tile.rows);
       // If whole rows stay in cache, the thread's next task finds them there.
       int64_t wholeTiles =
-          target.l2Bytes / 2 /
-          (std::min(k, getRowPitch(c)) * elementBytes * tile.rows);
+          target.l2Bytes / 2 / (std::min(k, pitch) * elementBytes * tile.rows);
       if (wholeTiles >= std::min(tiles, minTiles)) {
         tilesPerTask = std::min(tilesPerTask, wholeTiles);
         minPanels = 1;
@@ -326,71 +347,6 @@ static Schedule chooseSchedule(const Attention &attention,
   return choice;
 }
 
-/// Whether one op takes about a hundred steps, as the rounds of a random
-/// generator do. Running vectors side by side then outweighs a masked
-/// remainder.
-static bool hasLongBody(func::FuncOp kernel) {
-  constexpr unsigned kLongBody = 96;
-  return llvm::any_of(kernel.getOps<linalg::GenericOp>(), [](auto op) {
-    return llvm::hasNItemsOrMore(*op.getBody(), kLongBody);
-  });
-}
-
-static Schedule chooseSchedule(const MapNest &nest, KernelAnalysis &analysis,
-                               const CpuTarget &target) {
-  // Narrow types are mostly computed in 32 bits.
-  int64_t elementBytes = 4;
-  for (const Access &result : nest.results)
-    elementBytes =
-        std::max(elementBytes, getByteWidth(result.tensor.getType()));
-  int64_t width = target.vectorBytes / elementBytes;
-
-  int64_t columns = nest.columns ? estimate(nest.columns->size) : 1;
-  // A dynamic remainder is masked, and would cost as much as a whole tile.
-  constexpr int64_t kLongReduction = 64;
-  int64_t chains = 1;
-  if (hasLongBody(analysis.kernel) ||
-      (nest.columns && nest.columns->size.isConstant() &&
-       ((nest.reducesInLanes && nest.work > kLongReduction) ||
-        analysis.hasLongChain())))
-    chains = std::clamp<int64_t>(columns / width, 1, kChains);
-  int64_t vectors = ceilDiv(columns, width);
-  int64_t vectorWork = nest.columnsAreInner ? ceilDiv(nest.work, columns) + 8
-                       : nest.columns       ? nest.work
-                                            : ceilDiv(nest.work, width);
-  vectorWork *= estimate(getTripCount(nest.inner));
-  int64_t rows = estimate(getTripCount(nest.rows));
-
-  Schedule choice{.strategy = Strategy::Map, .tile = {1, chains * width}};
-  choice.task = {
-      getItemsPerTask(rows, vectors * vectorWork),
-      getItemsPerTask(ceilDiv(vectors, chains), chains * vectorWork, rows) *
-          chains * width};
-  // A transpose reads a cache line for each lane, and the next rows need the
-  // rest of those lines.
-  constexpr int64_t kTransposedColumns = 128;
-  if (nest.transposes && !nest.columnsAreInner && columns > kTransposedColumns)
-    choice.task = {getItemsPerTask(rows,
-                                   kTransposedColumns / width * vectorWork,
-                                   columns / kTransposedColumns),
-                   kTransposedColumns};
-  constexpr int64_t kShortBody = 16;
-  choice.unroll =
-      chains == 1 && (nest.work <= kShortBody || nest.columnsAreInner) ? 2 : 1;
-  return choice;
-}
-
-Schedule selectPackSchedule(func::FuncOp kernel, const Contraction &c,
-                            const CpuTarget &target) {
-  KernelAnalysis analysis(kernel);
-  Schedule choice = chooseSchedule(*analysis.matchMap(), analysis, target);
-  // Panel by panel, each of B's rows would be read a cache line at a time.
-  constexpr int64_t kStrip = 8;
-  if (c.wholeK.size() == 1 && c.b.memory.strides[c.columns.position] == 1)
-    choice.blockK = kStrip;
-  return choice;
-}
-
 std::optional<Schedule> chooseAlgorithm(const Contraction &c,
                                         ArrayRef<LaunchOp> launches,
                                         const CpuTarget &target) {
@@ -447,7 +403,7 @@ FailureOr<Schedule> selectSchedule(func::FuncOp kernel,
     if (schedule)
       return *schedule;
   }
-  return chooseSchedule(*nest, analysis, target);
+  return chooseMap(*nest, analysis, target);
 }
 
 } // namespace kiln::cpu

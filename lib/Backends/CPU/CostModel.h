@@ -30,6 +30,11 @@ inline int64_t estimate(const Dim &size) {
   return getPlannedSize(size, /*unknown=*/1);
 }
 
+/// Whether a map can take several rows at once, and turn them in registers.
+inline bool turnsSquares(const MapNest &nest) {
+  return nest.transposes && !nest.columnsAreInner && !nest.reducesInLanes;
+}
+
 /// Work is cut so that this many threads each find a task.
 constexpr int64_t kWantedTasks = 64;
 
@@ -97,6 +102,9 @@ std::optional<Schedule> chooseVariant(const Contraction &contraction,
                                       int64_t maxRows, const Schedule &general,
                                       ArrayRef<LaunchOp> launches,
                                       const CpuTarget &target);
+
+Schedule chooseMap(const MapNest &nest, KernelAnalysis &analysis,
+                   const CpuTarget &target);
 
 /// Adds the variants for few rows that the cost model finds worth having.
 void addVariants(ModuleOp module, const CpuTarget &target);

@@ -7,11 +7,14 @@
 
 #include "Dot.h"
 #include "EncodedOperands.h"
+#include "Panels.h"
 #include "Schedules.h"
 #include "ScratchMemo.h"
 
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Tile/Product.h"
+
+#include "llvm/Support/SaveAndRestore.h"
 
 namespace kiln::cpu {
 
@@ -22,31 +25,6 @@ static std::optional<int64_t> getCommonStride(ArrayRef<Dim> addresses) {
     if (next - address != stride)
       return std::nullopt;
   return stride.getConstant();
-}
-
-/// What `extent` leaves over whole panels if it leaves anything, where that is
-/// known. An extent is often the least of whole panels and what remains.
-static std::optional<int64_t> getRemainder(const Dim &extent, int64_t panel) {
-  std::optional<std::pair<Dim, Dim>> least = extent.getMinOperands();
-  if (!least)
-    return (extent - Dim::floorDiv(extent, panel) * panel).getConstant();
-  std::optional<int64_t> first = getRemainder(least->first, panel),
-                         second = getRemainder(least->second, panel);
-  return first == 0 ? second : second == 0 ? first : std::nullopt;
-}
-
-/// The least value of a choice between two constants, or else 0.
-static int64_t getLeastChoice(const Dim &extent) {
-  int64_t least = 0;
-  if (extent.isSymbol())
-    extent.substitute([&](DimSymbol symbol) {
-      if (auto choice = symbol.value.getDefiningOp<arith::SelectOp>())
-        least =
-            std::min(getConstantIntValue(choice.getTrueValue()).value_or(0),
-                     getConstantIntValue(choice.getFalseValue()).value_or(0));
-      return 0;
-    });
-  return least;
 }
 
 /// Two operands that are zero beyond one extent add nothing there.
@@ -83,7 +61,10 @@ public:
           panelWidth);
     upcoming = std::exchange(lowering.upcoming, {});
     cutRows();
-    cutColumns();
+    // Scratch has room for whole panels.
+    panels.emplace(lowering, sink, panelWidth, width,
+                   sink.stores.empty() && !isDepthwise && operands &&
+                       operands->b.side.size() > 1);
     if (encoding)
       stageEncoded();
     if (defersSink)
@@ -91,12 +72,10 @@ public:
 
     if (schedule.outer == Side::Rows)
       return forEachTile([&](const Tile &tile) {
-        forEachPanel([&](const Panel &panel) { emitTile(tile, panel); });
+        panels->forEach([&](const Panel &panel) { emitTile(tile, panel); });
         emitDeferredSink(tile);
       });
-    forEachPanel([&](const Panel &panel) {
-      forEachTile([&](const Tile &tile) { emitTile(tile, panel); });
-    });
+    panels->forEach([&](const Panel &panel) { emitPanel(panel); });
     if (defersSink)
       forEachTile([&](const Tile &tile) { emitDeferredSink(tile); });
   }
@@ -106,14 +85,9 @@ private:
     Dim index;
     ArrayRef<Dim> rows;
   };
-  /// Some columns, as one set of lanes for each vector.
-  struct Panel {
-    Dim index;
-    SmallVector<LaneSet> vectors;
-  };
 
   //===--------------------------------------------------------------------===//
-  // Tiles and panels
+  // Tiles
   //===--------------------------------------------------------------------===//
 
   /// The rows of the whole operand, of which the product has some.
@@ -135,46 +109,6 @@ private:
                   : isDepthwise                              ? RepeatedRows
                   : encoding && !countAllRows().isConstant() ? SingleRow
                                                              : None);
-  }
-
-  void cutColumns() {
-    const Dim &extent = sink.extents[1];
-    columns = b.pin(lowering.translate(extent));
-    remainder = getRemainder(extent, panelWidth);
-    // Scratch has room for whole panels, which need no code of their own.
-    overshoots = !remainder && sink.stores.empty() && !isDepthwise &&
-                 operands && operands->b.side.size() > 1 &&
-                 sink.getShape()[1] % panelWidth == 0;
-    panels = b.divide(columns + panelWidth - 1, panelWidth).first;
-    wholePanels = overshoots || remainder == 0
-                      ? panels
-                      : b.divide(columns, panelWidth).first;
-  }
-
-  /// The columns of the last panel, where that is not whole.
-  Dim countLastColumns() const {
-    return remainder ? *remainder : columns - wholePanels * panelWidth;
-  }
-
-  void whenLastPanelIsPartial(function_ref<void()> body) {
-    if (wholePanels != panels)
-      b.when(b.isLess(wholePanels, panels), body);
-  }
-
-  void forEachPanel(function_ref<void(const Panel &)> body) {
-    if (sink.getShape()[1] >= panelWidth)
-      b.loop(0, wholePanels, [&](const Dim &index) {
-        body({index, SmallVector<LaneSet>(panelWidth / width, {width})});
-      });
-    whenLastPanelIsPartial([&] {
-      Panel last{wholePanels, {}};
-      for (int64_t lane = 0;
-           lane < remainder.value_or(std::min(panelWidth, sink.getShape()[1]));
-           lane += width)
-        last.vectors.push_back(
-            b.getFirstLanes(countLastColumns() - lane, width));
-      body(last);
-    });
   }
 
   void forEachTile(function_ref<void(const Tile &)> body) {
@@ -249,14 +183,16 @@ private:
     if (rhs.k.empty() || terms == rhs.allTerms)
       return following;
     Dim stride = lowering.translate(rhs.k.back().stride);
-    return b.select(b.isLess(panel.index + 1, panels), following,
+    return b.select(b.isLess(panel.index + 1, panels->count), following,
                     b.select(b.isLess(rhs.firstTerm + terms, rhs.allTerms),
                              rhs.locate(lowering, 0) + terms * stride,
                              following - rhs.firstTerm * stride));
   }
 
   Values multiply(const Tile &tile, const Panel &panel) {
-    const auto &[lhs, rhs, k, arePairs] = *operands;
+    const Operand &lhs = operands->a, &rhs = operands->b;
+    auto k = widePanel.memref ? operands->getWideK() : operands->k;
+    bool arePairs = widePanel.memref ? type.isInteger() : operands->arePairs;
     Dim column = panel.index * panelWidth;
     auto startsOfA =
         b.pinAll(llvm::map_to_vector<8>(tile.rows, [&](const Dim &row) {
@@ -290,7 +226,10 @@ private:
             return load(lhs, startsOfA[row] + offset, vector);
           },
           [&](int64_t vector, const Dim &offset) {
-            return load(rhs, startOfB + offset, vector);
+            return widePanel.memref
+                       ? b.load(widePanel, {offset + vector * width, 1},
+                                {width})
+                       : load(rhs, startOfB + offset, vector);
           },
           eachRound);
     };
@@ -385,7 +324,7 @@ private:
             lanes,
             dot,
             b.resize(sums, lanes.width),
-            overshoots};
+            panels->overshoots};
   }
 
   void emitSink(MutableArrayRef<Place> places) {
@@ -429,6 +368,31 @@ private:
       emitSink(places);
   }
 
+  void emitPanel(const Panel &panel) {
+    auto emitTiles = [&] {
+      forEachTile([&](const Tile &tile) { emitTile(tile, panel); });
+    };
+    auto convertFirst = [&] {
+      if (encoded)
+        return encoded->withConverted(firstPanel + panel.index,
+                                      std::ssize(panel.vectors), emitTiles);
+      llvm::SaveAndRestore scope(
+          widePanel,
+          operands->widenPanel(lowering, panel.index * panelWidth, panelWidth,
+                               tile::getShape(dot.getRhs())[0]));
+      emitTiles();
+    };
+    int64_t most = sink.getShape()[0];
+    if (encoding ? !encoding->convertsPanelsFor(most)
+                 : most < kRowsToConvertPanels ||
+                       !operands->hasNarrowPanels(panelWidth))
+      return emitTiles();
+    // Only a dynamic count of rows may turn out to be few.
+    b.when(
+        b.isLess(kRowsToConvertPanels - 1, getSharers().fewest ? most : rows),
+        convertFirst, emitTiles);
+  }
+
   /// AMX stores whole registers of rows, and more at once than one set of the
   /// cache holds.
   void allocateWaitingSums() {
@@ -454,6 +418,7 @@ private:
     if (!defersSink)
       return;
     int64_t group = llvm::divideCeilSigned(kChains * width, panelWidth);
+    const Dim &wholePanels = panels->wholeCount;
     Dim endOfGroups = wholePanels - b.divide(wholePanels, group).second;
     b.loop(tile.rows.front(), tile.rows.back() + 1, [&](const Dim &row) {
       auto emitAt = [&](const Dim &panel, LaneSet lanes) {
@@ -467,8 +432,8 @@ private:
       if (group > 1)
         b.loop(endOfGroups, wholePanels,
                [&](const Dim &panel) { emitAt(panel, {panelWidth}); });
-      whenLastPanelIsPartial([&] {
-        emitAt(wholePanels, b.getFirstLanes(countLastColumns(), panelWidth));
+      panels->whenLastIsPartial([&](const Dim &columns) {
+        emitAt(wholePanels, b.getFirstLanes(columns, panelWidth));
       });
     });
   }
@@ -488,14 +453,14 @@ private:
   /// One or the other.
   std::optional<Operands> operands;
   std::optional<EncodedOperands> encoded;
+  /// The present panel of narrow weights, if it has been widened.
+  Buffer widePanel;
   /// Among the encoded panels of all batches.
   Dim firstPanel;
 
-  Dim rows, columns, panels, wholePanels;
+  Dim rows;
   std::optional<RowTiles> tiles;
-  /// As `getRemainder` gives it.
-  std::optional<int64_t> remainder;
-  bool overshoots = false;
+  std::optional<Panels> panels;
 
   Buffer waitingSums;
   int64_t sumPitch = 0, slotRows = 0;

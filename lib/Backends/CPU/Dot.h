@@ -49,6 +49,15 @@ struct Operands {
   Operands(Lowering &lowering, tile::DotOp dot, ArrayRef<Dim> extents,
            int64_t panelWidth);
 
+  /// Whether each panel of B is one run of memory, and multiplies faster once
+  /// it is widened: 16-bit floats to f32, or bytes to pairs of 16-bit integers.
+  bool hasNarrowPanels(int64_t panelWidth) const;
+  /// Widens the panel at `column`, of at most so many `terms`, into scratch.
+  Buffer widenPanel(Lowering &lowering, const Dim &column, int64_t panelWidth,
+                    int64_t terms) const;
+  /// The loops along K over such a panel.
+  SmallVector<LoopOverK> getWideK() const;
+
   Operand a, b;
   SmallVector<LoopOverK> k;
   /// Whether each step takes two 16-bit integers that lie side by side.

@@ -264,4 +264,63 @@ Operands::Operands(Lowering &lowering, tile::DotOp dot, ArrayRef<Dim> extents,
                  lowering.translate(loop.strideOfB)});
 }
 
+bool Operands::hasNarrowPanels(int64_t panelWidth) const {
+  Dim length = panelWidth;
+  for (const LoopOverK &loop : llvm::reverse(k)) {
+    if (loop.strideOfB != length)
+      return false;
+    length = length * loop.count;
+  }
+  bool formsPairs = isSigned16(a) && a.laneStride == 0 && !k.empty() &&
+                    b.buffer.elementType.isInteger(8) &&
+                    b.reading.decode.size() == 1 &&
+                    isa<arith::ExtSIOp, arith::ExtUIOp>(b.reading.decode[0]) &&
+                    isMultiple(k.back().count, 2) && k.back().strideOfA == 1;
+  return (formsPairs || isa<Float16Type, BFloat16Type>(b.buffer.elementType)) &&
+         b.side.size() > 1 && b.side.back() == Mode{panelWidth, 1};
+}
+
+SmallVector<LoopOverK> Operands::getWideK() const {
+  SmallVector<LoopOverK> loops = k;
+  if (isa<FloatType>(b.type))
+    return loops;
+  for (LoopOverK &loop : llvm::drop_end(loops))
+    loop.strideOfB = Dim::floorDiv(loop.strideOfB, 2);
+  loops.back().count = Dim::floorDiv(loops.back().count, 2);
+  loops.back().strideOfA = 2;
+  return loops;
+}
+
+/// Two vectors of 32-bit integers that fit 16 bits, in the halves of one.
+static Value joinHalves(KernelBuilder &b, Value low, Value high) {
+  auto splat = [&](int64_t number) {
+    return b.createSplat(b.getI32Type(), number,
+                         b.getVectorWidth(b.getI32Type()));
+  };
+  low = b.make<arith::AndIOp>(low, splat(0xffff));
+  return b.make<arith::OrIOp>(low, b.make<arith::ShLIOp>(high, splat(16)));
+}
+
+Buffer Operands::widenPanel(Lowering &lowering, const Dim &column,
+                            int64_t panelWidth, int64_t terms) const {
+  KernelBuilder &builder = lowering.b;
+  int64_t together = isa<FloatType>(b.type) ? 1 : 2;
+  LaneSet lanes{builder.getVectorWidth(b.type)};
+  Buffer wide = builder.allocateScratch(b.type, terms / together * panelWidth);
+  Dim start = builder.pin(b.locate(lowering, column)), steps = 1;
+  for (const LoopOverK &loop : getWideK())
+    steps = steps * loop.count;
+  builder.loop(0, steps, [&](const Dim &step) {
+    for (int64_t i = 0; i < panelWidth; i += lanes.width) {
+      Dim first = start + step * together * panelWidth + i;
+      Value elements = b.load(builder, {first, 1}, lanes);
+      if (together == 2)
+        elements = joinHalves(builder, elements,
+                              b.load(builder, {first + panelWidth, 1}, lanes));
+      builder.store(elements, wide, {step * panelWidth + i, 1}, lanes);
+    }
+  });
+  return wide;
+}
+
 } // namespace kiln::cpu

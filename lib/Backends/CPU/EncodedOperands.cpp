@@ -6,6 +6,7 @@
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/TypeUtilities.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 #include <cmath>
 
@@ -188,7 +189,33 @@ Value EncodedOperands::loadB(const Cursor &at, int64_t offset, Type type,
   return reinterpret(b, bytes, type);
 }
 
+Lanes EncodedOperands::locateConverted(const Cursor &at, int64_t vector,
+                                       int64_t part) const {
+  return {(at.steps * e.getParts() + part) * e.columns + vector * width, 1};
+}
+
+void EncodedOperands::withConverted(const Dim &panel, int64_t vectors,
+                                    function_ref<void()> body) {
+  Buffer floats = b.allocateScratch(
+      b.getF32Type(), e.groupCount * e.stepsPerGroup * e.step * e.columns);
+  Cursor start{{0, vectors}, {}, panels, b.pin(panel * e.getPanelBytes())};
+  b.loop(0, e.groupCount, [&](const Dim &index) {
+    Cursor inGroup = enterGroup(start, index);
+    b.loop(0, e.stepsPerGroup, [&](const Dim &number) {
+      Cursor at = enterStep(inGroup, number);
+      for (int64_t part : llvm::seq(e.getParts()))
+        for (int64_t v : llvm::seq(vectors))
+          b.store(decodeB(at, v, part), floats, locateConverted(at, v, part),
+                  {width});
+    });
+  });
+  llvm::SaveAndRestore scope(converted, floats);
+  body();
+}
+
 Value EncodedOperands::decodeB(const Cursor &at, int64_t vector, int64_t part) {
+  if (converted.memref)
+    return b.load(converted, locateConverted(at, vector, part), {width});
   int64_t planes = e.getPlanes();
   int64_t laneBytes = e.multiplier.getLaneK() * e.bits * planes / 8;
   int64_t offset = (part / planes * e.columns + vector * width) * laneBytes;
@@ -258,12 +285,32 @@ Value EncodedOperands::loadRowTerm(const Dim &word, Type type) {
 //===----------------------------------------------------------------------===//
 
 EncodedOperands::Cursor
-EncodedOperands::Cursor::advance(const Dim &words, const Dim &bytes) const {
+EncodedOperands::Cursor::advance(const Dim &words, const Dim &bytes,
+                                 const Dim &more) const {
   Cursor moved = *this;
   for (Dim &start : moved.rows)
     start = start + words;
   moved.offset = offset + bytes;
+  moved.steps = steps + more;
   return moved;
+}
+
+EncodedOperands::Cursor EncodedOperands::enterGroup(const Cursor &at,
+                                                    const Dim &index) {
+  Cursor moved = at.advance(index * row.words, index * group.bytes,
+                            index * e.stepsPerGroup);
+  if (e.isFloat() && c.b.zero && !converted.memref)
+    moved.zeros =
+        llvm::map_to_vector(llvm::seq(at.tile.vectors), [&](int64_t v) {
+          return loadParameter(moved, *c.b.zero, group.zero, v);
+        });
+  return moved;
+}
+
+EncodedOperands::Cursor EncodedOperands::enterStep(const Cursor &at,
+                                                   const Dim &index) const {
+  return at.advance(index * e.getParts(),
+                    group.steps + index * e.getStepBytes(), index);
 }
 
 Values EncodedOperands::step(const Cursor &at, ValueRange sums) {
@@ -286,15 +333,13 @@ Values EncodedOperands::startGroup(const Cursor &at) {
 
 /// The sums of the steps that are not listed.
 Values EncodedOperands::multiplyGroup(const Cursor &at, EachRound eachRound) {
-  return sumOver(
-      b, e.isSparse ? 0 : e.stepsPerGroup, e.step, unroll, startGroup(at),
-      [&](const Dim &index, int64_t copy, ValueRange sums) {
-        if (eachRound && copy == 0)
-          eachRound(index);
-        return step(at.advance(index * e.getParts(),
-                               group.steps + index * e.getStepBytes()),
-                    sums);
-      });
+  return sumOver(b, e.isSparse ? 0 : e.stepsPerGroup, e.step, unroll,
+                 startGroup(at),
+                 [&](const Dim &index, int64_t copy, ValueRange sums) {
+                   if (eachRound && copy == 0)
+                     eachRound(index);
+                   return step(enterStep(at, index), sums);
+                 });
 }
 
 Values EncodedOperands::multiplyListed(const Cursor &at, const Dim &panel,
@@ -307,7 +352,7 @@ Values EncodedOperands::multiplyListed(const Cursor &at, const Dim &panel,
       b, count, terms, 1, sums, [&](const Dim &i, int64_t, ValueRange carried) {
         if (eachRound)
           eachRound(i);
-        Cursor moved = at.advance(b.loadIndex(listWords, first + i), 0);
+        Cursor moved = at.advance(b.loadIndex(listWords, first + i), 0, 0);
         moved.weights = listSteps;
         moved.offset = (first + i) * e.getStepBytes();
         return step(moved, carried);
@@ -409,11 +454,7 @@ Values EncodedOperands::multiply(ArrayRef<Dim> slots, const Dim &panel,
   auto addGroup = [&](const Dim &index, int64_t, ValueRange totals) {
     if (eachRound && e.groupCount > 1)
       eachRound(index);
-    Cursor moved = at.advance(index * row.words, index * group.bytes);
-    if (e.isFloat() && c.b.zero)
-      moved.zeros = llvm::map_to_vector(llvm::seq(vectors), [&](int64_t v) {
-        return loadParameter(moved, *c.b.zero, group.zero, v);
-      });
+    Cursor moved = enterGroup(at, index);
     Values sums = multiplyGroup(moved, e.groupCount > 1 ? nullptr : eachRound);
     for (auto [i, sum] : llvm::enumerate(sums))
       sum = scale(moved, i, sum, totals[i]);

@@ -19,6 +19,11 @@ public:
   /// Puts the row of A at `point` in a slot of scratch.
   void stage(const Dim &slot, const Position &point);
 
+  /// Runs `body`, in which `multiply` finds the first `vectors` of `panel` as
+  /// floats in scratch. The sums are the same to the last bit.
+  void withConverted(const Dim &panel, int64_t vectors,
+                     function_ref<void()> body);
+
   /// The sums of the rows in `slots` by the first `vectors` of a panel, which
   /// is counted through all batches.
   Values multiply(ArrayRef<Dim> slots, const Dim &panel, int64_t vectors,
@@ -40,8 +45,10 @@ private:
     Dim offset;
     /// For weights that become floats: each vector's zero points, if any.
     Values zeros = {};
+    /// The steps of K before it.
+    Dim steps = 0;
 
-    Cursor advance(const Dim &words, const Dim &bytes) const;
+    Cursor advance(const Dim &words, const Dim &bytes, const Dim &more) const;
   };
 
   void copyElements(const Dim &source, Buffer to, const Dim &first);
@@ -56,6 +63,10 @@ private:
   Value loadParameter(const Cursor &at, const Reading &parameter,
                       int64_t offset, int64_t vector);
   Value loadRowTerm(const Dim &word, Type type);
+
+  Cursor enterGroup(const Cursor &at, const Dim &index);
+  Cursor enterStep(const Cursor &at, const Dim &index) const;
+  Lanes locateConverted(const Cursor &at, int64_t vector, int64_t part) const;
 
   Values step(const Cursor &at, ValueRange sums);
   Values startGroup(const Cursor &at);
@@ -78,6 +89,8 @@ private:
   Buffer words, elements;
   /// One row of booleans, before they become bits.
   Buffer signs;
+  /// One panel as floats, but only within `withConverted`.
+  Buffer converted;
   Buffer panels, listStarts, listWords, listSteps;
 };
 

@@ -137,6 +137,8 @@ int64_t Encoding::getPlanes() const {
 int64_t Encoding::countRegisters(int64_t rows, int64_t vectors) const {
   // A vector of B is held both as it was loaded and as it is decoded.
   int64_t operands = vectors * (getPlanes() > 1 ? 2 : 1) + 1;
+  if (convertsPanelsFor(getTripCount(c->rows).getConstant().value_or(0)))
+    return rows * vectors + vectors + 1;
   // The mask and the exponent of a conversion.
   operands += convertsWeights() ? 2 : 0;
   constexpr int64_t kPopcountTemporaries = 4;

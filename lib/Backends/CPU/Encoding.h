@@ -40,6 +40,9 @@ inline bool isEncoded(const Schedule &schedule) {
           schedule.sparse != 0);
 }
 
+/// From so many rows on, narrow weights become floats once for all of them.
+constexpr int64_t kRowsToConvertPanels = 16;
+
 class Encoding {
 public:
   /// Says why not, if the contraction or the target does not suit `schedule`.
@@ -55,6 +58,11 @@ public:
   /// registers.
   bool isFloat() const { return multiplier.instruction == Instruction::Fma; }
   bool convertsWeights() const { return isFloat() && bits < 32; }
+  /// Whether so many rows share a panel that it is best converted once, into
+  /// scratch.
+  bool convertsPanelsFor(int64_t rows) const {
+    return convertsWeights() && !isSparse && rows >= kRowsToConvertPanels;
+  }
   bool isBinary() const {
     return multiplier.instruction == Instruction::Popcount;
   }

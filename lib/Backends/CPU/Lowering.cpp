@@ -8,7 +8,9 @@ Lowering::Lowering(KernelBuilder &b, const CpuTarget &target)
     : TileLowering(b, {.fusesDots = true,
                        .keepsBroadcasts = true,
                        .longestKeptRow = kMaxLanes}),
-      target(target) {}
+      target(target) {
+  bypassesMasks = true;
+}
 
 Value getCondition(Operation *access) {
   return llvm::TypeSwitch<Operation *, Value>(access)

@@ -1,7 +1,9 @@
 // Finds an operand's tag, and emits the lookup of its slot.
 
 #include "OperandCache.h"
+
 #include "ScratchMemo.h"
+#include "kiln/Dialect/Constants.h"
 
 namespace kiln::cpu {
 

@@ -54,4 +54,17 @@ void RowTiles::forEach(
   visitShort(Dim::max(tall, whole), count, /*repeats=*/true);
 }
 
+int64_t getLeastChoice(const Dim &extent) {
+  int64_t least = 0;
+  if (extent.isSymbol())
+    extent.substitute([&](DimSymbol symbol) {
+      if (auto choice = symbol.value.getDefiningOp<arith::SelectOp>())
+        least =
+            std::min(getConstantIntValue(choice.getTrueValue()).value_or(0),
+                     getConstantIntValue(choice.getFalseValue()).value_or(0));
+      return 0;
+    });
+  return least;
+}
+
 } // namespace kiln::cpu

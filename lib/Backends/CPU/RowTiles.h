@@ -42,4 +42,7 @@ private:
   Special special;
 };
 
+/// The least value of a choice between two constants, or else 0.
+int64_t getLeastChoice(const Dim &extent);
+
 } // namespace kiln::cpu

@@ -115,12 +115,17 @@ LogicalResult cpu::verifySchedule(func::FuncOp kernel,
   }
   if (analysis.matchAttention())
     return refuse() << "attention needs the strategy `attention`";
-  if (failed(analysis.matchMap()))
+  FailureOr<MapNest> nest = analysis.matchMap();
+  if (failed(nest))
     return failure();
   if (schedule.strategy == Strategy::Map) {
-    if (schedule.tile.rows != 1 || schedule.tile.columns > target.vectorBytes)
-      return refuse() << "a map's tile is one row of at most "
-                      << target.vectorBytes << " lanes";
+    if (schedule.tile.columns > target.vectorBytes)
+      return refuse() << "a map's tile has at most " << target.vectorBytes
+                      << " lanes";
+    if (schedule.tile.rows != 1 &&
+        (!turnsSquares(*nest) || schedule.blockK != 0))
+      return refuse() << "a map's tile is one row, unless the map transposes, "
+                         "with no reduction and no strips";
     return success();
   }
   std::optional<Contraction> contraction = analysis.matchContraction();

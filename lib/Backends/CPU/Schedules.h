@@ -41,6 +41,7 @@ LogicalResult verifySchedule(func::FuncOp kernel, ArrayRef<LaunchOp> launches,
 
 SearchSpaces listSearchSpaces(ModuleOp module, const CpuTarget &target);
 ScheduledWork getScheduledWork(func::FuncOp kernel);
+Costs countCosts(func::FuncOp kernel, const CpuTarget &target);
 
 /// The registers of a tile: its accumulators, a row of B and an element of A.
 inline int64_t countRegisters(int64_t rows, int64_t vectors) {

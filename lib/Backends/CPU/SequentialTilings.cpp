@@ -4,6 +4,7 @@
 #include "kiln/Backends/Common/KernelBuilder.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/Program.h"
+#include "kiln/Dialect/TypicalSizes.h"
 #include "kiln/Tile/Tiling.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -40,7 +41,12 @@ static int64_t getRowLength(Operation *op, ShapeAnalysis &shapes) {
     return kSearchedRun;
   if (!shape)
     return kLongRow;
-  // A scan's totals stay in registers, and its tasks share no cache line.
+  // A scan across long rows reads runs that the hardware fetches ahead.
+  constexpr int64_t kScannedRun = 512;
+  if (isa<ScanOp>(op) && shape->inner != 1 &&
+      getTypicalSize(shape->inner) >= kScannedRun)
+    return kScannedRun;
+  // Otherwise its totals stay in registers, and its tasks share no cache line.
   int64_t most =
       isa<ScanOp>(op)
           ? std::min(kCacheLineBytes / getByteWidth(op->getResult(0).getType()),

@@ -197,24 +197,32 @@ void Lowering::fill(const Sink &sink) {
   });
 }
 
-/// Reads squares by the rows of the source, and turns them in registers.
+/// Reads small squares by the rows of the source, as many as fill a vector side
+/// by side, and turns them in registers. No shuffle then crosses 16 bytes.
 void Lowering::fillTransposed(const Sink &sink, tile::TransposeOp transpose) {
   Value source = transpose.getSource();
-  int64_t side = getLaneCount(source);
+  int64_t width = getLaneCount(source);
+  int64_t side = std::min(width, 16 / getByteWidth(source.getType()));
   Sink turned{{source}, {}, {}, {sink.extents[1], sink.extents[0]}};
   auto visit = [&](const Dim &row, LaneSet rows, const Dim &column,
                    LaneSet columns) {
-    Values square;
+    Values pieces;
     for (int64_t i : llvm::seq(columns.width)) {
       Dim index = column + i;
       if (columns.mask)
         index = b.pin(Dim::min(index, translate(sink.extents[1]) - 1));
       Place place{{index, Lanes(row, 1)}, rows};
       Lanes elements = getEvaluator(turned, place).read(source, place.at);
-      square.push_back(b.resize(b.toVector(elements, rows.width), side));
+      pieces.push_back(b.resize(b.toVector(elements, rows.width), side));
     }
-    square.resize(side, square.front());
-    square = b.transpose(square);
+    pieces.resize(width, pieces.front());
+    Values squares =
+        b.transpose(llvm::map_to_vector(llvm::seq(side), [&](int64_t i) {
+          return b.concatenate(
+              llvm::map_to_vector(llvm::seq(width / side), [&](int64_t square) {
+                return pieces[square * side + i];
+              }));
+        }));
     for (int64_t i : llvm::seq(rows.width))
       b.when(rows.mask ? b.isLess(row + i, translate(sink.extents[0]))
                        : b.isLess(0, 1),
@@ -222,14 +230,15 @@ void Lowering::fillTransposed(const Sink &sink, tile::TransposeOp transpose) {
                emit(sink, Place{{row + i, Lanes(column, 1)},
                                 columns,
                                 transpose,
-                                b.resize(square[i], columns.width)});
+                                b.resize(squares[i], columns.width)});
              });
   };
-  forEachRun(sink.extents[1], side, 1, [&](const Dim &column, LaneSet columns) {
-    forEachRun(sink.extents[0], side, 1, [&](const Dim &row, LaneSet rows) {
-      visit(row, rows, column, columns);
-    });
-  });
+  forEachRun(
+      sink.extents[1], width, 1, [&](const Dim &column, LaneSet columns) {
+        forEachRun(sink.extents[0], side, 1, [&](const Dim &row, LaneSet rows) {
+          visit(row, rows, column, columns);
+        });
+      });
 }
 
 /// An element at a time. A mask is read as the bits of an integer, so elements

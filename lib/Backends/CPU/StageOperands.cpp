@@ -93,7 +93,8 @@ public:
     analysis.kernel.walk([&](tile::DotOp dot) { dots.push_back(dot); });
     for (tile::DotOp dot : dots) {
       if (!dot->hasAttr(ScheduleAttr::kName))
-        widen(dot);
+        for (OpOperand *operand : {&dot.getLhsMutable(), &dot.getRhsMutable()})
+          widen(*operand);
       // kiln-cpu-lower-tiles reports a schedule that cannot be read.
       std::optional<Schedule> schedule =
           llvm::expectedToOptional(getDotSchedule(dot, target));
@@ -109,18 +110,34 @@ public:
 
 private:
   /// Right where an operand is made, which may be before the loop.
-  void widen(tile::DotOp dot) {
-    for (OpOperand *operand : {&dot.getLhsMutable(), &dot.getRhsMutable()}) {
-      b.setInsertionPointAfterValue(operand->get());
-      operand->set(b.convert<arith::ExtFOp>(operand->get(),
-                                            dot.getType().getElementType()));
+  void widen(OpOperand &operand) {
+    b.setInsertionPointAfterValue(operand.get());
+    operand.set(b.convert<arith::ExtFOp>(
+        operand.get(), getElementTypeOrSelf(operand.getOwner()->getResult(0))));
+  }
+
+  /// Floats are staged in the type of the sums. Bytes are staged in 16 bits, of
+  /// which one instruction multiplies two.
+  OpOperand &chooseStagedForm(tile::DotOp dot) {
+    Operation *op = dot.getLhs().getDefiningOp();
+    if (!isa_and_present<arith::ExtSIOp, arith::ExtUIOp>(op) ||
+        !getElementTypeOrSelf(op->getOperand(0)).isInteger(8) ||
+        !dot.getType().getElementType().isInteger(32)) {
+      widen(dot.getLhsMutable());
+      return dot.getLhsMutable();
     }
+    b.setInsertionPoint(dot);
+    Value halves = b.convert<arith::TruncIOp>(dot.getLhs(), b.getI16Type());
+    auto whole = arith::ExtSIOp::create(b, dot.getLhs().getType(), halves);
+    dot.getLhsMutable().assign(whole);
+    return whole.getInMutable();
   }
 
   /// A -> [step][tile][run][row][term], for the task's rows and every step.
   /// Each register tile then reads one ascending stream.
   void stageRows(tile::DotOp dot, const Schedule &schedule) {
-    std::optional<Loaded> lhs = Loaded::match(dot.getLhs(), analysis);
+    OpOperand &rows = chooseStagedForm(dot);
+    std::optional<Loaded> lhs = Loaded::match(rows.get(), analysis);
     if (!lhs)
       return;
     int64_t height = schedule.tile.rows, run = schedule.unroll;
@@ -128,7 +145,7 @@ private:
     int64_t terms = lhs->getShape()[1], stepSize = tiles * height * terms;
     Dim steps = Dim::ceilDiv(lhs->getSize(1), terms);
     if (terms % run == 0)
-      stage(dot.getLhsMutable(), *lhs, /*keepsRows=*/true, steps * stepSize,
+      stage(rows, *lhs, /*keepsRows=*/true, steps * stepSize,
             {{{tiles, height * terms}, {height, run}},
              {{steps, stepSize}, {terms / run, height * run}, {run, 1}}});
   }

@@ -31,6 +31,7 @@ static TargetInfo describeCpu(const CpuTarget &cpu) {
           .properties = {.dotsBytes = cpu.hasFeature("avxvnni") ||
                                       cpu.hasFeature("avx512vnni") ||
                                       cpu.hasFeature("dotprod"),
+                         .packsRightOperands = true,
                          .attentionParallelism = 24,
                          .vectorRegisters = cpu.vectorRegisters,
                          .vectorBytes = cpu.vectorBytes,
@@ -117,6 +118,10 @@ public:
 
   ScheduledWork getScheduledWork(func::FuncOp kernel) const override {
     return kiln::cpu::getScheduledWork(kernel);
+  }
+
+  std::optional<Costs> countCosts(func::FuncOp kernel) const override {
+    return kiln::cpu::countCosts(kernel, cpu);
   }
 
   LogicalResult print(ModuleOp kernels, StringRef form,

@@ -24,6 +24,7 @@ constexpr int64_t kDynamicK = 2048, kManySteps = 32;
 static MapTiling getMapTiling(const Schedule &schedule,
                               const CpuTarget &target) {
   return {.width = schedule.tile.columns,
+          .items = schedule.tile.rows,
           .task = {{schedule.task.rows, schedule.task.columns}},
           .strip = schedule.blockK,
           .unroll = schedule.unroll,
@@ -57,6 +58,10 @@ static int64_t fitPanels(const Dim &size, int64_t panel, int64_t most) {
 /// have at most the schedule's `blockK`, if its size has such a divisor.
 static int64_t getStep(const Contraction &c, const Schedule &schedule) {
   std::optional<int64_t> total = getTripCount(c.k).getConstant();
+  // With one loop, the last step of an operand that is not packed may be short.
+  if (!schedule.pack && !schedule.stage && schedule.blockK != 0 &&
+      c.k.size() == 1)
+    return schedule.blockK;
   if (!total)
     return kDynamicK;
   if (isEncoded(schedule) || schedule.blockK == 0 || *total <= schedule.blockK)

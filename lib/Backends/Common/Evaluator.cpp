@@ -152,19 +152,66 @@ Values Evaluator::evaluateYields(Region &region, const Position &at) {
       });
 }
 
-/// Where lanes disagree, each side runs for its own, if it has any, and the
-/// results are blended.
+/// A scalar that is true only if all lanes of `mask` are on, or all are off.
+static Value findAllAre(KernelBuilder &b, Value mask, bool areOn) {
+  int64_t width = cast<VectorType>(mask.getType()).getNumElements();
+  Value yes = b.isLess(0, 1), no = b.isLess(1, 0);
+  if (matchPattern(mask, m_One()) || matchPattern(mask, m_Zero()))
+    return matchPattern(mask, m_One()) == areOn ? yes : no;
+  if (auto first = mask.getDefiningOp<vector::CreateMaskOp>()) {
+    Dim count = toDim(first.getOperand(0));
+    return areOn ? b.isLess(width - 1, count) : b.isLess(count, 1);
+  }
+  if (auto same = mask.getDefiningOp<vector::BroadcastOp>())
+    return b.make<arith::XOrIOp>(same.getSource(), areOn ? no : yes);
+  if (auto flipped = mask.getDefiningOp<arith::XOrIOp>();
+      flipped && matchPattern(flipped.getRhs(), m_One()))
+    return findAllAre(b, flipped.getLhs(), !areOn);
+  auto both = mask.getDefiningOp<arith::AndIOp>();
+  if (!both)
+    return no;
+  Value lhs = findAllAre(b, both.getLhs(), areOn);
+  Value rhs = findAllAre(b, both.getRhs(), areOn);
+  return areOn ? b.make<arith::AndIOp>(lhs, rhs)
+               : b.make<arith::OrIOp>(lhs, rhs);
+}
+
+/// Each level of nested branches that bypasses masks repeats all within it.
+static bool hasFewBranches(Operation *op) {
+  constexpr int kMaxBranches = 7;
+  int count = 0;
+  op->walk([&](tile::WhereOp) { ++count; });
+  return count <= kMaxBranches;
+}
+
 Evaluator::Results Evaluator::evaluateBranch(Operation *op,
                                              const Position &at) {
   Lanes condition = read(op->getOperand(0), at);
+  auto evaluateSide = [&](unsigned side) {
+    return nest().evaluateYields(op->getRegion(side), at);
+  };
+  auto choose = [&](Value holds, function_ref<Values()> otherwise) {
+    return Results(
+        ArrayRef(b.branch(holds, [&] { return evaluateSide(0); }, otherwise)));
+  };
+  if (condition.isUniform())
+    return choose(condition.value, [&] { return evaluateSide(1); });
+  auto blend = [&] { return blendSides(op, at, condition.value); };
+  if (!lowering.bypassesMasks || lanes.mask || !hasFewBranches(op))
+    return Results(ArrayRef(blend()));
+  return choose(findAllAre(b, condition.value, true), [&] {
+    return b.branch(
+        findAllAre(b, condition.value, false), [&] { return evaluateSide(1); },
+        blend);
+  });
+}
+
+/// Where lanes disagree, each side runs for its own, if it has any.
+Values Evaluator::blendSides(Operation *op, const Position &at,
+                             Value condition) {
   auto evaluateSide = [&](unsigned side, LaneSet active) {
     return nest(active).evaluateYields(op->getRegion(side), at);
   };
-  if (condition.isUniform())
-    return Results(ArrayRef(b.branch(
-        condition.value, [&] { return evaluateSide(0, lanes); },
-        [&] { return evaluateSide(1, lanes); })));
-
   auto evaluateWhere = [&](unsigned side, Value mask) {
     if (llvm::all_of(
             op->getRegion(side).front().getTerminator()->getOperands(),
@@ -183,13 +230,12 @@ Evaluator::Results Evaluator::evaluateBranch(Operation *op,
         });
   };
   Value allOn = b.createSplat(b.getI1Type(), 1, lanes.width);
-  Values onTrue = evaluateWhere(0, condition.value);
-  Values onFalse =
-      evaluateWhere(1, b.make<arith::XOrIOp>(condition.value, allOn));
+  Values onTrue = evaluateWhere(0, condition);
+  Values onFalse = evaluateWhere(1, b.make<arith::XOrIOp>(condition, allOn));
 
-  Results blended;
+  Values blended;
   for (auto [first, second] : llvm::zip_equal(onTrue, onFalse))
-    blended.push_back(b.make<arith::SelectOp>(condition.value, first, second));
+    blended.push_back(b.make<arith::SelectOp>(condition, first, second));
   return blended;
 }
 

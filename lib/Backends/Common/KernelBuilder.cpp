@@ -168,7 +168,45 @@ Buffer KernelBuilder::viewAs(Buffer scratch, Type elementType) {
           elementType};
 }
 
+/// Every other element, or a run backwards, from whole vectors. The two for a
+/// step of 2 overlap, so that nothing is read beyond the last lane's element.
+static Value loadAndShuffle(KernelBuilder &b, Buffer buffer,
+                            const Lanes &address, int64_t width) {
+  auto loadAt = [&](int64_t offset) {
+    return b.load(buffer, {address.base + offset, 1}, {width});
+  };
+  bool isReversed = address.step == -1;
+  Value first = loadAt(isReversed ? 1 - width : 0);
+  return b.make<vector::ShuffleOp>(
+      first, isReversed ? first : loadAt(width - 1),
+      llvm::map_to_vector(llvm::seq(width), [&](int64_t lane) {
+        return isReversed ? width - 1 - lane : 2 * lane + (2 * lane >= width);
+      }));
+}
+
+/// For a step that is 0 or 1, as along a size that may turn out to broadcast.
+static Value loadOrRepeat(KernelBuilder &b, Buffer buffer, const Lanes &address,
+                          LaneSet lanes) {
+  auto loadFrom = [&](const Lanes &at) {
+    return Values{b.toVector(b.load(buffer, at, lanes), lanes.width)};
+  };
+  return b.branch(
+      b.isLess(0, address.step), [&] { return loadFrom({address.base, 1}); },
+      [&] {
+        return loadFrom(lanes.mask
+                            ? Lanes(b.toVector(address.base, lanes.width))
+                            : address.base);
+      })[0];
+}
+
 Value KernelBuilder::load(Buffer buffer, const Lanes &address, LaneSet lanes) {
+  if (address.isLinear() && !address.step.isConstant() &&
+      Dim(0).isAtMost(address.step) && address.step.isAtMost(1))
+    return loadOrRepeat(*this, buffer, address, lanes);
+  if (address.isLinear() && !lanes.mask && lanes.width > 2 &&
+      (address.step == 2 || address.step == -1))
+    return loadAndShuffle(*this, buffer, address, lanes.width);
+
   auto loadScalar = [&](const Dim &at) {
     return make<memref::LoadOp>(buffer.memref, materialize(at));
   };

@@ -49,24 +49,29 @@ Value KernelBuilder::resize(Value vector, int64_t width) {
       vector, make<arith::ConstantOp>(getZeroAttr(type)), picks);
 }
 
-/// Each round swaps the off-diagonal blocks of every square of twice its size.
+/// Each round interleaves the first half of the rows with the second, within
+/// each square. That is one instruction if a square's rows have 16 bytes.
 Values KernelBuilder::transpose(Values rows) {
   int64_t side = std::ssize(rows);
-  for (int64_t block = side / 2; block > 0; block /= 2) {
-    auto pick = [&](int64_t offset) {
-      return llvm::map_to_vector(llvm::seq(side), [&](int64_t lane) {
-        return offset + (lane & block ? side + lane - block : lane);
+  int64_t width = cast<VectorType>(rows[0].getType()).getNumElements();
+  for (int64_t round = 1; round < side; round *= 2)
+    rows = llvm::map_to_vector(llvm::seq(side), [&](int64_t i) {
+      auto picks = llvm::map_to_vector(llvm::seq(width), [&](int64_t lane) {
+        int64_t within = lane % side;
+        return lane - within + (i % 2 * side + within) / 2 + within % 2 * width;
       });
-    };
-    for (int64_t i : llvm::seq(side)) {
-      if (i & block)
-        continue;
-      Value upper = rows[i], lower = rows[i + block];
-      rows[i] = make<vector::ShuffleOp>(upper, lower, pick(0));
-      rows[i + block] = make<vector::ShuffleOp>(upper, lower, pick(block));
-    }
-  }
+      return make<vector::ShuffleOp>(rows[i / 2], rows[(i + side) / 2], picks);
+    });
   return rows;
+}
+
+Value KernelBuilder::concatenate(Values vectors) {
+  for (size_t i = 0; i + 1 < vectors.size(); i += 2) {
+    int64_t width = cast<VectorType>(vectors[i].getType()).getNumElements();
+    vectors.push_back(make<vector::ShuffleOp>(
+        vectors[i], vectors[i + 1], llvm::to_vector(llvm::seq(2 * width))));
+  }
+  return vectors.back();
 }
 
 Value KernelBuilder::reduceLanes(Value vector,
@@ -100,16 +105,13 @@ Lanes KernelBuilder::multiply(const Lanes &index, const Dim &factor,
   return combine<arith::MulIOp>(index, factor, lanes);
 }
 
-/// Whether a vector of consecutive indices is sure to lie all on one side of a
-/// bound, as at the seams of most concatenations.
-static bool lanesAgree(arith::CmpIOp compare, const Lanes &index,
-                       const Lanes &bound, int64_t width) {
+/// Whether `compare` tells the consecutive indices below a bound from the rest.
+static bool splitsLanes(Operation *op, ArrayRef<Lanes> operands) {
   using enum arith::CmpIPredicate;
-  if (!llvm::is_contained({slt, sge}, compare.getPredicate()) ||
-      !index.isLinear() || index.step != 1 || !bound.isLinear() ||
-      !bound.isUniform())
-    return false;
-  return isMultiple(bound.base - index.base, width);
+  auto compare = dyn_cast<arith::CmpIOp>(op);
+  return compare && llvm::is_contained({slt, sge}, compare.getPredicate()) &&
+         operands[0].isLinear() && operands[0].step == 1 &&
+         operands[1].isLinear() && operands[1].isUniform();
 }
 
 SmallVector<Lanes, 1> KernelBuilder::vectorize(Operation *op,
@@ -129,9 +131,20 @@ SmallVector<Lanes, 1> KernelBuilder::vectorize(Operation *op,
       return {multiply(operands[1], operands[0].base, lanes)};
   }
 
-  if (auto compare = dyn_cast<arith::CmpIOp>(op);
-      compare && lanesAgree(compare, operands[0], operands[1], lanes.width))
-    return vectorize(op, {operands[0].base, operands[1].base}, lanes);
+  if (splitsLanes(op, operands)) {
+    Dim below = operands[1].base - operands[0].base;
+    // At the seams of most concatenations, all lanes lie on one side.
+    if (isMultiple(below, lanes.width))
+      return vectorize(op, {operands[0].base, operands[1].base}, lanes);
+    // A mask of the first lanes needs no vector of 64-bit indices.
+    Value mask = make<vector::CreateMaskOp>(
+        VectorType::get(lanes.width, getI1Type()),
+        materialize(Dim::min(Dim::max(below, 0), lanes.width)));
+    if (cast<arith::CmpIOp>(op).getPredicate() == arith::CmpIPredicate::slt)
+      return {mask};
+    return {
+        make<arith::XOrIOp>(mask, createSplat(getI1Type(), 1, lanes.width))};
+  }
 
   bool isScalar = isUniform(operands);
   Values values = llvm::map_to_vector(operands, [&](const Lanes &operand) {

@@ -73,6 +73,7 @@ private:
   Results evaluate(Operation *op, const Position &at);
   Results evaluateArithmetic(Operation *op, const Position &at);
   Results evaluateBranch(Operation *op, const Position &at);
+  Values blendSides(Operation *op, const Position &at, Value condition);
   Results evaluateLoop(scf::ForOp loop, const Position &at);
   Values evaluateYields(Region &region, const Position &at);
 

@@ -103,8 +103,11 @@ public:
   Value toVector(const Lanes &lanes, int64_t width);
   /// Drops the last lanes of a vector, or appends zeros.
   Value resize(Value vector, int64_t width);
-  /// The columns of a square, whose side is a power of two.
+  /// Turns each of the squares that lie side by side in `rows`. Their side is a
+  /// power of two.
   Values transpose(Values rows);
+  /// Joins a power of two of equal vectors.
+  Value concatenate(Values vectors);
   /// Combines all lanes, a power of two of them, and gives each the result.
   Value reduceLanes(Value vector, function_ref<Value(Value, Value)> combiner);
   Value createSplat(Type elementType, double value, int64_t width);

@@ -36,6 +36,9 @@ public:
 
   KernelBuilder &b;
   TilePlan plan;
+  /// Whether a vector that lies all on one side of a seam gets code with no
+  /// masks.
+  bool bypassesMasks = false;
 
 protected:
   /// Computes the tiles of a product, a reduction, a scan or an op that is not
