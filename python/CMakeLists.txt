@@ -42,7 +42,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/GpuKit.cmake)
 # Links, so that an edit to the Python source needs no build.
 file(MAKE_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
 file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/kiln kiln/*.py kiln/*.pyi)
-foreach(file ${files} _torch _jit language llm py.typed)
+foreach(file ${files} _estimate _torch _jit language llm py.typed)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/kiln/${file}
        ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/${file} SYMBOLIC)
 endforeach()

@@ -3,17 +3,22 @@
 
 #include "Builder.h"
 #include "Commands.h"
+#include "OpenMP.h"
 #include "Request.h"
 #include "Tools.h"
 
 #include "kiln/Compiler/Choices.h"
 #include "kiln/Compiler/Compiler.h"
+#include "kiln/Compiler/Files.h"
 #include "kiln/Compiler/PassDriver.h"
 
 #include "llvm/Support/Error.h"
 #include "llvm/Support/ErrorHandling.h"
 #include "llvm/Support/xxhash.h"
 
+#include <nanobind/stl/pair.h>
+
+#include <atomic>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -23,14 +28,38 @@ using namespace kiln;
 
 namespace {
 
-using python::Bytes;
 using python::Cancellation;
 using python::Request;
 using python::toBytes;
 
-std::tuple<uint64_t, uint64_t> hashBytes(const Bytes &bytes) {
+/// Each span is an address and a size. `openMP` may be null.
+std::pair<uint64_t, uint64_t>
+hashMemory(const std::vector<std::pair<uintptr_t, size_t>> &spans,
+           python::OpenMP *openMP, int threads) {
+  constexpr size_t kPieceBytes = 256 << 10;
   nb::gil_scoped_release release;
-  auto [low, high] = llvm::xxh3_128bits({bytes.data(), bytes.size()});
+  std::vector<llvm::ArrayRef<uint8_t>> pieces;
+  for (auto [address, size] : spans)
+    for (size_t first = 0; first < size; first += kPieceBytes)
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      pieces.emplace_back(reinterpret_cast<const uint8_t *>(address + first),
+                          std::min(size - first, kPieceBytes));
+
+  std::vector<llvm::XXH128_hash_t> hashes(pieces.size());
+  std::atomic<size_t> next = 0;
+  auto work = [&] {
+    for (size_t i = next++; i < pieces.size(); i = next++)
+      hashes[i] = llvm::xxh3_128bits(pieces[i]);
+  };
+  if (openMP)
+    python::OpenMP::loop(
+        openMP, threads,
+        [](void *run, int) { (*static_cast<decltype(work) *>(run))(); }, &work);
+  else
+    work();
+  auto [low, high] =
+      llvm::xxh3_128bits({reinterpret_cast<const uint8_t *>(hashes.data()),
+                          hashes.size() * sizeof(hashes[0])});
   return {low, high};
 }
 
@@ -77,6 +106,10 @@ nb::tuple keepChoice(const nb::dict &given, const std::string &signature,
   return nb::make_tuple(nb::none(), request.listWarnings(), nb::none());
 }
 
+nb::bytes findCacheFolder(const std::string &name) {
+  return toBytes(getCacheFolder(name).value_or(""));
+}
+
 nb::list listFiles(const nb::bytes &path) {
   nb::list files;
   for (const std::string &file :
@@ -99,7 +132,7 @@ int runTool(const std::vector<nb::bytes> &words) {
 
 NB_MODULE(_compiler, module) {
   python::defineBuilder(module);
-  module.def("hash", hashBytes);
+  module.def("hash", hashMemory, nb::arg(), nb::arg().none(), nb::arg());
   module.def("abort_when_out_of_memory",
              llvm::install_out_of_memory_new_handler);
   nb::class_<Cancellation>(module, "Cancellation")
@@ -108,6 +141,7 @@ NB_MODULE(_compiler, module) {
   module.def("run_kiln", runTool<cli::runCommand>);
   module.def("run_kiln_opt", runTool<runPassDriver>);
   module.def("list_source_files", listFiles);
+  module.def("cache_folder", findCacheFolder);
   module.def("compile", compileModel);
   module.def("read_choice", findChoice);
   module.def("write_choice", keepChoice);

@@ -1,10 +1,11 @@
-// Runs a check, a profile or a search for Python, which gets each report in all
-// the forms that the command can print.
+// Runs a check, a profile, a count of costs or a search for Python, which gets
+// each report in all the forms that the command can print.
 
 #include "Tools.h"
 #include "Request.h"
 
 #include "kiln/Check/Check.h"
+#include "kiln/Compiler/Costs.h"
 #include "kiln/Profile/EmulatorProfile.h"
 #include "kiln/Profile/Profile.h"
 #include "kiln/Session/Text.h"
@@ -159,6 +160,18 @@ nb::tuple profileModel(const nb::dict &given,
       });
 }
 
+nb::tuple countCosts(const nb::dict &given, const Cancellation &cancellation) {
+  return RunRequest(given, cancellation)
+      .reply([](const SessionOptions &options) -> Expected<Texts> {
+        Expected<llvm::json::Object> costs =
+            listCosts(options.source, options.compile, options.entry);
+        if (!costs)
+          return costs.takeError();
+        return Texts{{"json", llvm::formatv("{0}", llvm::json::Value(
+                                                       std::move(*costs)))}};
+      });
+}
+
 nb::tuple tuneModel(const nb::dict &given, double budget,
                     const Cancellation &cancellation) {
   return RunRequest(given, cancellation)
@@ -174,6 +187,7 @@ void defineTools(nb::module_ &module) {
   module.def("check", checkModel, nb::arg(), nb::arg().none(), nb::arg().none(),
              nb::arg().none(), nb::arg());
   module.def("profile", profileModel);
+  module.def("estimate", countCosts);
   module.def("tune", tuneModel);
 }
 

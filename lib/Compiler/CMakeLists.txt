@@ -16,6 +16,7 @@ kiln_library(KilnCompiler
   Choices.cpp
   Compilation.cpp
   Compiler.cpp
+  Costs.cpp
   Definitions.cpp
   Hints.cpp
   Histogram.cpp

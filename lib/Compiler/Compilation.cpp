@@ -427,6 +427,10 @@ llvm::Error Compilation::schedule() {
       [](Compilation &self) { return self.runStages(Stage::Schedule); });
 }
 
+llvm::Error Compilation::planMemory() {
+  return attempt([](Compilation &self) { return self.runStages(Stage::Host); });
+}
+
 LogicalResult Compilation::generateCode(CompiledCode &code) {
   FailureOr<ModuleOp> kernels = lowerKernels();
   if (failed(kernels))

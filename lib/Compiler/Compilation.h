@@ -43,6 +43,8 @@ public:
   llvm::Error findKernels();
   /// Makes every choice. Later stages read only the module and the target.
   llvm::Error schedule();
+  /// Stops after the `host` stage.
+  llvm::Error planMemory();
   /// The result refers to this object's module.
   llvm::Expected<CompiledCode> generateCode();
 

@@ -12,6 +12,7 @@ from kiln import llm
 from kiln._check import CheckReport, check
 from kiln._compile import compile
 from kiln._errors import Error
+from kiln._estimate.report import Estimate, estimate
 from kiln._model import Kernel, Layer, Model, TensorInfo, load, load_driver
 from kiln._profile import EmulatorProfile, Profile, profile
 from kiln._prune import prune
@@ -23,6 +24,7 @@ __all__ = [
     "CheckReport",
     "EmulatorProfile",
     "Error",
+    "Estimate",
     "Kernel",
     "Layer",
     "Model",
@@ -32,6 +34,7 @@ __all__ = [
     "__version__",
     "check",
     "compile",
+    "estimate",
     "llm",
     "load",
     "load_driver",

@@ -1,4 +1,4 @@
-"""What `kiln.check`, `kiln.profile` and `kiln.tune` share: a model of any kind, and its inputs."""
+"""What `kiln.check`, `profile`, `estimate` and `tune` share: any model, and its inputs."""
 
 import dataclasses
 import json
@@ -95,7 +95,7 @@ class Subject:
         self._source, self._inputs, self._shapes = self.torch.source, self.torch.inputs, {}
 
     def _take_onnx_or_file(self, given: Any, inputs: Any) -> None:
-        self._source = read_source(given)
+        self._source = given if isinstance(given, Source) else read_source(given)
         self._inputs = None if inputs is None else read_arrays(inputs)
         if isinstance(given, str | os.PathLike):
             self.is_artifact = is_artifact(Path(given))

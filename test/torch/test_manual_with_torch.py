@@ -43,6 +43,15 @@ def test_page(page):
     manual.run_snippets(RUNS[page], names)
 
 
-@pytest.mark.parametrize("script", ["bitlinear", "chat", "custom_op"])
+@pytest.mark.parametrize("script", ["bitlinear", "chat", "custom_op", "search"])
 def test_the_help_of_each_example_has_one(script):
     assert "example: ./dev python" in manual.run_command(f"python -m examples.{script} --help")
+
+
+def test_the_search_prints_its_best_and_plots_all(tmp_path):
+    plot = tmp_path / "search.png"
+    printed = manual.run_command(
+        f"python -m examples.search --trials 2 --samples 256 --plot {plot}"
+    )
+    assert "'bits':" in printed
+    assert plot.read_bytes().startswith(b"\x89PNG")

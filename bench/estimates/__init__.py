@@ -1,0 +1,1 @@
+"""Holds `kiln.estimate` against measured times, on networks that it has never seen."""
