@@ -1,5 +1,6 @@
 """The `torch.compile` backend: registration, live weights, eager fallback and threads."""
 
+import ctypes
 import gc
 import os
 import subprocess
@@ -12,6 +13,7 @@ from torch import nn
 from torch_support import assert_same, build
 
 import kiln
+from kiln._torch import frozen, partition
 from kiln._torch.ops import LOWERINGS
 
 ROOT = Path(__file__).parents[2]
@@ -83,6 +85,45 @@ def test_follows_changes_to_weights():
         for change in changes:
             change()
             assert_same(model(x), module(x))
+
+
+@torch.no_grad()
+def test_filters_are_constants_while_they_stay_the_same(monkeypatch):
+    constants, compile = [], partition._Segment._compile
+    monkeypatch.setattr(frozen, "STEADY_CALLS", 2)
+    monkeypatch.setattr(
+        partition._Segment,
+        "_compile",
+        lambda *given: constants.append(len(given[-1])) or compile(*given),
+    )
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Linear(4, 2, False)).eval()
+    module, x = module.to(memory_format=torch.channels_last), torch.randn(2, 3, 6, 6)
+    last = ctypes.c_float.from_address(module[0].weight.data_ptr() + 4 * (4 * 3 * 3 * 3 - 1))
+    model = build("torch.compile", module, (x,))
+
+    def call(times):
+        for _ in range(times):
+            assert_same(model(x), module(x))
+        return constants
+
+    module[2].weight.add_(1)
+    assert call(1) == [6]
+    module[2].weight.add_(1)
+    assert call(3) == [6]
+    for _ in range(3):
+        last.value += 1
+        assert call(2) == [6, 0]
+    assert call(2) == [6, 0, 6]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@torch.no_grad()
+def test_few_rows_read_their_weights_in_place(dynamic):
+    module = nn.Sequential(nn.Linear(101, 203), nn.GELU(), nn.Linear(203, 77)).eval()
+    model = build("torch.compile", module, (), dynamic=dynamic)
+    for x in (torch.randn(2, 5, 101), torch.randn(3, 67, 101)):
+        assert_same(model(x), module(x))
+        module[0].weight.data.mul_(-1)
 
 
 def test_outputs_have_the_strides_of_eager():

@@ -18,7 +18,7 @@ from torch._dynamo import config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils import _triton
 
 from kiln._errors import Error
@@ -76,8 +76,12 @@ def compile_graph(
 
     def compile_inference(forward: GraphModule, _: Sequence[Any]) -> Compiled:
         nonlocal changes_inputs
-        changes_inputs = bool(TracingContext.get().fw_metadata.mutated_inp_runtime_indices)
-        return _boxed(lambda: _compile_inference(forward, strict, settings, reads_storage))
+        metadata = TracingContext.get().fw_metadata
+        changed = set(metadata.mutated_inp_runtime_indices)
+        changes_inputs = bool(changed)
+        inputs = forward.graph.find_nodes(op="placeholder")
+        own = {inputs[i] for i in set(metadata.static_input_indices) - changed}
+        return _boxed(lambda: _compile_inference(forward, strict, settings, reads_storage, own))
 
     with (
         definitions.in_force(),
@@ -182,7 +186,7 @@ def _run_in_eager(graph: GraphModule, strict: bool, reason: str, hint: str) -> C
 
 
 def _compile_inference(
-    graph: GraphModule, strict: bool, options: Options, reads_storage: bool
+    graph: GraphModule, strict: bool, options: Options, reads_storage: bool, own: set[Node]
 ) -> Compiled:
     # Dynamo does not check where an input lies in its storage. Such a view costs eager nothing.
     views = find_strided_inputs(graph.graph) if reads_storage else []
@@ -196,5 +200,5 @@ def _compile_inference(
     for reason, place in places.items():
         warnings.warn(f"kiln: {place}: {reason}, so it runs in eager", stacklevel=1)
     eager = {*views, *(refusal.node for refusal in refusals)}
-    forward: Compiled = partition(graph, eager, _NAME, options).forward
+    forward: Compiled = partition(graph, eager, _NAME, options, own).forward
     return forward

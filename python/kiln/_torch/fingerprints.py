@@ -6,14 +6,14 @@ copied. So a storage is hashed only when it has lost its mark, or cannot have on
 library or process may write to it.
 """
 
-import ctypes
 from contextlib import suppress
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import UntypedStorage
+
+from kiln._torch.tensors import hash_memory
 
 _DIGESTS: WeakKeyDictionary[UntypedStorage, dict[object, object]] = WeakKeyDictionary()
 """For each marked storage, those of its views. It is one table, as all readers share the mark."""
@@ -61,11 +61,5 @@ def _move_from_file(storage: UntypedStorage) -> UntypedStorage:
 
 
 def _hash(tensor: torch.Tensor) -> object:
-    from kiln import _compiler
-
     dense = tensor.detach().contiguous().cpu()
-    if not dense.nbytes:
-        return None
-    # Any other way to the elements counts as a write.
-    memory = (ctypes.c_uint8 * dense.nbytes).from_address(dense.const_data_ptr())
-    return _compiler.hash(np.frombuffer(memory, np.uint8))
+    return hash_memory([dense], [dense.nbytes])

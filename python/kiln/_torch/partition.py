@@ -6,26 +6,23 @@ that leaves the graph has exactly the strides and the base that eager gives it.
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import partial
 from typing import Any
 
 import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from kiln._model import Model
 from kiln._options import Options
 from kiln._torch import nodes
 from kiln._torch.complexes import ComplexEdges
 from kiln._torch.definitions import Definitions
-from kiln._torch.fingerprints import get_fingerprint
+from kiln._torch.frozen import Run, find_filters, freeze, freeze_parameters
 from kiln._torch.hints import find_traced
 from kiln._torch.importer import Importer, Refusal
 from kiln._torch.types import SYMBOLIC, expression
-
-Run = Callable[..., list[Any]]
 
 
 def find_refusals(module: GraphModule, eager: Iterable[Node]) -> list[Refusal]:
@@ -39,9 +36,14 @@ def find_refusals(module: GraphModule, eager: Iterable[Node]) -> list[Refusal]:
     return [refusal for refusal in importer.refusals if refusal.node.op == "call_function"]
 
 
-def partition(module: GraphModule, eager: set[Node], name: str, options: Options) -> GraphModule:
-    """A module that calls compiled models in the place of every node that is not in `eager`."""
-    return _Partitioner(module, eager).build(name, options)
+def partition(
+    module: GraphModule, eager: set[Node], name: str, options: Options, own: set[Node]
+) -> GraphModule:
+    """A module that calls compiled models in the place of every node that is not in `eager`.
+
+    `own` holds the parameters and buffers that the graph only reads.
+    """
+    return _Partitioner(module, eager).build(name, options, own)
 
 
 class _Segment:
@@ -51,35 +53,12 @@ class _Segment:
         self.inputs: dict[Node, None] = {}
         self.outputs: dict[Node, None] = {}
 
-    def compile(self, name: str, options: Options) -> Run:
-        return (
-            self._compile_lazily(name, options)
-            if options.quantize
-            else self._compile(name, options, {})
-        )
-
-    def _compile_lazily(self, name: str, options: Options) -> Run:
-        """Only constants can be quantised, so parameters become those until they change."""
-        # One graph serves every module of a class. Each is known by its first parameter.
-        builds = WeakTensorKeyDictionary()
-        plain = cache(lambda: self._compile(name, options, {}))
-
-        def run_quantized(*values: Any) -> list[Any]:
-            weights = {
-                node: value
-                for node, value in zip(self.inputs, values, strict=True)
-                if isinstance(value, torch.nn.Parameter)
-            }
-            if not weights:
-                return plain()(*values)
-            first, current = next(iter(weights.values())), [*map(get_fingerprint, weights.values())]
-            known, run = builds.get(first, (None, None))
-            if known != current:
-                _, run = builds[first] = current, self._compile(name, options, weights)
-            outputs: list[Any] = run(*(x for x in values if not isinstance(x, torch.nn.Parameter)))
-            return outputs
-
-        return run_quantized
+    def compile(self, name: str, options: Options, own: set[Node]) -> Run:
+        inputs, compile = list(self.inputs), partial(self._compile, name, options)
+        if options.quantize:
+            return freeze_parameters(inputs, compile)
+        filters = find_filters(inputs, self.members, own)
+        return freeze(inputs, filters, compile) if filters else compile({})
 
     def _compile(self, name: str, options: Options, weights: Mapping[Node, torch.Tensor]) -> Run:
         with Definitions(options.operators).in_force():
@@ -150,13 +129,13 @@ class _Partitioner:
             else:
                 self._expose(step.all_input_nodes)
 
-    def build(self, name: str, options: Options) -> GraphModule:
+    def build(self, name: str, options: Options, own: set[Node]) -> GraphModule:
         for step in self._steps:
             if isinstance(step, Node):
                 self._copy(step)
                 continue
             inputs = tuple(map(self._copy, step.inputs))
-            call = self._graph.call_function(step.compile(name, options), inputs)
+            call = self._graph.call_function(step.compile(name, options, own), inputs)
             for position, node in enumerate(step.outputs):
                 self._copies[node] = self._graph.call_function(operator.getitem, (call, position))
         return GraphModule(self._module, self._graph)

@@ -1,6 +1,6 @@
 """Runs a model on PyTorch's tensors, in their own memory, and on PyTorch's threads or stream."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -79,14 +79,28 @@ def as_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
     return np.from_dlpack(flat.view(torch.uint8).cpu()).view(np.uint8)
 
 
+def measure_span(x: torch.Tensor) -> int:
+    """The bytes from the first element to the end of the last."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return int((last + 1) * x.element_size()) if x.numel() else 0
+
+
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     def end(x: torch.Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return int(x.const_data_ptr() + (last + 1) * x.element_size())
+        return int(x.const_data_ptr()) + measure_span(x)
 
     return bool(
         a.numel() and b.numel() and a.const_data_ptr() < end(b) and b.const_data_ptr() < end(a)
     )
+
+
+def hash_memory(tensors: Iterable[torch.Tensor], spans: Iterable[int]) -> object:
+    """Reads so many bytes from the start of each tensor, on PyTorch's threads."""
+    from kiln import _compiler
+
+    # Any other way to the elements counts as a write.
+    memory = [(x.const_data_ptr(), span) for x, span in zip(tensors, spans, strict=True)]
+    return _compiler.hash(memory, *(get_team() or (None, 1)))
 
 
 def _run_on_gpu(
