@@ -12,6 +12,8 @@ usage: ./dev COMMAND [ARGUMENTS]
   fuzz READER [SECONDS]  fuzz what reads onnx, artifact or tensors files, under the sanitizers
   opinfo [OPERATOR...]   check PyTorch's operator samples against eager; see ./dev opinfo --help
   bench [ARG...]         time Kiln beside other CPU runtimes; see ./dev bench --help
+  bench operators        time each ONNX operator beside ONNX Runtime; add --help for more
+  bench estimates        hold kiln.estimate against measured times; add --help for more
   bench-llm [ARG...]     time text generation beside llama.cpp; see ./dev bench-llm --help
   bench-kernels [ARG...] time kernels in Python beside PyTorch; see ./dev bench-kernels --help
   gpu-kit                pack Kiln, its GPU tests and its benchmark for a machine with a GPU
@@ -81,6 +83,9 @@ def dispatch(command: list[str]) -> int:
             build()
             os.environ["PYTHONPATH"] = str(BUILD.parent / "test/torch")
             become_python(install.torch_python(), "-m", "opinfo", *arguments)
+        case ["bench", "operators" | "estimates" as part, *arguments]:
+            build()
+            become_python(install.light_python(), "-m", f"bench.{part}", *arguments)
         case ["bench", *arguments]:
             build()
             become_python(install.bench_python(), "-m", "bench", *arguments)

@@ -1,0 +1,1 @@
+"""The sweep of single ONNX operators, which `./dev bench operators` runs."""
