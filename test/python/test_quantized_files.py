@@ -81,7 +81,8 @@ def test_static_transformers(tmp_path, layout):
     quantization.quantize_static(source, path, Reader(feed), **options)
     model = kiln.compile(path, threads=1)
     assert get_error(model(**feed), run_reference(onnx.load(path), feed)[0]) < 0.005
-    assert count_kernels(model, "quantized_matmul") == 5
+    # Only the operators ask for exact sums in attention's two products as well.
+    assert count_kernels(model, "quantized_matmul") == (5 if layout == QuantFormat.QDQ else 7)
 
 
 @pytest.mark.parametrize(
