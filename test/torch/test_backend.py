@@ -116,6 +116,34 @@ def test_filters_are_constants_while_they_stay_the_same(monkeypatch):
     assert call(2) == [6, 0, 6]
 
 
+@pytest.mark.parametrize("options", [{}, {"quantize": "w8"}])
+@torch.no_grad()
+def test_weights_can_be_swapped(options):
+    module, x = nn.Sequential(nn.Conv2d(4, 4, 3)), torch.randn(1, 4, 7, 7)
+    model = torch.compile(module, backend="kiln", options=options)
+    model(x)
+    torch.utils.swap_tensors(module[0].weight, nn.Parameter(torch.zeros(4, 4, 3, 3)))
+    assert_same(model(x), module(x))
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "w8"}])
+@torch.no_grad()
+def test_a_write_during_a_compile_is_not_kept(monkeypatch, options):
+    module, x = nn.Sequential(nn.Conv2d(4, 4, 3)), torch.randn(1, 4, 7, 7)
+    weight, compile = module[0].weight.zero_(), partition._Segment._compile
+
+    def compile_while_changed(*given):
+        weight.data.fill_(1)
+        run = compile(*given)
+        weight.data.zero_()
+        return run
+
+    monkeypatch.setattr(partition._Segment, "_compile", compile_while_changed)
+    model = torch.compile(module, backend="kiln", options=options)
+    model(x)
+    assert_same(model(x), module(x))
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @torch.no_grad()
 def test_few_rows_read_their_weights_in_place(dynamic):

@@ -1,18 +1,18 @@
 """Compiles the weights of a `torch.compile` graph as constants, for as long as they stay the same.
 
 Only constants can be folded, packed ahead of time or quantised. One graph serves every module of a
-class, so each module is known by its first weight.
+class, so each module is known by where its first weight lies.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from kiln._torch import nodes
 from kiln._torch.fingerprints import get_fingerprint
@@ -47,8 +47,29 @@ def find_filters(inputs: Sequence[Node], members: Collection[Node], own: set[Nod
 @dataclass
 class _Build:
     digest: object
-    calls_to_wait: int
+    calls_to_wait: int = 0
     run: Run | None = None
+
+
+class _Builds:
+    """One for each module. A weak reference to a tensor would make `swap_tensors` refuse it."""
+
+    def __init__(self) -> None:
+        self._all: WeakKeyDictionary[torch.UntypedStorage, dict[Any, _Build]] = WeakKeyDictionary()
+
+    def get(self, first: torch.Tensor) -> _Build | None:
+        return self._all.get(first.untyped_storage(), {}).get(first.storage_offset())
+
+    def put(self, first: torch.Tensor, build: _Build) -> _Build:
+        self._all.setdefault(first.untyped_storage(), {})[first.storage_offset()] = build
+        return build
+
+
+def _take_snapshot(x: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides. Another thread may write to `x` while the compiler reads it,
+    so a build gets its digest from the copy that it is made from."""
+    memory = x.detach().as_strided([measure_span(x) // x.element_size()], [1])
+    return memory.to("cpu", copy=True).as_strided(x.shape, x.stride())
 
 
 def freeze(inputs: Sequence[Node], weights: Sequence[Node], compile: Compile) -> Run:
@@ -57,7 +78,7 @@ def freeze(inputs: Sequence[Node], weights: Sequence[Node], compile: Compile) ->
     others = sorted(set(range(len(inputs))) - set(chosen))
     # Dynamo checks the types, sizes and strides.
     spans = [measure_span(nodes.example(node)) for node in weights]
-    builds, general = WeakTensorKeyDictionary(), cache(lambda: compile({}))
+    builds, general = _Builds(), cache(lambda: compile({}))
     is_first = True
 
     def run_frozen(*values: Any) -> list[Any]:
@@ -65,13 +86,15 @@ def freeze(inputs: Sequence[Node], weights: Sequence[Node], compile: Compile) ->
         tensors = [values[i] for i in chosen]
         digest, build = hash_memory(tensors, spans), builds.get(tensors[0])
         if build is None or build.digest != digest:
-            build = builds[tensors[0]] = _Build(digest, 0 if is_first else STEADY_CALLS)
+            build = builds.put(tensors[0], _Build(digest, 0 if is_first else STEADY_CALLS))
             is_first = False
         if build.calls_to_wait > 0:
             build.calls_to_wait -= 1
             return general()(*values)
-        run: Run = build.run or compile(dict(zip(weights, tensors, strict=True)))
-        build.run = run
+        if (run := build.run) is None:
+            copies = dict(zip(weights, map(_take_snapshot, tensors), strict=True))
+            run = compile(copies)
+            builds.put(tensors[0], _Build(hash_memory(copies.values(), spans), run=run))
         return run(*(values[i] for i in others))
 
     return run_frozen
@@ -79,7 +102,7 @@ def freeze(inputs: Sequence[Node], weights: Sequence[Node], compile: Compile) ->
 
 def freeze_parameters(inputs: Sequence[Node], compile: Compile) -> Run:
     """For the quantiser, which needs every parameter as a constant in every call."""
-    builds, plain = WeakTensorKeyDictionary(), cache(lambda: compile({}))
+    builds, plain = _Builds(), cache(lambda: compile({}))
 
     def run_quantized(*values: Any) -> list[Any]:
         weights: dict[Node, torch.Tensor] = {
@@ -90,10 +113,11 @@ def freeze_parameters(inputs: Sequence[Node], compile: Compile) -> Run:
         if not weights:
             return plain()(*values)
         first, current = next(iter(weights.values())), [*map(get_fingerprint, weights.values())]
-        known, run = builds.get(first, (None, None))
-        if known != current:
-            _, run = builds[first] = current, compile(weights)
-        outputs: list[Any] = run(*(x for x in values if not isinstance(x, torch.nn.Parameter)))
-        return outputs
+        build = builds.get(first)
+        if (run := build.run if build and build.digest == current else None) is None:
+            copies = {node: _take_snapshot(x) for node, x in weights.items()}
+            run = compile(copies)
+            builds.put(first, _Build([*map(get_fingerprint, copies.values())], run=run))
+        return run(*(x for x in values if not isinstance(x, torch.nn.Parameter)))
 
     return run_quantized
