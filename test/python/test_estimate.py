@@ -83,6 +83,7 @@ def test_calibrates_for_each_thread_count_when_asked_and_after_damage(calibratio
     assert calibrations == [1, 3, 1]
     whole = next((tmp_path / "calibrations").iterdir()).read_text()
     damaged = [whole[:40], "[]", whole.replace("sums", "x"), whole.replace("4e-10", "-1")]
+    damaged += ["[" * 100_000, whole.replace("4e-10", "1e308"), whole.replace("32768", "1e9")]
     for text in damaged:
         for path in (tmp_path / "calibrations").iterdir():
             path.write_text(text)
@@ -109,6 +110,8 @@ def test_refusals():
         (search, {}, "sizes depend on its data"),
         (branch, {}, "a branch or a loop"),
         (product(4), {"target": "sm_80"}, "has no model of its time"),
+        (product(4), {"device": "cuda"}, "only a CPU's time"),
+        (product(4), {"target": "avx2,avx512"}, "for one target"),
         (product(4), {"opt_level": 0}, "the plain path"),
         (product(4), {"entry": "other"}, "no entry point 'other'"),
         (product(4), {"inputs": {"x0": np.zeros((4, 96), np.float32)}}, "as `shapes`"),

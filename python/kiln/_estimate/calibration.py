@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ import numpy as np
 
 from kiln._estimate import probes
 from kiln._estimate.machine import Counts, Floats, Machine
+from kiln._files import write_atomically
 from kiln._options import Options, Source
 from kiln._runtime import VERSION
 from kiln._subject import Subject
@@ -59,7 +59,7 @@ def get_machine(target: str, options: Options, measures_again: bool) -> Machine:
     """`target` is the compiler's fingerprint of it. Trouble with the cache only costs time."""
     path = _locate(target, options)
     if path and not measures_again:
-        with suppress(OSError, ValueError, TypeError, LookupError):
+        with suppress(OSError, ValueError, TypeError, LookupError, RecursionError):
             machine = Machine(**json.loads(path.read_text()))
             machine.check()
             return machine
@@ -67,7 +67,5 @@ def get_machine(target: str, options: Options, measures_again: bool) -> Machine:
     if path:
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-                json.dump(dataclasses.asdict(machine), file)
-            Path(file.name).replace(path)
+            write_atomically(path, memoryview(json.dumps(dataclasses.asdict(machine)).encode()))
     return machine

@@ -43,8 +43,11 @@ class Machine:
         """Raises a ValueError, a TypeError or a KeyError for one that was stored damaged."""
         rates = [*(self.seconds[kind] for kind in USUAL_CYCLES), *self.bandwidths]
         numbers = [*rates, self.slowdowns["weights"], self.slowdowns["tensors"], self.threads]
-        if not all(0 < x < np.inf for x in (*numbers, self._find_bandwidth(1))):
-            raise ValueError("a rate is not a positive number")
+        if not all(1e-18 < x < 1e18 for x in (*numbers, *self.working_sets)):
+            raise ValueError("a number is beyond any machine's")
+        if self.working_sets != sorted(self.working_sets):
+            raise ValueError("the working sets are out of order")
+        self._find_bandwidth(1)  # Needs one for each working set.
 
     def predict(self, counts: Counts) -> Floats:
         """The seconds of each launch."""
