@@ -285,8 +285,8 @@ static LogicalResult gatherBySlice(GraphRewriter &rewriter, GatherOp op) {
       op, rewriter.reshape(loc, slice, splice(input, axis, counts)));
 }
 
-/// gather(offset + stride * iota, i)  ->  offset + stride * (i < 0 ? i + n :
-/// i). The check of `i` is an op of its own by now, and stays.
+/// gather(a + b * iota(n), i)  ->  a + b * (i < 0 ? i + n : i)
+/// The check of `i` is an op of its own by now, and stays.
 static LogicalResult computeLookup(GraphRewriter &rewriter, GatherOp op) {
   Shape table = rewriter.shapes.getShape(op.getInput());
   Type i64 = rewriter.getI64Type();

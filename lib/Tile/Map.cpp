@@ -214,8 +214,10 @@ private:
   void computeItems(const TileEmitter &emitter) {
     // A task that loops has scratch of its own.
     Value costly = tiling.task ? findCostlyRow(b.analysis, nest) : Value();
+    if (!costly)
+      return computeItems(emitter, Value());
     b.when(
-        costly ? b.isLess(nest.columns->size, kLongestKeptRow) : b.isLess(1, 0),
+        b.isLess(nest.columns->size, kLongestKeptRow),
         [&] { computeItems(emitter, costly); },
         [&] { computeItems(emitter, Value()); });
   }

@@ -101,12 +101,16 @@ class Options:
             raise Error(f"calibration must be an iterable of dicts, not a {type(given).__name__}")
         return [_read_sample(index, sample) for index, sample in enumerate(given)]
 
+    def spell_targets(self) -> str:
+        """With commas between them, as on the command line."""
+        return self.target if isinstance(self.target, str) else ",".join(self.target)
+
     def request(self, source: Source, shapes: Shapes) -> dict[str, Any]:
         """What python/Request.cpp reads."""
         return {
             "source": source.flatten(),
             "operators": {name: given.flatten() for name, given in source.operators.items()},
-            "target": self.target if isinstance(self.target, str) else ",".join(self.target),
+            "target": self.spell_targets(),
             "target_plugins": list(map(os.fsencode, self.target_plugins)),
             "shapes": {str(name): list(map(str, dims)) for name, dims in shapes.items()},
             "optimize": bool(self.opt_level > 0),

@@ -1,9 +1,11 @@
 // What a scheduled kernel does, in the terms by which schedules are chosen.
 //
-//   products, depthwise, winograd, encoded, attention:  cycles of register
-//   tiles sums:        vectors that leave a register tile staged:      vectors
-//   of an operand that are copied for one transforms:  vectors into and out of
-//   Winograd's products operations:  other arithmetic on vectors, and its loads
+//   products:    cycles of register tiles, as are depthwise, winograd,
+//                encoded and attention
+//   sums:        vectors that leave a register tile
+//   staged:      vectors of an operand that are copied for one
+//   transforms:  vectors into and out of Winograd's products
+//   operations:  other arithmetic on vectors, and its loads
 //   functions:   vectors that go through exp or the like
 //   lanes:       elements that are handled one at a time
 //   rows:        the starts of a map's innermost loop

@@ -76,8 +76,7 @@ def estimate(
         raise Error("only a PyTorch model takes inputs here; give other models' sizes as `shapes`")
     if subject.options.device not in (None, "cpu"):
         raise Error(f"only a CPU's time can be estimated, not that of '{subject.options.device}'")
-    target = subject.options.target
-    if "," in (target if isinstance(target, str) else ",".join(target)):
+    if "," in subject.options.spell_targets():
         raise Error("an estimate is for one target; name the one that this machine would run")
     counts = json.loads(subject.run()["json"])
     machine = get_machine(counts["target"], subject.options, calibrate)

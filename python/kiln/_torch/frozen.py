@@ -114,7 +114,8 @@ def freeze_parameters(inputs: Sequence[Node], compile: Compile) -> Run:
             return plain()(*values)
         first, current = next(iter(weights.values())), [*map(get_fingerprint, weights.values())]
         build = builds.get(first)
-        if (run := build.run if build and build.digest == current else None) is None:
+        run = build.run if build and build.digest == current else None
+        if run is None:
             copies = {node: _take_snapshot(x) for node, x in weights.items()}
             run = compile(copies)
             builds.put(first, _Build([*map(get_fingerprint, copies.values())], run=run))
