@@ -85,6 +85,7 @@ static constexpr auto x86Features = std::to_array<Feature>({
     {"avx512bf16", Leaf7Sub1Eax, 5, Zmm},
     {"amx-tile", Leaf7Edx, 24, Tmm},
     {"amx-int8", Leaf7Edx, 25, Tmm},
+    {"amx-bf16", Leaf7Edx, 22, Tmm},
 });
 
 static constexpr auto aarch64Features = std::to_array<Feature>({

@@ -4,6 +4,7 @@
 
 #pragma once
 
+#include "kiln/Tile/Blocks.h"
 #include "kiln/Tile/TileBuilder.h"
 #include "kiln/Tile/Tiling.h"
 
@@ -17,6 +18,11 @@ Dim buildTask(TileBuilder &b, const WinogradTiling &tiling, const Dim &task);
 Dim buildTask(TileBuilder &b, const AttentionTiling &tiling, const Dim &task);
 Dim buildTask(TileBuilder &b, const PagedTiling &tiling, const Dim &task);
 Dim buildTask(TileBuilder &b, const SequentialTiling &tiling, const Dim &task);
+
+/// The sums of one block of a contraction, whose tiling asks for that.
+Value multiplyByStrassen(TileBuilder &b, const Contraction &contraction,
+                         const ContractionTiling &tiling, const Span &rows,
+                         const Span &columns);
 
 /// Fills the border of a result that `pad` surrounds.
 Dim buildBorder(TileBuilder &b, tensor::PadOp pad, const MapTiling &tiling,

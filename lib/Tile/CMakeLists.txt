@@ -16,6 +16,8 @@ kiln_library(KilnTile
   Sequential.cpp
   Slices.cpp
   Sort.cpp
+  Strassen.cpp
+  StrassenWeights.cpp
   Sweeps.cpp
   TileBuilder.cpp
   TileEmitter.cpp

@@ -138,6 +138,8 @@ private:
   }
 
   void computeBlock() {
+    if (tiling.strassen)
+      return writeBlock(multiplyByStrassen(b, c, tiling, rows, columns));
     Dim steps = Dim::ceilDiv(k, tiling.k);
     if (!tiling.specialisesOneStep || steps.isConstant())
       return writeBlock(addSteps(steps));

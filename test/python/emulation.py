@@ -1,5 +1,6 @@
-"""Makes `kiln.compile` build for NEON, and run the result under qemu-user."""
+"""Runs code for other CPUs: NEON under qemu-user, and x86's newest products spelled out."""
 
+import ctypes
 import json
 import math
 import shutil
@@ -9,6 +10,7 @@ import tempfile
 import weakref
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -90,3 +92,32 @@ def emulate_neon(monkeypatch, target="neon", cpu="cortex-a57"):
         lambda options, *arguments: compile(replace(options, target=target), *arguments),
     )
     monkeypatch.setattr(_compile, "Model", partial(EmulatedModel, cpu))
+
+
+def can_run(target):
+    """Whether this machine has the instructions of one of these x86 CPUs."""
+    flags = Path("/proc/cpuinfo").read_text().split()
+    if target == "sapphirerapids":
+        request_amx = (158, 0x1023, 18)  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+        return "amx_bf16" in flags and ctypes.CDLL(None).syscall(*request_amx) == 0
+    return {"znver4": "avx512_bf16"}[target] in flags
+
+
+def compile_for(target, source, **options):
+    """Builds a file for an x86 CPU. One that this machine is not has its products spelled out."""
+    if can_run(target):
+        return kiln.compile(source, target=target, **options)
+    loops, spelled = source.with_suffix(".loops.mlir"), source.with_suffix(".spelled.mlir")
+    kiln_cli("compile", source, "--target", target, "--stop-after", "loops", "-o", loops)
+    kiln_cli("compile", loops, "-o", source.with_suffix(".kiln"))
+    text = subprocess.check_output([ROOT / "build/bin/kiln-opt", "--kiln-cpu-spell-out", loops])
+    spelled.write_bytes(text.replace(f'kiln.target = "{target}"'.encode(), b'kiln.target = "native"'))
+    return kiln.compile(spelled, **options)
+
+
+def run_on(target, program, folder, tolerance=2e-5, **options):
+    """As `Program.run`."""
+    (folder / "program.mlir").write_text(program.text())
+    model = compile_for(target, folder / "program.mlir", **options)
+    program.check(model, tolerance)
+    return model

@@ -1,27 +1,21 @@
-"""Intel's AMX against NumPy, bit for bit. Only a CPU that has it can run its kernels."""
+"""Intel's AMX against NumPy, bit for bit. A CPU that lacks it runs it spelled out."""
 
-import ctypes
 import itertools
 import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from checkout import shell_environment
+from emulation import can_run, run_on
 from kernels import Program
-from test_integer_kernels import KILN, conv, draw, draw_weights, matmul, schedules
+from test_integer_kernels import KILN, conv, draw, draw_weights, grouped, matmul, schedules
 
 import kiln
 
-REQUEST_AMX = (158, 0x1023, 18)  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
-needs_amx = pytest.mark.skipif(
-    "amx_int8" not in Path("/proc/cpuinfo").read_text()
-    or ctypes.CDLL(None).syscall(*REQUEST_AMX) != 0,
-    reason="needs AMX",
-)
+AMX = "sapphirerapids"
 TILES = [(16, 16), (16, 32), (16, 48), (32, 16), (32, 32), (48, 16)]
 
 
@@ -40,7 +34,6 @@ def product(p, m, k, n, schedule=None, lhs="u8", rhs="s8", dynamic=()):
     return p
 
 
-@needs_amx
 def test_every_sign_and_tile(tmp_path):
     p = Program()
     signs = itertools.cycle(itertools.product(["u8", "s8"], repeat=2))
@@ -49,10 +42,9 @@ def test_every_sign_and_tile(tmp_path):
             for more in ["", ", outer = columns, unroll = 2"]:
                 product(p, m, k, n, amx(tile, more=more), *next(signs))
         next(signs)
-    assert all("amx" in schedule for schedule in schedules(p.run(tmp_path, threads=2)))
+    assert all("amx" in schedule for schedule in schedules(run_on(AMX, p, tmp_path, threads=2)))
 
 
-@needs_amx
 def test_one_build_serves_any_number_of_rows(tmp_path):
     def program(rows):
         p = Program(rows)
@@ -60,13 +52,12 @@ def test_one_build_serves_any_number_of_rows(tmp_path):
             product(p, rows, 200, 75, schedule, dynamic={0})
         return p
 
-    model = program(1).compile(tmp_path, threads=2)
+    model = run_on(AMX, program(1), tmp_path, threads=2)
     assert all("amx" in schedule for schedule in schedules(model))
     for rows in [*range(70), 95, 97, 3001]:
         program(rows).check(model)
 
 
-@needs_amx
 def test_convolutions_choose_it(tmp_path):
     p = Program()
     for channels, filters, window, groups, options in [
@@ -78,10 +69,30 @@ def test_convolutions_choose_it(tmp_path):
         x = p.input(draw(p, "u8", 3, 13, 11, channels))
         w = p.constant(draw(p, "s8", filters, channels // groups, window, window))
         p.output(conv(p, x, w, 117, groups, **options), f"{channels} {options}")
-    assert all("amx" in schedule for schedule in schedules(p.run(tmp_path)))
+    assert all("amx" in schedule for schedule in schedules(run_on(AMX, p, tmp_path)))
 
 
-@needs_amx
+def test_weights_with_scales_choose_it_for_many_rows(tmp_path):
+    p = Program()
+    sizes = itertools.cycle([(64, 4, 32), (47, 3, 128), (96, 1, 120), (70, 5, 32)])
+    parameters = itertools.cycle(["ab", "abz", "a", "bz", "abz"])
+    for index, kinds in enumerate(itertools.product(["s8", "u8"], ["s4", "u4", "s8", "u8", "s2"])):
+        grouped(p, *kinds, *next(sizes), 60 + index, next(parameters))
+    assert [s for s in schedules(run_on(AMX, p, tmp_path, 2e-6)) if "amx" not in s] == []
+
+
+@pytest.mark.parametrize("kind", ["s4", "s8"])
+def test_few_rows_share_those_weights(tmp_path, kind):
+    p = Program()
+    grouped(p, "s8", kind, 100, 6, 32, 90, "abz", {0})
+    model = run_on(AMX, p, tmp_path, 2e-6, threads=2)
+    assert all("amx" in schedule for schedule in schedules(model))
+    for rows in (1, 2, 7, 12, 13, 17, 33):
+        actual = model(*(operand.data[:rows] for operand in p.inputs))
+        expected = p.outputs[0][0].data
+        np.testing.assert_allclose(actual, expected[:rows], 0, 2e-6 * abs(expected).max())
+
+
 def test_batches_and_an_epilogue_that_calls_libm(tmp_path):
     """A call may lose the configuration of AMX's registers."""
     p = Program()
@@ -89,7 +100,7 @@ def test_batches_and_an_epilogue_that_calls_libm(tmp_path):
     y = matmul(p, x, w, (), amx())
     y = p.op("cast {0} to f32", [y], y.data.astype(np.float32))
     p.output(p.op("math asinh {0}", [y], np.arcsinh(y.data), same_type=True), "y")
-    assert len(p.run(tmp_path, 1e-6, threads=2).kernels) == 1
+    assert len(run_on(AMX, p, tmp_path, 1e-6, threads=2).kernels) == 1
 
 
 @pytest.mark.parametrize(
@@ -97,7 +108,7 @@ def test_batches_and_an_epilogue_that_calls_libm(tmp_path):
     [
         ("icelake-server", "u8", amx(), "icelake-server has no instruction `amx`"),
         ("sapphirerapids", "s16", amx(), "`amx` needs dense 8-bit integers"),
-        ("sapphirerapids", "u8", amx().replace("depth = 64", "depth = 32"), "`depth = 64`"),
+        ("sapphirerapids", "u8", amx().replace("depth = 64", "depth = 16"), "of 32 or 64"),
         ("sapphirerapids", "u8", amx((8, 32)), "the tile of `amx` must be"),
         ("sapphirerapids", "u8", amx((32, 48)), "the tile of `amx` must be"),
     ],
@@ -142,7 +153,7 @@ assert "amx" not in kiln.compile(sys.argv[2]).kernels[0].schedule
 """
 
 
-@needs_amx
+@pytest.mark.skipif(not can_run(AMX), reason="needs AMX")
 def test_a_process_that_linux_refuses_it_does_not_crash(tmp_path):
     files = [save(tmp_path, "vnni", VNNI), tmp_path / "any.mlir", save(tmp_path, "any", None)]
     command = [sys.executable, "-c", WITH_A_SMALL_SIGNAL_STACK, *files]

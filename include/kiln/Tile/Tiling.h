@@ -49,6 +49,16 @@ enum class BlockOrder : uint8_t {
   Banded
 };
 
+/// The kernel's last arguments are a byte that says whether its weights are
+/// even, and their sums. A unit of a block is two rows, or two panels.
+struct StrassenTiling {
+  /// The rows and the terms of A that lie together once they are staged.
+  int64_t height, run;
+  /// A block with fewer takes the direct form.
+  int64_t fewestRows;
+  bool prefetches;
+};
+
 struct ContractionTiling {
   BlockSide rows, columns;
   /// The terms in one step along K.
@@ -60,6 +70,7 @@ struct ContractionTiling {
   bool specialisesOneStep = false;
   /// For the `tile.dot`, which the target's own lowering reads.
   Attribute dot = nullptr;
+  std::optional<StrassenTiling> strassen = std::nullopt;
 };
 
 /// The kernel's last argument holds the transformed weights, in panels of one

@@ -2,22 +2,39 @@
 
 #include "AmxTile.h"
 
+#include "kiln/Dialect/Constants.h"
+
 #include "mlir/Dialect/AMX/AMXDialect.h"
 
 namespace kiln::cpu {
 
+constexpr int64_t kWordBytes = 4;
+
 void AmxTile::multiply(KernelBuilder &b, const Matrix &lhs, const Matrix &rhs,
-                       const Matrix &sums, int64_t steps, int64_t unroll,
+                       const Matrix &sums, const Dim &steps, int64_t unroll,
                        EachRound eachRound) const {
-  auto bytes = amx::TileType::get({kSide, kTerms}, b.getI8Type());
-  auto words = amx::TileType::get({kSide, kSide}, b.getI32Type());
-  auto locate = [&](const Matrix &matrix, const Dim &row, const Dim &column) {
-    return b.materialize(matrix.start + row * matrix.pitch + column);
+  auto getType = [&](const Matrix &matrix, int64_t height, int64_t length) {
+    return amx::TileType::get(
+        {height, length * kWordBytes / getByteWidth(matrix.type)},
+        getSignlessType(matrix.type));
   };
-  auto load = [&](const Matrix &matrix, const Dim &row, const Dim &column) {
-    Value start = locate(matrix, row, column);
-    return b.make<amx::TileLoadOp>(bytes, matrix.buffer.memref, start,
+  auto locate = [&](const Matrix &matrix, const Dim &row, const Dim &word) {
+    int64_t perWord = kWordBytes / getByteWidth(matrix.buffer.elementType);
+    return b.materialize(matrix.start + row * matrix.pitch + word * perWord);
+  };
+  auto load = [&](const Matrix &matrix, Type type, const Dim &row,
+                  const Dim &word) {
+    Value start = locate(matrix, row, word);
+    return b.make<amx::TileLoadOp>(type, matrix.buffer.memref, start,
                                    b.materialize(matrix.pitch));
+  };
+  Type sumType = getType(sums, kSide, kSide);
+  auto multiplyAdd = [&](Value left, Value right, Value sum) {
+    return lhs.type.isBF16()
+               ? b.make<amx::TileMulFOp>(sumType, left, right, sum)
+               : b.make<amx::TileMulIOp>(sumType, left, right, sum,
+                                         lhs.type.isUnsignedInteger(),
+                                         rhs.type.isUnsignedInteger());
   };
 
   auto addStep = [&](const Dim &step, int64_t copy, ValueRange carried) {
@@ -27,20 +44,21 @@ void AmxTile::multiply(KernelBuilder &b, const Matrix &lhs, const Matrix &rhs,
     // for the last product that read its register.
     Values result, columns;
     for (int64_t i : llvm::seq(getHeight())) {
-      Value factor = load(lhs, i * kSide, step * kTerms);
+      Value factor =
+          load(lhs, getType(lhs, kSide, parts), i * kSide, step * parts);
       for (int64_t v : llvm::seq(vectors)) {
         if (i == 0)
-          columns.push_back(load(rhs, step * kSide, v * kTerms));
-        result.push_back(b.make<amx::TileMulIOp>(
-            words, factor, columns[v], carried[result.size()], lhs.isUnsigned,
-            rhs.isUnsigned));
+          columns.push_back(
+              load(rhs, getType(rhs, parts, kSide), step * parts, v * kSide));
+        result.push_back(
+            multiplyAdd(factor, columns[v], carried[result.size()]));
       }
     }
     return result;
   };
   Values zeros =
       llvm::map_to_vector(llvm::seq(getHeight() * vectors), [&](int64_t) {
-        return b.make<amx::TileZeroOp>(words);
+        return b.make<amx::TileZeroOp>(sumType);
       });
   Values totals = b.unrolledLoop(steps, unroll, zeros, addStep);
   for (int64_t i : llvm::seq(std::ssize(totals))) {

@@ -9,16 +9,19 @@ kiln_library(KilnBackendCPU
   CpuTarget.cpp
   Dot.cpp
   DotOperands.cpp
+  EncodedAmx.cpp
   EncodedOperands.cpp
   EncodeWeights.cpp
   Encoding.cpp
   FuseEpilogue.cpp
+  LowerDot.cpp
   Lowering.cpp
   LowerTiles.cpp
   Multiplier.cpp
   ObjectCode.cpp
   OperandCache.cpp
   PackOperands.cpp
+  PairedOperands.cpp
   Panels.cpp
   Prefetch.cpp
   PrefetchRows.cpp
@@ -29,6 +32,7 @@ kiln_library(KilnBackendCPU
   SearchSpace.cpp
   SequentialTilings.cpp
   Sinks.cpp
+  SpellOut.cpp
   StageOperands.cpp
   StrengthReduction.cpp
   SumInLoops.cpp

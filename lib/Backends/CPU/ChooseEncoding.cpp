@@ -11,6 +11,15 @@ namespace kiln::cpu {
 
 using enum Instruction;
 
+Instruction chooseBf16Instruction(const CpuTarget &target) {
+  if (Multiplier::get(AmxBf16, target))
+    return AmxBf16;
+  // Intel's cores take longer for `bfdot` than for two multiply-adds.
+  bool isIntel =
+      target.hasFeature("sse2") && !StringRef(target.cpu).starts_with("znver");
+  return !isIntel && Multiplier::get(BfDot, target) ? BfDot : Fma;
+}
+
 bool looksSparse(const Contraction &c, LaunchOp launch) {
   std::optional<ConstantData> data = getConstantData(getOperandB(c, launch));
   if (!data || data->type.getNumElements() == 0)
@@ -70,8 +79,10 @@ static double getTileCycles(const Encoding &e, Tile tile, double steps,
     // Loads from the second cache set the pace, and not the products.
     constexpr double kCyclesPerLoad = 32, kCyclesPerSum = 4;
     int64_t height = AmxTile{tile.rows, tile.vectors}.getHeight();
-    return kCyclesPerLoad * steps * (height + tile.vectors) +
-           kCyclesPerSum * height * AmxTile::kSide * tile.vectors;
+    double filled = 1.0 * e.getParts() / AmxTile::kSide;
+    // Each group's sums leave the registers.
+    return kCyclesPerLoad * filled * steps * (height + tile.vectors) +
+           kCyclesPerSum * e.groupCount * height * AmxTile::kSide * tile.vectors;
   }
   // Even a panel with no step has its epilogue.
   constexpr double kCyclesPerTile = 16, kCyclesPerRow = 4;
@@ -81,7 +92,7 @@ static double getTileCycles(const Encoding &e, Tile tile, double steps,
 
 /// The instructions and steps that are worth weighing.
 static SmallVector<Schedule, 0> listForms(const Contraction &c, int64_t bits,
-                                          bool isSparse) {
+                                          bool isSparse, const CpuTarget &target) {
   SmallVector<Schedule, 0> forms;
   auto add = [&](Instruction instruction, ArrayRef<int64_t> steps) {
     for (int64_t step : steps) {
@@ -98,7 +109,10 @@ static SmallVector<Schedule, 0> listForms(const Contraction &c, int64_t bits,
         forms.emplace_back(form).sparse = step;
     }
   };
-  if (c.b.isSign) {
+  if (multipliesBf16(c)) {
+    if (chooseBf16Instruction(target) == BfDot)
+      add(BfDot, {2});
+  } else if (c.b.isSign) {
     add(Popcount, {32, 64, 128});
   } else if (isa_and_present<FloatType>(c.a.getNumberType())) {
     add(Fma, {1, 2, 4, 8, 16});
@@ -165,7 +179,7 @@ static void chooseTasks(Schedule &choice, const Encoding &e, double cycles,
 }
 
 /// As chooseEncoding, for AMX.
-static std::optional<Estimate> chooseAmx(const Contraction &c,
+static std::optional<Estimate> chooseAmx(const Contraction &c, int64_t bits,
                                          const CpuTarget &target) {
   constexpr int64_t kSide = AmxTile::kSide;
   Dim rowCount = getTripCount(c.rows);
@@ -173,30 +187,38 @@ static std::optional<Estimate> chooseAmx(const Contraction &c,
   AmxTile whole{estimate(rowCount) > kSide ? 2 * kSide : kSide,
                 std::min<int64_t>(vectors, 2)};
   Schedule choice{.tile = {whole.rows, whole.vectors * kSide}};
-  choice.instruction = Amx;
-  choice.bits = 8;
-  choice.blockK = AmxTile::kTerms;
+  // Longer sums of floats are taken in blocks.
+  constexpr int64_t kLongestK = 1 << 16;
+  Dim groupSize =
+      getTripCount(ArrayRef(c.k).drop_front(c.getGroups().size()));
+  if (multipliesBf16(c) && !groupSize.isAtMost(kLongestK))
+    return {};
+  choice.instruction = multipliesBf16(c) ? AmxBf16 : Amx;
+  choice.bits = multipliesBf16(c) || c.hasParameters() ? bits : 8;
+  choice.blockK =
+      multipliesBf16(c) || (c.hasParameters() && groupSize.isAtMost(32)) ? 32 : 64;
   choice.pack = choice.prefetch = true;
+  choice.outer = choice.bits < 8 ? Side::Columns : Side::Rows;
   std::optional<Encoding> e =
       llvm::expectedToOptional(Encoding::get(c, choice, target));
   if (!e)
     return {};
 
   auto getCycles = [&](Tile tile) {
-    return getTileCycles(*e, tile, e->stepsPerGroup, target);
+    return getTileCycles(*e, tile, e->groupCount * e->stepsPerGroup, target);
   };
   Tile tile{whole.rows, whole.vectors};
   chooseTasks(choice, *e, getCycles(tile), target);
   double cycles = cover(tile, rowCount, vectors, getCycles) +
                   e->getPanelBytes() * ceilDiv(vectors, tile.vectors) /
                       kMemoryBytesPerCycle;
-  return Estimate{choice, cycles / e->groupSize};
+  return Estimate{choice, cycles / (e->groupCount * e->groupSize)};
 }
 
 std::optional<Estimate> chooseEncoding(const Contraction &c,
                                        ArrayRef<LaunchOp> launches,
                                        const CpuTarget &target) {
-  int64_t bits = launches.empty() ? 0 : countWeightBits(c, launches);
+  int64_t bits = countEncodedBits(c, launches);
   if (bits == 0)
     return {};
   bool isSparse = llvm::all_of(
@@ -212,9 +234,9 @@ std::optional<Estimate> chooseEncoding(const Contraction &c,
   if (!rowCount.isConstant() && getLeast(rowCount) < kMaxTileRows)
     maxRows = c.hasParameters() ? 4 : 5;
 
-  std::optional<Estimate> best = chooseAmx(c, target);
+  std::optional<Estimate> best = chooseAmx(c, bits, target);
   constexpr int64_t kMaxVectors = 4;
-  for (Schedule choice : listForms(c, bits, isSparse)) {
+  for (Schedule choice : listForms(c, bits, isSparse, target)) {
     for (int64_t v :
          llvm::seq_inclusive<int64_t>(1, std::min(vectors, kMaxVectors))) {
       choice.tile = {1, v * width};

@@ -1,6 +1,7 @@
 // The default schedules. docs/code-generation.md explains the reasoning.
 
 #include "CostModel.h"
+#include "AmxTile.h"
 #include "Encoding.h"
 #include "Multiplier.h"
 #include "kiln/Linalg/Launches.h"
@@ -306,6 +307,74 @@ static std::optional<Schedule> chooseWinograd(const Contraction &c,
   return best;
 }
 
+static int64_t countWeightBytes(Operation *model) {
+  int64_t bytes = 0;
+  model->walk([&](ConstantOp op) {
+    bytes += op.getValue().getNumElements() * getByteWidth(op.getType());
+  });
+  return bytes;
+}
+
+/// None unless an eighth of the product outweighs the sums of its rows and
+/// results, and the time to stream weights that have grown by three quarters.
+static std::optional<Schedule> chooseStrassen(const Contraction &c,
+                                              const Schedule &direct,
+                                              ArrayRef<LaunchOp> launches,
+                                              const CpuTarget &target) {
+  // The weights take twice the memory, which a large model may not have.
+  constexpr int64_t kLargeModel = 512 << 20;
+  constexpr int64_t kRun = 8, kLongestStep = 1024;
+  int64_t fewestRows = 2 * target.vectorBytes;
+  int64_t shortestSide = 12 * target.vectorBytes;
+  auto [height, panel] = direct.tile;
+  if (launches.empty() || !Strassen::suits(c, kRun) ||
+      getLeast(getTripCount(c.rows)) < fewestRows ||
+      std::min(c.k[0].size.getStaticSize(), c.columns.size.getStaticSize()) <
+          shortestSide ||
+      !isMultiple(Dim::ceilDiv(c.columns.size, panel), 2) ||
+      countWeightBytes(launches[0]->getParentOfType<ModuleOp>()) > kLargeModel)
+    return {};
+  Schedule choice{.strategy = Strategy::Strassen, .tile = direct.tile};
+  // Each half of a task's rows should fill five tiles.
+  choice.task.rows =
+      llvm::alignTo(std::max(direct.task.rows, 11 * height), 2 * height);
+  choice.task.columns = 2 * panel;
+  choice.blockK = c.k[0].size.isAtMost(kLongestStep) ? 0 : kLongestStep;
+  choice.unroll = kRun;
+  choice.pack = choice.prefetch = true;
+  Strassen strassen = *getStrassen(c, choice);
+  if (llvm::none_of(launches,
+                    std::bind_front(&Strassen::hasEvenWeights, &strassen)))
+    return {};
+  return choice;
+}
+
+/// Moves a schedule for `rows` of bf16 by another such operand to the target's
+/// own instruction, if enough rows share the work of pairing that operand.
+static Schedule pairTerms(Schedule choice, int64_t rows,
+                          const CpuTarget &target) {
+  constexpr int64_t kFewestRows = 24, kTaskRows = 64, kTaskColumns = 128;
+  constexpr int64_t kLongestStep = 1024;
+  Instruction instruction = chooseBf16Instruction(target);
+  if (instruction == Instruction::Fma || rows < kFewestRows)
+    return choice;
+  choice.instruction = instruction;
+  if (isAmx(instruction))
+    choice.tile = {2 * AmxTile::kSide, 2 * AmxTile::kSide};
+  auto [height, panel] = choice.tile;
+  choice.task = {ceilDiv(kTaskRows, height) * height,
+                 ceilDiv(kTaskColumns, panel) * panel};
+  choice.unroll = 4;
+  choice.stage = choice.prefetch = false;
+  if (choice.strategy == Strategy::Attention) {
+    choice.blockK = choice.task.columns;
+  } else {
+    choice.outer = Side::Columns;
+    choice.blockK = kLongestStep;
+  }
+  return choice;
+}
+
 static Schedule chooseSchedule(const Attention &attention,
                                KernelAnalysis &analysis,
                                const CpuTarget &target) {
@@ -344,7 +413,9 @@ static Schedule chooseSchedule(const Attention &attention,
   // In a long head, fetching the operands is a small part of the work.
   choice.prefetch = keyPanels <= panels;
   choice.unroll = 4;
-  return choice;
+  return op.getType().getElementType().isBF16()
+             ? pairTerms(choice, estimate(query[2]), target)
+             : choice;
 }
 
 std::optional<Schedule> chooseAlgorithm(const Contraction &c,
@@ -355,6 +426,8 @@ std::optional<Schedule> chooseAlgorithm(const Contraction &c,
     return encoded ? std::optional(encoded->schedule) : std::nullopt;
   bool isConstant = hasConstantB(c, launches);
   std::optional<Schedule> direct = chooseDirect(c, isConstant, target);
+  if (direct && !isConstant && multipliesBf16(c))
+    return pairTerms(*direct, estimate(getTripCount(c.rows)), target);
   double directCycles = 1.0 / target.fmaUnits;
   if (encoded) {
     int64_t width = target.vectorBytes / sizeof(float);
@@ -363,11 +436,13 @@ std::optional<Schedule> chooseAlgorithm(const Contraction &c,
     double weightBytes =
         vectors * width * getByteWidth(c.b.memory.buffer.getType());
     // For floats, skipping blocks must be clearly faster than not to.
-    constexpr double kMargin = 0.85;
-    if (encoded->schedule.instruction != Instruction::Fma ||
-        encoded->schedule.sparse == 0 || !direct ||
+    double margin = multipliesBf16(c) ? 1 : 0.85;
+    bool isOptional =
+        multipliesBf16(c) || (encoded->schedule.instruction == Instruction::Fma &&
+                              encoded->schedule.sparse != 0);
+    if (!isOptional || !direct ||
         encoded->cycles <
-            kMargin * (estimateCycles(
+            margin * (estimateCycles(
                            {direct->tile.rows, direct->tile.columns / width},
                            rows, vectors, false, target) +
                        weightBytes / kMemoryBytesPerCycle)) {
@@ -376,11 +451,13 @@ std::optional<Schedule> chooseAlgorithm(const Contraction &c,
     }
   }
   auto root = c.op->getParentOfType<ModuleOp>()->getParentOfType<ModuleOp>();
-  if (isConstant && !root->hasAttr(kNoWinogradAttr))
-    if (std::optional<Schedule> winograd =
-            chooseWinograd(c, launches, directCycles, target))
-      return winograd;
-  return direct;
+  if (!isConstant || root->hasAttr(kNoWinogradAttr))
+    return direct;
+  std::optional<Schedule> fast =
+      chooseWinograd(c, launches, directCycles, target);
+  if (!fast && !isEncoded(*direct))
+    fast = chooseStrassen(c, *direct, launches, target);
+  return fast ? fast : direct;
 }
 
 FailureOr<Schedule> selectSchedule(func::FuncOp kernel,

@@ -62,6 +62,9 @@ double cover(Tile tile, const Dim &rowCount, int64_t vectors,
 double estimateCycles(Tile tile, const Dim &rowCount, int64_t vectors,
                       bool isDepthwise, const CpuTarget &target);
 
+/// The fastest for many rows of bf16.
+Instruction chooseBf16Instruction(const CpuTarget &target);
+
 /// A schedule, and its cycles for each element of K.
 struct Estimate {
   Schedule schedule;

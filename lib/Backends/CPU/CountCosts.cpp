@@ -86,6 +86,11 @@ private:
     bool hasBlocks = schedule.blockK != 0 && !isEncoded(schedule);
     costs["sums"] = batch * count(rows) * vectors *
                     (hasBlocks ? std::ceil(k / schedule.blockK) : 1);
+    if (schedule.strategy == Strategy::Strassen) {
+      costs["staged"] = 2 * count(rows) * k / width;
+      costs["sums"] *= 2;
+      k *= 7.0 / 8;
+    }
     if (schedule.stage || isEncoded(schedule))
       costs["staged"] = batch * count(rows) * k / width;
     if (isEncoded(schedule))

@@ -7,12 +7,10 @@
 
 #include "Dot.h"
 #include "EncodedOperands.h"
+#include "PairedOperands.h"
 #include "Panels.h"
-#include "Schedules.h"
-#include "ScratchMemo.h"
 
 #include "kiln/Dialect/Constants.h"
-#include "kiln/Tile/Product.h"
 
 #include "llvm/Support/SaveAndRestore.h"
 
@@ -44,21 +42,22 @@ namespace {
 class DotLowering {
 public:
   DotLowering(Lowering &lowering, const Sink &sink, const Schedule &schedule,
-              const TileProduct *product, const Encoding *encoding)
+              const EncodedProduct &given)
       : lowering(lowering), b(lowering.b), sink(sink), dot(sink.dot),
-        schedule(schedule), product(product), encoding(encoding),
+        schedule(schedule), product(given.product), encoding(given.encoding), memo(given.memo),
         type(dot.getType().getElementType()), width(b.getVectorWidth(type)),
         height(schedule.tile.rows), panelWidth(schedule.tile.columns),
         isDepthwise(tile::getShape(dot.getLhs()).size() == 3),
-        usesAmx(encoding && encoding->usesAmx()),
+        usesAmx(isAmx(schedule.instruction)),
         defersSink(usesAmx || lowering.hasLongChain(sink)) {}
 
   void run() {
-    if (!encoding)
-      operands.emplace(
-          lowering, dot,
-          Shape{sink.extents[0], getK(lowering, dot), sink.extents[1]},
-          panelWidth);
+    Shape extents{sink.extents[0], getK(lowering, dot), sink.extents[1]};
+    if (!encoding && takesBf16(schedule.instruction))
+      paired.emplace(lowering, dot, extents, schedule,
+                     *Multiplier::get(schedule.instruction, lowering.target));
+    else if (!encoding)
+      operands.emplace(lowering, dot, extents, panelWidth);
     upcoming = std::exchange(lowering.upcoming, {});
     cutRows();
     // Scratch has room for whole panels.
@@ -92,7 +91,7 @@ private:
 
   /// The rows of the whole operand, of which the product has some.
   Dim countAllRows() const {
-    return product ? getTripCount(product->rows) : getSize(operands->a.side);
+    return product ? getTripCount(product->rows) : paired ? rows : getSize(operands->a.side);
   }
 
   void cutRows() {
@@ -146,7 +145,7 @@ private:
     encoded.emplace(b, *encoding,
                     sink.getShape()[0] + (usesAmx ? AmxTile::kSide : 0),
                     schedule.unroll);
-    ScratchMemo(b).update(ofA[0] * countAllRows() + ofA[1], [&] {
+    memo->update(ofA[0] * countAllRows() + ofA[1], [&] {
       b.loop(0, rows, [&](const Dim &row) {
         Position point(product->numLoops);
         b.delinearize(ofA[0], product->batch, point);
@@ -164,8 +163,8 @@ private:
       if (!usesAmx)
         return encoded->multiply(tile.rows, index, vectors, eachRound);
       encoded->multiplyInto(
-          {waitingSums, locateSums(tile, 0, panel.index), sumPitch},
-          {std::ssize(tile.rows), vectors}, tile.rows.front(), index,
+          getWaitingSums(tile, panel), {std::ssize(tile.rows), vectors},
+          {tile.rows.front(), tile.rows.back() + 1 - tile.rows.front()}, index,
           eachRound);
       return Values();
     };
@@ -173,6 +172,15 @@ private:
       return emitK(nullptr);
     return prefetchNextPanel(b, encoded->getStream(index, tiles->count),
                              tile.index, getSharers(), emitK);
+  }
+
+  Values multiplyPaired(const Tile &tile, const Panel &panel) {
+    int64_t vectors = std::ssize(panel.vectors);
+    if (!usesAmx)
+      return paired->multiply(tile.rows, vectors);
+    paired->multiplyInto(getWaitingSums(tile, panel),
+                         {std::ssize(tile.rows), vectors}, tile.rows.front());
+    return {};
   }
 
   /// The part of B that this thread is likely to need after `panel`: the next
@@ -187,6 +195,21 @@ private:
                     b.select(b.isLess(rhs.firstTerm + terms, rhs.allTerms),
                              rhs.locate(lowering, 0) + terms * stride,
                              following - rhs.firstTerm * stride));
+  }
+
+  /// Puts the first `count` of each row's `vectors`, which have had the even and
+  /// the odd columns by turns, back in order.
+  Values rejoin(Values sums, int64_t vectors, int64_t count) {
+    for (int64_t i = 0; i < std::ssize(sums); ++i) {
+      if (i % vectors >= count || i % vectors % 2)
+        continue;
+      Value both = b.make<vector::InterleaveOp>(sums[i], sums[i + 1]);
+      for (int64_t half : {0, 1})
+        sums[i + half] = b.make<vector::ShuffleOp>(
+            both, both,
+            llvm::to_vector(llvm::seq(half * width, (half + 1) * width)));
+    }
+    return sums;
   }
 
   Values multiply(const Tile &tile, const Panel &panel) {
@@ -216,8 +239,12 @@ private:
     if (arePairs)
       registers.multiplier =
           *Multiplier::get(Instruction::Dot2, lowering.target);
+    // One shift or mask widens the even or the odd columns of two vectors.
+    bool splits = !widePanel.memref && !isDepthwise && type.isF32() &&
+                  rhs.isPlainBf16() && rhs.isPadded;
+    int64_t splitVectors = splits ? registers.vectors / 2 * 2 : 0;
     auto emitK = [&](EachRound eachRound) {
-      return registers.accumulate(
+      Values sums = registers.accumulate(
           b,
           Values(registers.rows * registers.vectors,
                  b.createSplat(type, 0, width)),
@@ -226,12 +253,15 @@ private:
             return load(lhs, startsOfA[row] + offset, vector);
           },
           [&](int64_t vector, const Dim &offset) {
-            return widePanel.memref
-                       ? b.load(widePanel, {offset + vector * width, 1},
-                                {width})
-                       : load(rhs, startOfB + offset, vector);
+            if (widePanel.memref)
+              return b.load(widePanel, {offset + vector * width, 1}, {width});
+            if (vector < splitVectors)
+              return rhs.loadAlternate(
+                  b, startOfB + offset + vector / 2 * 2 * width, vector % 2);
+            return load(rhs, startOfB + offset, vector);
           },
           eachRound);
+      return rejoin(std::move(sums), registers.vectors, splitVectors);
     };
     if (!upcoming.empty()) {
       using llvm::divideCeilSigned;
@@ -333,14 +363,11 @@ private:
   }
 
   void emitTile(const Tile &tile, const Panel &panel) {
-    if (usesAmx) {
-      multiplyEncoded(tile, panel);
-      return;
-    }
-    if (schedule.prefetch)
+    if (schedule.prefetch && !usesAmx)
       prefetchSink(tile, panel);
-    Values sums =
-        encoded ? multiplyEncoded(tile, panel) : multiply(tile, panel);
+    Values sums = encoded  ? multiplyEncoded(tile, panel)
+                  : paired ? multiplyPaired(tile, panel)
+                           : multiply(tile, panel);
 
     // Two neighbours become one if their results are narrow, since it takes
     // fewer shuffles to pack them together.
@@ -372,6 +399,10 @@ private:
     auto emitTiles = [&] {
       forEachTile([&](const Tile &tile) { emitTile(tile, panel); });
     };
+    if (paired) {
+      paired->stage(panel);
+      return emitTiles();
+    }
     auto convertFirst = [&] {
       if (encoded)
         return encoded->withConverted(firstPanel + panel.index,
@@ -387,6 +418,8 @@ private:
                  : most < kRowsToConvertPanels ||
                        !operands->hasNarrowPanels(panelWidth))
       return emitTiles();
+    if (usesAmx)
+      return convertFirst();
     // Only a dynamic count of rows may turn out to be few.
     b.when(
         b.isLess(kRowsToConvertPanels - 1, getSharers().fewest ? most : rows),
@@ -412,6 +445,10 @@ private:
   Dim locateSums(const Tile &tile, const Dim &row, const Dim &panel) const {
     Dim slot = schedule.outer == Side::Rows ? 0 : tile.index;
     return (slot * slotRows + row) * sumPitch + panel * panelWidth;
+  }
+
+  Matrix getWaitingSums(const Tile &tile, const Panel &panel) const {
+    return {waitingSums, locateSums(tile, 0, panel.index), sumPitch, type};
   }
 
   void emitDeferredSink(const Tile &tile) {
@@ -445,12 +482,14 @@ private:
   Schedule schedule;
   const TileProduct *product;
   const Encoding *encoding;
+  const ScratchMemo *memo;
   Type type;
   int64_t width, height, panelWidth;
   bool isDepthwise, usesAmx, defersSink;
   SmallVector<Upcoming, 2> upcoming;
 
-  /// One or the other.
+  /// One of the three.
+  std::optional<PairedOperands> paired;
   std::optional<Operands> operands;
   std::optional<EncodedOperands> encoded;
   /// The present panel of narrow weights, if it has been widened.
@@ -467,38 +506,9 @@ private:
 };
 } // namespace
 
-void lowerDot(Lowering &lowering, const Sink &sink) {
-  tile::DotOp dot = sink.dot;
-  auto refuse = [&] { return lowering.refuse(dot) << "illegal schedule: "; };
-  Schedule schedule;
-  if (llvm::Error error =
-          getDotSchedule(dot, lowering.target).moveInto(schedule)) {
-    refuse() << llvm::toString(std::move(error));
-    return;
-  }
-  int64_t width = lowering.b.getVectorWidth(dot.getType().getElementType());
-  if (schedule.tile.columns % width != 0 ||
-      schedule.tile.rows * schedule.tile.columns >
-          lowering.target.vectorRegisters * width * AmxTile::kSide) {
-    refuse() << "the tile of a product must be whole vectors of " << width
-             << " lanes that fit the registers";
-    return;
-  }
-  if (!isEncoded(schedule))
-    return DotLowering(lowering, sink, schedule, nullptr, nullptr).run();
-
-  std::optional<TileProduct> product = matchProduct(dot, lowering.b.analysis);
-  if (!product || getEncodedArguments(lowering.b.analysis.kernel).empty()) {
-    refuse() << "the product's weights are not encoded";
-    return;
-  }
-  llvm::Expected<Encoding> encoding =
-      Encoding::get(*product, schedule, lowering.target);
-  if (!encoding) {
-    refuse() << llvm::toString(encoding.takeError());
-    return;
-  }
-  DotLowering(lowering, sink, schedule, &*product, &*encoding).run();
+void emitDot(Lowering &lowering, const Sink &sink, const Schedule &schedule,
+             const EncodedProduct &encoded) {
+  DotLowering(lowering, sink, schedule, encoded).run();
 }
 
 } // namespace kiln::cpu

@@ -7,10 +7,23 @@
 #include "RegisterTile.h"
 
 #include "kiln/Backends/CPU/Schedule.h"
+#include "kiln/Tile/Product.h"
 
 namespace kiln::cpu {
 
+class Encoding;
+
+/// A product whose weights are encoded, and which rows of A a thread has staged.
+struct EncodedProduct {
+  const TileProduct *product = nullptr;
+  const Encoding *encoding = nullptr;
+  const ScratchMemo *memo = nullptr;
+};
+
+/// Checks the schedule of the sink's product, and calls `emitDot`.
 void lowerDot(Lowering &lowering, const Sink &sink);
+void emitDot(Lowering &lowering, const Sink &sink, const Schedule &schedule,
+             const EncodedProduct &encoded = {});
 
 /// An operand of a product, as it lies in an argument or in scratch.
 struct Operand {
@@ -21,6 +34,11 @@ struct Operand {
 
   /// Two 16-bit elements in each lane, as they are stored.
   Value loadPairs(KernelBuilder &b, const Dim &address) const;
+
+  /// Whether the elements are bf16, side by side, and only need widening.
+  bool isPlainBf16() const;
+  /// As f32, the even or the odd ones of two vectors of those.
+  Value loadAlternate(KernelBuilder &b, const Dim &address, bool odd) const;
 
   Buffer buffer;
   /// The conversions after a load, and the type that floats then widen to.

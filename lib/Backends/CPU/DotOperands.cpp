@@ -24,6 +24,23 @@ Value Operand::loadPairs(KernelBuilder &b, const Dim &address) const {
   return lanes == 1 ? b.make<vector::ExtractOp>(pairs, 0) : pairs;
 }
 
+bool Operand::isPlainBf16() const {
+  return buffer.elementType.isBF16() && laneStride == 1 &&
+         llvm::all_of(reading.decode, llvm::IsaPred<arith::ExtFOp>);
+}
+
+Value Operand::loadAlternate(KernelBuilder &b, const Dim &address,
+                             bool odd) const {
+  Type word = b.getI32Type();
+  int64_t width = b.getVectorWidth(word);
+  Value pairs = reinterpret(b, b.load(buffer, {address, 1}, {2 * width}), word);
+  return reinterpret(
+      b,
+      odd ? b.make<arith::AndIOp>(pairs, b.createSplat(word, -0x10000, width))
+          : b.make<arith::ShLIOp>(pairs, b.createSplat(word, 16, width)),
+      type);
+}
+
 static bool isSigned16(const Operand &operand) {
   return operand.buffer.elementType.isInteger(16) &&
          operand.type.isInteger(32) && operand.reading.decode.size() == 1 &&

@@ -177,6 +177,14 @@ private:
 };
 } // namespace
 
+int64_t countEncodedBits(const Contraction &c, ArrayRef<LaunchOp> launches) {
+  if (launches.empty())
+    return 0;
+  return multipliesBf16(c) && hasConstantB(c, launches)
+             ? 16
+             : countWeightBits(c, launches);
+}
+
 double estimateListedSteps(const Encoding &e, ArrayRef<LaunchOp> launches) {
   constexpr int64_t kSamples = 12;
   std::vector<char> bytes(e.getPanelBytes());

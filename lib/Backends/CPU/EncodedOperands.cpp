@@ -26,8 +26,8 @@ EncodedOperands::EncodedOperands(KernelBuilder &b, const Encoding &encoding,
   words = b.allocateScratch(b.getI32Type(), rows * pitch);
   if (e.isBinary())
     signs = b.allocateScratch(b.getI1Type(), row.scale * kWordBits);
-  else if (e.isFloat())
-    elements = b.viewAs(words, b.getF32Type());
+  else if (e.isFloat() || e.isBf16())
+    elements = b.viewAs(words, c.a.getNumberType());
   else
     elements =
         b.viewAs(words, b.getIntegerType(kWordBits / e.multiplier.getLaneK()));
@@ -196,8 +196,9 @@ Lanes EncodedOperands::locateConverted(const Cursor &at, int64_t vector,
 
 void EncodedOperands::withConverted(const Dim &panel, int64_t vectors,
                                     function_ref<void()> body) {
-  Buffer floats = b.allocateScratch(
-      b.getF32Type(), e.groupCount * e.stepsPerGroup * e.step * e.columns);
+  Buffer lanes = b.allocateScratch(
+      e.isFloat() ? Type(b.getF32Type()) : b.getI32Type(),
+      e.groupCount * e.stepsPerGroup * e.getParts() * e.columns);
   Cursor start{{0, vectors}, {}, panels, b.pin(panel * e.getPanelBytes())};
   b.loop(0, e.groupCount, [&](const Dim &index) {
     Cursor inGroup = enterGroup(start, index);
@@ -205,11 +206,11 @@ void EncodedOperands::withConverted(const Dim &panel, int64_t vectors,
       Cursor at = enterStep(inGroup, number);
       for (int64_t part : llvm::seq(e.getParts()))
         for (int64_t v : llvm::seq(vectors))
-          b.store(decodeB(at, v, part), floats, locateConverted(at, v, part),
+          b.store(reinterpret(b, decodeB(at, v, part), lanes.elementType), lanes, locateConverted(at, v, part),
                   {width});
     });
   });
-  llvm::SaveAndRestore scope(converted, floats);
+  llvm::SaveAndRestore scope(converted, lanes);
   body();
 }
 
@@ -323,7 +324,7 @@ Values EncodedOperands::step(const Cursor &at, ValueRange sums) {
 }
 
 Values EncodedOperands::startGroup(const Cursor &at) {
-  Type type = e.isFloat() ? Type(b.getF32Type()) : b.getI32Type();
+  Type type = e.isFloat() || e.isBf16() ? Type(b.getF32Type()) : b.getI32Type();
   int64_t vectors = at.tile.vectors;
   return llvm::map_to_vector(llvm::seq(at.tile.rows * vectors), [&](int64_t i) {
     return e.biasOfA ? loadB(at, i % vectors * width * kWordBytes, type, width)
@@ -462,16 +463,6 @@ Values EncodedOperands::multiply(ArrayRef<Dim> slots, const Dim &panel,
   };
   Values zeros(slots.size() * vectors, b.createSplat(b.getF32Type(), 0, width));
   return sumOver(b, e.groupCount, 1, 1, zeros, addGroup);
-}
-
-void EncodedOperands::multiplyInto(const Matrix &sums, AmxTile tile,
-                                   const Dim &slot, const Dim &panel,
-                                   EachRound eachRound) {
-  Matrix lhs{elements, b.pin(slot * pitch * kWordBytes), pitch * kWordBytes,
-             c.a.getNumberType().isUnsignedInteger()};
-  Matrix rhs{panels, b.pin(panel * e.getPanelBytes()), e.columns * kWordBytes,
-             c.b.getNumberType().isUnsignedInteger()};
-  tile.multiply(b, lhs, rhs, sums, e.stepsPerGroup, unroll, eachRound);
 }
 
 Stream EncodedOperands::getStream(const Dim &panel, const Dim &tiles) {

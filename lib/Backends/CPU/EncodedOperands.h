@@ -8,6 +8,8 @@
 #include "Prefetch.h"
 #include "RegisterTile.h"
 
+#include "kiln/Tile/Blocks.h"
+
 namespace kiln::cpu {
 
 class EncodedOperands {
@@ -20,7 +22,7 @@ public:
   void stage(const Dim &slot, const Position &point);
 
   /// Runs `body`, in which `multiply` finds the first `vectors` of `panel` as
-  /// floats in scratch. The sums are the same to the last bit.
+  /// floats or bytes in scratch. The sums are the same to the last bit.
   void withConverted(const Dim &panel, int64_t vectors,
                      function_ref<void()> body);
 
@@ -29,8 +31,8 @@ public:
   Values multiply(ArrayRef<Dim> slots, const Dim &panel, int64_t vectors,
                   EachRound eachRound);
 
-  /// The same with AMX, for the rows from `slot` on.
-  void multiplyInto(const Matrix &sums, AmxTile tile, const Dim &slot,
+  /// The same with AMX. In EncodedAmx.cpp.
+  void multiplyInto(const Matrix &sums, AmxTile tile, const Span &slots,
                     const Dim &panel, EachRound eachRound);
 
   /// What to fetch ahead of time while so many `tiles` work on `panel`.
@@ -71,6 +73,8 @@ private:
   Values step(const Cursor &at, ValueRange sums);
   Values startGroup(const Cursor &at);
   Values multiplyGroup(const Cursor &at, EachRound eachRound);
+  void multiplyGroupInto(const Matrix &sums, AmxTile tile, const Cursor &at,
+                         EachRound eachRound);
   Values multiplyListed(const Cursor &at, const Dim &panel, ValueRange sums,
                         EachRound eachRound);
   Values addSkipped(const Cursor &at, const Dim &panel, Values sums);
@@ -89,7 +93,7 @@ private:
   Buffer words, elements;
   /// One row of booleans, before they become bits.
   Buffer signs;
-  /// One panel as floats, but only within `withConverted`.
+  /// One decoded panel, but only within `withConverted`.
   Buffer converted;
   Buffer panels, listStarts, listWords, listSteps;
 };

@@ -19,12 +19,8 @@ static bool hasStaticLayout(const Reading &operand) {
 llvm::Expected<Encoding> Encoding::get(const Product &c,
                                        const Schedule &schedule,
                                        const CpuTarget &target) {
-  std::optional<Multiplier> multiplier =
-      Multiplier::get(schedule.instruction, target);
-  if (!multiplier)
-    return llvm::createStringError(
-        target.name + " has no instruction `" +
-        kInstructionNames[llvm::to_underlying(schedule.instruction)] + "`");
+  if (llvm::Error error = checkSupport(schedule.instruction, target))
+    return error;
   Dim columns = c.columns.size * getTripCount(c.batch);
   if (c.isDepthwise() || c.panelWidth || !hasStaticLayout(c.b) ||
       (c.b.scale && !hasStaticLayout(*c.b.scale)) ||
@@ -36,7 +32,7 @@ llvm::Expected<Encoding> Encoding::get(const Product &c,
 
   Encoding e;
   e.c = &c;
-  e.multiplier = *multiplier;
+  e.multiplier = *Multiplier::get(schedule.instruction, target);
   e.bits = e.isFloat() && schedule.bits == 0 ? 32 : schedule.bits;
   e.isSparse = schedule.sparse != 0;
   e.step = e.isSparse ? schedule.sparse : schedule.blockK;
@@ -47,6 +43,9 @@ llvm::Expected<Encoding> Encoding::get(const Product &c,
   e.groupSize = getTripCount(e.k).getStaticSize();
   if (const char *error = e.checkLegality())
     return llvm::createStringError(error);
+  if (e.usesAmx() && e.bits < 8 && schedule.outer != Side::Columns)
+    return llvm::createStringError(
+        "`amx` needs `outer = columns` for fewer than 8 bits");
   e.stepsPerGroup = llvm::divideCeilSigned(e.groupSize, e.step);
   e.chooseBiases();
   return e;
@@ -76,11 +75,19 @@ const char *Encoding::checkLegality() const {
              "up to 128";
     break;
   case Amx:
-    if (!isUpTo(lhs, 8) || !isUpTo(rhs, 8) || !sums.isInteger(32) ||
-        bits != 8 || isSparse || step != AmxTile::kTerms)
-      return "`amx` needs dense 8-bit integers with no scale, `bits = 8` and "
-             "`depth = 64`";
+    if (!isUpTo(lhs, 8) || !isUpTo(rhs, 8) || c->a.zero || isSparse ||
+        (step != 32 && step != 64) || bits < 2 || bits > 8 ||
+        (bits < 8 && !isScaled()))
+      return "`amx` needs dense 8-bit integers, `bits = 8` unless they have "
+             "scales, and a `depth` of 32 or 64";
     break;
+  case BfDot:
+  case AmxBf16:
+    if (!multipliesBf16(*c) || bits != 16 || isSparse ||
+        step != (usesAmx() ? 2 * AmxTile::kSide : 2))
+      return "`bfdot` and `amx_bf16` need dense operands of bf16, `bits = 16` "
+             "and a `depth` of 2 and 32";
+    return nullptr;
   default:
     unsigned widest = multiplier.instruction == Dot2 ? 16 : 8;
     if (!isUpTo(lhs, widest) || !isUpTo(rhs, 16) || c->a.zero)
@@ -100,7 +107,7 @@ const char *Encoding::checkLegality() const {
   if (isFloat() || isBinary())
     return nullptr;
   int64_t largestOfA = lhs.isInteger(8) ? 255 : kNarrowLimit + 1;
-  int64_t largestOfB = bits < 8 || multiplier.instruction == Dot4
+  int64_t largestOfB = bits < 8 || multiplier.getLaneK() == 4
                            ? (1 << bits) - 1
                            : 1 << (bits - 1);
   if (multiplier.isNarrow() && bits < 8 &&
@@ -112,13 +119,14 @@ const char *Encoding::checkLegality() const {
 }
 
 void Encoding::chooseBiases() {
-  if (isFloat() || isBinary() || usesAmx())
+  // AMX takes either sign. With scales, it shares its weights with `dot4`.
+  if (isFloat() || isBinary() || isBf16() || (usesAmx() && !isScaled()))
     return;
   bool isUnsignedA = c->a.getNumberType().isUnsignedInteger();
   bool isUnsignedB = c->b.getNumberType().isUnsignedInteger();
   // A mask leaves narrow weights unsigned.
   bool wantsUnsignedB = bits < 8;
-  if (multiplier.instruction == Dot4) {
+  if (multiplier.getLaneK() == 4) {
     if (multiplier.mixesSigns()) {
       multiplier.isLhsUnsigned = bits == 8 && (isUnsignedA || hasLeftovers());
       wantsUnsignedB = !multiplier.isLhsUnsigned;

@@ -1,4 +1,4 @@
-// How a contraction with quantised or sparse constant weights lays out its
+// How a contraction with quantised, sparse or bf16 constant weights lays out its
 // operands for the register tile.
 //
 // K is cut into groups, which share their scales, and each group into
@@ -36,8 +36,16 @@ namespace kiln::cpu {
 /// Whether a contraction's schedule asks for an encoding.
 inline bool isEncoded(const Schedule &schedule) {
   return schedule.strategy == Strategy::Contraction &&
-         (schedule.instruction != Instruction::Fma || schedule.bits != 0 ||
-          schedule.sparse != 0);
+         (schedule.bits != 0 || schedule.sparse != 0 ||
+          (schedule.instruction != Instruction::Fma &&
+           !takesBf16(schedule.instruction)));
+}
+
+inline bool multipliesBf16(const Product &c) {
+  return isa_and_present<BFloat16Type>(c.a.getNumberType()) &&
+         isa_and_present<BFloat16Type>(c.b.getNumberType()) &&
+         c.getAccumulatorType().isF32() && c.hasPlainFactors() &&
+         !c.isDepthwise();
 }
 
 /// From so many rows on, narrow weights become floats once for all of them.
@@ -54,22 +62,23 @@ public:
   int64_t getParts() const { return step / multiplier.getLaneK(); }
   /// The parts that share their bytes.
   int64_t getPlanes() const;
-  /// Whether A is floats. B may still be integers, which become floats in
+  /// Whether A is f32. B may still be integers, which become floats in
   /// registers.
   bool isFloat() const { return multiplier.instruction == Instruction::Fma; }
   bool convertsWeights() const { return isFloat() && bits < 32; }
   /// Whether so many rows share a panel that it is best converted once, into
-  /// scratch.
+  /// scratch. AMX can only read whole bytes, and from memory.
   bool convertsPanelsFor(int64_t rows) const {
-    return convertsWeights() && !isSparse && rows >= kRowsToConvertPanels;
+    return usesAmx() ? bits < 8 : convertsWeights() && !isSparse && rows >= kRowsToConvertPanels;
   }
   bool isBinary() const {
     return multiplier.instruction == Instruction::Popcount;
   }
-  bool usesAmx() const { return multiplier.instruction == Instruction::Amx; }
+  bool isBf16() const { return takesBf16(multiplier.instruction); }
+  bool usesAmx() const { return multiplier.usesAmx(); }
   /// Whether each group's sums are scaled, as floats.
   bool isScaled() const {
-    return isFloat() ? c->hasParameters() : c->getAccumulatorType().isF32();
+    return isFloat() ? c->hasParameters() : !isBf16() && c->getAccumulatorType().isF32();
   }
   /// Whether weights may have to wait for a listed step, lest a sum saturate.
   bool hasLeftovers() const { return multiplier.isNarrow() && bits == 8; }
@@ -110,6 +119,10 @@ private:
   void chooseBiases();
   const char *checkLegality() const;
 };
+
+/// As `countWeightBits`, for all that can be encoded.
+int64_t countEncodedBits(const Contraction &contraction,
+                         ArrayRef<LaunchOp> launches);
 
 /// The listed steps for each step of K, over a sample of the panels.
 double estimateListedSteps(const Encoding &encoding,

@@ -52,7 +52,12 @@ std::optional<Multiplier> Multiplier::get(Instruction instruction,
   bool hasVnni =
       found.isX86 &&
       target.hasFeature(target.vectorBytes == 64 ? "avx512vnni" : "avxvnni");
-  found.isFused = instruction == Fma || (instruction != Popcount && hasVnni) ||
+  if (takesBf16(instruction) &&
+      !(instruction == AmxBf16 ? target.hasFeature("amx-bf16")
+        : found.isX86          ? target.hasFeature("avx512bf16")
+                               : target.hasFeature("bf16")))
+    return std::nullopt;
+  found.isFused = instruction == Fma || takesBf16(instruction) || (instruction != Popcount && hasVnni) ||
                   (instruction == Dot4 && target.hasFeature("dotprod"));
   if ((instruction == Amx && !target.hasFeature("amx-int8")) ||
       (instruction == Dot4 && !found.isFused && !found.isX86))
@@ -60,11 +65,18 @@ std::optional<Multiplier> Multiplier::get(Instruction instruction,
   return found;
 }
 
+llvm::Error checkSupport(Instruction instruction, const CpuTarget &target) {
+  if (Multiplier::get(instruction, target))
+    return llvm::Error::success();
+  return llvm::createStringError(
+      target.name + " has no instruction `" +
+      kInstructionNames[llvm::to_underlying(instruction)] + "`");
+}
+
 int64_t Multiplier::getLaneK() const {
   return instruction == Popcount                     ? 32
          : instruction == Dot4 || instruction == Amx ? 4
-         : instruction == Dot2                       ? 2
-                                                     : 1;
+         : instruction == Fma ? 1 : 2;
 }
 
 bool Multiplier::isNarrow() const { return !isFused && instruction != Dot2; }
@@ -125,6 +137,18 @@ Value Multiplier::multiplyAdd(KernelBuilder &b, Value lhs, Value rhs,
     return isa<FloatType>(getElementTypeOrSelf(sum))
                ? b.make<vector::FMAOp>(lhs, rhs, sum)
                : b.make<arith::AddIOp>(sum, b.make<arith::MulIOp>(lhs, rhs));
+
+  if (instruction == BfDot) {
+    // MLIR's own cast would have its bf16 lowered as integers.
+    auto toPairs = [&](Value words) -> Value {
+      return LLVM::BitcastOp::create(
+          b, VectorType::get(2 * getLanes(words), b.getBF16Type()), words);
+    };
+    return call(b,
+                isX86 ? "llvm.x86.avx512bf16.dpbf16ps.512"
+                      : "llvm.aarch64.neon.bfdot",
+                sum.getType(), {sum, toPairs(lhs), toPairs(rhs)});
+  }
 
   Type element = instruction == Dot2 ? b.getI16Type() : b.getI8Type();
   lhs = reinterpret(b, lhs, element);

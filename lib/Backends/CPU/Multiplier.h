@@ -28,11 +28,12 @@ public:
   bool isNarrow() const;
   /// Whether one operand's bytes must be unsigned, where otherwise both are
   /// signed.
-  bool mixesSigns() const { return instruction == Instruction::Dot4 && isX86; }
+  bool mixesSigns() const { return getLaneK() == 4 && isX86; }
+  bool usesAmx() const { return isAmx(instruction); }
   /// The vector operations in one `multiplyAdd`.
   int64_t countOperations() const;
 
-  /// A narrow `sum` starts as null. For `amx`, AmxTile multiplies instead.
+  /// A narrow `sum` starts as null. For `amx`, this is `dot4`.
   Value multiplyAdd(KernelBuilder &b, Value lhs, Value rhs, Value sum) const;
   Value widen(KernelBuilder &b, Value narrow, Value sum) const;
 
@@ -52,6 +53,9 @@ private:
   /// Whether one instruction both multiplies and adds.
   bool isFused = true;
 };
+
+/// Says so if the target has no such instruction.
+llvm::Error checkSupport(Instruction instruction, const CpuTarget &target);
 
 /// The bits of `vector`, as elements of another type.
 Value reinterpret(KernelBuilder &b, Value vector, Type elementType);

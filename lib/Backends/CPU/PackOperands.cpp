@@ -109,6 +109,26 @@ static void packForWinograd(func::FuncOp kernel, const Contraction &c,
   appendArgument(kernel, winograd.getWeightType(c, width));
 }
 
+/// Gives the kernel two last arguments: whether the weights are even, and their
+/// sums.
+static void packForStrassen(func::FuncOp kernel, const Strassen &strassen,
+                            ArrayRef<LaunchOp> launches) {
+  auto flagType = RankedTensorType::get(1, Builder(kernel).getI8Type());
+  DenseMap<Attribute, std::pair<int8_t, ElementsAttr>> known;
+  for (LaunchOp launch : launches) {
+    auto &[isEven, sums] = known
+        [getOperandB(strassen.c, launch).getDefiningOp<ConstantOp>().getValue()];
+    if (!sums) {
+      isEven = strassen.hasEvenWeights(launch) ? 1 : 0;
+      sums = strassen.sumWeights(launch);
+    }
+    appendConstant(launch, DenseElementsAttr::get(flagType, isEven));
+    appendConstant(launch, sums);
+  }
+  appendArgument(kernel, flagType);
+  appendArgument(kernel, strassen.getWeightType());
+}
+
 /// Has `packKernel` pack the B of `launch`, which gets that as a last operand.
 static void packWhenRunning(const Packing &packing, func::FuncOp packKernel,
                             LaunchOp launch, ShapeAnalysis &shapes) {
@@ -161,11 +181,14 @@ static LogicalResult pack(func::FuncOp kernel, ArrayRef<LaunchOp> launches,
     return success();
 
   // Any B can be cut into panels, but only some can be transformed.
-  bool isTransformed = getWinograd(schedule) || isEncoded(schedule);
+  bool isTransformed =
+      schedule.strategy != Strategy::Contraction || isEncoded(schedule);
   if (isTransformed && failed(verifySchedule(kernel, launches, target)))
     return failure();
   if (getWinograd(schedule))
     packForWinograd(kernel, *c, schedule, launches);
+  else if (std::optional<Strassen> strassen = getStrassen(*c, schedule))
+    packForStrassen(kernel, *strassen, launches);
   else if (isEncoded(schedule))
     encodeWeights(kernel, llvm::cantFail(Encoding::get(*c, schedule, target)),
                   launches);
@@ -188,6 +211,11 @@ ScheduledWork cpu::getScheduledWork(func::FuncOp kernel) {
     work.products = getTripCount(winograd->getBlocks(*conv)) *
                     winograd->getPoints() * winograd->getPoints() *
                     conv->channels.size * c.columns.size;
+    work.replacements = {last};
+  } else if (schedule.strategy == Strategy::Strassen &&
+             last.use_empty()) {
+    work.products =
+        Dim::floorDiv(7 * Dim::product(analysis.getLoopSizes(c.op)), 8);
     work.replacements = {last};
   } else if (work.replacements.empty()) {
     return {};

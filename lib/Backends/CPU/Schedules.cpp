@@ -40,7 +40,7 @@ static LogicalResult verifyTile(const Schedule &schedule, Type accumulator,
     return refuse() << "the tile's " << columns
                     << " columns are not a multiple of the " << width
                     << " lanes of a vector on " << target.name;
-  if (encoding && encoding->usesAmx()) {
+  if (isAmx(schedule.instruction)) {
     if (rows % AmxTile::kSide != 0 ||
         AmxTile{rows, columns / width}.countRegisters() > AmxTile::kRegisters)
       return refuse() << "the tile of `amx` must be [16, 16], [16, 32], "
@@ -66,7 +66,7 @@ static LogicalResult verifyEncoding(const Schedule &schedule,
   llvm::Expected<Encoding> encoding = Encoding::get(c, schedule, target);
   if (!encoding)
     return refuse() << llvm::toString(encoding.takeError());
-  int64_t bits = launches.empty() ? 0 : countWeightBits(c, launches);
+  int64_t bits = countEncodedBits(c, launches);
   if (bits == 0 || !schedule.pack)
     return refuse() << "encoded weights and their scales must be constants, "
                        "with `pack = true`";
@@ -74,6 +74,19 @@ static LogicalResult verifyEncoding(const Schedule &schedule,
     return refuse() << "the weights need " << bits << " bits";
   return verifyTile(schedule, c.getAccumulatorType(), target, refuse,
                     &*encoding);
+}
+
+/// For operands that are not encoded, and are `bf16` or not.
+static LogicalResult verifyPairs(const Schedule &schedule, bool areBf16,
+                                 const CpuTarget &target,
+                                 function_ref<InFlightDiagnostic()> refuse) {
+  if (!takesBf16(schedule.instruction))
+    return success();
+  if (llvm::Error error = checkSupport(schedule.instruction, target))
+    return refuse() << llvm::toString(std::move(error));
+  if (!areBf16)
+    return refuse() << "`bfdot` and `amx_bf16` need two operands of bf16";
+  return success();
 }
 
 static LogicalResult verifyWinograd(const Schedule &schedule,
@@ -94,6 +107,22 @@ static LogicalResult verifyWinograd(const Schedule &schedule,
   return success();
 }
 
+static LogicalResult verifyStrassen(const Schedule &schedule,
+                                    const Contraction &c,
+                                    ArrayRef<LaunchOp> launches,
+                                    function_ref<InFlightDiagnostic()> refuse) {
+  if (!Strassen::suits(c, schedule.unroll) || !hasConstantB(c, launches) ||
+      !schedule.pack)
+    return refuse() << "Strassen needs one product of f32 with constant "
+                       "weights, a K up to 32768 that is a multiple of twice "
+                       "`unroll`, and `pack = true`";
+  if (schedule.task.rows % 2 != 0 ||
+      schedule.task.columns % (2 * schedule.tile.columns) != 0)
+    return refuse() << "a task of Strassen's has an even number of rows, and "
+                       "of panels";
+  return success();
+}
+
 LogicalResult cpu::verifySchedule(func::FuncOp kernel,
                                   ArrayRef<LaunchOp> launches,
                                   const CpuTarget &target) {
@@ -110,6 +139,10 @@ LogicalResult cpu::verifySchedule(func::FuncOp kernel,
     if (schedule.blockK == 0 || schedule.blockK % schedule.tile.columns)
       return refuse() << "depth, the keys in a block, must be a positive "
                          "multiple of the tile's columns";
+    if (failed(verifyPairs(schedule,
+                           getElementTypeOrSelf(attention->op.getType()).isBF16(), target,
+                           refuse)))
+      return failure();
     return verifyTile(schedule, attention->getAccumulatorType(), target,
                       refuse);
   }
@@ -136,8 +169,14 @@ LogicalResult cpu::verifySchedule(func::FuncOp kernel,
   if (!contraction->hasPlainFactors())
     return refuse() << "scales and signs need `bits`, and for integers the "
                        "instruction `dot2`, `dot4` or `popcount`";
+  if (failed(
+          verifyPairs(schedule, multipliesBf16(*contraction), target, refuse)))
+    return failure();
   if (getWinograd(schedule) &&
       failed(verifyWinograd(schedule, *contraction, launches, refuse)))
+    return failure();
+  if (schedule.strategy == Strategy::Strassen &&
+      failed(verifyStrassen(schedule, *contraction, launches, refuse)))
     return failure();
   if (schedule.stage && schedule.strategy == Strategy::Contraction &&
       !contraction->canStage(schedule.unroll))

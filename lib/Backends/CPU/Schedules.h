@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kiln/Linalg/Analysis.h"
+#include "kiln/Tile/Strassen.h"
 #include "kiln/Tile/Winograd.h"
 
 #include "kiln/Backends/CPU/CpuTarget.h"
@@ -21,6 +22,10 @@ struct Tile {
 
 /// None unless the strategy is one of Winograd's.
 std::optional<Winograd> getWinograd(const Schedule &schedule);
+
+/// None unless the strategy is Strassen's.
+std::optional<Strassen> getStrassen(const Contraction &contraction,
+                                    const Schedule &schedule);
 
 /// Emits an error if the kernel cannot be vectorised.
 FailureOr<Schedule> selectSchedule(func::FuncOp kernel,

@@ -92,7 +92,7 @@ private:
                   hasConstantB(*c, launches)};
     if (std::optional<int64_t> maxRows = getMaxRows(analysis.kernel))
       found.rows = *maxRows;
-    if (strategy == Strategy::Contraction)
+    if (strategy == Strategy::Contraction || strategy == Strategy::Strassen)
       return found;
     std::optional<Winograd> winograd = getWinograd({.strategy = strategy});
     std::optional<Convolution3x3> conv = match3x3(*c);
@@ -117,8 +117,9 @@ private:
       isOneTile |= tiles == 1;
       task = tiles * tile;
     };
-    evenOut(problem.rows, choice.tile.rows, choice.task.rows);
-    evenOut(problem.columns, choice.tile.columns, choice.task.columns);
+    int64_t halves = choice.strategy == Strategy::Strassen ? 2 : 1;
+    evenOut(problem.rows, halves * choice.tile.rows, choice.task.rows);
+    evenOut(problem.columns, halves * choice.tile.columns, choice.task.columns);
     if (isOneRun)
       choice.split = Side::Rows;
     if (isOneTile)
@@ -203,6 +204,12 @@ private:
   /// A row of Winograd's is a block of outputs, so tasks are sized afresh.
   void switchAlgorithm() {
     constexpr int64_t kDirectTiles = 16, kWinogradTiles = 4, kPanels = 4;
+    if (start.strategy == Strategy::Strassen)
+      add([](Schedule &choice) {
+        choice.strategy = Strategy::Contraction;
+        choice.outer = Side::Columns;
+        choice.stage = true;
+      });
     if (!describe(Strategy::Winograd2))
       return;
     for (Strategy strategy :
@@ -315,6 +322,7 @@ public:
     auto root = kernel->getParentOp()->getParentOfType<ModuleOp>();
     std::optional<Contraction> c = KernelAnalysis(kernel).matchContraction();
     allowsWinograd = c && match3x3(*c) && !root->hasAttr(kNoWinogradAttr);
+    allowsStrassen = !root->hasAttr(kNoWinogradAttr);
   }
 
   bool encodesAsDefault(ScheduleAttr schedule) const override {
@@ -329,8 +337,11 @@ public:
 
 private:
   std::string describeTarget() const override {
+    // This is part of a record's key, and every CPU with AMX has its bf16.
+    StringRef features = target.features;
+    features.consume_back(",+amx-bf16");
     return llvm::formatv("{0} {1} {2} {3} {4} {5}", target.triple, target.cpu,
-                         target.features, target.l1Bytes, target.l2Bytes,
+                         features, target.l1Bytes, target.l2Bytes,
                          allowsWinograd);
   }
 
@@ -348,9 +359,11 @@ private:
     if (failed(verifySchedule(getKernel(), getLaunches(), target)))
       return nullptr;
     Schedule schedule = Schedule::of(getKernel());
-    if (allowsWinograd || !getWinograd(schedule))
+    if (getWinograd(schedule)
+            ? allowsWinograd
+            : allowsStrassen || schedule.strategy != Strategy::Strassen)
       return schedule.get(getKernel().getContext());
-    getKernel()->emitError("Winograd's algorithm is turned off");
+    getKernel()->emitError("Winograd's algorithms are turned off");
     return nullptr;
   }
 
@@ -360,7 +373,7 @@ private:
   }
 
   CpuTarget target;
-  bool allowsWinograd = false;
+  bool allowsWinograd = false, allowsStrassen = false;
 };
 } // namespace
 

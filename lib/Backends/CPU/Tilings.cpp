@@ -67,7 +67,9 @@ static int64_t getStep(const Contraction &c, const Schedule &schedule) {
   if (isEncoded(schedule) || schedule.blockK == 0 || *total <= schedule.blockK)
     return std::max<int64_t>(*total, 1);
   int64_t outermost = c.k.front().size.getStaticSize();
-  if (schedule.stage && c.k.size() == 1)
+  if (schedule.strategy == Strategy::Strassen)
+    outermost /= 2 * schedule.unroll;
+  else if (schedule.stage && c.k.size() == 1)
     outermost /= schedule.unroll;
   int64_t fewest =
       std::min(outermost, llvm::divideCeilSigned(*total, schedule.blockK));
@@ -75,6 +77,13 @@ static int64_t getStep(const Contraction &c, const Schedule &schedule) {
     if (outermost % count == 0)
       return *total / count;
   return *total;
+}
+
+std::optional<Strassen> cpu::getStrassen(const Contraction &c,
+                                         const Schedule &schedule) {
+  if (schedule.strategy != Strategy::Strassen)
+    return std::nullopt;
+  return Strassen{c, schedule.tile.columns, getStep(c, schedule)};
 }
 
 static BlockOrder getOrder(const Schedule &schedule) {
@@ -100,6 +109,27 @@ static ContractionTiling getContractionTiling(const Contraction &c,
           .maxSteps = kManySteps,
           .specialisesOneStep = true,
           .dot = dot.get(c.op->getContext())};
+}
+
+static ContractionTiling getStrassenTiling(const Contraction &c,
+                                           const Schedule &schedule) {
+  auto [height, panel] = schedule.tile;
+  int64_t rows = fitPanels(getTripCount(c.rows), 2, schedule.task.rows);
+  Schedule dot{.tile = {std::min(height, rows / 2), panel},
+               .task = {rows / 2, panel},
+               .unroll = schedule.unroll,
+               .outer = Side::Columns};
+  return {.rows = {rows, 2},
+          .columns = {fitPanels(c.columns.size, 2 * panel,
+                                schedule.task.columns),
+                      2 * panel},
+          .k = getStep(c, schedule),
+          .order = getOrder(schedule),
+          .dot = dot.get(c.op->getContext()),
+          .strassen = {{.height = dot.tile.rows,
+                        .run = schedule.unroll,
+                        .fewestRows = std::min(4 * height, rows / 2),
+                        .prefetches = schedule.prefetch}}};
 }
 
 static WinogradTiling getWinogradTiling(const Contraction &c,
@@ -130,11 +160,20 @@ static AttentionTiling getAttentionTiling(KernelAnalysis &analysis,
   AttentionOp op = analysis.matchAttention()->op;
   Shape query = analysis.getShape(op.getQuery());
   Shape value = analysis.getShape(op.getValue());
-  BlockSide queries = cutRows(query[2], schedule);
+  // Keys and values are paired for each tile of queries, so a task has one.
+  bool pairs = takesBf16(schedule.instruction);
+  Schedule cut = schedule;
+  cut.tile.rows = pairs ? schedule.task.rows : schedule.tile.rows;
+  BlockSide queries = cutRows(query[2], cut);
   int64_t panel = schedule.tile.columns;
-  Schedule dot{.tile = {queries.unit, panel}, .task = {queries.unit, panel}};
+  Schedule dot{.tile = {std::min(queries.unit, schedule.tile.rows), panel},
+               .task = {queries.unit, panel}};
   dot.unroll = schedule.unroll;
   dot.pack = true;
+  if (pairs) {
+    dot.instruction = schedule.instruction;
+    dot.outer = Side::Columns;
+  }
   auto getFeatures = [&](const Dim &size) {
     return std::max<int64_t>(size.getConstant().value_or(kDynamicFeatures), 1);
   };
@@ -144,7 +183,7 @@ static AttentionTiling getAttentionTiling(KernelAnalysis &analysis,
           .valueFeatures =
               static_cast<int64_t>(llvm::alignTo(getFeatures(value[3]), panel)),
           .keyUnit = panel,
-          .widens = true,
+          .widens = !pairs,
           .dot = dot.get(op.getContext())};
 }
 
@@ -160,6 +199,9 @@ static std::optional<Tiling> getTiling(const CpuTarget &target,
   case Strategy::Contraction:
     return Tiling{getContractionTiling(*analysis.matchContraction(), schedule),
                   border};
+  case Strategy::Strassen:
+    return Tiling{getStrassenTiling(*analysis.matchContraction(), schedule),
+                  border};
   case Strategy::Attention:
     return Tiling{getAttentionTiling(analysis, schedule), border};
   case Strategy::Winograd2:
@@ -171,16 +213,25 @@ static std::optional<Tiling> getTiling(const CpuTarget &target,
   llvm_unreachable("unknown strategy");
 }
 
+static bool hasItsWeights(func::FuncOp kernel) {
+  Schedule schedule = Schedule::of(kernel);
+  auto getContraction = [&] {
+    return *KernelAnalysis(kernel).matchContraction();
+  };
+  if (isEncoded(schedule))
+    return !getEncodedArguments(kernel).empty();
+  if (schedule.strategy == Strategy::Strassen)
+    return kernel.getArgumentTypes().back() ==
+           getStrassen(getContraction(), schedule)->getWeightType();
+  std::optional<Winograd> winograd = getWinograd(schedule);
+  return !winograd ||
+         kernel.getArgumentTypes().back() ==
+             winograd->getWeightType(getContraction(), schedule.tile.columns);
+}
+
 static LogicalResult checkWeights(func::FuncOp kernel, ArrayRef<LaunchOp>,
                                   const CpuTarget &) {
-  Schedule schedule = Schedule::of(kernel);
-  std::optional<Winograd> winograd = getWinograd(schedule);
-  if (isEncoded(schedule)
-          ? !getEncodedArguments(kernel).empty()
-          : !winograd || kernel.getArgumentTypes().back() ==
-                             winograd->getWeightType(
-                                 *KernelAnalysis(kernel).matchContraction(),
-                                 schedule.tile.columns))
+  if (hasItsWeights(kernel))
     return success();
   return kernel.emitError(
       "kiln-pack-operands must transform the weights first");

@@ -63,7 +63,7 @@ static double estimateFewRows(const Contraction &c,
   Tile tile{std::max(schedule->tile.rows - 1, ceilDiv(rows, tiles)),
             schedule->tile.columns / width};
   if (rows == 1 && isEncoded(*schedule) &&
-      schedule->instruction != Instruction::Amx)
+      !isAmx(schedule->instruction))
     tile.rows = 1;
   double tileCycles =
       isEncoded(*schedule)

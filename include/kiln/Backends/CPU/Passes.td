@@ -146,3 +146,15 @@ def CpuLowerTilesPass : Pass<"kiln-cpu-lower-tiles", "::mlir::ModuleOp"> {
     "::mlir::vector::VectorDialect"
   ];
 }
+
+def CpuSpellOutPass : Pass<"kiln-cpu-spell-out", "::mlir::ModuleOp"> {
+  let summary = "Replaces VNNI, AVX-512 BF16 and AMX by plain arithmetic";
+  let description = [{
+    For tests, and in no pipeline. Run it after the `loops` stage and name
+    another target, and a CPU that lacks those instructions runs the kernels.
+  }];
+  let dependentDialects = [
+    "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect",
+    "::mlir::vector::VectorDialect"
+  ];
+}

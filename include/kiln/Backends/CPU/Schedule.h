@@ -12,12 +12,21 @@ enum class Strategy : uint8_t {
   Contraction,
   Attention,
   Winograd2,
-  Winograd4
+  Winograd4,
+  Strassen
 };
 enum class Side : uint8_t { Rows, Columns };
-enum class Instruction : uint8_t { Fma, Dot2, Dot4, Popcount, Amx };
+enum class Instruction : uint8_t { Fma, Dot2, Dot4, Popcount, Amx, BfDot, AmxBf16 };
 constexpr StringRef kInstructionNames[] = {"fma", "dot2", "dot4", "popcount",
-                                           "amx"};
+                                           "amx", "bfdot", "amx_bf16"};
+
+inline bool isAmx(Instruction instruction) {
+  return instruction == Instruction::Amx || instruction == Instruction::AmxBf16;
+}
+inline bool takesBf16(Instruction instruction) {
+  return instruction == Instruction::BfDot ||
+         instruction == Instruction::AmxBf16;
+}
 
 struct Schedule : TypedSchedule<Schedule> {
   static constexpr StringLiteral kDevice = "a CPU";
@@ -25,7 +34,7 @@ struct Schedule : TypedSchedule<Schedule> {
   void map(ScheduleMapper &mapper) {
     constexpr int64_t kMaxUnroll = 64, kMaxBits = 16, kMaxBlock = 64;
     mapper.mapStrategy(strategy, {"map", "contraction", "attention",
-                                  "winograd2", "winograd4"});
+                                  "winograd2", "winograd4", "strassen"});
     mapper.map("tile", tile);
     mapper.map("task", task);
     mapper.map("depth", blockK, 0);
