@@ -227,6 +227,8 @@ LogicalResult Compilation::chooseTarget() {
   if (llvm::Error error = options.getTargets().create(name).moveInto(target))
     return fail() << llvm::toString(std::move(error));
   (*module)->setAttr(kTargetAttr, StringAttr::get(&context, name));
+  if (options.trial)
+    (*module)->setAttr(kNoChainsAttr, UnitAttr::get(&context));
   if (!options.winograd)
     (*module)->setAttr(kNoWinogradAttr, UnitAttr::get(&context));
   if (!optimize)

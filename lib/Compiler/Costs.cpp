@@ -9,6 +9,7 @@
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/EntryPoint.h"
 #include "kiln/Dialect/Host/Ops.h"
+#include "kiln/Tile/Chains.h"
 
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
@@ -111,6 +112,11 @@ llvm::Expected<json::Object> listCosts(const ModelSource &given,
   }
   if (llvm::Error error = compilation->planMemory())
     return error;
+  for (func::FuncOp kernel : getKernels(compilation->getModule()))
+    if (auto links = kernel->getAttrOfType<ArrayAttr>(codegen::kChainAttr))
+      for (StringRef link : links.getAsValueRange<StringAttr>())
+        for (const auto &[kind, amount] : Costs(costs[link]))
+          costs[kernel.getName()][kind] += amount;
 
   auto entries =
       llvm::to_vector(compilation->getModule().getOps<host::EntryOp>());

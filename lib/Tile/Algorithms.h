@@ -19,6 +19,18 @@ Dim buildTask(TileBuilder &b, const AttentionTiling &tiling, const Dim &task);
 Dim buildTask(TileBuilder &b, const PagedTiling &tiling, const Dim &task);
 Dim buildTask(TileBuilder &b, const SequentialTiling &tiling, const Dim &task);
 
+/// These compute some rows of a result, with all their columns. Those of a
+/// depthwise convolution are whole lines.
+void buildRows(TileBuilder &b, const MapTiling &tiling, const Span &rows);
+void buildRows(TileBuilder &b, const ContractionTiling &tiling,
+               const Span &rows);
+
+/// Adds the tasks for the border of a padded result, if there is one, to those
+/// that `buildInterior` builds and counts.
+Dim buildWithBorder(TileBuilder &b, const Tiling &tiling, const Dim &task,
+                    function_ref<Dim(const Dim &task)> buildInterior);
+Value getBorderValue(TileBuilder &b, tensor::PadOp pad);
+
 /// The sums of one block of a contraction, whose tiling asks for that.
 Value multiplyByStrassen(TileBuilder &b, const Contraction &contraction,
                          const ContractionTiling &tiling, const Span &rows,

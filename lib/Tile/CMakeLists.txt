@@ -3,6 +3,8 @@ kiln_passes(kiln/Tile Tile)
 kiln_library(KilnTile
   Attention.cpp
   Blocks.cpp
+  Chains.cpp
+  ChainTask.cpp
   Contraction.cpp
   DropControls.cpp
   GuardAttention.cpp

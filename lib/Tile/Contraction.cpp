@@ -51,6 +51,28 @@ public:
     return getTripCount(c.batch) * blocks;
   }
 
+  void buildRows(const Span &span) {
+    columns = {0, c.columns.size};
+    auto cover = [&](const Span &all, BlockSide side) {
+      height = side.size;
+      Blocks blocks(all.count, side);
+      b.loop(0, blocks.getCount(), [&](const Dim &block) {
+        rows = blocks.getSpan(b, block);
+        rows.first = rows.first + all.first;
+        computeBlock();
+      });
+    };
+    if (!c.isDepthwise())
+      return cover(span, tiling.rows);
+    Dim length = getTripCount(rowLoops);
+    Dim first = b.divide(span.first, length).first;
+    b.loop(0, b.divide(span.count, length).first, [&](const Dim &index) {
+      line = first + index;
+      moveTo(b, point, lines, line);
+      cover({0, length}, {tiling.rows.unit, tiling.rows.unit, /*evensOut=*/true});
+    });
+  }
+
 private:
   Slice getSliceOfA(const Reading &reading, const Span &terms) {
     if (!c.isDepthwise())
@@ -183,6 +205,11 @@ private:
 Dim buildTask(TileBuilder &b, const ContractionTiling &tiling,
               const Dim &task) {
   return ContractionAlgorithm(b, tiling).build(task);
+}
+
+void buildRows(TileBuilder &b, const ContractionTiling &tiling,
+               const Span &rows) {
+  ContractionAlgorithm(b, tiling).buildRows(rows);
 }
 
 } // namespace kiln::codegen

@@ -116,6 +116,12 @@ public:
     return rowRuns.count * columnRuns;
   }
 
+  /// The tiling has neither strips nor tall tiles.
+  void buildRows(const Span &rows) {
+    forEachRow(nest.rows, rows.first, rows.first + rows.count,
+               [&] { computeRow({0, nest.columns->size}); });
+  }
+
 private:
   bool hasStrips() const { return tiling.strip != 0 && nest.rows.size() >= 2; }
   bool hasTallTiles() const { return tiling.items > 1; }
@@ -269,6 +275,15 @@ Dim buildTask(TileBuilder &b, const MapTiling &tiling, const Dim &task) {
   return tiling.task ? algorithm.buildLoops(task) : algorithm.buildTile(task);
 }
 
+void buildRows(TileBuilder &b, const MapTiling &tiling, const Span &rows) {
+  MapAlgorithm(b, tiling).buildRows(rows);
+}
+
+Value getBorderValue(TileBuilder &b, tensor::PadOp pad) {
+  return b.clone(*skipSignCasts(pad.getConstantPaddingValue()).getDefiningOp())
+      ->getResult(0);
+}
+
 /// In memory, each dimension's border is a run before and a run after the
 /// interior, for every interior position of the dimensions outside it.
 Dim buildBorder(TileBuilder &b, tensor::PadOp pad, const MapTiling &tiling,
@@ -276,9 +291,7 @@ Dim buildBorder(TileBuilder &b, tensor::PadOp pad, const MapTiling &tiling,
   Shape interior = b.analysis.getShape(pad.getSource());
   Shape strides = b.analysis.getStrides(pad);
   ArrayRef<int64_t> low = pad.getStaticLow(), high = pad.getStaticHigh();
-  Value value =
-      b.clone(*skipSignCasts(pad.getConstantPaddingValue()).getDefiningOp())
-          ->getResult(0);
+  Value value = getBorderValue(b, pad);
   int64_t size = tiling.items * tiling.width;
 
   Dim tasks = 0;

@@ -14,18 +14,29 @@ namespace kiln::codegen {
 
 TileBuilder::TileBuilder(KernelAnalysis &analysis, func::FuncOp target)
     : LoopBuilder(analysis, target, analysis.kernel.getNumArguments()),
-      target(target) {}
+      buffers(target.getArguments().begin(), target.getArguments().end()) {}
+
+TileBuilder::TileBuilder(KernelAnalysis &analysis, func::FuncOp target, Unbound)
+    : LoopBuilder(analysis, target, 0),
+      buffers(analysis.kernel.getNumArguments() +
+              analysis.kernel.getNumResults()) {}
+
+void TileBuilder::bind(unsigned index, Value buffer, const Dim &offset) {
+  buffers[index] = buffer;
+  if (offset != 0)
+    offsets[buffer] = offset;
+}
 
 //===----------------------------------------------------------------------===//
 // Memory
 //===----------------------------------------------------------------------===//
 
 Value TileBuilder::getArgument(Value tensor) {
-  return target.getArgument(cast<BlockArgument>(tensor).getArgNumber());
+  return buffers[cast<BlockArgument>(tensor).getArgNumber()];
 }
 
 Value TileBuilder::getResult(unsigned index) {
-  return target.getArgument(analysis.kernel.getNumArguments() + index);
+  return buffers[analysis.kernel.getNumArguments() + index];
 }
 
 View TileBuilder::getView(const StridedAccess &memory,
@@ -65,7 +76,7 @@ TileBuilder::IndexList TileBuilder::spellExtents(const Slice &slice) {
 }
 
 Value TileBuilder::createView(const View &view) {
-  Shape numbers{view.offset};
+  Shape numbers{view.offset + offsets.lookup(view.buffer)};
   SmallVector<int64_t> counts;
   for (const Modes &modes : view.axes) {
     counts.push_back(std::ssize(modes));

@@ -10,7 +10,7 @@
 
 namespace kiln::codegen {
 
-static Dim buildInterior(TileBuilder &b, const Tiling &tiling,
+static Dim buildAlgorithm(TileBuilder &b, const Tiling &tiling,
                          const Dim &task) {
   if (llvm::is_contained(
           b.analysis.getShape(b.analysis.getComputedResults()[0]), 0))
@@ -20,15 +20,16 @@ static Dim buildInterior(TileBuilder &b, const Tiling &tiling,
       tiling.algorithm);
 }
 
-/// Returns the number of tasks. The border of a padded result has its own: one
-/// that loops, and so goes first, or many short ones, which go last.
-static Dim buildTasks(TileBuilder &b, const Tiling &tiling, const Dim &task) {
+/// A border has one task that loops, and so goes first, or many short ones,
+/// which go last.
+Dim buildWithBorder(TileBuilder &b, const Tiling &tiling, const Dim &task,
+                    function_ref<Dim(const Dim &)> buildInterior) {
   auto pads = b.analysis.kernel.getOps<tensor::PadOp>();
   if (pads.empty())
-    return buildInterior(b, tiling, task);
+    return buildInterior(task);
   auto build = [&](bool isBorder, const Dim &own) {
     return isBorder ? buildBorder(b, *pads.begin(), tiling.border, own)
-                    : buildInterior(b, tiling, own);
+                    : buildInterior(own);
   };
   bool bordersFirst = tiling.border.task.has_value();
   // The condition is only known once the first side is built.
@@ -52,7 +53,9 @@ static void tileKernel(KernelAnalysis &analysis, const Tiling &tiling,
     function.setArgAttrs(index, kernel.getArgAttrDict(index));
 
   TileBuilder b(analysis, function);
-  Dim tasks = buildTasks(b, tiling, toDim(buffers.task));
+  Dim tasks = buildWithBorder(b, tiling, toDim(buffers.task), [&](const Dim &task) {
+    return buildAlgorithm(b, tiling, task);
+  });
   for (LaunchOp launch : launches) {
     setTasks(launch, tasks, shapes);
     if (Attribute schedule = getSchedule(kernel))

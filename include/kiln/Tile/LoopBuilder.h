@@ -29,6 +29,11 @@ public:
   /// the kernel that `analysis` describes, as far as `operands` go.
   LoopBuilder(KernelAnalysis &analysis, func::FuncOp target, size_t operands);
 
+  /// Says what a dynamic size of one of the kernel's arguments is.
+  void defineSize(Value argument, int64_t axis, Value size) {
+    sizes[{argument, axis}] = size;
+  }
+
   template <typename Op, typename... Args>
   Value make(Args &&...args) {
     return createOrFold<Op>(std::forward<Args>(args)...);

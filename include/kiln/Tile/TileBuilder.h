@@ -12,6 +12,12 @@ public:
   /// Fills `target` with the tile form of the kernel that `analysis` describes.
   /// For a pass that rewrites a tile kernel, the two are the same.
   TileBuilder(KernelAnalysis &analysis, func::FuncOp target);
+  /// For a part of `target`. The caller defines the sizes and binds the buffers.
+  struct Unbound {};
+  TileBuilder(KernelAnalysis &analysis, func::FuncOp target, Unbound);
+  /// Puts an argument, or a result counted after them, in `buffer`. Its views
+  /// move by `offset`.
+  void bind(unsigned index, Value buffer, const Dim &offset = 0);
 
   /// The buffer of an argument of the kernel on tensors, or of its result.
   Value getArgument(Value tensor);
@@ -90,7 +96,9 @@ private:
   /// Null if `length` is all of `size`.
   Value spellLength(const Dim &length, int64_t size);
 
-  func::FuncOp target;
+  /// For each argument and result.
+  Values buffers;
+  DenseMap<Value, Dim> offsets;
 };
 
 } // namespace kiln::codegen

@@ -76,6 +76,7 @@ public:
       manager.addPass(createSelectSchedulePass());
       manager.addPass(createPackOperandsPass());
       manager.addPass(createCountWorkPass());
+      manager.addPass(createCpuChainPass());
       manager.addPass(createCpuTilePass());
       manager.addPass(createCpuTileSequentialPass());
       manager.addPass(createCSEPass());

@@ -8,9 +8,10 @@
 #include "kiln/Backends/CPU/Passes.h"
 #include "kiln/Dialect/Constants.h"
 #include "kiln/Linalg/Launches.h"
-#include "kiln/Tile/Tiling.h"
+#include "kiln/Tile/Chains.h"
 
 namespace kiln {
+#define GEN_PASS_DEF_CPUCHAINPASS
 #define GEN_PASS_DEF_CPUGUARDATTENTIONPASS
 #define GEN_PASS_DEF_CPUTILEPASS
 #include "kiln/Backends/CPU/Passes.h.inc"
@@ -213,6 +214,32 @@ static std::optional<Tiling> getTiling(const CpuTarget &target,
   llvm_unreachable("unknown strategy");
 }
 
+/// In a chain, the weights stay in cache and a few rows stream past them.
+static std::optional<Tiling> getLinkTiling(const CpuTarget &target,
+                                           KernelAnalysis &analysis) {
+  Schedule schedule = Schedule::of(analysis.kernel);
+  if (schedule.strategy == Strategy::Map && schedule.tile.rows == 1 &&
+      schedule.blockK == 0)
+    return getTiling(target, analysis);
+  if (schedule.strategy != Strategy::Contraction || isEncoded(schedule) ||
+      takesBf16(schedule.instruction))
+    return std::nullopt;
+  Contraction c = *analysis.matchContraction();
+  // Only a copy widens the rows quickly.
+  if (!c.panelWidth || !c.columns.size.isConstant() ||
+      getElementTypeOrSelf(c.a.memory.buffer) != c.accumulator)
+    return std::nullopt;
+  constexpr int64_t kTilesInBlock = 32;
+  schedule.task = {kTilesInBlock * schedule.tile.rows,
+                   fitPanels(c.columns.size, c.panelWidth, INT32_MAX)};
+  schedule.outer = Side::Rows;
+  schedule.blockK = 0;
+  schedule.stage = false;
+  Tiling tiling = *getTiling(target, analysis);
+  tiling.algorithm = getContractionTiling(c, schedule);
+  return tiling;
+}
+
 static bool hasItsWeights(func::FuncOp kernel) {
   Schedule schedule = Schedule::of(kernel);
   auto getContraction = [&] {
@@ -255,6 +282,20 @@ struct CpuGuardAttentionPass
   void runOnOperation() override {
     if (failed(runWithTilings(getOperation(), guardAttention)))
       signalPassFailure();
+  }
+};
+
+struct CpuChainPass : impl::CpuChainPassBase<CpuChainPass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    FailureOr<CpuTarget> target = getCpuTarget(module);
+    if (failed(forEachKernel(module, target, verifySchedule)))
+      return signalPassFailure();
+    if (!module->hasAttr(kNoChainsAttr))
+      chainKernels(module, std::bind_front(getLinkTiling, std::cref(*target)),
+                   cacheBytes ? cacheBytes : target->l2Bytes);
   }
 };
 

@@ -60,6 +60,24 @@ def CpuGuardAttentionPass : Pass<"kiln-cpu-guard-attention", "::mlir::ModuleOp">
   let dependentDialects = ["KilnDialect", "::mlir::linalg::LinalgDialect"];
 }
 
+def CpuChainPass : Pass<"kiln-cpu-chain", "::mlir::ModuleOp"> {
+  let summary = "Runs neighbouring kernels as one, a band of rows at a time";
+  let description = [{
+    Where a product alone reads a tensor of over twice the second cache, the
+    kernel that writes the tensor and the product become one tile kernel. Each
+    task keeps its band of the tensor in scratch.
+  }];
+  let options = [
+    Option<"cacheBytes", "cache-bytes", "int64_t", "0",
+           "The size of that cache, in place of the target's">
+  ];
+  let dependentDialects = [
+    "::kiln::tile::TileDialect", "::mlir::math::MathDialect",
+    "::mlir::memref::MemRefDialect", "::mlir::scf::SCFDialect",
+    "::mlir::tensor::TensorDialect"
+  ];
+}
+
 def CpuTilePass : Pass<"kiln-cpu-tile", "::mlir::ModuleOp"> {
   let summary = "Turns each kernel into one task's tiles";
   let description = [{
