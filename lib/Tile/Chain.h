@@ -36,6 +36,8 @@ struct Chain {
   bool usesWindow = false;
   /// The lines of a task.
   int64_t band = 1;
+  /// The bands for which scratch holds the lines under the window.
+  int64_t heldBands = 1;
 
   /// The link whose lines the tasks count.
   size_t getLead() const { return usesWindow ? 1 : 0; }

@@ -2,7 +2,8 @@
 // where another follows.
 //
 // Through a window, neighbouring bands need some of the same lines. A thread
-// that goes on to the next band moves those up, and any other computes them.
+// that goes on to the next band has those already, and any other computes them.
+// The window slides down its scratch, and at the end is copied to the start.
 
 #include "Algorithms.h"
 #include "Chain.h"
@@ -151,11 +152,14 @@ private:
 
     Dim pitch = b.pin(padded[2] * padded[3]), first = lines.first * stride;
     Dim end = first + lines.count * stride + shared;
-    View window = keepResult(0, b, (step + shared) * pitch,
-                             (image * padded[1] + first) * pitch);
+    // Scratch begins with this line.
+    int64_t held = chain.heldBands * step;
+    Dim base = b.divide(first, held).first * held;
+    View window = keepResult(0, b, (held + shared) * pitch,
+                             (image * padded[1] + base) * pitch);
     auto clear = [&](const Dim &from, const Dim &to) {
       if (pad)
-        assign(b, window, {(from - first) * pitch, (to - from) * pitch},
+        assign(b, window, {(from - base) * pitch, (to - from) * pitch},
                [&](const Slice &) { return getBorderValue(b, pad); });
     };
 
@@ -168,7 +172,7 @@ private:
     // The borders at the sides are never written again.
     b.cached(0, [&] {
       setLastTask(task);
-      clear(first, first + step + shared);
+      clear(base, base + held + shared);
     });
     Value continues = b.make<arith::AndIOp>(
         b.isLess(0, lines.first),
@@ -179,9 +183,9 @@ private:
     setLastTask(task);
 
     Dim kept = b.select(continues, shared, 0), begin = first + kept;
-    b.loop(0, kept, [&](const Dim &line) {
+    b.loop(0, b.select(b.isLess(base, first), 0, kept), [&](const Dim &line) {
       assign(b, window, {line * pitch, pitch}, [&](Slice slice) {
-        slice.origin[1] = slice.origin[1] + step * pitch;
+        slice.origin[1] = slice.origin[1] + held * pitch;
         return b.load(slice);
       });
     });

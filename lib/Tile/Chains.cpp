@@ -220,9 +220,9 @@ private:
                getSizeAt(writer, from.rows, shapes);
   }
 
-  /// The most lines that fit the cache beside the weights, and leave tasks for
-  /// many threads. 0 if there is no such number.
-  int64_t chooseBand(const LaunchedChain &chain) {
+  /// Finds a band that fits the cache beside the weights, and leaves tasks for
+  /// many threads, if there is one.
+  LogicalResult chooseBand(LaunchedChain &chain) {
     constexpr int64_t kFewestTasks = 16, kWantedTasks = 64, kFewestRows = 48;
     Link &lead = *chain.links[chain.getLead()];
     auto measure = [&](const Dim &size) {
@@ -230,7 +230,7 @@ private:
     };
     int64_t lineRows = std::max<int64_t>(measure(lead.lineRows), 1);
     int64_t lines = std::max<int64_t>(measure(lead.rows) / lineRows, 1);
-    int64_t room = cacheBytes, lineBytes = 0;
+    int64_t room = cacheBytes, lineBytes = 1;
     for (auto [link, launch] : llvm::zip_equal(chain.links, chain.launches)) {
       room -= 2 * link->weightBytes;
       if (link != chain.links.back() || launch != chain.launches.back())
@@ -240,20 +240,22 @@ private:
       room -= (lead.window->span - lead.window->stride) * lineBytes /
               lead.window->stride;
     int64_t fewest = llvm::divideCeilSigned(kFewestRows, lineRows);
-    int64_t most = std::min(room / std::max<int64_t>(lineBytes, 1) / 2,
+    int64_t most = std::min(room / lineBytes / 2,
                             lines / kFewestTasks);
     if (most < fewest)
-      return 0;
+      return failure();
     int64_t band = std::clamp(lines / kWantedTasks, fewest, most);
     // Equal bands have a static number of rows.
     int64_t height =
         lead.window
             ? measure(lead.analysis.getDim(lead.contraction->op->getResult(0), 1))
             : lines;
-    for (int64_t equal = band; equal >= fewest && 2 * equal > band; --equal)
+    chain.band = std::min(band, std::max<int64_t>(height, 1));
+    for (int64_t equal = std::max(fewest, band / 2 + 1); equal <= band; ++equal)
       if (height % equal == 0)
-        return equal;
-    return std::min(band, height);
+        chain.band = equal;
+    chain.heldBands = std::max<int64_t>(room / lineBytes / chain.band, 1);
+    return success();
   }
 
   /// Adds `reader` to the chain of the launch before it, if that pays.
@@ -271,8 +273,7 @@ private:
             : LaunchedChain{{{getLink(writer)}, throughWindow}, {writer}};
     chain.links.push_back(getLink(reader));
     chain.launches.push_back(reader);
-    chain.band = chooseBand(chain);
-    if (chain.band == 0)
+    if (failed(chooseBand(chain)))
       return;
     chains.resize(std::max(chains.size(), index + 1));
     chains[index] = chain;
@@ -291,7 +292,7 @@ private:
   const Built &getKernel(const LaunchedChain &chain, TypeRange operands) {
     Built &built = functions[{{chain.links.begin(), chain.links.end()},
                               chain.usesWindow,
-                              chain.band}];
+                              chain.band, chain.heldBands}];
     if (built.function)
       return built;
     func::FuncOp last = chain.links.back()->analysis.kernel;
@@ -384,7 +385,7 @@ private:
   SmallVector<LaunchedChain, 0> chains;
   /// The chain of each launch that is in one.
   DenseMap<Operation *, size_t> owners;
-  std::map<std::tuple<std::vector<Link *>, bool, int64_t>, Built> functions;
+  std::map<std::tuple<std::vector<Link *>, bool, int64_t, int64_t>, Built> functions;
   llvm::SetVector<StringAttr> chained;
 };
 } // namespace

@@ -31,14 +31,28 @@ Value Lowering::reduceLine(tile::ReduceOp op, const Sink &source, Position at) {
   auto merge = [&](Value term, Value total) {
     return combine(b, op.getKind(), term, total);
   };
-  // The chains take turns.
-  auto addRun = [&](const Dim &first, LaneSet lanes, ValueRange before) {
+  auto readTerms = [&](const Dim &first, LaneSet lanes) {
     at[axis] = {first, 1};
     Value terms =
         b.toVector(getEvaluator(source, {at, lanes}).read(op.getSource(), at),
                    lanes.width);
     if (!source.spills.empty())
       write(source.spills[0], terms, at, lanes);
+    return terms;
+  };
+  // As one value, the steps of a function such as exp go side by side.
+  auto addToAll = [&](const Dim &index, ValueRange before) {
+    Value terms = readTerms(index * kChains * width, {kChains * width});
+    return llvm::map_to_vector(llvm::seq(kChains), [&](int64_t i) {
+      return merge(b.make<vector::ShuffleOp>(
+                       terms, terms,
+                       llvm::to_vector(llvm::seq(i * width, (i + 1) * width))),
+                   before[i]);
+    });
+  };
+  // The chains take turns.
+  auto addRun = [&](const Dim &first, LaneSet lanes, ValueRange before) {
+    Value terms = readTerms(first, lanes);
     Value exists = lanes.mask;
     if (lanes.width < width)
       exists = b.resize(b.createSplat(b.getI1Type(), 1, lanes.width), width);
@@ -50,11 +64,21 @@ Value Lowering::reduceLine(tile::ReduceOp op, const Sink &source, Position at) {
   };
   const Dim &extent = source.extents[axis];
   Values chains(size > kChains * width ? kChains : 1, identity);
-  if (size > width)
+  if (chains.size() > 1 && hasLongChain(source)) {
+    Dim count = countLanes(extent, width);
+    Dim rounds = b.divide(count, kChains * width).first;
+    Dim done = rounds * kChains * width;
+    chains = b.forEachVector(
+        count - done, width, 1, b.loop(0, rounds, 1, chains, addToAll),
+        [&](const Dim &first, LaneSet lanes, ValueRange before) {
+          return addRun(done + first, lanes, before);
+        });
+  } else if (size > width) {
     chains = b.forEachVector(countLanes(extent, width), width,
                              std::ssize(chains), chains, addRun);
-  else if (extent != 0)
+  } else if (extent != 0) {
     chains = addRun(0, b.getFirstLanes(translate(extent), width), chains);
+  }
   for (size_t i = 0; i + 1 < chains.size(); i += 2)
     chains.push_back(merge(chains[i], chains[i + 1]));
   return b.make<vector::ExtractOp>(b.reduceLanes(chains.back(), merge), 0);
