@@ -226,6 +226,8 @@ QUANTISED = [
     Case("MatMulInteger", BYTES, narrow(1000, 256), u8(128)),
     Case("MatMulInteger", BYTES, given(1000, 256, low=-60, high=60, dtype=i8), note="two inputs"),
     Case("QLinearConv", BYTE_IMAGE, *SCALE, narrow(64, 64, 3, 3), f32(0.001), i8(0), *SCALE),
+    Case("QLinearConv", BYTE_IMAGE, *SCALE, narrow(64, 1, 3, 3), f32(0.01), i8(0), *SCALE,
+         group=64, note="depthwise"),
     Case("QLinearMatMul", BYTES, *SCALE, narrow(1000, 256), f32(0.001), i8(0), *SCALE),
     Case("com.microsoft.QGemm", BYTES, *SCALE, narrow(1000, 256), f32(0.001), i8(0)),
     *each("com.microsoft.QLinearAdd com.microsoft.QLinearMul", *[BYTES, *SCALE] * 2, *SCALE),

@@ -3,6 +3,7 @@ kiln_passes(kiln/Graph Graph)
 kiln_library(KilnGraph
   ChannelsLast.cpp
   CheckShapes.cpp
+  ExpandGathers.cpp
   FoldConstants.cpp
   Fuse.cpp
   FusionGroups.cpp

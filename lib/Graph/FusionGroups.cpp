@@ -15,6 +15,7 @@
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 namespace kiln {
 
@@ -67,6 +68,12 @@ static bool gathersRows(Operation *op) {
   auto gather = dyn_cast<GatherOp>(op);
   return gather && llvm::all_of(op->getUsers(), llvm::IsaPred<GatherOp>) &&
          gather.getAxis() + 1 < gather.getInput().getType().getShape().size();
+}
+
+/// Bytes are quicker to convert again than floats are to store.
+static bool dequantizesForBroadcast(Operation *op) {
+  return isa<DequantizeOp>(op) &&
+         llvm::all_of(op->getUsers(), llvm::IsaPred<BroadcastOp>);
 }
 
 bool isUpdatedByLaunch(OpOperand &use) {
@@ -123,6 +130,18 @@ static bool isSampledTable(OpOperand &use) {
   return gather && table && use.get() == gather.getInput() &&
          gather.getAxis() == 0 && table.getType().getRank() == 2 &&
          gather.getIndices().getType().getRank() > 2;
+}
+
+/// Whether `use` is an image that a transpose has made channels-last, for a
+/// convolution whose vectors run along its channels.
+static bool isGroupedImage(OpOperand &use) {
+  return use.getOperandNumber() == 0 && use.get().getDefiningOp<TransposeOp>() &&
+         !placesRows(use.get().getDefiningOp()) &&
+         llvm::TypeSwitch<Operation *, bool>(use.getOwner())
+             .Case<ConvOp, QuantizedConvOp>([](auto conv) {
+               return conv.getChannelsLast() && conv.getGroups() > 1;
+             })
+             .Default(false);
 }
 
 namespace {
@@ -250,7 +269,8 @@ private:
     // A dequantisation does not, as its input is the smaller to store.
     if (epilogues.contains(op) && !isa<DequantizeOp>(op))
       return admits == Admits::Anchor && !group.hasAnchor;
-    return admits <= Admits::Computation || gathersRows(op) || isWidening(op);
+    return admits <= Admits::Computation || gathersRows(op) || isWidening(op) ||
+           dequantizesForBroadcast(op);
   }
 
   /// Adds `op` to the groups of its users, if they all take it.
@@ -261,7 +281,7 @@ private:
     for (OpOperand &use : op->getUses()) {
       auto owners = groupsOf.find(use.getOwner());
       if (owners == groupsOf.end() || use.getOwner()->hasTrait<Sequential>() ||
-          isSampledTable(use))
+          isSampledTable(use) || isGroupedImage(use))
         return false;
       for (size_t index : owners->second)
         readers[index] =

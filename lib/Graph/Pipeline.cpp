@@ -16,6 +16,7 @@ void buildGraphPipeline(OpPassManager &manager) {
   manager.addPass(createSplitImageNormsPass());
   manager.addPass(createSimplifyPass());
   manager.addPass(createChannelsLastPass());
+  manager.addPass(createExpandGathersPass());
   manager.addPass(createMergeProjectionsPass());
   manager.addPass(createSplitContextsPass());
   manager.addPass(createSwapOperandsPass());

@@ -251,8 +251,22 @@ static LogicalResult gateWeights(GraphRewriter &rewriter, ConvOp op) {
   return rewriter.replace(op, rewriter.emit<MatmulOp>(op.getLoc(), x, gated));
 }
 
+/// conv(x, w)  ->  conv(reshape(x), w), where only `w` says how many channels an
+/// input of the model has. That they agree is checked by now.
+static LogicalResult fixChannels(GraphRewriter &rewriter, ConvOp op) {
+  Shape shape = rewriter.shapes.getShape(op.getInput());
+  Dim &channels = shape[op.getChannelAxis()];
+  Dim expected = rewriter.shapes.getDim(op.getWeight(), 1) * op.getGroups();
+  if (!isa<BlockArgument>(op.getInput()) || channels.isConstant() ||
+      !expected.isConstant())
+    return rewriter.notifyMatchFailure(op, "has nothing to tell its input");
+  channels = expected;
+  Value input = rewriter.reshape(op.getLoc(), op.getInput(), shape);
+  return rewriter.replace(op, rewriter.rebuild(op, {input, op.getWeight()}));
+}
+
 void addLayerTransforms(TransformSet &set) {
-  set.add(absorbPad<ConvOp>, absorbPad<PoolOp>, expandBatchNorm, addNegated,
+  set.add(fixChannels, absorbPad<ConvOp>, absorbPad<PoolOp>, expandBatchNorm, addNegated,
           scaleWeights, mergeSteps<AddOp>, mergeSteps<MulOp>, distributeScale,
           gateWeights);
 }

@@ -94,6 +94,24 @@ static bool hasWindow(ArrayRef<AffineExpr> indices, ArrayRef<Loop> parallel,
   });
 }
 
+/// Replaces `(column floordiv width) * width` in the last index of `a` by the
+/// column, and returns that width, or 1.
+static int64_t ungroup(Access &a, AffineExpr column) {
+  int64_t width = 1;
+  if (a.indices.empty())
+    return width;
+  a.indices.back().walk([&](AffineExpr part) {
+    auto quotient = dyn_cast<AffineBinaryOpExpr>(part);
+    if (part.getKind() == AffineExprKind::FloorDiv &&
+        quotient.getLHS() == column)
+      if (auto divisor = dyn_cast<AffineConstantExpr>(quotient.getRHS()))
+        width = divisor.getValue();
+  });
+  a.indices.back() =
+      a.indices.back().replace(column.floorDiv(width) * width, column);
+  return width;
+}
+
 /// Finds both factors in memory, and returns the indices of B. Packed, it is as
 /// linear as any other operand at the start of each panel.
 static std::optional<Indices> locateFactors(KernelAnalysis &analysis,
@@ -106,7 +124,9 @@ static std::optional<Indices> locateFactors(KernelAnalysis &analysis,
     llvm::replace(b.indices, n.floorDiv(match.panelWidth), n);
     llvm::replace(b.indices, n % match.panelWidth, n * 0);
   }
-  auto memoryOfA = analysis.getStrided(match.a.source, match.op.getNumLoops());
+  Access a = match.a.source;
+  match.groupWidth = ungroup(a, n);
+  auto memoryOfA = analysis.getStrided(a, match.op.getNumLoops());
   auto memoryOfB = analysis.getStrided(b, match.op.getNumLoops());
   if (!memoryOfA || !memoryOfB)
     return std::nullopt;
@@ -150,6 +170,9 @@ static void sortK(Contraction &match) {
   llvm::sort(match.wholeK, [&](const Loop &lhs, const Loop &rhs) {
     return getRank(lhs) < getRank(rhs);
   });
+  // A window stays innermost, where neighbouring rows share what it reads.
+  if (match.groupWidth > 1 && match.wholeK.size() > 1)
+    std::swap(match.wholeK.end()[-2], match.wholeK.back());
 }
 
 /// Finds all else that the kernel touches, and merges the rows and K as

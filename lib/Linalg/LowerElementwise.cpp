@@ -172,18 +172,20 @@ static Value computeSigmoid(LinalgBuilder &b, Value x) {
 static Value saturateToInteger(LinalgBuilder &b, Value x, Type to) {
   int width = static_cast<int>(to.getIntOrFloatBitWidth());
   Type bits = b.getIntegerType(width);
-  Value result = isUnsigned(to) ? b.make<arith::FPToUIOp>(bits, x)
-                                : b.make<arith::FPToSIOp>(bits, x);
+  double above = std::ldexp(1.0, isUnsigned(to) ? width : width - 1);
+  Value least = b.createConstant(x.getType(), isUnsigned(to) ? 0 : -above);
+  Value raised = b.make<arith::SelectOp>(
+      b.make<arith::CmpFOp>(FloatPredicate::OGT, x, least), x, least);
+  Value result = isUnsigned(to) ? b.make<arith::FPToUIOp>(bits, raised)
+                                : b.make<arith::FPToSIOp>(bits, raised);
   auto replaceIf = [&](FloatPredicate predicate, double bound, TypedAttr by) {
     Value holds = b.make<arith::CmpFOp>(predicate, x,
                                         b.createConstant(x.getType(), bound));
     result = b.make<arith::SelectOp>(holds, b.createConstant(by), result);
   };
-  double above = std::ldexp(1.0, isUnsigned(to) ? width : width - 1);
   replaceIf(FloatPredicate::OGE, above, getIdentity(ReduceKind::Min, to));
-  replaceIf(FloatPredicate::OLE, isUnsigned(to) ? 0 : -above,
-            getIdentity(ReduceKind::Max, to));
-  replaceIf(FloatPredicate::UNO, 0, b.getZeroAttr(bits));
+  if (!isUnsigned(to))
+    replaceIf(FloatPredicate::UNO, 0, b.getZeroAttr(bits));
   return result;
 }
 

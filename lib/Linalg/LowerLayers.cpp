@@ -3,7 +3,9 @@
 
 #include "LinalgBuilder.h"
 
+#include "kiln/Dialect/Constants.h"
 #include "kiln/Dialect/Rounding.h"
+#include "kiln/Target/Properties.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -225,6 +227,22 @@ static Value mergeGroups(LinalgBuilder &b, Conv op, Value grouped) {
   return b.make<tensor::CollapseShapeOp>(grouped, merged);
 }
 
+/// Whether several groups of `op` fit in one of the target's vectors, or one
+/// that is too narrow to use an element of the input for two.
+static bool hasNarrowGroups(Operation *op, int64_t filters, int64_t channels) {
+  constexpr int64_t kWidestGroup = 8;
+  auto conv = dyn_cast<ConvOp>(op);
+  if (!conv || !conv.getChannelsLast() || conv.getGroups() == 1 ||
+      filters != channels || !llvm::isPowerOf2_64(filters) ||
+      filters > kWidestGroup || !isInKernel(op) ||
+      ShapedType::isDynamic(conv.getInput().getType().getShape().back()))
+    return false;
+  FailureOr<TargetProperties> target = getTargetProperties(op);
+  return succeeded(target) &&
+         filters * getByteWidth(getComputeType(conv.getInput())) <=
+             target->vectorBytes;
+}
+
 template <typename Conv>
 static Value lowerConv(LinalgBuilder &b, Conv op) {
   Type elementType = getTotalsType(op);
@@ -232,7 +250,8 @@ static Value lowerConv(LinalgBuilder &b, Conv op) {
   ArrayRef<int64_t> weightShape = getTensorType(op.getWeight()).getShape();
   int64_t filters = weightShape[0] / groups, channels = weightShape[1];
   bool isDepthwise = groups > 1 && filters == 1 && channels == 1;
-  bool splitsChannel = groups > 1 && !isDepthwise;
+  bool splitsChannel =
+      groups > 1 && !isDepthwise && !hasNarrowGroups(op, filters, channels);
   int64_t channelAxis = op.getChannelAxis();
 
   Sizes sizes = b.getSizes(op);
@@ -255,6 +274,9 @@ static Value lowerConv(LinalgBuilder &b, Conv op) {
     weight[0] = group * filters + parallel[channelAxis + 1];
     position.erase(position.begin() + channelAxis);
     position[channelAxis] = group * channels + loops.back();
+  } else if (groups > 1) {
+    position[channelAxis] =
+        parallel[channelAxis].floorDiv(channels) * channels + loops.back();
   } else {
     position[channelAxis] = loops.back();
   }

@@ -174,7 +174,7 @@ static Value lower(LinalgBuilder &b, GatherOp op) {
   int64_t rank = op.getType().getRank();
   int64_t indexRank = getTensorType(op.getIndices()).getRank();
   Dim extent = b.getShape(op.getInput())[axis];
-  Value size = b.materialize(extent), last = b.materialize(extent - 1);
+  Value size = b.materialize(extent), last = b.materialize(Dim::max(extent - 1, 0));
   Indices lookup(ArrayRef<AffineExpr>(b.getLoops(rank)).slice(axis, indexRank));
 
   auto body = [&](ValueRange x) {
@@ -183,7 +183,7 @@ static Value lower(LinalgBuilder &b, GatherOp op) {
     Value isNegative = b.make<arith::CmpIOp>(slt, index, zero);
     index = b.make<arith::SelectOp>(isNegative,
                                     b.make<arith::AddIOp>(index, size), index);
-    index = b.make<arith::MaxSIOp>(b.make<arith::MinSIOp>(index, last), zero);
+    index = b.make<arith::MinUIOp>(index, last);
     SmallVector<Value> indices;
     for (int64_t loop : llvm::seq(rank))
       if (!llvm::is_contained(lookup, b.getAffineDimExpr(loop)))

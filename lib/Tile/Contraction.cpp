@@ -80,8 +80,13 @@ private:
               {batch, rows.first, terms.first},
               {height, tiling.k},
               {rows.count, terms.count}};
+    View view =
+        b.getView(reading.memory, {c.batch, lines, rowLoops, c.k, c.columns});
+    if (int64_t width = c.groupWidth; width > 1)
+      view.axes.back() = {{Dim::ceilDiv(c.columns.size, width), width},
+                          {width, 0}};
     return {
-        b.getView(reading.memory, {c.batch, lines, rowLoops, c.k, c.columns}),
+        view,
         {batch, line, rows.first, terms.first, columns.first},
         {height, tiling.k, tiling.columns.size},
         {rows.count, terms.count, columns.count}};

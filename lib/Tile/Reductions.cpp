@@ -15,6 +15,9 @@ constexpr int64_t kMaxUnrolledWindow = 3;
 /// The most terms that one element of a tile adds up in f32.
 constexpr int64_t kSumBlock = 256;
 
+/// The vectors from which a masked remainder of several hardly counts.
+constexpr int64_t kLongRow = 16;
+
 static vector::CombiningKind getKind(Operation *combiner) {
   using enum vector::CombiningKind;
   return llvm::TypeSwitch<Operation *, vector::CombiningKind>(combiner)
@@ -71,6 +74,7 @@ private:
     const auto &[sizes, tiling] = emitter.spreading;
     if (!combiner || !tiling)
       return;
+    accumulators = tiling->accumulators;
     axis = shape[1] == 1 && sizes[1] > 1 ? 1 : 0;
     int64_t size = sizes[axis];
     if (shape[axis] > 1 || size == 1)
@@ -78,6 +82,10 @@ private:
     if (tiling->accumulatorBytes)
       size = tiling->accumulatorBytes /
              getByteWidth(combiner->getResult(0).getType());
+    // The steps of a function such as exp go side by side in one wide tile.
+    if (tiling->accumulatorBytes && b.analysis.hasLongChain() &&
+        Dim(kLongRow * size).isAtMost(outer.back().size))
+      size *= std::exchange(accumulators, 1);
     size_t spanned = tiling->task ? 1 : outer.size();
     terms = Sweep::of(ArrayRef(outer).take_back(spanned), size,
                       axis == 1 ? tiling->width : 1);
@@ -119,7 +127,7 @@ private:
 
   /// Reduces `spans` to one tile, from the identity.
   Value reduceBlock(ArrayRef<Span> spans) {
-    int64_t count = terms ? emitter.spreading.tiling->accumulators : 1;
+    int64_t count = terms ? accumulators : 1;
     if (spans.back().count.isAtMost(count * getTileTerms()))
       count = 1;
     Value identity =
@@ -192,7 +200,7 @@ private:
   /// The reduced loops that are not spread, and those that are along `axis`.
   Loops outer;
   std::optional<Sweep> terms;
-  int64_t axis = 0;
+  int64_t axis = 0, accumulators = 1;
 };
 
 TileEmitter::Elements TileEmitter::reduce(linalg::GenericOp op,

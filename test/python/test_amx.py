@@ -74,7 +74,7 @@ def test_convolutions_choose_it(tmp_path):
 
 def test_weights_with_scales_choose_it_for_many_rows(tmp_path):
     p = Program()
-    sizes = itertools.cycle([(64, 4, 32), (47, 3, 128), (96, 1, 120), (70, 5, 32)])
+    sizes = itertools.cycle([(64, 4, 32), (47, 3, 128), (96, 1, 120), (127, 5, 32)])
     parameters = itertools.cycle(["ab", "abz", "a", "bz", "abz"])
     for index, kinds in enumerate(itertools.product(["s8", "u8"], ["s4", "u4", "s8", "u8", "s2"])):
         grouped(p, *kinds, *next(sizes), 60 + index, next(parameters))

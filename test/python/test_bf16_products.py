@@ -123,7 +123,7 @@ def test_few_rows_widen_their_weights_in_registers(tmp_path, rows):
     [
         ("avx512", bfloat16, "instruction = bfdot", "avx512 has no instruction `bfdot`"),
         ("znver4", np.float16, "instruction = bfdot", "need two operands of bf16"),
-        ("znver4", bfloat16, "instruction = bfdot", "with `outer = columns`"),
+        ("znver4", bfloat16, "instruction = bfdot", "`outer = columns`"),
         ("znver4", bfloat16, "instruction = bfdot, bits = 16, pack = true", "`depth` of 2"),
     ],
 )

@@ -188,3 +188,20 @@ def test_winograd_is_chosen_only_where_it_pays_and_is_allowed(tmp_path):
     assert not uses_winograd(64, [1, 1], winograd=False)
     assert not uses_winograd(64, [2, 1])
     assert not uses_winograd(2, [1, 1])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_narrow_groups(tmp_path, target):
+    p = Program()
+    for (width, groups), window, options in zip(
+        [(2, 11), (4, 16), (4, 3), (8, 5), (2, 2), (4, 9)],
+        [(3, 3), (3, 3), (1, 1), (3, 2), (5,), (2, 11)],
+        [{"pads": [1] * 4}, {"strides": [2, 2]}, {}, {"dilations": [1, 2]}, {}, {}],
+        strict=True,
+    ):
+        for dynamic in [(), {0, 2, 3}]:
+            x = p.random(2, width * groups, *(9, 13)[-len(window) :])
+            x[0, width, 3] = np.nan
+            w = p.constant(p.random(width * groups, width, *window))
+            p.output(conv(p, p.input(x, dynamic), w, groups, dynamic, **options), f"{width} {window}")
+    p.run(tmp_path, target=target)

@@ -276,8 +276,10 @@ def test_bytes_that_are_inputs_multiply_in_pairs(tmp_path, target):
         p.output(matmul(p, p.input(x), p.input(w)), f"{lhs} {rhs}")
     x, w = draw(p, "u8", 21, 40), draw_weights(p, "s8", 40, 35)
     p.output(matmul(p, p.input(x, {0}), p.input(w), {0}), "dynamic")
+    x, w = draw(p, "s8", 21, 37), draw_weights(p, "u8", 37, 35)
+    p.output(matmul(p, p.input(x, {0, 1}), p.input(w, {0, 1}), {0, 1}), "an odd, dynamic depth")
     model = p.run(tmp_path, target=target)
-    assert sum("stage = true" in schedule for schedule in schedules(model)) >= len(p.outputs)
+    assert sum("dot2" in schedule for schedule in schedules(model)) >= len(p.outputs)
 
 
 @pytest.mark.parametrize("target", TARGETS)

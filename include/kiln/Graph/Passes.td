@@ -149,6 +149,15 @@ def SplitContextsPass : Pass<"kiln-split-contexts", "::mlir::ModuleOp"> {
   let dependentDialects = ["KilnDialect"];
 }
 
+def ExpandGathersPass : Pass<"kiln-expand-gathers", "::mlir::ModuleOp"> {
+  let summary = "Turns gathers along rows into copies";
+  let description = [{
+    On a target with vectors, a gather along the last axis whose constant indices
+    repeat each element, or are mostly one run, becomes a concatenation.
+  }];
+  let dependentDialects = ["KilnDialect"];
+}
+
 def SwapOperandsPass : Pass<"kiln-swap-operands", "::mlir::ModuleOp"> {
   let summary = "Lets a product with few rows read its weights where they lie";
   let description = [{

@@ -61,6 +61,9 @@ struct Product {
   Factor a, b;
   /// The columns in each panel of `b`, or 0 if it is not packed.
   int64_t panelWidth = 0;
+  /// So many neighbouring columns read the `a` of the first of them, as in a
+  /// convolution of narrow groups. Otherwise that is like a depthwise one.
+  int64_t groupWidth = 1;
   Type accumulator;
 
   Type getAccumulatorType() const { return accumulator; }

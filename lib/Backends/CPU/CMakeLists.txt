@@ -18,6 +18,7 @@ kiln_library(KilnBackendCPU
   Lowering.cpp
   LowerTiles.cpp
   Multiplier.cpp
+  MultiplyOperands.cpp
   ObjectCode.cpp
   OperandCache.cpp
   PackOperands.cpp

@@ -22,6 +22,7 @@ static bool hasLongBody(func::FuncOp kernel) {
 static bool computesOnBytes(func::FuncOp kernel) {
   // Indices may only say where to read.
   auto isByte = [](Type type) {
+    type = getElementTypeOrSelf(type);
     return type.isInteger(1) || type.isInteger(8) || type.isIndex();
   };
   return llvm::all_of(kernel.getOps<linalg::GenericOp>(), [&](auto op) {

@@ -143,16 +143,12 @@ std::optional<Schedule> chooseDirect(const Contraction &c, bool isConstantB,
   int64_t panelBytes = k * panelWidth * elementBytes;
   constexpr int64_t kStagedRun = 8, kMinStagedPanels = 16;
   Type stored = getElementTypeOrSelf(c.a.memory.buffer);
-  // Bytes multiply in pairs, once the rows and each panel are widened.
-  bool formsPairs = stored.isInteger(8) && c.canStage(kStagedRun) &&
-                    rows >= kRowsToConvertPanels;
-  bool keepsB =
-      panels * panelBytes <= target.l2Bytes / 2 && tiles > 1 && !formsPairs;
+  bool keepsB = panels * panelBytes <= target.l2Bytes / 2 && tiles > 1;
   // A copy of the rows must serve enough panels to pay for itself. Windows that
   // overlap much are better left where they share cache lines. But the copy
   // widens 16-bit floats a vector at a time, and the tile would one by one.
   choice.stage = c.canStage(kStagedRun) &&
-                 (formsPairs || stored.isF16() || stored.isBF16() ||
+                 (stored.isF16() || stored.isBF16() ||
                   (!keepsB && tiles > 1 && panels >= kMinStagedPanels &&
                    getRowPitch(c) >= k));
   if (choice.stage)
@@ -177,7 +173,7 @@ std::optional<Schedule> chooseDirect(const Contraction &c, bool isConstantB,
     if (slice + slice / 4 < k && tiles > 1)
       choice.blockK = slice;
     // A large B that is not packed is read in long runs, a few rows at a time.
-    constexpr int64_t kStreams = 8, kRunBytes = 4096;
+    constexpr int64_t kStreams = 8, kRunBytes = 8192;
     if (!choice.pack && !choice.stage && c.k.size() == 1 && panels > 1 &&
         k > 4 * kStreams &&
         (panels * panelBytes > target.l2Bytes ||
@@ -349,18 +345,22 @@ static std::optional<Schedule> chooseStrassen(const Contraction &c,
   return choice;
 }
 
-/// Moves a schedule for `rows` of bf16 by another such operand to the target's
-/// own instruction, if enough rows share the work of pairing that operand.
-static Schedule pairTerms(Schedule choice, int64_t rows,
+/// Moves a schedule for `rows` of bf16 or bytes to an instruction that takes two
+/// terms, if enough rows share the work of pairing those of the other operand.
+static Schedule pairTerms(Schedule choice, Instruction instruction, int64_t rows,
                           const CpuTarget &target) {
-  constexpr int64_t kFewestRows = 24, kTaskRows = 64, kTaskColumns = 128;
+  constexpr int64_t kFewestRows = 16, kTaskRows = 64, kTaskColumns = 128;
   constexpr int64_t kLongestStep = 1024;
-  Instruction instruction = chooseBf16Instruction(target);
   if (instruction == Instruction::Fma || rows < kFewestRows)
     return choice;
   choice.instruction = instruction;
   if (isAmx(instruction))
     choice.tile = {2 * AmxTile::kSide, 2 * AmxTile::kSide};
+  // A product that is not fused with its sum takes a register.
+  else if (int64_t vectors = choice.tile.columns * sizeof(int32_t) / target.vectorBytes;
+           countRegisters(choice.tile.rows, vectors) == target.vectorRegisters &&
+           Multiplier::get(instruction, target)->countOperations() > 1)
+    --choice.tile.rows;
   auto [height, panel] = choice.tile;
   choice.task = {ceilDiv(kTaskRows, height) * height,
                  ceilDiv(kTaskColumns, panel) * panel};
@@ -414,7 +414,7 @@ static Schedule chooseSchedule(const Attention &attention,
   choice.prefetch = keyPanels <= panels;
   choice.unroll = 4;
   return op.getType().getElementType().isBF16()
-             ? pairTerms(choice, estimate(query[2]), target)
+             ? pairTerms(choice, chooseBf16Instruction(target), estimate(query[2]), target)
              : choice;
 }
 
@@ -426,8 +426,11 @@ std::optional<Schedule> chooseAlgorithm(const Contraction &c,
     return encoded ? std::optional(encoded->schedule) : std::nullopt;
   bool isConstant = hasConstantB(c, launches);
   std::optional<Schedule> direct = chooseDirect(c, isConstant, target);
-  if (direct && !isConstant && multipliesBf16(c))
-    return pairTerms(*direct, estimate(getTripCount(c.rows)), target);
+  if (direct && !isConstant && (multipliesBf16(c) || multipliesBytes(c)))
+    return pairTerms(*direct,
+                     multipliesBf16(c) ? chooseBf16Instruction(target)
+                                       : Instruction::Dot2,
+                     estimate(getTripCount(c.rows)), target);
   double directCycles = 1.0 / target.fmaUnits;
   if (encoded) {
     int64_t width = target.vectorBytes / sizeof(float);

@@ -16,15 +16,6 @@
 
 namespace kiln::cpu {
 
-/// The distance from each address to the next, if it is one constant.
-static std::optional<int64_t> getCommonStride(ArrayRef<Dim> addresses) {
-  Dim stride = addresses.size() > 1 ? addresses[1] - addresses[0] : 0;
-  for (auto [address, next] : llvm::zip(addresses, addresses.drop_front()))
-    if (next - address != stride)
-      return std::nullopt;
-  return stride.getConstant();
-}
-
 /// Two operands that are zero beyond one extent add nothing there.
 static Dim getK(Lowering &lowering, tile::DotOp dot) {
   if (dot.getDepth())
@@ -53,7 +44,7 @@ public:
 
   void run() {
     Shape extents{sink.extents[0], getK(lowering, dot), sink.extents[1]};
-    if (!encoding && takesBf16(schedule.instruction))
+    if (!encoding && schedule.instruction != Instruction::Fma)
       paired.emplace(lowering, dot, extents, schedule,
                      *Multiplier::get(schedule.instruction, lowering.target));
     else if (!encoding)
@@ -197,71 +188,20 @@ private:
                              following - rhs.firstTerm * stride));
   }
 
-  /// Puts the first `count` of each row's `vectors`, which have had the even and
-  /// the odd columns by turns, back in order.
-  Values rejoin(Values sums, int64_t vectors, int64_t count) {
-    for (int64_t i = 0; i < std::ssize(sums); ++i) {
-      if (i % vectors >= count || i % vectors % 2)
-        continue;
-      Value both = b.make<vector::InterleaveOp>(sums[i], sums[i + 1]);
-      for (int64_t half : {0, 1})
-        sums[i + half] = b.make<vector::ShuffleOp>(
-            both, both,
-            llvm::to_vector(llvm::seq(half * width, (half + 1) * width)));
-    }
-    return sums;
-  }
-
   Values multiply(const Tile &tile, const Panel &panel) {
     const Operand &lhs = operands->a, &rhs = operands->b;
-    auto k = widePanel.memref ? operands->getWideK() : operands->k;
-    bool arePairs = widePanel.memref ? type.isInteger() : operands->arePairs;
     Dim column = panel.index * panelWidth;
     auto startsOfA =
         b.pinAll(llvm::map_to_vector<8>(tile.rows, [&](const Dim &row) {
           return lhs.locate(lowering, row) + column * lhs.laneStride;
         }));
     Dim startOfB = b.pin(rhs.locate(lowering, column));
-    auto load = [&](const Operand &operand, const Dim &start, int64_t vector) {
-      if (arePairs)
-        return operand.loadPairs(b,
-                                 start + operand.laneStride * vector * width);
-      Value value = operand.load(
-          b, {start + operand.laneStride * vector * width, operand.laneStride},
-          operand.isPadded ? LaneSet{width} : panel.vectors[vector]);
-      return isa<VectorType>(value.getType()) ? b.resize(value, width) : value;
-    };
-
     RegisterTile registers{std::ssize(tile.rows), std::ssize(panel.vectors),
                            schedule.unroll, isDepthwise};
-    registers.rowStride = getCommonStride(startsOfA);
     registers.mayBeLong = needsTotals(tile::getShape(dot.getRhs())[0]);
-    if (arePairs)
-      registers.multiplier =
-          *Multiplier::get(Instruction::Dot2, lowering.target);
-    // One shift or mask widens the even or the odd columns of two vectors.
-    bool splits = !widePanel.memref && !isDepthwise && type.isF32() &&
-                  rhs.isPlainBf16() && rhs.isPadded;
-    int64_t splitVectors = splits ? registers.vectors / 2 * 2 : 0;
     auto emitK = [&](EachRound eachRound) {
-      Values sums = registers.accumulate(
-          b,
-          Values(registers.rows * registers.vectors,
-                 b.createSplat(type, 0, width)),
-          k,
-          [&](int64_t row, int64_t vector, const Dim &offset) {
-            return load(lhs, startsOfA[row] + offset, vector);
-          },
-          [&](int64_t vector, const Dim &offset) {
-            if (widePanel.memref)
-              return b.load(widePanel, {offset + vector * width, 1}, {width});
-            if (vector < splitVectors)
-              return rhs.loadAlternate(
-                  b, startOfB + offset + vector / 2 * 2 * width, vector % 2);
-            return load(rhs, startOfB + offset, vector);
-          },
-          eachRound);
-      return rejoin(std::move(sums), registers.vectors, splitVectors);
+      return operands->multiply(lowering, registers, startsOfA, startOfB, panel,
+                                eachRound);
     };
     if (!upcoming.empty()) {
       using llvm::divideCeilSigned;
@@ -279,12 +219,11 @@ private:
         return Mode{mode.size, lowering.translate(mode.stride)};
       });
       Dim lastRow = startsOfA.back() - column * lhs.laneStride;
-      return prefetchNextRows(b, {lhs.buffer, lastRow, side, k}, panel.index,
+      return prefetchNextRows(b, {lhs.buffer, lastRow, side, operands->k}, panel.index,
                               sink.getShape()[1], schedule, emitK);
     }
-    int64_t together = registers.multiplier.getLaneK();
-    Dim terms =
-        Dim::product(llvm::map_to_vector(k, std::mem_fn(&LoopOverK::count)));
+    int64_t together = operands->arePairs ? 2 : 1;
+    Dim terms = operands->countSteps();
     return prefetchNextPanel(b,
                              {rhs.buffer,
                               locateNextPanel(panel, terms * together), terms,
@@ -408,7 +347,7 @@ private:
         return encoded->withConverted(firstPanel + panel.index,
                                       std::ssize(panel.vectors), emitTiles);
       llvm::SaveAndRestore scope(
-          widePanel,
+          operands->widePanel,
           operands->widenPanel(lowering, panel.index * panelWidth, panelWidth,
                                tile::getShape(dot.getRhs())[0]));
       emitTiles();
@@ -492,8 +431,6 @@ private:
   std::optional<PairedOperands> paired;
   std::optional<Operands> operands;
   std::optional<EncodedOperands> encoded;
-  /// The present panel of narrow weights, if it has been widened.
-  Buffer widePanel;
   /// Among the encoded panels of all batches.
   Dim firstPanel;
 

@@ -3,8 +3,8 @@
 
 #pragma once
 
-#include "Lowering.h"
-#include "RegisterTile.h"
+#include "Panels.h"
+#include "Prefetch.h"
 
 #include "kiln/Backends/CPU/Schedule.h"
 #include "kiln/Tile/Product.h"
@@ -32,14 +32,6 @@ struct Operand {
   /// Elements as they are multiplied.
   Value load(KernelBuilder &b, const Lanes &address, LaneSet lanes) const;
 
-  /// Two 16-bit elements in each lane, as they are stored.
-  Value loadPairs(KernelBuilder &b, const Dim &address) const;
-
-  /// Whether the elements are bf16, side by side, and only need widening.
-  bool isPlainBf16() const;
-  /// As f32, the even or the odd ones of two vectors of those.
-  Value loadAlternate(KernelBuilder &b, const Dim &address, bool odd) const;
-
   Buffer buffer;
   /// The conversions after a load, and the type that floats then widen to.
   Reading reading;
@@ -57,6 +49,8 @@ struct Operand {
   Dim firstTerm, allTerms;
   /// From one column to the next: 0 for an A that is not depthwise.
   Dim laneStride;
+  /// So many neighbouring columns all read the element of the first.
+  int64_t groupWidth = 1;
   /// Whether whole vectors may be read at the last column.
   bool isPadded = false;
 };
@@ -67,19 +61,25 @@ struct Operands {
   Operands(Lowering &lowering, tile::DotOp dot, ArrayRef<Dim> extents,
            int64_t panelWidth);
 
-  /// Whether each panel of B is one run of memory, and multiplies faster once
-  /// it is widened: 16-bit floats to f32, or bytes to pairs of 16-bit integers.
+  /// Whether each panel of B is one run of 16-bit floats.
   bool hasNarrowPanels(int64_t panelWidth) const;
   /// Widens the panel at `column`, of at most so many `terms`, into scratch.
   Buffer widenPanel(Lowering &lowering, const Dim &column, int64_t panelWidth,
                     int64_t terms) const;
-  /// The loops along K over such a panel.
-  SmallVector<LoopOverK> getWideK() const;
+
+  // In MultiplyOperands.cpp.
+  Dim countSteps() const;
+  /// The sums of a tile whose rows and whose panel start at those addresses.
+  Values multiply(Lowering &lowering, RegisterTile tile,
+                  ArrayRef<Dim> startsOfA, const Dim &startOfB,
+                  const Panel &panel, EachRound eachRound) const;
 
   Operand a, b;
   SmallVector<LoopOverK> k;
   /// Whether each step takes two 16-bit integers that lie side by side.
   bool arePairs = false;
+  /// The present panel of B, if it has been widened.
+  Buffer widePanel;
 };
 
 } // namespace kiln::cpu

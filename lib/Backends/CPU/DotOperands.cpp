@@ -18,29 +18,6 @@ Value Operand::load(KernelBuilder &b, const Lanes &address,
       b.decode(reading, b.load(buffer, address, lanes), lanes), type);
 }
 
-Value Operand::loadPairs(KernelBuilder &b, const Dim &address) const {
-  int64_t lanes = laneStride == 0 ? 1 : b.getVectorWidth(type);
-  Value pairs = reinterpret(b, b.load(buffer, {address, 1}, {2 * lanes}), type);
-  return lanes == 1 ? b.make<vector::ExtractOp>(pairs, 0) : pairs;
-}
-
-bool Operand::isPlainBf16() const {
-  return buffer.elementType.isBF16() && laneStride == 1 &&
-         llvm::all_of(reading.decode, llvm::IsaPred<arith::ExtFOp>);
-}
-
-Value Operand::loadAlternate(KernelBuilder &b, const Dim &address,
-                             bool odd) const {
-  Type word = b.getI32Type();
-  int64_t width = b.getVectorWidth(word);
-  Value pairs = reinterpret(b, b.load(buffer, {address, 1}, {2 * width}), word);
-  return reinterpret(
-      b,
-      odd ? b.make<arith::AndIOp>(pairs, b.createSplat(word, -0x10000, width))
-          : b.make<arith::ShLIOp>(pairs, b.createSplat(word, 16, width)),
-      type);
-}
-
 static bool isSigned16(const Operand &operand) {
   return operand.buffer.elementType.isInteger(16) &&
          operand.type.isInteger(32) && operand.reading.decode.size() == 1 &&
@@ -215,11 +192,13 @@ private:
     ArrayRef<Modes> axes = slice.getTileAxes();
     std::optional<Modes> k = restrict(axes[axisOfK], origin[axisOfK],
                                       extents[axisOfK], slice.shape[axisOfK]);
-    if (!k || (hasLanes() && !findLanes(operand, axes.back(), origin.back())))
+    if (!k)
       return std::nullopt;
-
     operand.k = *k;
     operand.side = axes[sideAxis];
+    if (hasLanes() && !findLanes(operand, axes.back(), origin.back()))
+      return std::nullopt;
+
     operand.first = origin[sideAxis];
     operand.firstTerm = origin[axisOfK];
     operand.allTerms = lowering.translate(getSize(axes[axisOfK]));
@@ -230,6 +209,25 @@ private:
     return operand;
   }
 
+  /// Vectors must be whole groups, and K must go through their members in a
+  /// short loop of its own.
+  bool findGroups(Operand &operand, ArrayRef<Mode> modes,
+                  const Dim &first) const {
+    int64_t size = modes[1].size.getConstant().value_or(0);
+    auto keepsMember = [&](const Mode &mode) {
+      return isMultiple(mode.stride, size);
+    };
+    operand.laneStride = 1;
+    operand.groupWidth = size;
+    return size > 0 && size <= RegisterTile::kShortLoop &&
+           modes[0].stride == size && modes[0].size.isConstant() &&
+           lowering.b.getVectorWidth(type) % size == 0 &&
+           isWholeRuns(columns, size) && isMultiple(first, size) &&
+           llvm::all_of(operand.side, keepsMember) &&
+           llvm::count_if(operand.k, std::not_fn(keepsMember)) == 1 &&
+           llvm::is_contained(operand.k, Mode{size, 1});
+  }
+
   /// Each panel must lie within the last mode, and for A, all of them.
   bool findLanes(Operand &operand, ArrayRef<Mode> modes,
                  const Dim &first) const {
@@ -238,6 +236,8 @@ private:
       return true;
     }
     int64_t width = lowering.b.getVectorWidth(type);
+    if (isLhs && modes.size() == 2 && modes[1].stride == 0)
+      return findGroups(operand, modes, first);
     operand.laneStride = lowering.translate(modes.back().stride);
     operand.isPadded =
         isMultiple(modes.back().size, width) && isMultiple(first, width);
@@ -288,54 +288,22 @@ bool Operands::hasNarrowPanels(int64_t panelWidth) const {
       return false;
     length = length * loop.count;
   }
-  bool formsPairs = isSigned16(a) && a.laneStride == 0 && !k.empty() &&
-                    b.buffer.elementType.isInteger(8) &&
-                    b.reading.decode.size() == 1 &&
-                    isa<arith::ExtSIOp, arith::ExtUIOp>(b.reading.decode[0]) &&
-                    isMultiple(k.back().count, 2) && k.back().strideOfA == 1;
-  return (formsPairs || isa<Float16Type, BFloat16Type>(b.buffer.elementType)) &&
+  return isa<Float16Type, BFloat16Type>(b.buffer.elementType) &&
          b.side.size() > 1 && b.side.back() == Mode{panelWidth, 1};
-}
-
-SmallVector<LoopOverK> Operands::getWideK() const {
-  SmallVector<LoopOverK> loops = k;
-  if (isa<FloatType>(b.type))
-    return loops;
-  for (LoopOverK &loop : llvm::drop_end(loops))
-    loop.strideOfB = Dim::floorDiv(loop.strideOfB, 2);
-  loops.back().count = Dim::floorDiv(loops.back().count, 2);
-  loops.back().strideOfA = 2;
-  return loops;
-}
-
-/// Two vectors of 32-bit integers that fit 16 bits, in the halves of one.
-static Value joinHalves(KernelBuilder &b, Value low, Value high) {
-  auto splat = [&](int64_t number) {
-    return b.createSplat(b.getI32Type(), number,
-                         b.getVectorWidth(b.getI32Type()));
-  };
-  low = b.make<arith::AndIOp>(low, splat(0xffff));
-  return b.make<arith::OrIOp>(low, b.make<arith::ShLIOp>(high, splat(16)));
 }
 
 Buffer Operands::widenPanel(Lowering &lowering, const Dim &column,
                             int64_t panelWidth, int64_t terms) const {
   KernelBuilder &builder = lowering.b;
-  int64_t together = isa<FloatType>(b.type) ? 1 : 2;
   LaneSet lanes{builder.getVectorWidth(b.type)};
-  Buffer wide = builder.allocateScratch(b.type, terms / together * panelWidth);
+  Buffer wide = builder.allocateScratch(b.type, terms * panelWidth);
   Dim start = builder.pin(b.locate(lowering, column)), steps = 1;
-  for (const LoopOverK &loop : getWideK())
+  for (const LoopOverK &loop : k)
     steps = steps * loop.count;
   builder.loop(0, steps, [&](const Dim &step) {
-    for (int64_t i = 0; i < panelWidth; i += lanes.width) {
-      Dim first = start + step * together * panelWidth + i;
-      Value elements = b.load(builder, {first, 1}, lanes);
-      if (together == 2)
-        elements = joinHalves(builder, elements,
-                              b.load(builder, {first + panelWidth, 1}, lanes));
-      builder.store(elements, wide, {step * panelWidth + i, 1}, lanes);
-    }
+    for (int64_t i = 0; i < panelWidth; i += lanes.width)
+      builder.store(b.load(builder, {start + step * panelWidth + i, 1}, lanes),
+                    wide, {step * panelWidth + i, 1}, lanes);
   });
   return wide;
 }

@@ -33,18 +33,30 @@
 
 namespace kiln::cpu {
 
+/// Whether `instruction` also serves operands that are not encoded.
+inline bool takesPairs(Instruction instruction) {
+  return instruction == Instruction::Dot2 || takesBf16(instruction);
+}
+
 /// Whether a contraction's schedule asks for an encoding.
 inline bool isEncoded(const Schedule &schedule) {
   return schedule.strategy == Strategy::Contraction &&
          (schedule.bits != 0 || schedule.sparse != 0 ||
           (schedule.instruction != Instruction::Fma &&
-           !takesBf16(schedule.instruction)));
+           !takesPairs(schedule.instruction)));
 }
 
 inline bool multipliesBf16(const Product &c) {
   return isa_and_present<BFloat16Type>(c.a.getNumberType()) &&
          isa_and_present<BFloat16Type>(c.b.getNumberType()) &&
          c.getAccumulatorType().isF32() && c.hasPlainFactors() &&
+         !c.isDepthwise();
+}
+
+inline bool multipliesBytes(const Product &c) {
+  auto isByte = [](Type type) { return type && type.isInteger(8); };
+  return isByte(c.a.getNumberType()) && isByte(c.b.getNumberType()) &&
+         c.getAccumulatorType().isInteger(32) && c.hasPlainFactors() &&
          !c.isDepthwise();
 }
 

@@ -35,16 +35,21 @@ static llvm::Error checkInstruction(tile::DotOp dot, const Schedule &schedule,
                                     const CpuTarget &target) {
   if (isEncoded(schedule) || schedule.instruction == Instruction::Fma)
     return llvm::Error::success();
-  auto isBf16Matrix = [](Value tile) {
-    return getElementTypeOrSelf(tile).isBF16() &&
-           tile::getShape(tile).size() == 2;
+  auto suits = [&](Value tile) {
+    Operation *op = tile.getDefiningOp();
+    return tile::getShape(tile).size() == 2 &&
+           (takesBf16(schedule.instruction)
+                ? getElementTypeOrSelf(tile).isBF16()
+                : isa_and_present<arith::ExtSIOp, arith::ExtUIOp>(op) &&
+                      getElementTypeOrSelf(op->getOperand(0)).isInteger(8));
   };
-  if (!takesBf16(schedule.instruction) || !isBf16Matrix(dot.getLhs()) ||
-      !isBf16Matrix(dot.getRhs()) || !dot.getType().getElementType().isF32() ||
+  if (!takesPairs(schedule.instruction) || !suits(dot.getLhs()) ||
+      !suits(dot.getRhs()) ||
+      dot.getType().getElementType().getIntOrFloatBitWidth() != 32 ||
       schedule.outer != Side::Columns || schedule.stage)
     return llvm::createStringError(
-        "weights that are not encoded take `fma`, or if both operands are bf16 "
-        "their own instructions, with `outer = columns` and no `stage`");
+        "without `bits`, `dot2` takes two operands of bytes, and `bfdot` and "
+        "`amx_bf16` two of bf16, with `outer = columns` and no `stage`");
   return checkSupport(schedule.instruction, target);
 }
 

@@ -7,7 +7,7 @@ namespace kiln::cpu {
 PairedOperands::PairedOperands(Lowering &lowering, tile::DotOp dot,
                                ArrayRef<Dim> extents, const Schedule &schedule,
                                Multiplier multiplier)
-    : lowering(lowering), b(lowering.b), rhs(dot.getRhs()), extents(extents),
+    : lowering(lowering), b(lowering.b), rhs(dot.getRhs()), sumType(dot.getType().getElementType()), extents(extents),
       multiplier(multiplier), panelWidth(schedule.tile.columns),
       unroll(schedule.unroll), width(b.getVectorWidth(b.getI32Type())),
       stepPairs(multiplier.usesAmx() ? AmxTile::kSide : 1),
@@ -23,24 +23,34 @@ PairedOperands::PairedOperands(Lowering &lowering, tile::DotOp dot,
                                (shape[0] + schedule.tile.rows) * pitch);
   panelWords = b.allocateScratch(b.getI32Type(), pitch * panelWidth);
 
-  Buffer terms = b.viewAs(rowWords, b.getBF16Type());
-  lowering.copy(dot.getLhs(), {terms, {2 * pitch, 1}}, extents.take_front(2));
-  if (!isMultiple(k, 2 * stepPairs))
-    b.loop(0, lowering.translate(extents[0]), [&](const Dim &row) {
+  Buffer terms = b.viewAs(rowWords, b.getI16Type());
+  b.loop(0, lowering.translate(extents[0]), [&](const Dim &row) {
+    b.forEachVector(k, 2 * width, 2, [&](const Dim &first, LaneSet lanes) {
+      b.store(read(dot.getLhs(), extents.take_front(2), row, first, lanes),
+              terms, {row * 2 * pitch + first, 1}, {lanes.width});
+    });
+    if (!isMultiple(k, 2 * stepPairs))
       b.store(b.createSplat(terms.elementType, 0, 2 * stepPairs), terms,
               {row * 2 * pitch + k, 1}, {2 * stepPairs});
-    });
+  });
+}
+
+Value PairedOperands::read(Value tile, ArrayRef<Dim> bounds, const Dim &row,
+                           const Dim &column, LaneSet lanes) {
+  Place place{{row, Lanes(column, 1)}, lanes};
+  Value elements =
+      b.toVector(lowering.getEvaluator({{tile}, {}, {}, Shape(bounds)}, place)
+                     .read(tile, place.at),
+                 lanes.width);
+  return sumType.isF32() ? b.convert<arith::BitcastOp>(elements, b.getI16Type())
+                         : b.convert<arith::TruncIOp>(elements, b.getI16Type());
 }
 
 void PairedOperands::stage(const Panel &panel) {
-  Sink source{{rhs}, {}, {}, {extents[1], extents[2]}};
   auto readTerm = [&](const Dim &term, int64_t vector) {
-    LaneSet lanes = panel.vectors[vector];
-    Place place{{term, Lanes(panel.index * panelWidth + vector * width, 1)},
-                lanes};
-    Value elements = b.toVector(
-        lowering.getEvaluator(source, place).read(rhs, place.at), lanes.width);
-    return b.resize(b.convert<arith::BitcastOp>(elements, b.getI16Type()),
+    return b.resize(read(rhs, ArrayRef(extents).drop_front(), term,
+                         panel.index * panelWidth + vector * width,
+                         panel.vectors[vector]),
                     width);
   };
   auto stagePair = [&](const Dim &pair, int64_t terms) {
@@ -67,7 +77,7 @@ Values PairedOperands::multiply(ArrayRef<Dim> rows, int64_t vectors) {
   auto starts = b.pinAll(llvm::map_to_vector<8>(
       rows, [&](const Dim &row) { return row * pitch; }));
   return tile.accumulate(
-      b, Values(rows.size() * vectors, b.createSplat(b.getF32Type(), 0, width)),
+      b, Values(rows.size() * vectors, b.createSplat(sumType, 0, width)),
       LoopOverK{steps, 1, panelWidth},
       [&](int64_t row, int64_t, const Dim &offset) {
         return b.load(rowWords, starts[row] + offset, {});

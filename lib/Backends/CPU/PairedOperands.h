@@ -1,5 +1,6 @@
-// The operands of a product of two bf16 tiles, for an instruction that takes
-// two terms at a time. Both are copied to scratch, with K padded to whole steps:
+// The operands of a product of bf16 or of bytes, for an instruction that takes
+// two terms of 16 bits at a time. Both are copied to scratch, with K padded to
+// whole steps:
 //
 //   A              [row][term]
 //   a panel of B   [pair of terms][column][term of the pair]
@@ -27,9 +28,14 @@ public:
   void multiplyInto(const Matrix &sums, AmxTile tile, const Dim &row);
 
 private:
+  /// The 16 bits of each element.
+  Value read(Value tile, ArrayRef<Dim> bounds, const Dim &row, const Dim &column,
+             LaneSet lanes);
+
   Lowering &lowering;
   KernelBuilder &b;
   Value rhs;
+  Type sumType;
   Shape extents;
   Multiplier multiplier;
   int64_t panelWidth, unroll, width;

@@ -7,9 +7,6 @@
 
 namespace kiln::cpu {
 
-/// An innermost loop up to this long is written out, whatever `unroll` says.
-constexpr int64_t kShortLoop = 8;
-
 /// The terms in a block of a long sum, which is one of more than two blocks.
 constexpr int64_t kBlockTerms = 1024;
 
@@ -114,7 +111,10 @@ Values RegisterTile::accumulate(
     if (isInnermost && isShort && isDepthwise && rowStride &&
         loop.strideOfA.isConstant())
       return slide(b, sums, loop, offsetOfA, offsetOfB, loadA, loadB);
-    int64_t copies = !isInnermost ? 1 : isShort ? kShortLoop : unroll;
+    bool isMembers = isDepthwise && loop.strideOfA == 1;
+    int64_t copies = isShort && (isInnermost || isMembers) ? kShortLoop
+                     : isInnermost                         ? unroll
+                                                           : 1;
     Dim terms = mayBeLong ? 1 : 0;
     for (const LoopOverK &inner : loops.drop_front())
       terms = terms * inner.count;

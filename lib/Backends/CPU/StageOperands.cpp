@@ -116,27 +116,11 @@ private:
         operand.get(), getElementTypeOrSelf(operand.getOwner()->getResult(0))));
   }
 
-  /// Floats are staged in the type of the sums. Bytes are staged in 16 bits, of
-  /// which one instruction multiplies two.
-  OpOperand &chooseStagedForm(tile::DotOp dot) {
-    Operation *op = dot.getLhs().getDefiningOp();
-    if (!isa_and_present<arith::ExtSIOp, arith::ExtUIOp>(op) ||
-        !getElementTypeOrSelf(op->getOperand(0)).isInteger(8) ||
-        !dot.getType().getElementType().isInteger(32)) {
-      widen(dot.getLhsMutable());
-      return dot.getLhsMutable();
-    }
-    b.setInsertionPoint(dot);
-    Value halves = b.convert<arith::TruncIOp>(dot.getLhs(), b.getI16Type());
-    auto whole = arith::ExtSIOp::create(b, dot.getLhs().getType(), halves);
-    dot.getLhsMutable().assign(whole);
-    return whole.getInMutable();
-  }
-
   /// A -> [step][tile][run][row][term], for the task's rows and every step.
   /// Each register tile then reads one ascending stream.
   void stageRows(tile::DotOp dot, const Schedule &schedule) {
-    OpOperand &rows = chooseStagedForm(dot);
+    OpOperand &rows = dot.getLhsMutable();
+    widen(rows);
     std::optional<Loaded> lhs = Loaded::match(rows.get(), analysis);
     if (!lhs)
       return;

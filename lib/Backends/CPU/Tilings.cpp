@@ -222,7 +222,7 @@ static std::optional<Tiling> getLinkTiling(const CpuTarget &target,
       schedule.blockK == 0)
     return getTiling(target, analysis);
   if (schedule.strategy != Strategy::Contraction || isEncoded(schedule) ||
-      takesBf16(schedule.instruction))
+      schedule.instruction != Instruction::Fma)
     return std::nullopt;
   Contraction c = *analysis.matchContraction();
   // Only a copy widens the rows quickly.

@@ -5,9 +5,9 @@ module attributes {kiln.target = "avx2"} {
 func.func @main(%0: !x) -> !x {
   // expected-error @below {{on a CPU, `contraction` has no parameter `stages`; use `tile`, `task`, `depth`}}
   %1 = kiln.matmul %0, %0 {kiln.schedule = #kiln.schedule<contraction, tile = [2, 8], task = [2, 8], stages = 3>} : (!x, !x) -> !x
-  // expected-error @below {{on a CPU, there is no strategy `gemv`; use `map`, `contraction`, `attention`, `winograd2` or `winograd4`}}
+  // expected-error @below {{on a CPU, there is no strategy `gemv`; use `map`, `contraction`, `attention`, `winograd2`, `winograd4` or `strassen`}}
   %2 = kiln.matmul %1, %0 {kiln.schedule = #kiln.schedule<gemv, task = [1, 8], depth = 16>} : (!x, !x) -> !x
-  // expected-error @below {{`instruction` must be `fma`, `dot2`, `dot4`, `popcount` or `amx`}}
+  // expected-error @below {{`instruction` must be `fma`, `dot2`, `dot4`, `popcount`, `amx`, `bfdot` or `amx_bf16`}}
   %3 = kiln.matmul %2, %0 {kiln.schedule = #kiln.schedule<contraction, tile = [2, 8], task = [2, 8], instruction = mma>} : (!x, !x) -> !x
   // expected-error @below {{`task` must be [rows, columns], from 1 to 16777216}}
   %4 = kiln.matmul %3, %0 {kiln.schedule = #kiln.schedule<contraction, tile = [2, 8]>} : (!x, !x) -> !x
