@@ -17,8 +17,9 @@ static std::optional<SmallVector<int64_t>> getPlaces(GatherOp op) {
       op.getAxis() + 1 != input.getShape().size() ||
       input.isDynamicDim(op.getAxis()) || isConstantTensor(op.getInput()))
     return std::nullopt;
-  auto places = llvm::map_to_vector(llvm::seq(data->type.getNumElements()),
-                                    [&](int64_t i) { return data->getInteger(i); });
+  auto places =
+      llvm::map_to_vector(llvm::seq(data->type.getNumElements()),
+                          [&](int64_t i) { return data->getInteger(i); });
   auto isInRange = [&](int64_t place) {
     return place >= 0 && place < input.getShape().back();
   };
@@ -32,8 +33,10 @@ static LogicalResult repeatElements(GraphRewriter &rewriter, GatherOp op,
                                     ArrayRef<int64_t> places) {
   constexpr int64_t kMostCopies = 8;
   Shape shape = rewriter.shapes.getShape(op.getInput());
-  int64_t size = shape.back().getStaticSize(), copies = std::ssize(places) / size;
-  if (copies < 2 || copies > kMostCopies || copies * size != std::ssize(places) ||
+  int64_t size = shape.back().getStaticSize(),
+          copies = std::ssize(places) / size;
+  if (copies < 2 || copies > kMostCopies ||
+      copies * size != std::ssize(places) ||
       llvm::any_of(llvm::seq(copies * size),
                    [&](int64_t i) { return places[i] != i / copies; }))
     return rewriter.notifyMatchFailure(op, "does not repeat each element");
@@ -46,8 +49,8 @@ static LogicalResult repeatElements(GraphRewriter &rewriter, GatherOp op,
               rewriter.shapes.getShape(op)));
 }
 
-/// gather(x, [2, 1, 0, 1, ..., n])  ->  concat(gather(x, [2, 1]), x[..., 0:n+1]),
-/// for a run that is most of the row, as under a mirrored border.
+/// gather(x, [2, 1, 0, 1, ..., n])  ->  concat(gather(x, [2, 1]), x[...,
+/// 0:n+1]), for a run that is most of the row, as under a mirrored border.
 static LogicalResult copyRun(GraphRewriter &rewriter, GatherOp op,
                              ArrayRef<int64_t> places) {
   constexpr int64_t kShortestRun = 16;
@@ -75,9 +78,11 @@ static LogicalResult copyRun(GraphRewriter &rewriter, GatherOp op,
   sizes.back() = end - begin;
   parts.push_back(rewriter.emit<SliceOp>(
       loc, op.getInput(), materialize(rewriter, loc, offsets),
-      materialize(rewriter, loc, sizes), SmallVector<int64_t>(sizes.size(), 1)));
+      materialize(rewriter, loc, sizes),
+      SmallVector<int64_t>(sizes.size(), 1)));
   addGather(places.drop_front(end));
-  return rewriter.replace(op, rewriter.emit<ConcatOp>(loc, parts, op.getAxis()));
+  return rewriter.replace(op,
+                          rewriter.emit<ConcatOp>(loc, parts, op.getAxis()));
 }
 
 namespace {

@@ -132,16 +132,20 @@ static bool isSampledTable(OpOperand &use) {
          gather.getIndices().getType().getRank() > 2;
 }
 
-/// Whether `use` is an image that a transpose has made channels-last, for a
-/// convolution whose vectors run along its channels.
-static bool isGroupedImage(OpOperand &use) {
-  return use.getOperandNumber() == 0 && use.get().getDefiningOp<TransposeOp>() &&
-         !placesRows(use.get().getDefiningOp()) &&
-         llvm::TypeSwitch<Operation *, bool>(use.getOwner())
-             .Case<ConvOp, QuantizedConvOp>([](auto conv) {
-               return conv.getChannelsLast() && conv.getGroups() > 1;
-             })
-             .Default(false);
+/// Whether `use` is a transpose that moves the last axis, for an op that reads
+/// each row along that axis several times, in vectors.
+static bool isTurnedForRows(OpOperand &use) {
+  auto transpose = use.get().getDefiningOp<TransposeOp>();
+  if (!transpose || placesRows(transpose) || use.getOperandNumber() != 0)
+    return false;
+  int64_t last = transpose.getType().getRank() - 1;
+  return llvm::TypeSwitch<Operation *, bool>(use.getOwner())
+      .Case<ConvOp, QuantizedConvOp>([](auto conv) {
+        return conv.getChannelsLast() && conv.getGroups() > 1;
+      })
+      .Case<LayerNormOp, RmsNormOp>(
+          [&](auto norm) { return norm.getAxes() == ArrayRef(last); })
+      .Default(false);
 }
 
 namespace {
@@ -281,7 +285,7 @@ private:
     for (OpOperand &use : op->getUses()) {
       auto owners = groupsOf.find(use.getOwner());
       if (owners == groupsOf.end() || use.getOwner()->hasTrait<Sequential>() ||
-          isSampledTable(use) || isGroupedImage(use))
+          isSampledTable(use) || isTurnedForRows(use))
         return false;
       for (size_t index : owners->second)
         readers[index] =

@@ -45,6 +45,11 @@ static PadOp extractBorder(WindowOp op) {
   ArrayRef<int64_t> pads = op.getPads();
   if (llvm::all_of(pads, [](int64_t pad) { return pad == 0; }))
     return {};
+  // A border for a window of any size, as a global pooling may be spelled,
+  // would take far more memory than the image.
+  constexpr int64_t kWidestBorder = 128;
+  if (isa<PoolOp>(op) && *llvm::max_element(pads) > kWidestBorder)
+    return {};
   SmallVector<int64_t> low(op.getType().getRank()), high(low);
   for (int64_t i : llvm::seq(op.getSpatialRank())) {
     low[op.getFirstSpatialAxis() + i] = pads[i];

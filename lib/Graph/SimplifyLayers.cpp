@@ -251,8 +251,46 @@ static LogicalResult gateWeights(GraphRewriter &rewriter, ConvOp op) {
   return rewriter.replace(op, rewriter.emit<MatmulOp>(op.getLoc(), x, gated));
 }
 
-/// conv(x, w)  ->  conv(reshape(x), w), where only `w` says how many channels an
-/// input of the model has. That they agree is checked by now.
+/// Drops the first and last taps of a pooling's window where they only ever
+/// meet its padding, as with a window that is far larger than the image.
+static LogicalResult trimWindow(GraphRewriter &rewriter, PoolOp op) {
+  SmallVector<int64_t> window(op.getWindow()), pads(op.getPads());
+  for (int64_t i : llvm::seq(op.getSpatialRank())) {
+    int64_t axis = op.getFirstSpatialAxis() + i, step = op.getDilations()[i];
+    int64_t size = op.getInput().getType().getDimSize(axis);
+    int64_t results = op.getType().getDimSize(axis);
+    if (size <= 0 || results <= 0)
+      continue;
+    int64_t &low = pads[i], &high = pads[op.getSpatialRank() + i];
+    int64_t first = (low - (results - 1) * op.getStrides()[i]) / step;
+    int64_t last = window[i] - 1 - (low + size - 1) / step;
+    first = std::clamp<int64_t>(first, 0, window[i] - 1);
+    last = std::clamp<int64_t>(std::min(last, high / step), 0,
+                               window[i] - 1 - first);
+    window[i] -= first + last;
+    low -= first * step;
+    high -= last * step;
+  }
+  if (ArrayRef(window) == op.getWindow())
+    return rewriter.notifyMatchFailure(op, "every tap meets the image");
+
+  Location loc = op.getLoc();
+  Type type = op.getType().getElementType();
+  bool isMean = op.getKind() == ReduceKind::Mean;
+  if (isMean && !isa<Float32Type, Float64Type>(type))
+    return rewriter.notifyMatchFailure(op, "the sum might not fit the type");
+  Value result = rewriter.emit<PoolOp>(
+      loc, isMean ? ReduceKind::Sum : op.getKind(), op.getInput(), window,
+      op.getStrides(), op.getDilations(), pads, op.getChannelsLast());
+  if (isMean)
+    result = rewriter.emit<DivOp>(
+        loc, result,
+        createScalar(rewriter, loc, type, llvm::product_of(op.getWindow())));
+  return rewriter.replace(op, result);
+}
+
+/// conv(x, w)  ->  conv(reshape(x), w), where only `w` says how many channels
+/// an input of the model has. That they agree is checked by now.
 static LogicalResult fixChannels(GraphRewriter &rewriter, ConvOp op) {
   Shape shape = rewriter.shapes.getShape(op.getInput());
   Dim &channels = shape[op.getChannelAxis()];
@@ -266,9 +304,9 @@ static LogicalResult fixChannels(GraphRewriter &rewriter, ConvOp op) {
 }
 
 void addLayerTransforms(TransformSet &set) {
-  set.add(fixChannels, absorbPad<ConvOp>, absorbPad<PoolOp>, expandBatchNorm, addNegated,
-          scaleWeights, mergeSteps<AddOp>, mergeSteps<MulOp>, distributeScale,
-          gateWeights);
+  set.add(trimWindow, fixChannels, absorbPad<ConvOp>, absorbPad<PoolOp>,
+          expandBatchNorm, addNegated, scaleWeights, mergeSteps<AddOp>,
+          mergeSteps<MulOp>, distributeScale, gateWeights);
 }
 
 } // namespace kiln

@@ -174,7 +174,8 @@ static Value lower(LinalgBuilder &b, GatherOp op) {
   int64_t rank = op.getType().getRank();
   int64_t indexRank = getTensorType(op.getIndices()).getRank();
   Dim extent = b.getShape(op.getInput())[axis];
-  Value size = b.materialize(extent), last = b.materialize(Dim::max(extent - 1, 0));
+  Value size = b.materialize(extent),
+        last = b.materialize(Dim::max(extent - 1, 0));
   Indices lookup(ArrayRef<AffineExpr>(b.getLoops(rank)).slice(axis, indexRank));
 
   auto body = [&](ValueRange x) {

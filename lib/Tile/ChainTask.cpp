@@ -29,12 +29,12 @@ public:
     // The two counts are in the sizes of different links.
     assert(chain.links.back()->tiling.border.task && "the border goes first");
     Dim tasks;
-    Dim all = buildWithBorder(last, chain.links.back()->tiling,
-                              toDim(function.getArguments().back()),
-                              [&](const Dim &task) {
-                                tasks = buildBand(enter(chain.getLead(), last), task);
-                                return Dim(0);
-                              });
+    Dim all = buildWithBorder(
+        last, chain.links.back()->tiling, toDim(function.getArguments().back()),
+        [&](const Dim &task) {
+          tasks = buildBand(enter(chain.getLead(), last), task);
+          return Dim(0);
+        });
     return all + tasks;
   }
 
@@ -61,7 +61,8 @@ private:
         for (int64_t axis : llvm::seq(type.getRank()))
           if (type.isDynamicDim(axis))
             b.defineSize(argument, axis,
-                         buffer ? b.make<memref::DimOp>(buffer, axis) : *next++);
+                         buffer ? b.make<memref::DimOp>(buffer, axis)
+                                : *next++);
       }
     }
     func::FuncOp last = chain.links.back()->analysis.kernel;
@@ -75,12 +76,13 @@ private:
                   const Dim &first) {
     func::FuncOp kernel = chain.links[index]->analysis.kernel;
     View view = b.allocate(
-        getSignlessType(getElementTypeOrSelf(kernel.getResultTypes()[0])), count);
+        getSignlessType(getElementTypeOrSelf(kernel.getResultTypes()[0])),
+        count);
     Dim offset = -b.pin(first);
     view.offset = -offset;
     view.axes = {{}, {{count, 1}}};
-    auto read =
-        cast<BlockArgument>(chain.links[index + 1]->contraction->a.memory.buffer);
+    auto read = cast<BlockArgument>(
+        chain.links[index + 1]->contraction->a.memory.buffer);
     builders[index].bind(kernel.getNumArguments(), view.buffer, offset);
     builders[index + 1].bind(read.getArgNumber(), view.buffer, offset);
     return view;
@@ -104,7 +106,8 @@ private:
     }
     Dim bands = Dim::ceilDiv(lines, chain.band);
     auto [image, band] = b.divide(task, bands);
-    Span own{band * chain.band, b.pin(getExtent(lines, band * chain.band, chain.band))};
+    Span own{band * chain.band,
+             b.pin(getExtent(lines, band * chain.band, chain.band))};
     Dim lineRows = b.pin(lead.lineRows);
     Span rows{b.pin(image * lines + own.first) * lineRows,
               own.count * lineRows};

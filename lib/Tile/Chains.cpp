@@ -93,7 +93,8 @@ static std::unique_ptr<Link> findLink(func::FuncOp kernel,
   describeResult(c.results, c.wholeRows, c.columns, c.op.getNumLoops());
   if ((link->window = findWindow(c)))
     link->lineRows = analysis.getDim(c.op.getResult(0), 2);
-  if (c.isDepthwise() && (!link->window || c.rows.back().size != link->lineRows))
+  if (c.isDepthwise() &&
+      (!link->window || c.rows.back().size != link->lineRows))
     return nullptr;
   return link;
 }
@@ -170,8 +171,8 @@ private:
              !operand.getDefiningOp<ConstantOp>() &&
              countBytes(operand) > 2 * cacheBytes;
     };
-    Link *link =
-        llvm::any_of(reader.getArguments(), isLarge) ? getLink(reader) : nullptr;
+    Link *link = llvm::any_of(reader.getArguments(), isLarge) ? getLink(reader)
+                                                              : nullptr;
     if (!link || !link->contraction || !readsOnlyAsA(*link->contraction))
       return nullptr;
     Value tensor = getOperandAt(link->contraction->a, reader);
@@ -200,7 +201,8 @@ private:
     return window && window->span > 1 && shape.size() == 4 &&
            from.columns == shape[3] &&
            (from.lineRows == 1 || from.lineRows == shape[2]) &&
-           (!pad || (pad.getStaticLow()[0] == 0 && pad.getStaticHigh()[0] == 0));
+           (!pad ||
+            (pad.getStaticLow()[0] == 0 && pad.getStaticHigh()[0] == 0));
   }
 
   bool readsRowForRow(LaunchOp reader, LaunchOp writer) {
@@ -240,16 +242,14 @@ private:
       room -= (lead.window->span - lead.window->stride) * lineBytes /
               lead.window->stride;
     int64_t fewest = llvm::divideCeilSigned(kFewestRows, lineRows);
-    int64_t most = std::min(room / lineBytes / 2,
-                            lines / kFewestTasks);
+    int64_t most = std::min(room / lineBytes / 2, lines / kFewestTasks);
     if (most < fewest)
       return failure();
     int64_t band = std::clamp(lines / kWantedTasks, fewest, most);
     // Equal bands have a static number of rows.
-    int64_t height =
-        lead.window
-            ? measure(lead.analysis.getDim(lead.contraction->op->getResult(0), 1))
-            : lines;
+    int64_t height = lead.window ? measure(lead.analysis.getDim(
+                                       lead.contraction->op->getResult(0), 1))
+                                 : lines;
     chain.band = std::min(band, std::max<int64_t>(height, 1));
     for (int64_t equal = std::max(fewest, band / 2 + 1); equal <= band; ++equal)
       if (height % equal == 0)
@@ -262,9 +262,9 @@ private:
   void join(LaunchOp reader, bool throughWindow) {
     LaunchOp writer =
         owners.contains(reader) ? nullptr : findWriter(reader, throughWindow);
-    if (!writer || !(throughWindow ? !owners.contains(writer) &&
-                                         slidesOver(reader, writer)
-                                   : readsRowForRow(reader, writer)))
+    if (!writer ||
+        !(throughWindow ? !owners.contains(writer) && slidesOver(reader, writer)
+                        : readsRowForRow(reader, writer)))
       return;
     size_t index = owners.lookup_or(writer, chains.size());
     LaunchedChain chain =
@@ -292,7 +292,8 @@ private:
   const Built &getKernel(const LaunchedChain &chain, TypeRange operands) {
     Built &built = functions[{{chain.links.begin(), chain.links.end()},
                               chain.usesWindow,
-                              chain.band, chain.heldBands}];
+                              chain.band,
+                              chain.heldBands}];
     if (built.function)
       return built;
     func::FuncOp last = chain.links.back()->analysis.kernel;
@@ -306,8 +307,9 @@ private:
     auto names = llvm::map_to_vector(chain.links, [](Link *link) {
       return link->analysis.kernel.getName();
     });
-    built.function = func::FuncOp::create(
-        last.getLoc(), llvm::join(names, "_then_"), builder.getFunctionType(types, {}));
+    built.function =
+        func::FuncOp::create(last.getLoc(), llvm::join(names, "_then_"),
+                             builder.getFunctionType(types, {}));
     tables.getSymbolTable(last->getParentOp())
         .insert(built.function, last->getIterator());
     built.function->setAttr(tile::kKernelAttr, builder.getUnitAttr());
@@ -324,8 +326,9 @@ private:
     enum : uint8_t { Inputs = 3, Written };
     Shape total(Written + 1);
     for (LaunchOp launch : chain.launches) {
-      Shape own = llvm::map_to_vector<4>(
-          launch.getWork(), [&](Value count) { return shapes.getIndex(count); });
+      Shape own = llvm::map_to_vector<4>(launch.getWork(), [&](Value count) {
+        return shapes.getIndex(count);
+      });
       if (own.size() != total.size())
         return {};
       own[Inputs] = Dim::max(own[Inputs] - std::exchange(total[Written], 0), 0);
@@ -338,8 +341,8 @@ private:
   void replaceLaunches(const LaunchedChain &chain) {
     LaunchOp last = chain.launches.back();
     ImplicitLocOpBuilder b(last.getLoc(), last);
-    b.setLoc(b.getFusedLoc(
-        llvm::map_to_vector(chain.launches, [](LaunchOp launch) { return launch.getLoc(); })));
+    b.setLoc(b.getFusedLoc(llvm::map_to_vector(
+        chain.launches, [](LaunchOp launch) { return launch.getLoc(); })));
     auto materialize = [&](const Dim &size) {
       return size.materializeValue(b, b.getLoc());
     };
@@ -368,7 +371,8 @@ private:
 
     IRRewriter rewriter(module.getContext(), &shapes);
     rewriter.replaceOp(last, whole);
-    for (LaunchOp launch : llvm::reverse(ArrayRef(chain.launches).drop_back())) {
+    for (LaunchOp launch :
+         llvm::reverse(ArrayRef(chain.launches).drop_back())) {
       if (!launch->use_empty())
         rewriter.eraseOp(*launch->user_begin());
       rewriter.eraseOp(launch);
@@ -385,7 +389,8 @@ private:
   SmallVector<LaunchedChain, 0> chains;
   /// The chain of each launch that is in one.
   DenseMap<Operation *, size_t> owners;
-  std::map<std::tuple<std::vector<Link *>, bool, int64_t, int64_t>, Built> functions;
+  std::map<std::tuple<std::vector<Link *>, bool, int64_t, int64_t>, Built>
+      functions;
   llvm::SetVector<StringAttr> chained;
 };
 } // namespace

@@ -69,7 +69,8 @@ public:
     b.loop(0, b.divide(span.count, length).first, [&](const Dim &index) {
       line = first + index;
       moveTo(b, point, lines, line);
-      cover({0, length}, {tiling.rows.unit, tiling.rows.unit, /*evensOut=*/true});
+      cover({0, length},
+            {tiling.rows.unit, tiling.rows.unit, /*evensOut=*/true});
     });
   }
 
@@ -85,11 +86,10 @@ private:
     if (int64_t width = c.groupWidth; width > 1)
       view.axes.back() = {{Dim::ceilDiv(c.columns.size, width), width},
                           {width, 0}};
-    return {
-        view,
-        {batch, line, rows.first, terms.first, columns.first},
-        {height, tiling.k, tiling.columns.size},
-        {rows.count, terms.count, columns.count}};
+    return {view,
+            {batch, line, rows.first, terms.first, columns.first},
+            {height, tiling.k, tiling.columns.size},
+            {rows.count, terms.count, columns.count}};
   }
 
   Slice getSliceOfB(const Reading &reading, const Span &terms) {

@@ -43,9 +43,9 @@ public:
   StrassenAlgorithm(TileBuilder &b, const Contraction &c,
                     const ContractionTiling &tiling, const Span &rows,
                     const Span &columns)
-      : b(b), tiling(tiling), rows(rows), columns(columns),
-        type(c.accumulator), k(c.k[0].size.getStaticSize()),
-        steps(k / tiling.k), halfStep(tiling.k / 2), width(tiling.columns.unit / 2),
+      : b(b), tiling(tiling), rows(rows), columns(columns), type(c.accumulator),
+        k(c.k[0].size.getStaticSize()), steps(k / tiling.k),
+        halfStep(tiling.k / 2), width(tiling.columns.unit / 2),
         mostRows(tiling.rows.size / 2), run(tiling.strassen->run),
         pairs(b.pin(Dim::ceilDiv(columns.count, 2 * width))),
         input(b.getView(c.a.memory, {c.rows, c.k})) {}
@@ -60,8 +60,8 @@ public:
     });
     setVerdict(b.extract(b.load(flag)));
 
-    productCount = b.select(isEven, 7,
-                         b.select(b.isLess(upperRows, rows.count), 8, 4));
+    productCount =
+        b.select(isEven, 7, b.select(b.isLess(upperRows, rows.count), 8, 4));
     b.loop(0, steps, [&](const Dim &step) {
       b.loop(0, pairs, [&](const Dim &pair) {
         b.loop(0, productCount,
@@ -150,8 +150,9 @@ private:
     bits = b.map<arith::AndIOp>(bits, b.getScalar(b.getI32Type(), kExponent));
     b.store(b.convert<arith::BitcastOp>(bits, type), {norms, {row, 0}, {1, 1}});
 
-    // No term counts for more than a share of the norm, so it takes many to make
-    // up half of it. The limit is never 0, lest a faint row pass for zeros.
+    // No term counts for more than a share of the norm, so it takes many to
+    // make up half of it. The limit is never 0, lest a faint row pass for
+    // zeros.
     constexpr double kSafeEnergy = 1e30;
     Value limit = b.map<arith::MaxNumFOp>(
         b.map<arith::MulFOp>(norm, scalar(0.5 / Strassen::kFewestTerms)),
@@ -175,7 +176,8 @@ private:
         b.isLess(tiling.strassen->fewestRows - 1, rows.count));
     return b.loop(0, b.select(pays, rows.count, 0), 1, pays,
                   [&](const Dim &row, ValueRange all) {
-                    return Values{b.make<arith::AndIOp>(all[0], measureRow(row))};
+                    return Values{
+                        b.make<arith::AndIOp>(all[0], measureRow(row))};
                   })[0];
   }
 
@@ -256,13 +258,13 @@ private:
 
   /// The same for the product after it, which may be the next task's.
   Dim locateNextWeights(const Dim &step, const Dim &pair, const Dim &product) {
-    return b.select(
-        b.isLess(product + 1, productCount),
-        locateWeights(step, pair, Dim::min(product + 1, 7)),
-        b.select(b.isLess(pair + 1, pairs), locateWeights(step, pair + 1, 0),
-                 b.select(b.isLess(step + 1, steps),
-                          locateWeights(step + 1, 0, 0),
-                          locateWeights(0, pairs, 0))));
+    return b.select(b.isLess(product + 1, productCount),
+                    locateWeights(step, pair, Dim::min(product + 1, 7)),
+                    b.select(b.isLess(pair + 1, pairs),
+                             locateWeights(step, pair + 1, 0),
+                             b.select(b.isLess(step + 1, steps),
+                                      locateWeights(step + 1, 0, 0),
+                                      locateWeights(0, pairs, 0))));
   }
 
   void multiply(const Dim &step, const Dim &pair, const Dim &product) {
@@ -288,11 +290,11 @@ private:
         products, {pair, product, 0, 0}, {mostRows, width}, {upperRows, width}};
     Slice before = total;
     before.mask = b.isLess(0, step);
-    b.store(b.dot(lhs, rhs,
-                  steps == 1 ? b.broadcast(scalar(0), total.shape)
-                             : b.load(before),
-                  halfStep, tiling.dot),
-            total);
+    b.store(
+        b.dot(lhs, rhs,
+              steps == 1 ? b.broadcast(scalar(0), total.shape) : b.load(before),
+              halfStep, tiling.dot),
+        total);
   }
 
   void combine(const Scheme &scheme) {

@@ -42,6 +42,15 @@ struct Side {
 };
 } // namespace
 
+static void copyLine(const ConstantData &data, int64_t first, int64_t stride,
+                     int64_t count, float *to) {
+  if (stride == 1 && !data.isSplat && count > 0)
+    std::memcpy(to, &data.bytes[first * sizeof(float)], count * sizeof(float));
+  else
+    for (int64_t i = 0; i < count; ++i)
+      to[i] = data.load<float>(first + i * stride);
+}
+
 /// Adds line `index` of a matrix to its own totals, and to those `across` it.
 static void addLine(ArrayRef<float> line, float tiny, int64_t index, Side &own,
                     Side &across) {
@@ -85,20 +94,13 @@ bool Strassen::hasEvenWeights(LaunchOp launch) const {
   for (int64_t index : llvm::seq(std::ssize(lines.energies))) {
     int64_t first =
         liesByTerms ? weights.locate(0, index, 0) : weights.locate(0, 0, index);
-    if (stride == 1 && !weights.data.isSplat)
-      std::memcpy(line.data(), &weights.data.bytes[first * sizeof(float)],
-                  line.size() * sizeof(float));
-    else
-      for (auto [i, weight] : llvm::enumerate(line))
-        weight = weights.data.load<float>(first + i * stride);
+    copyLine(weights.data, first, stride, std::ssize(line), line.data());
     addLine(line, static_cast<float>(kTinyRatio * meanSquare), index, lines,
             across);
   }
 
   // A column must not be blind to all the terms that a row may consist of.
-  auto seesEveryRow = [](int32_t count) {
-    return count < kFewestTerms / 2;
-  };
+  auto seesEveryRow = [](int32_t count) { return count < kFewestTerms / 2; };
   return llvm::all_of(columns.energies,
                       [](float energy) { return std::isfinite(energy); }) &&
          llvm::all_of(columns.tinyCounts, seesEveryRow) &&
@@ -123,8 +125,7 @@ ElementsAttr Strassen::sumWeights(LaunchOp launch) const {
         std::clamp<int64_t>(weights.columns - firstColumn, 0, panelWidth);
     for (int64_t term = 0; term < step / 2; ++term, to += panelWidth) {
       int64_t first = weights.locate(0, firstTerm + term, firstColumn);
-      for (int64_t i = 0; i < count; ++i)
-        to[i] = weights.data.load<float>(first + i * weights.columnStride);
+      copyLine(weights.data, first, weights.columnStride, count, to);
       std::fill(to + count, to + panelWidth, 0);
     }
   };
@@ -139,15 +140,17 @@ ElementsAttr Strassen::sumWeights(LaunchOp launch) const {
     for (int64_t index : llvm::seq(3, 7)) {
       auto [s0, s1, s2, s3] = kSumsOfB[index];
       for (int64_t i = 0; i < size; ++i)
-        sums[index * size + i] = s0 * b0[i] + s1 * b1[i] + s2 * b2[i] + s3 * b3[i];
+        sums[index * size + i] =
+            s0 * b0[i] + s1 * b1[i] + s2 * b2[i] + s3 * b3[i];
     }
   };
   return getConstantAttr(type, [&](MutableArrayRef<char> bytes) {
-    parallelFor(type.getContext(), 0, type.getDimSize(0) * steps, [&](int64_t i) {
-      sumQuarters(reinterpret_cast<float *>(bytes.data()) +
-                      i * std::ssize(kSumsOfB) * size,
-                  i % steps * step, i / steps * 2 * panelWidth);
-    });
+    parallelFor(type.getContext(), 0, type.getDimSize(0) * steps,
+                [&](int64_t i) {
+                  sumQuarters(reinterpret_cast<float *>(bytes.data()) +
+                                  i * std::ssize(kSumsOfB) * size,
+                              i % steps * step, i / steps * 2 * panelWidth);
+                });
   });
 }
 

@@ -11,7 +11,7 @@
 namespace kiln::codegen {
 
 static Dim buildAlgorithm(TileBuilder &b, const Tiling &tiling,
-                         const Dim &task) {
+                          const Dim &task) {
   if (llvm::is_contained(
           b.analysis.getShape(b.analysis.getComputedResults()[0]), 0))
     return 0;
@@ -53,9 +53,10 @@ static void tileKernel(KernelAnalysis &analysis, const Tiling &tiling,
     function.setArgAttrs(index, kernel.getArgAttrDict(index));
 
   TileBuilder b(analysis, function);
-  Dim tasks = buildWithBorder(b, tiling, toDim(buffers.task), [&](const Dim &task) {
-    return buildAlgorithm(b, tiling, task);
-  });
+  Dim tasks =
+      buildWithBorder(b, tiling, toDim(buffers.task), [&](const Dim &task) {
+        return buildAlgorithm(b, tiling, task);
+      });
   for (LaunchOp launch : launches) {
     setTasks(launch, tasks, shapes);
     if (Attribute schedule = getSchedule(kernel))

@@ -68,7 +68,7 @@ def compile(
     dimensions the same names. "batch~8" also gives a typical value to choose schedules by, which
     otherwise comes from `example_inputs`.
 
-    `opt_level=0` takes the plain path, and `winograd=False` computes every 3x3 convolution
+    `opt_level=0` takes the plain path, and `winograd=False` computes every convolution and matmul
     directly. `tuning` is a file that `kiln tune` wrote, or "none"; by default, the records in the
     cache are used. The other options are those of `kiln.load`.
     """

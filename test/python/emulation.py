@@ -111,7 +111,9 @@ def compile_for(target, source, **options):
     kiln_cli("compile", source, "--target", target, "--stop-after", "loops", "-o", loops)
     kiln_cli("compile", loops, "-o", source.with_suffix(".kiln"))
     text = subprocess.check_output([ROOT / "build/bin/kiln-opt", "--kiln-cpu-spell-out", loops])
-    spelled.write_bytes(text.replace(f'kiln.target = "{target}"'.encode(), b'kiln.target = "native"'))
+    spelled.write_bytes(
+        text.replace(f'kiln.target = "{target}"'.encode(), b'kiln.target = "native"')
+    )
     return kiln.compile(spelled, **options)
 
 

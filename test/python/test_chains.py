@@ -16,7 +16,9 @@ def chain(p, folder, cache_bytes, *flags):
     """A small cache lets small tensors stand in for large ones."""
     source, scheduled, tiled = (folder / f"{name}.mlir" for name in ("p", "scheduled", "tiled"))
     source.write_text(p.text())
-    kiln_cli("compile", source, "--no-winograd", "--stop-after", "schedule", "-o", scheduled, *flags)
+    kiln_cli(
+        "compile", source, "--no-winograd", "--stop-after", "schedule", "-o", scheduled, *flags
+    )
     passes = ["--kiln-pack-operands", "--kiln-count-work"]
     passes += [f"--kiln-cpu-chain=cache-bytes={cache_bytes}", "-o", tiled]
     subprocess.run([ROOT / "build/bin/kiln-opt", scheduled, *passes], check=True)

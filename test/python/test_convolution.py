@@ -203,5 +203,31 @@ def test_narrow_groups(tmp_path, target):
             x = p.random(2, width * groups, *(9, 13)[-len(window) :])
             x[0, width, 3] = np.nan
             w = p.constant(p.random(width * groups, width, *window))
-            p.output(conv(p, p.input(x, dynamic), w, groups, dynamic, **options), f"{width} {window}")
+            p.output(
+                conv(p, p.input(x, dynamic), w, groups, dynamic, **options), f"{width} {window}"
+            )
     p.run(tmp_path, target=target)
+
+
+@pytest.mark.parametrize("kind", ["max", "sum", "mean"])
+def test_windows_that_are_larger_than_the_image(tmp_path, kind):
+    p = Program()
+    for dynamic in [(), {2, 3}]:
+        x = p.input(p.random(2, 3, 5, 7), dynamic)
+        for window, options in [
+            ([150, 150], {"strides": [150, 150], "pads": [0, 0, 145, 143]}),
+            ([9, 12], {"strides": [2, 3], "pads": [8, 7, 2, 6]}),
+            ([6, 4], {"dilations": [2, 3], "pads": [4, 0, 3, 4]}),
+        ]:
+            p.output(pool(p, kind, x, window, dynamic, **options), f"{window}")
+    p.run(tmp_path)
+
+
+@pytest.mark.parametrize("dynamic", [(), {2, 3}])
+def test_a_window_of_any_size_takes_no_memory(tmp_path, dynamic):
+    p = Program()
+    x = p.input(p.random(1, 8, 7, 7), dynamic)
+    text = "pool max {0} window [2000, 2000] strides [2000, 2000] dilations [1, 1]"
+    y = x.data.max((2, 3), keepdims=True)
+    p.output(p.op(text + " pads [0, 0, 1993, 1993]", [x], y, dynamic), "y")
+    assert all("pad" not in kernel.name for kernel in p.run(tmp_path).kernels)

@@ -22,7 +22,9 @@ def multiply(x, w):
 def build(folder, w, rows=None, schedule=SCHEDULE + ", prefetch = true", **options):
     p, dynamic = Program(), () if rows else {0}
     x = p.input(draw(rows or 1, len(w)), dynamic)
-    text = "matmul {0}, {1}" + (" {{kiln.schedule = #kiln.schedule<" + schedule + ">}}") * bool(schedule)
+    text = "matmul {0}, {1}" + (" {{kiln.schedule = #kiln.schedule<" + schedule + ">}}") * bool(
+        schedule
+    )
     p.output(p.op(text, [x, p.constant(w)], x.data @ draw(*w.shape), dynamic), "y")
     return p.compile(folder, **options)
 

@@ -176,7 +176,8 @@ constexpr Flag flags[] = {
      [](Options &options, StringRef value) {
        return to_integer(value, options.compile.seed.emplace(), 10);
      }},
-    {"--no-winograd", "", compiling, "Compute every 3x3 convolution directly",
+    {"--no-winograd", "", compiling,
+     "Use neither Winograd's nor Strassen's algorithm",
      [](Options &options, StringRef) {
        options.compile.winograd = false;
        return true;

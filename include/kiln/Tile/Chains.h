@@ -1,7 +1,7 @@
-// Kernels that run as one, a band of rows at a time, so that the tensors between
-// them stay in a core's cache: an expansion, a depthwise convolution and a
-// projection; the two products of an MLP; or a norm, a gate or a concatenation
-// and the product that reads it.
+// Kernels that run as one, a band of rows at a time, so that the tensors
+// between them stay in a core's cache: an expansion, a depthwise convolution
+// and a projection; the two products of an MLP; or a norm, a gate or a
+// concatenation and the product that reads it.
 
 #pragma once
 

@@ -12,7 +12,8 @@ public:
   /// Fills `target` with the tile form of the kernel that `analysis` describes.
   /// For a pass that rewrites a tile kernel, the two are the same.
   TileBuilder(KernelAnalysis &analysis, func::FuncOp target);
-  /// For a part of `target`. The caller defines the sizes and binds the buffers.
+  /// For a part of `target`. The caller defines the sizes and binds the
+  /// buffers.
   struct Unbound {};
   TileBuilder(KernelAnalysis &analysis, func::FuncOp target, Unbound);
   /// Puts an argument, or a result counted after them, in `buffer`. Its views

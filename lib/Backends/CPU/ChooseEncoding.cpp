@@ -82,7 +82,8 @@ static double getTileCycles(const Encoding &e, Tile tile, double steps,
     double filled = 1.0 * e.getParts() / AmxTile::kSide;
     // Each group's sums leave the registers.
     return kCyclesPerLoad * filled * steps * (height + tile.vectors) +
-           kCyclesPerSum * e.groupCount * height * AmxTile::kSide * tile.vectors;
+           kCyclesPerSum * e.groupCount * height * AmxTile::kSide *
+               tile.vectors;
   }
   // Even a panel with no step has its epilogue.
   constexpr double kCyclesPerTile = 16, kCyclesPerRow = 4;
@@ -92,7 +93,8 @@ static double getTileCycles(const Encoding &e, Tile tile, double steps,
 
 /// The instructions and steps that are worth weighing.
 static SmallVector<Schedule, 0> listForms(const Contraction &c, int64_t bits,
-                                          bool isSparse, const CpuTarget &target) {
+                                          bool isSparse,
+                                          const CpuTarget &target) {
   SmallVector<Schedule, 0> forms;
   auto add = [&](Instruction instruction, ArrayRef<int64_t> steps) {
     for (int64_t step : steps) {
@@ -189,14 +191,14 @@ static std::optional<Estimate> chooseAmx(const Contraction &c, int64_t bits,
   Schedule choice{.tile = {whole.rows, whole.vectors * kSide}};
   // Longer sums of floats are taken in blocks.
   constexpr int64_t kLongestK = 1 << 16;
-  Dim groupSize =
-      getTripCount(ArrayRef(c.k).drop_front(c.getGroups().size()));
+  Dim groupSize = getTripCount(ArrayRef(c.k).drop_front(c.getGroups().size()));
   if (multipliesBf16(c) && !groupSize.isAtMost(kLongestK))
     return {};
   choice.instruction = multipliesBf16(c) ? AmxBf16 : Amx;
   choice.bits = multipliesBf16(c) || c.hasParameters() ? bits : 8;
   choice.blockK =
-      multipliesBf16(c) || (c.hasParameters() && groupSize.isAtMost(32)) ? 32 : 64;
+      multipliesBf16(c) || (c.hasParameters() && groupSize.isAtMost(32)) ? 32
+                                                                         : 64;
   choice.pack = choice.prefetch = true;
   choice.outer = choice.bits < 8 ? Side::Columns : Side::Rows;
   std::optional<Encoding> e =

@@ -345,10 +345,11 @@ static std::optional<Schedule> chooseStrassen(const Contraction &c,
   return choice;
 }
 
-/// Moves a schedule for `rows` of bf16 or bytes to an instruction that takes two
-/// terms, if enough rows share the work of pairing those of the other operand.
-static Schedule pairTerms(Schedule choice, Instruction instruction, int64_t rows,
-                          const CpuTarget &target) {
+/// Moves a schedule for `rows` of bf16 or bytes to an instruction that takes
+/// two terms, if enough rows share the work of pairing those of the other
+/// operand.
+static Schedule pairTerms(Schedule choice, Instruction instruction,
+                          int64_t rows, const CpuTarget &target) {
   constexpr int64_t kFewestRows = 16, kTaskRows = 64, kTaskColumns = 128;
   constexpr int64_t kLongestStep = 1024;
   if (instruction == Instruction::Fma || rows < kFewestRows)
@@ -357,8 +358,10 @@ static Schedule pairTerms(Schedule choice, Instruction instruction, int64_t rows
   if (isAmx(instruction))
     choice.tile = {2 * AmxTile::kSide, 2 * AmxTile::kSide};
   // A product that is not fused with its sum takes a register.
-  else if (int64_t vectors = choice.tile.columns * sizeof(int32_t) / target.vectorBytes;
-           countRegisters(choice.tile.rows, vectors) == target.vectorRegisters &&
+  else if (int64_t vectors =
+               choice.tile.columns * sizeof(int32_t) / target.vectorBytes;
+           countRegisters(choice.tile.rows, vectors) ==
+               target.vectorRegisters &&
            Multiplier::get(instruction, target)->countOperations() > 1)
     --choice.tile.rows;
   auto [height, panel] = choice.tile;
@@ -414,7 +417,8 @@ static Schedule chooseSchedule(const Attention &attention,
   choice.prefetch = keyPanels <= panels;
   choice.unroll = 4;
   return op.getType().getElementType().isBF16()
-             ? pairTerms(choice, chooseBf16Instruction(target), estimate(query[2]), target)
+             ? pairTerms(choice, chooseBf16Instruction(target),
+                         estimate(query[2]), target)
              : choice;
 }
 
@@ -440,15 +444,15 @@ std::optional<Schedule> chooseAlgorithm(const Contraction &c,
         vectors * width * getByteWidth(c.b.memory.buffer.getType());
     // For floats, skipping blocks must be clearly faster than not to.
     double margin = multipliesBf16(c) ? 1 : 0.85;
-    bool isOptional =
-        multipliesBf16(c) || (encoded->schedule.instruction == Instruction::Fma &&
-                              encoded->schedule.sparse != 0);
+    bool isOptional = multipliesBf16(c) ||
+                      (encoded->schedule.instruction == Instruction::Fma &&
+                       encoded->schedule.sparse != 0);
     if (!isOptional || !direct ||
         encoded->cycles <
             margin * (estimateCycles(
-                           {direct->tile.rows, direct->tile.columns / width},
-                           rows, vectors, false, target) +
-                       weightBytes / kMemoryBytesPerCycle)) {
+                          {direct->tile.rows, direct->tile.columns / width},
+                          rows, vectors, false, target) +
+                      weightBytes / kMemoryBytesPerCycle)) {
       direct = encoded->schedule;
       directCycles = encoded->cycles / (estimate(rows) * vectors);
     }

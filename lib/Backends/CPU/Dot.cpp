@@ -35,9 +35,10 @@ public:
   DotLowering(Lowering &lowering, const Sink &sink, const Schedule &schedule,
               const EncodedProduct &given)
       : lowering(lowering), b(lowering.b), sink(sink), dot(sink.dot),
-        schedule(schedule), product(given.product), encoding(given.encoding), memo(given.memo),
-        type(dot.getType().getElementType()), width(b.getVectorWidth(type)),
-        height(schedule.tile.rows), panelWidth(schedule.tile.columns),
+        schedule(schedule), product(given.product), encoding(given.encoding),
+        memo(given.memo), type(dot.getType().getElementType()),
+        width(b.getVectorWidth(type)), height(schedule.tile.rows),
+        panelWidth(schedule.tile.columns),
         isDepthwise(tile::getShape(dot.getLhs()).size() == 3),
         usesAmx(isAmx(schedule.instruction)),
         defersSink(usesAmx || lowering.hasLongChain(sink)) {}
@@ -82,7 +83,9 @@ private:
 
   /// The rows of the whole operand, of which the product has some.
   Dim countAllRows() const {
-    return product ? getTripCount(product->rows) : paired ? rows : getSize(operands->a.side);
+    return product  ? getTripCount(product->rows)
+           : paired ? rows
+                    : getSize(operands->a.side);
   }
 
   void cutRows() {
@@ -219,8 +222,8 @@ private:
         return Mode{mode.size, lowering.translate(mode.stride)};
       });
       Dim lastRow = startsOfA.back() - column * lhs.laneStride;
-      return prefetchNextRows(b, {lhs.buffer, lastRow, side, operands->k}, panel.index,
-                              sink.getShape()[1], schedule, emitK);
+      return prefetchNextRows(b, {lhs.buffer, lastRow, side, operands->k},
+                              panel.index, sink.getShape()[1], schedule, emitK);
     }
     int64_t together = operands->arePairs ? 2 : 1;
     Dim terms = operands->countSteps();

@@ -13,7 +13,8 @@ namespace kiln::cpu {
 
 class Encoding;
 
-/// A product whose weights are encoded, and which rows of A a thread has staged.
+/// A product whose weights are encoded, and which rows of A a thread has
+/// staged.
 struct EncodedProduct {
   const TileProduct *product = nullptr;
   const Encoding *encoding = nullptr;

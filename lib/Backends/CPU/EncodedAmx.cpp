@@ -33,13 +33,13 @@ void EncodedOperands::multiplyInto(const Matrix &sums, AmxTile tile,
   if (!e.isScaled())
     return multiplyGroupInto(sums, tile, at, eachRound);
 
-  auto forEachSum = [&](function_ref<void(const Dim &, int64_t, const Lanes &)>
-                            body) {
-    b.loop(0, slots.count, [&](const Dim &row) {
-      for (int64_t v : llvm::seq(tile.vectors))
-        body(row, v, {sums.start + row * sums.pitch + v * width, 1});
-    });
-  };
+  auto forEachSum =
+      [&](function_ref<void(const Dim &, int64_t, const Lanes &)> body) {
+        b.loop(0, slots.count, [&](const Dim &row) {
+          for (int64_t v : llvm::seq(tile.vectors))
+            body(row, v, {sums.start + row * sums.pitch + v * width, 1});
+        });
+      };
   forEachSum([&](const Dim &, int64_t, const Lanes &address) {
     b.store(b.createSplat(sums.type, 0, width), sums.buffer, address, {width});
   });

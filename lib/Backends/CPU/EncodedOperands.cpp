@@ -206,8 +206,8 @@ void EncodedOperands::withConverted(const Dim &panel, int64_t vectors,
       Cursor at = enterStep(inGroup, number);
       for (int64_t part : llvm::seq(e.getParts()))
         for (int64_t v : llvm::seq(vectors))
-          b.store(reinterpret(b, decodeB(at, v, part), lanes.elementType), lanes, locateConverted(at, v, part),
-                  {width});
+          b.store(reinterpret(b, decodeB(at, v, part), lanes.elementType),
+                  lanes, locateConverted(at, v, part), {width});
     });
   });
   llvm::SaveAndRestore scope(converted, lanes);

@@ -107,9 +107,8 @@ const char *Encoding::checkLegality() const {
   if (isFloat() || isBinary())
     return nullptr;
   int64_t largestOfA = lhs.isInteger(8) ? 255 : kNarrowLimit + 1;
-  int64_t largestOfB = bits < 8 || multiplier.getLaneK() == 4
-                           ? (1 << bits) - 1
-                           : 1 << (bits - 1);
+  int64_t largestOfB = bits < 8 || multiplier.getLaneK() == 4 ? (1 << bits) - 1
+                                                              : 1 << (bits - 1);
   if (multiplier.isNarrow() && bits < 8 &&
       2 * getParts() * largestOfB * 128 > kNarrowLimit)
     return "the 16-bit sums of a step this deep could overflow";

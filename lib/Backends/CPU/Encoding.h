@@ -1,5 +1,5 @@
-// How a contraction with quantised, sparse or bf16 constant weights lays out its
-// operands for the register tile.
+// How a contraction with quantised, sparse or bf16 constant weights lays out
+// its operands for the register tile.
 //
 // K is cut into groups, which share their scales, and each group into
 // steps. A step is one or more parts, each of which is one instruction:
@@ -81,7 +81,9 @@ public:
   /// Whether so many rows share a panel that it is best converted once, into
   /// scratch. AMX can only read whole bytes, and from memory.
   bool convertsPanelsFor(int64_t rows) const {
-    return usesAmx() ? bits < 8 : convertsWeights() && !isSparse && rows >= kRowsToConvertPanels;
+    return usesAmx()
+               ? bits < 8
+               : convertsWeights() && !isSparse && rows >= kRowsToConvertPanels;
   }
   bool isBinary() const {
     return multiplier.instruction == Instruction::Popcount;
@@ -90,7 +92,8 @@ public:
   bool usesAmx() const { return multiplier.usesAmx(); }
   /// Whether each group's sums are scaled, as floats.
   bool isScaled() const {
-    return isFloat() ? c->hasParameters() : !isBf16() && c->getAccumulatorType().isF32();
+    return isFloat() ? c->hasParameters()
+                     : !isBf16() && c->getAccumulatorType().isF32();
   }
   /// Whether weights may have to wait for a listed step, lest a sum saturate.
   bool hasLeftovers() const { return multiplier.isNarrow() && bits == 8; }

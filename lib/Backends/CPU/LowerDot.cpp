@@ -23,7 +23,8 @@ static void lowerEncoded(Lowering &lowering, const Sink &sink,
   few.instruction = Instruction::Dot4;
   few.tile.rows = kLowTile;
   auto lowerFew = [&] {
-    Encoding bytes = llvm::cantFail(Encoding::get(product, few, lowering.target));
+    Encoding bytes =
+        llvm::cantFail(Encoding::get(product, few, lowering.target));
     emitDot(lowering, sink, few, {&product, &bytes, &memo});
   };
   b.when(b.isLess(kFewRows, lowering.translate(getTripCount(product.rows))),

@@ -57,7 +57,8 @@ std::optional<Multiplier> Multiplier::get(Instruction instruction,
         : found.isX86          ? target.hasFeature("avx512bf16")
                                : target.hasFeature("bf16")))
     return std::nullopt;
-  found.isFused = instruction == Fma || takesBf16(instruction) || (instruction != Popcount && hasVnni) ||
+  found.isFused = instruction == Fma || takesBf16(instruction) ||
+                  (instruction != Popcount && hasVnni) ||
                   (instruction == Dot4 && target.hasFeature("dotprod"));
   if ((instruction == Amx && !target.hasFeature("amx-int8")) ||
       (instruction == Dot4 && !found.isFused && !found.isX86))
@@ -76,7 +77,8 @@ llvm::Error checkSupport(Instruction instruction, const CpuTarget &target) {
 int64_t Multiplier::getLaneK() const {
   return instruction == Popcount                     ? 32
          : instruction == Dot4 || instruction == Amx ? 4
-         : instruction == Fma ? 1 : 2;
+         : instruction == Fma                        ? 1
+                                                     : 2;
 }
 
 bool Multiplier::isNarrow() const { return !isFused && instruction != Dot2; }

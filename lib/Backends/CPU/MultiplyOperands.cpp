@@ -76,8 +76,8 @@ static void rejoin(KernelBuilder &b, Value &even, Value &odd) {
 }
 
 static bool isByte(const Operand &operand) {
-  return operand.buffer.elementType.isInteger(8) && operand.type.isInteger(32) &&
-         operand.reading.decode.size() == 1 &&
+  return operand.buffer.elementType.isInteger(8) &&
+         operand.type.isInteger(32) && operand.reading.decode.size() == 1 &&
          isa<arith::ExtSIOp, arith::ExtUIOp>(operand.reading.decode[0]);
 }
 

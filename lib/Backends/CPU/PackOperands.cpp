@@ -116,8 +116,9 @@ static void packForStrassen(func::FuncOp kernel, const Strassen &strassen,
   auto flagType = RankedTensorType::get(1, Builder(kernel).getI8Type());
   DenseMap<Attribute, std::pair<int8_t, ElementsAttr>> known;
   for (LaunchOp launch : launches) {
-    auto &[isEven, sums] = known
-        [getOperandB(strassen.c, launch).getDefiningOp<ConstantOp>().getValue()];
+    auto &[isEven, sums] = known[getOperandB(strassen.c, launch)
+                                     .getDefiningOp<ConstantOp>()
+                                     .getValue()];
     if (!sums) {
       isEven = strassen.hasEvenWeights(launch) ? 1 : 0;
       sums = strassen.sumWeights(launch);
@@ -212,8 +213,7 @@ ScheduledWork cpu::getScheduledWork(func::FuncOp kernel) {
                     winograd->getPoints() * winograd->getPoints() *
                     conv->channels.size * c.columns.size;
     work.replacements = {last};
-  } else if (schedule.strategy == Strategy::Strassen &&
-             last.use_empty()) {
+  } else if (schedule.strategy == Strategy::Strassen && last.use_empty()) {
     work.products =
         Dim::floorDiv(7 * Dim::product(analysis.getLoopSizes(c.op)), 8);
     work.replacements = {last};

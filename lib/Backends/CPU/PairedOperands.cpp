@@ -7,7 +7,8 @@ namespace kiln::cpu {
 PairedOperands::PairedOperands(Lowering &lowering, tile::DotOp dot,
                                ArrayRef<Dim> extents, const Schedule &schedule,
                                Multiplier multiplier)
-    : lowering(lowering), b(lowering.b), rhs(dot.getRhs()), sumType(dot.getType().getElementType()), extents(extents),
+    : lowering(lowering), b(lowering.b), rhs(dot.getRhs()),
+      sumType(dot.getType().getElementType()), extents(extents),
       multiplier(multiplier), panelWidth(schedule.tile.columns),
       unroll(schedule.unroll), width(b.getVectorWidth(b.getI32Type())),
       stepPairs(multiplier.usesAmx() ? AmxTile::kSide : 1),

@@ -29,8 +29,8 @@ public:
 
 private:
   /// The 16 bits of each element.
-  Value read(Value tile, ArrayRef<Dim> bounds, const Dim &row, const Dim &column,
-             LaneSet lanes);
+  Value read(Value tile, ArrayRef<Dim> bounds, const Dim &row,
+             const Dim &column, LaneSet lanes);
 
   Lowering &lowering;
   KernelBuilder &b;

@@ -24,8 +24,8 @@ Values sumOver(KernelBuilder &b, const Dim &count, const Dim &terms,
                function_ref<Values(const Dim &, int64_t, ValueRange)> body);
 
 struct RegisterTile {
-  /// A loop up to this long is written out, whatever `unroll` says, if it is the
-  /// innermost or goes through the members of a group.
+  /// A loop up to this long is written out, whatever `unroll` says, if it is
+  /// the innermost or goes through the members of a group.
   static constexpr int64_t kShortLoop = 8;
 
   /// Each gives its operand at an offset along K, as a scalar or a full

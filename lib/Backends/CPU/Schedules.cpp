@@ -139,9 +139,9 @@ LogicalResult cpu::verifySchedule(func::FuncOp kernel,
     if (schedule.blockK == 0 || schedule.blockK % schedule.tile.columns)
       return refuse() << "depth, the keys in a block, must be a positive "
                          "multiple of the tile's columns";
-    if (failed(verifyPairs(schedule,
-                           getElementTypeOrSelf(attention->op.getType()).isBF16(), target,
-                           refuse)))
+    if (failed(verifyPairs(
+            schedule, getElementTypeOrSelf(attention->op.getType()).isBF16(),
+            target, refuse)))
       return failure();
     return verifyTile(schedule, attention->getAccumulatorType(), target,
                       refuse);

@@ -124,8 +124,7 @@ private:
   }
   Value getRow(Value matrix, Value row) {
     return vector::LoadOp::create(*this, VectorType::get(kLanes, getI32Type()),
-                                  matrix,
-                                  locate(index(0), row, index(kLanes)));
+                                  matrix, locate(index(0), row, index(kLanes)));
   }
   void setRow(Value matrix, Value row, Value words) {
     vector::StoreOp::create(*this, words, matrix,
@@ -155,7 +154,8 @@ private:
         Value before = getRow(sums, row);
         Value word = vector::BroadcastOp::create(
             *this, before.getType(),
-            memref::LoadOp::create(*this, lhs, locate(part, row, index(kLanes))));
+            memref::LoadOp::create(*this, lhs,
+                                   locate(part, row, index(kLanes))));
         setRow(sums, row,
                multiplyAdd(before, word, getNumbers(isLhsUnsigned),
                            getRow(rhs, part), getNumbers(isRhsUnsigned)));

@@ -120,17 +120,17 @@ static ContractionTiling getStrassenTiling(const Contraction &c,
                .task = {rows / 2, panel},
                .unroll = schedule.unroll,
                .outer = Side::Columns};
-  return {.rows = {rows, 2},
-          .columns = {fitPanels(c.columns.size, 2 * panel,
-                                schedule.task.columns),
-                      2 * panel},
-          .k = getStep(c, schedule),
-          .order = getOrder(schedule),
-          .dot = dot.get(c.op->getContext()),
-          .strassen = {{.height = dot.tile.rows,
-                        .run = schedule.unroll,
-                        .fewestRows = std::min(4 * height, rows / 2),
-                        .prefetches = schedule.prefetch}}};
+  return {
+      .rows = {rows, 2},
+      .columns = {fitPanels(c.columns.size, 2 * panel, schedule.task.columns),
+                  2 * panel},
+      .k = getStep(c, schedule),
+      .order = getOrder(schedule),
+      .dot = dot.get(c.op->getContext()),
+      .strassen = {{.height = dot.tile.rows,
+                    .run = schedule.unroll,
+                    .fewestRows = std::min(4 * height, rows / 2),
+                    .prefetches = schedule.prefetch}}};
 }
 
 static WinogradTiling getWinogradTiling(const Contraction &c,

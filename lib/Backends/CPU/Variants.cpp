@@ -62,8 +62,7 @@ static double estimateFewRows(const Contraction &c,
   int64_t width = target.vectorBytes / getByteWidth(c.getAccumulatorType());
   Tile tile{std::max(schedule->tile.rows - 1, ceilDiv(rows, tiles)),
             schedule->tile.columns / width};
-  if (rows == 1 && isEncoded(*schedule) &&
-      !isAmx(schedule->instruction))
+  if (rows == 1 && isEncoded(*schedule) && !isAmx(schedule->instruction))
     tile.rows = 1;
   double tileCycles =
       isEncoded(*schedule)

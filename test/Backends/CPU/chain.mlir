@@ -4,9 +4,9 @@
 // The hidden layer exists only as a band of 50 rows.
 // CHECK-LABEL: func.func @mlp
 // CHECK-NOT:     3200x130xf32>
-// CHECK:         kiln.launch @kernels::@matmul_relu_then_matmul{{.*}}(
+// CHECK:         kiln.launch @kernels::@matmul_relu_then_matmul(
 // CHECK-NEXT:    return
-// CHECK:       func.func @matmul_relu_then_matmul{{.*}}({{.*}} kiln.chain = ["matmul_relu", "matmul
+// CHECK:       func.func @matmul_relu_then_matmul({{.*}}kiln.chain = ["matmul_relu", "matmul"]
 // CHECK:         %[[BAND:.*]] = tile.alloc %c6500
 // CHECK:         tile.dot
 // CHECK:         tile.view %[[BAND]]

@@ -16,9 +16,17 @@ enum class Strategy : uint8_t {
   Strassen
 };
 enum class Side : uint8_t { Rows, Columns };
-enum class Instruction : uint8_t { Fma, Dot2, Dot4, Popcount, Amx, BfDot, AmxBf16 };
-constexpr StringRef kInstructionNames[] = {"fma", "dot2", "dot4", "popcount",
-                                           "amx", "bfdot", "amx_bf16"};
+enum class Instruction : uint8_t {
+  Fma,
+  Dot2,
+  Dot4,
+  Popcount,
+  Amx,
+  BfDot,
+  AmxBf16
+};
+constexpr StringRef kInstructionNames[] = {
+    "fma", "dot2", "dot4", "popcount", "amx", "bfdot", "amx_bf16"};
 
 inline bool isAmx(Instruction instruction) {
   return instruction == Instruction::Amx || instruction == Instruction::AmxBf16;
