@@ -18,7 +18,38 @@ Window allowOverhang(Tensor x, Window window) {
   return window;
 }
 
+/// Whether `window` is large, and covers pixels again or covers padding. It
+/// then takes far fewer steps an axis at a time.
+static bool isBetterSeparated(const Window &window) {
+  constexpr double kMostTaps = 64;
+  double taps = 1;
+  bool isWasteful = false;
+  for (int64_t i : llvm::seq(window.getRank())) {
+    taps *= static_cast<double>(window.sizes[i]);
+    isWasteful |= window.strides[i] < window.sizes[i] || window.low[i] != 0 ||
+                  window.high[i] != 0;
+  }
+  return isWasteful && taps > kMostTaps &&
+         llvm::count(window.sizes, 1) + 1 < window.getRank();
+}
+
+static Window keepAxis(Window window, int64_t axis) {
+  for (int64_t i : llvm::seq(window.getRank()))
+    if (i != axis) {
+      window.sizes[i] = window.strides[i] = 1;
+      window.low[i] = window.high[i] = 0;
+    }
+  return window;
+}
+
 Tensor pool(ReduceKind kind, Tensor x, const Window &window) {
+  if (!x.getBuilder().failed() && isBetterSeparated(window)) {
+    // Sums of narrow floats are rounded once.
+    Tensor result = kind == ReduceKind::Max ? x : x.widen();
+    for (int64_t axis : llvm::seq(window.getRank()))
+      result = pool(kind, result, keepAxis(window, axis));
+    return result.cast(x.getElementType());
+  }
   Ints pads = window.applyPadding(x, getIdentity(kind, x.getElementType()));
   return x.getBuilder().create<PoolOp>(kind, x, window.sizes, window.strides,
                                        window.dilations, pads, false);

@@ -91,7 +91,8 @@ static std::unique_ptr<Link> findLink(func::FuncOp kernel,
   link->weightBytes =
       weights.getStaticSize() * getByteWidth(c.b.memory.buffer.getType());
   describeResult(c.results, c.wholeRows, c.columns, c.op.getNumLoops());
-  if ((link->window = findWindow(c)))
+  link->window = findWindow(c);
+  if (link->window)
     link->lineRows = analysis.getDim(c.op.getResult(0), 2);
   if (c.isDepthwise() &&
       (!link->window || c.rows.back().size != link->lineRows))

@@ -24,7 +24,8 @@ bool Strassen::suits(const Contraction &c, int64_t run) {
 namespace {
 /// What one pass over a matrix finds for each of its rows, or each column.
 struct Side {
-  explicit Side(int64_t size) : energies(size), tinyCounts(size) {}
+  explicit Side(int64_t size)
+      : energies(size), smallCounts(size), tinyCounts(size) {}
 
   /// Whether each is about as strong as the one `gap` further on in its run of
   /// twice that length.
@@ -38,7 +39,8 @@ struct Side {
   }
 
   std::vector<float> energies;
-  std::vector<int32_t> tinyCounts;
+  /// The weights under 1/32 of the usual size, and those under 1/4096.
+  std::vector<int32_t> smallCounts, tinyCounts;
 };
 } // namespace
 
@@ -52,19 +54,22 @@ static void copyLine(const ConstantData &data, int64_t first, int64_t stride,
 }
 
 /// Adds line `index` of a matrix to its own totals, and to those `across` it.
-static void addLine(ArrayRef<float> line, float tiny, int64_t index, Side &own,
-                    Side &across) {
-  float energy = 0;
-  int32_t tinyCount = 0;
+static void addLine(ArrayRef<float> line, float meanSquare, int64_t index,
+                    Side &own, Side &across) {
+  float energy = 0, small = meanSquare * 0x1p-10F, tiny = meanSquare * 0x1p-24F;
+  int32_t smallCount = 0, tinyCount = 0;
   for (size_t i = 0; i < line.size(); ++i) {
 #pragma clang fp reassociate(on)
     float square = line[i] * line[i];
     energy += square;
+    smallCount += square < small;
     tinyCount += square < tiny;
     across.energies[i] += square;
+    across.smallCounts[i] += square < small;
     across.tinyCounts[i] += square < tiny;
   }
   own.energies[index] = energy;
+  own.smallCounts[index] = smallCount;
   own.tinyCounts[index] = tinyCount;
 }
 
@@ -80,7 +85,7 @@ bool Strassen::hasEvenWeights(LaunchOp launch) const {
     double weight = weights.data.load<float>(weights.locate(0, at % k, at / k));
     meanSquare += weight * weight / kSamples;
   }
-  constexpr double kSafeSquare = 1e20, kTinyRatio = 0x1p-24;
+  constexpr double kSafeSquare = 1e20;
   if (!(meanSquare > 1 / kSafeSquare && meanSquare < kSafeSquare))
     return false;
 
@@ -95,8 +100,7 @@ bool Strassen::hasEvenWeights(LaunchOp launch) const {
     int64_t first =
         liesByTerms ? weights.locate(0, index, 0) : weights.locate(0, 0, index);
     copyLine(weights.data, first, stride, std::ssize(line), line.data());
-    addLine(line, static_cast<float>(kTinyRatio * meanSquare), index, lines,
-            across);
+    addLine(line, static_cast<float>(meanSquare), index, lines, across);
   }
 
   // A column must not be blind to all the terms that a row may consist of.
@@ -104,6 +108,7 @@ bool Strassen::hasEvenWeights(LaunchOp launch) const {
   return llvm::all_of(columns.energies,
                       [](float energy) { return std::isfinite(energy); }) &&
          llvm::all_of(columns.tinyCounts, seesEveryRow) &&
+         *llvm::max_element(columns.smallCounts) <= k / 4 &&
          columns.isEven(panelWidth) && terms.isEven(step / 2);
 }
 

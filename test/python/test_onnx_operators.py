@@ -271,3 +271,19 @@ def test_col2im_adds_overlapping_blocks(image, block, strides, dilations, pads):
         model, feed = single_node("Col2Im", operands, dynamic=dynamic, **layout)
         expected = padded[..., *map(slice, before, before + image)]
         np.testing.assert_allclose(kiln.compile(model).run(feed)["y0"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("op", "attributes"),
+    [
+        ("MaxPool", {"kernel_shape": [13, 9], "pads": [6, 1, 3, 4], "strides": [1, 2]}),
+        ("AveragePool", {"kernel_shape": [11, 11], "pads": [5] * 4}),
+        ("AveragePool", {"kernel_shape": [9, 9], "count_include_pad": 1, "pads": [4] * 4}),
+        ("MaxPool", {"kernel_shape": [40, 30], "strides": [40, 30], "auto_pad": "SAME_UPPER"}),
+    ],
+)
+def test_a_large_pooling_goes_an_axis_at_a_time(op, attributes, dynamic):
+    model, feed = single_node(op, [Fed(floats(2, 3, 8, 11))], dynamic=dynamic, **attributes)
+    assert_matches_reference(model, [feed], 2)
+    assert sum("pool" in kernel.name for kernel in kiln.compile(model).kernels) >= 2

@@ -73,6 +73,7 @@ def test_one_hot_rows_are_exact(tmp_path):
         (np.s_[:, 3], 0),
         (np.s_[:40], 1e-6),
         (np.s_[:20, 9], 0),
+        (np.s_[:64, 30:], 0.02),
         (np.s_[5, 5], np.inf),
         (np.s_[-1, -1], np.nan),
         (np.s_[:], 1e36),

@@ -4,6 +4,8 @@ kiln_library(KilnBackendCPU
   AmxTile.cpp
   ChooseEncoding.cpp
   ChooseMap.cpp
+  ChoosePairs.cpp
+  ChooseStrassen.cpp
   CostModel.cpp
   CountCosts.cpp
   CpuTarget.cpp

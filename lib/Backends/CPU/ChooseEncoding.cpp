@@ -11,15 +11,6 @@ namespace kiln::cpu {
 
 using enum Instruction;
 
-Instruction chooseBf16Instruction(const CpuTarget &target) {
-  if (Multiplier::get(AmxBf16, target))
-    return AmxBf16;
-  // Intel's cores take longer for `bfdot` than for two multiply-adds.
-  bool isIntel =
-      target.hasFeature("sse2") && !StringRef(target.cpu).starts_with("znver");
-  return !isIntel && Multiplier::get(BfDot, target) ? BfDot : Fma;
-}
-
 bool looksSparse(const Contraction &c, LaunchOp launch) {
   std::optional<ConstantData> data = getConstantData(getOperandB(c, launch));
   if (!data || data->type.getNumElements() == 0)

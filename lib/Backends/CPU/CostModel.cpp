@@ -1,7 +1,6 @@
 // The default schedules. docs/code-generation.md explains the reasoning.
 
 #include "CostModel.h"
-#include "AmxTile.h"
 #include "Encoding.h"
 #include "Multiplier.h"
 #include "kiln/Linalg/Launches.h"
@@ -301,81 +300,6 @@ static std::optional<Schedule> chooseWinograd(const Contraction &c,
     best = choice;
   }
   return best;
-}
-
-static int64_t countWeightBytes(Operation *model) {
-  int64_t bytes = 0;
-  model->walk([&](ConstantOp op) {
-    bytes += op.getValue().getNumElements() * getByteWidth(op.getType());
-  });
-  return bytes;
-}
-
-/// None unless an eighth of the product outweighs the sums of its rows and
-/// results, and the time to stream weights that have grown by three quarters.
-static std::optional<Schedule> chooseStrassen(const Contraction &c,
-                                              const Schedule &direct,
-                                              ArrayRef<LaunchOp> launches,
-                                              const CpuTarget &target) {
-  // The weights take twice the memory, which a large model may not have.
-  constexpr int64_t kLargeModel = 512 << 20;
-  constexpr int64_t kRun = 8, kLongestStep = 1024;
-  int64_t fewestRows = 2 * target.vectorBytes;
-  int64_t shortestSide = 12 * target.vectorBytes;
-  auto [height, panel] = direct.tile;
-  if (launches.empty() || !Strassen::suits(c, kRun) ||
-      getLeast(getTripCount(c.rows)) < fewestRows ||
-      std::min(c.k[0].size.getStaticSize(), c.columns.size.getStaticSize()) <
-          shortestSide ||
-      !isMultiple(Dim::ceilDiv(c.columns.size, panel), 2) ||
-      countWeightBytes(launches[0]->getParentOfType<ModuleOp>()) > kLargeModel)
-    return {};
-  Schedule choice{.strategy = Strategy::Strassen, .tile = direct.tile};
-  // Each half of a task's rows should fill five tiles.
-  choice.task.rows =
-      llvm::alignTo(std::max(direct.task.rows, 11 * height), 2 * height);
-  choice.task.columns = 2 * panel;
-  choice.blockK = c.k[0].size.isAtMost(kLongestStep) ? 0 : kLongestStep;
-  choice.unroll = kRun;
-  choice.pack = choice.prefetch = true;
-  Strassen strassen = *getStrassen(c, choice);
-  if (llvm::none_of(launches,
-                    std::bind_front(&Strassen::hasEvenWeights, &strassen)))
-    return {};
-  return choice;
-}
-
-/// Moves a schedule for `rows` of bf16 or bytes to an instruction that takes
-/// two terms, if enough rows share the work of pairing those of the other
-/// operand.
-static Schedule pairTerms(Schedule choice, Instruction instruction,
-                          int64_t rows, const CpuTarget &target) {
-  constexpr int64_t kFewestRows = 16, kTaskRows = 64, kTaskColumns = 128;
-  constexpr int64_t kLongestStep = 1024;
-  if (instruction == Instruction::Fma || rows < kFewestRows)
-    return choice;
-  choice.instruction = instruction;
-  if (isAmx(instruction))
-    choice.tile = {2 * AmxTile::kSide, 2 * AmxTile::kSide};
-  // A product that is not fused with its sum takes a register.
-  else if (int64_t vectors =
-               choice.tile.columns * sizeof(int32_t) / target.vectorBytes;
-           countRegisters(choice.tile.rows, vectors) ==
-               target.vectorRegisters &&
-           Multiplier::get(instruction, target)->countOperations() > 1)
-    --choice.tile.rows;
-  auto [height, panel] = choice.tile;
-  choice.task = {ceilDiv(kTaskRows, height) * height,
-                 ceilDiv(kTaskColumns, panel) * panel};
-  choice.unroll = 4;
-  choice.stage = choice.prefetch = false;
-  if (choice.strategy == Strategy::Attention) {
-    choice.blockK = choice.task.columns;
-  } else {
-    choice.outer = Side::Columns;
-    choice.blockK = kLongestStep;
-  }
-  return choice;
 }
 
 static Schedule chooseSchedule(const Attention &attention,

@@ -65,6 +65,18 @@ double estimateCycles(Tile tile, const Dim &rowCount, int64_t vectors,
 /// The fastest for many rows of bf16.
 Instruction chooseBf16Instruction(const CpuTarget &target);
 
+/// Moves a schedule for `rows` of bf16 or bytes to `instruction`, if enough
+/// rows share the work of pairing the terms of the other operand.
+Schedule pairTerms(Schedule choice, Instruction instruction, int64_t rows,
+                   const CpuTarget &target);
+
+/// None unless an eighth of the product outweighs the sums of its rows and
+/// results, and the time to stream weights that have grown by three quarters.
+std::optional<Schedule> chooseStrassen(const Contraction &contraction,
+                                       const Schedule &direct,
+                                       ArrayRef<LaunchOp> launches,
+                                       const CpuTarget &target);
+
 /// A schedule, and its cycles for each element of K.
 struct Estimate {
   Schedule schedule;
