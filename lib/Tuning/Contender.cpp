@@ -67,6 +67,16 @@ Expected<StepResults> Contender::captureResults() {
   return results;
 }
 
+/// A value that a ReLU has cut off moved further than shows. A few nudges may
+/// all do that, so its movement counts as unknown.
+static void forgetCutOff(const Tensor &values, Tensor &nudged) {
+  if (!isFloat(values.dtype) || nudged.size() != values.size())
+    return;
+  for (size_t index : seq(values.size()))
+    if (nudged.get(index) == 0 && values.get(index) != 0)
+      nudged.set(index, NAN);
+}
+
 Expected<StepResults> Contender::findExpected(ArrayRef<Tensor> inputs) {
   Expected<StepResults> expected = captureResults();
   if (!expected)
@@ -86,6 +96,8 @@ Expected<StepResults> Contender::findExpected(ArrayRef<Tensor> inputs) {
       consumeError(captureResults().moveInto(nudged));
     for (auto &[step, result] : *expected) {
       auto found = nudged.find(step);
+      if (found != nudged.end())
+        forgetCutOff(result.values, found->second.values);
       const StepResult &moved = found == nudged.end() ? result : found->second;
       result.tolerance.observe(result.values, moved.values);
     }

@@ -331,3 +331,17 @@ def test_an_interrupted_run_leaves_whole_records_and_showed_a_bar(ending):
     assert_computes_layers(kiln.compile("net.onnx", tuning=RECORDS))
     tune()
     assert set(before["tried"].split()) < set(read()[0]["tried"].split())
+
+
+def test_rounding_just_above_the_zero_of_a_relu_rejects_no_candidate():
+    rng = np.random.default_rng(0)
+    graph = "net (float[2048, 256] x) => (float[2048, 1024] y) { h = MatMul(x, w)  y = Relu(h) }"
+    save("relu.onnx", graph, w=rng.standard_normal((256, 1024), np.float32))
+    np.save("x.npy", rng.standard_normal((2048, 256), np.float32))
+    tune("--input", "x.npy", "--no-winograd", model="relu.onnx")
+    (record,) = read()
+    sliced = "#kiln.schedule<contraction, tile = [3, 16], task = [9, 16], depth = 48, pack = true>"
+    RECORDS.write_text(json.dumps(record | {"schedule": ODD, "hopeful": sliced}))
+
+    result = kiln_cli("tune", "relu.onnx", *ONE_ROUND, "--input", "x.npy", "--no-winograd")
+    assert "other values" not in result.stderr
