@@ -49,8 +49,8 @@ static LogicalResult repeatElements(GraphRewriter &rewriter, GatherOp op,
               rewriter.shapes.getShape(op)));
 }
 
-/// gather(x, [2, 1, 0, 1, ..., n])  ->  concat(gather(x, [2, 1]), x[...,
-/// 0:n+1]), for a run that is most of the row, as under a mirrored border.
+/// gather(x, [2, 1, 0, 1, ..., n])  ->  concat(gather(x, [2, 1]), slice(x))
+/// The run must be most of the row, as under a mirrored border.
 static LogicalResult copyRun(GraphRewriter &rewriter, GatherOp op,
                              ArrayRef<int64_t> places) {
   constexpr int64_t kShortestRun = 16;

@@ -96,9 +96,8 @@ Expected<StepResults> Contender::findExpected(ArrayRef<Tensor> inputs) {
       consumeError(captureResults().moveInto(nudged));
     for (auto &[step, result] : *expected) {
       auto found = nudged.find(step);
-      if (found != nudged.end())
-        forgetCutOff(result.values, found->second.values);
-      const StepResult &moved = found == nudged.end() ? result : found->second;
+      StepResult &moved = found == nudged.end() ? result : found->second;
+      forgetCutOff(result.values, moved.values);
       result.tolerance.observe(result.values, moved.values);
     }
   }

@@ -386,7 +386,7 @@ std::optional<Schedule> chooseAlgorithm(const Contraction &c,
     return direct;
   std::optional<Schedule> fast =
       chooseWinograd(c, launches, directCycles, target);
-  if (!fast && !isEncoded(*direct))
+  if (!fast && direct && !isEncoded(*direct))
     fast = chooseStrassen(c, *direct, launches, target);
   return fast ? fast : direct;
 }
